@@ -1,0 +1,28 @@
+"""The base class of tests that run on several ranks."""
+
+from datetime import timedelta
+
+from torch.testing._internal.common_distributed import MultiProcContinuousTest
+
+
+class RanksTest(MultiProcContinuousTest):
+    """Runs each test on `world_size` gloo ranks, which the tests of a class share."""
+
+    world_size = 2
+    timeout = timedelta(seconds=90)
+
+    @classmethod
+    def backend_str(cls):
+        return "gloo"
+
+    @classmethod
+    def device_type(cls):
+        return "cpu"
+
+    @classmethod
+    def tearDownClass(cls):
+        # After a failure the other ranks may still wait in a collective.
+        if cls.poison_pill:
+            for process in cls.processes:
+                process.kill()
+        super().tearDownClass()

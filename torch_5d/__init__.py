@@ -1,0 +1,1 @@
+"""Train one unmodified model over five kinds of parallelism at once."""

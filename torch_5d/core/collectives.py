@@ -1,0 +1,99 @@
+"""Collectives on plain tensors, each in the cheapest form for its backend. None is differentiable.
+
+gloo runs a reduce-scatter as a whole all-reduce and copies an all-gather twice, so on gloo both are
+sends and receives, which take a third of the time. Peers are ranks within the group.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+Message = tuple[int, Tensor]  # (peer, contiguous tensor)
+
+
+class Pending:
+    """Messages in flight. It keeps their tensors alive until `wait`."""
+
+    def __init__(self, works: Iterable[dist.Work] = (), tensors: object = None) -> None:
+        self._works = list(works)
+        self._tensors = tensors
+
+    def wait(self) -> None:
+        for work in self._works:
+            work.wait()
+        self._works, self._tensors = [], None
+
+
+def exchange(sends: Sequence[Message], receives: Sequence[Message], group: ProcessGroup) -> Pending:
+    """Starts the messages as one batch, so that their order within it cannot deadlock."""
+    ops = [dist.P2POp(dist.irecv, x, group=group, group_peer=peer) for peer, x in receives if x.numel()]
+    ops += [dist.P2POp(dist.isend, x, group=group, group_peer=peer) for peer, x in sends if x.numel()]
+    return Pending(dist.batch_isend_irecv(ops), ops) if ops else Pending()
+
+
+def by_messages(x: Tensor, group: ProcessGroup) -> bool:
+    """Whether sends and receives beat the backend's own collectives for `x`."""
+    return x.device.type == "cpu" and dist.get_backend(group) != "fake"
+
+
+def peers(group: ProcessGroup) -> list[int]:
+    return [peer for peer in range(group.size()) if peer != group.rank()]
+
+
+def all_gather(x: Tensor, dim: int, group: ProcessGroup) -> Tensor:
+    """[..., n/group, ...] -> [..., n, ...]"""
+    x = x.contiguous()
+    parts = x.new_empty(group.size(), *x.shape)
+    if by_messages(x, group):
+        pending = exchange([(p, x) for p in peers(group)], [(p, parts[p]) for p in peers(group)], group)
+        parts[group.rank()] = x
+        pending.wait()
+    else:
+        dist.all_gather(list(parts.unbind()), x, group=group)
+    return parts.movedim(0, dim % x.ndim).flatten(dim % x.ndim, dim % x.ndim + 1)
+
+
+def reduce_scatter(x: Tensor, dim: int, group: ProcessGroup) -> Tensor:
+    """[..., n, ...] +group -> [..., n/group, ...]"""
+    parts = x.chunk(group.size(), dim)
+    if not by_messages(x, group):
+        total = x.new_empty(parts[0].shape)
+        dist.reduce_scatter(total, [part.contiguous() for part in parts], group=group)
+        return total
+    receives = [(p, x.new_empty(parts[0].shape)) for p in peers(group)]
+    exchange([(p, parts[p].contiguous()) for p in peers(group)], receives, group).wait()
+    total, *others = [part for _, part in receives] + [parts[group.rank()]]
+    for other in others:
+        total += other
+    return total
+
+
+def all_reduce(x: Tensor, group: ProcessGroup) -> Tensor:
+    """The sum over the group in a new tensor, with the same bits on every rank."""
+    if group.size() == 2 and by_messages(x, group):
+        (peer,) = peers(group)
+        total = x.new_empty(x.shape)
+        exchange([(peer, x.contiguous())], [(peer, total)], group).wait()
+        return total.add_(x)
+    total = x.clone(memory_format=torch.contiguous_format)
+    if group.size() > 1:
+        dist.all_reduce(total, group=group)
+    return total
+
+
+def all_to_all(
+    x: Tensor, send_rows: Sequence[int], receive_rows: Sequence[int], group: ProcessGroup
+) -> tuple[Tensor, Pending]:
+    """Starts sending `send_rows[p]` rows of `x` to each peer p. The result is whole after `wait`."""
+    x = x.contiguous()
+    out = x.new_empty(sum(receive_rows), *x.shape[1:])
+    if not by_messages(x, group):
+        work = dist.all_to_all_single(out, x, list(receive_rows), list(send_rows), group=group, async_op=True)
+        return out, Pending([work], x)
+    sends, receives = x.split(list(send_rows)), out.split(list(receive_rows))
+    pending = exchange([(p, sends[p]) for p in peers(group)], [(p, receives[p]) for p in peers(group)], group)
+    receives[group.rank()].copy_(sends[group.rank()])
+    return out, pending
