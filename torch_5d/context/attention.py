@@ -1,0 +1,170 @@
+"""Attention over a sharded sequence, as one autograd node."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.distributed import ProcessGroup
+
+from torch_5d.context import checks, fused, gather, ring
+from torch_5d.context.blocks import CPU, Kernel
+from torch_5d.context.masks import Band
+from torch_5d.context.sharding import true_length
+from torch_5d.context.tokens import Tokens
+from torch_5d.context.ulysses import Trade
+from torch_5d.context.unfused import Scoring
+from torch_5d.core import replay
+
+
+def ring_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: ProcessGroup,
+    length: int | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    window: int | None = None,
+    documents: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    transport: str = "ring",
+    ranks_per_node: int | None = None,
+) -> Tensor:
+    """Exact attention over a sequence that `torch_5d.context.shard` has cut over `group`.
+
+    Args:
+        q, k, v: [batch, heads, local length, head size]. k and v may have fewer heads, and v another size.
+        length: The length before padding. It defaults to that of `documents`, or else to no padding.
+        window: A query sees the last `window` keys, itself included. If not causal, as many ahead too.
+        documents: [batch, length] ids in natural order, the same on every rank. A token sees only its
+            own id. A negative id is padding, which no query sees and whose output is zero.
+        softcap: Scores become `softcap * tanh(score / softcap)`.
+        sinks: [heads] logits that join each softmax and have no value. As for any weight, each rank gets
+            a part of their gradient, to be summed over the group.
+        transport: "ring", "all-gather", "ulysses" or "ulysses-ring", which needs `ranks_per_node`.
+    """
+    checks.check_tensors(q, k, v, sinks)
+    checks.check_options(window, softcap)
+    if documents is not None:
+        length = checks.check_documents(documents, len(q), length)
+    local = q.shape[2]
+    tokens = Tokens(
+        group,
+        true_length(local, group.size(), length),
+        multiple=local,
+        documents=documents,
+        transport=transport,
+        ranks_per_node=ranks_per_node,
+    )
+    return attend(q, k, v, tokens, causal=causal, scale=scale, window=window, softcap=softcap, sinks=sinks)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tokens: Tokens,
+    *,
+    causal: bool = True,
+    scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    seed: int = 0,
+) -> Tensor:
+    """`ring_attention` for described `tokens`. The result's `transpose(1, 2)` is contiguous.
+
+    Dropout draws from `seed` alone. A query that sees no key, or lies past the length, gives zeros.
+    """
+    ordinary = window is None and sinks is None and not softcap and not dropout
+    if ordinary and tokens.plain and _suits_torch(q, v, tokens.length, causal):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
+    if not q.shape[2] == k.shape[2] == tokens.local_length:
+        raise ValueError(
+            f"This rank holds {tokens.local_length} tokens, but attention got {q.shape[2]} queries and "
+            f"{k.shape[2]} keys. Only self-attention without a cache is supported."
+        )
+    scoring = Scoring(q.shape[-1] ** -0.5 if scale is None else scale, softcap, dropout, seed)
+    run = torch.compiler.disable(_run) if torch.compiler.is_compiling() else _run
+    return run(q, k, v, sinks, tokens, Band.of(tokens.length, causal, window), scoring)
+
+
+def _suits_torch(q: Tensor, v: Tensor, length: int, causal: bool) -> bool:
+    """Whether torch's own call is one fused kernel with the right layout, and no tape wants its result."""
+    _, heads, queries, size = q.shape
+    return (
+        queries == length == v.shape[2]
+        and size == v.shape[3]
+        and q.stride()[1:] == (size, heads * size, 1)
+        and (not causal or length <= CPU.triangle if q.is_cpu else fused.has_flash(q, size))
+        and replay._TAPE.get() is None
+    )
+
+
+def _run(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, tokens: Tokens, band: Band, scoring: Scoring
+) -> Tensor:
+    device = q.device.type
+    if checks.autocasts(q):
+        dtype = q.dtype if q.dtype == torch.float64 else torch.get_autocast_dtype(device)
+        with torch.autocast(device, enabled=False):
+            return _run(q.to(dtype), k.to(dtype), v.to(dtype), sinks, tokens, band, scoring)
+    if q.is_cuda and tokens.size > 1 and not tokens.connected:
+        # NCCL needs every rank in a group's first call, and a mask may leave some out of a turn.
+        dist.all_reduce(q.new_zeros(1), group=tokens.group)
+        tokens.connected = True
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    return _Attention.apply(q, k, v, sinks, Kernel(q, tokens, band, scoring)).transpose(1, 2)
+
+
+class _Attention(torch.autograd.Function):
+    """On [batch, tokens, heads, size]."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, kernel: Kernel) -> Tensor:
+        tokens = kernel.tokens
+        trade = Trade(tokens, q.shape[2], k.shape[2]) if tokens.inner > 1 else None
+        ctx.kernel, ctx.trade = kernel, trade
+        if trade is not None:
+            out, *saved = replay.remember(lambda: _traded_forward(kernel, trade, q, k, v, sinks))
+        else:
+            transport = gather if tokens.gathers else ring
+            out, lse = replay.remember(lambda: transport.forward(kernel, q, k, v, sinks))
+            saved = [q, k, v, out, lse]
+        ctx.save_for_backward(*saved, sinks)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse, sinks = ctx.saved_tensors
+        kernel, trade = ctx.kernel, ctx.trade
+        if trade is not None:
+            (grad,) = trade.to_heads(grad)
+        transport = gather if kernel.tokens.gathers else ring
+        sums = transport.backward(kernel, grad, q, k, v, out, lse) if q.shape[2] else (q, k, v)
+        grads = [x.to(q.dtype) for x in sums]
+        d_sinks = None
+        if ctx.needs_input_grad[3]:
+            heads = slice(None) if trade is None else trade.heads
+            d_sinks = torch.zeros_like(sinks)
+            d_sinks[heads] = -((sinks[heads] - lse).exp() * (grad.to(lse.dtype) * out).sum(-1)).sum((0, 1))
+        return *(grads if trade is None else trade.to_tokens(*grads)), d_sinks, None
+
+
+def _traded_forward(
+    kernel: Kernel, trade: Trade, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+) -> tuple[Tensor, ...]:
+    """The output, and then what backward needs, which stays cut by heads."""
+    q, k, v = trade.to_heads(q, k, v)
+    if q.shape[2]:
+        out, lse = ring.forward(kernel, q, k, v, None if sinks is None else sinks[trade.heads])
+    else:
+        out, lse = v, q.new_empty(q.shape[:3])
+    return *trade.to_tokens(out), q, k, v, out, lse

@@ -1,0 +1,123 @@
+"""Which keys a query sees. Planning reads runs of tokens on the host; only a tile's mask is ever built."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_5d.context.order import hull, overlap
+
+HIDDEN = -1  # The document of a token that takes no part.
+
+
+class Band(NamedTuple):
+    """Query i sees keys i - before to i + after, at most."""
+
+    before: int
+    after: int
+
+    @classmethod
+    def of(cls, length: int, causal: bool, window: int | None) -> "Band":
+        before = length if window is None else min(window - 1, length)
+        return cls(before, 0 if causal else before)
+
+    def seen_by_any(self, queries: range) -> range:
+        return range(queries.start - self.before, queries.stop + self.after)
+
+    def seen_by_all(self, queries: range) -> range:
+        return range(queries.stop - 1 - self.before, queries.start + self.after + 1)
+
+    def seeing(self, keys: range) -> range:
+        return range(keys.start - self.after, keys.stop + self.before)
+
+    def mask(self, queries: range, keys: range, device: torch.device) -> Tensor:
+        """[queries, keys], true where seen."""
+        diagonal = queries.start - keys.start
+        seen = torch.ones(len(queries), len(keys), dtype=torch.bool, device=device)
+        return seen.tril_(diagonal + self.after).triu_(diagonal - self.before)
+
+
+class Runs:
+    """A row of document ids, as runs of equal ones."""
+
+    def __init__(self, starts: list[int], ids: list[int]) -> None:
+        self.starts, self.ids = starts, ids  # `starts` ends with the row's length.
+
+    @classmethod
+    def of(cls, row: list[int]) -> "Runs":
+        runs = cls([0], [])
+        for document, tokens in groupby(row):
+            runs.starts.append(runs.starts[-1] + len(list(tokens)))
+            runs.ids.append(max(document, HIDDEN))
+        return runs
+
+    def within(self, span: range) -> Iterator[tuple[range, int]]:
+        """The parts of runs that lie in `span` and are not hidden, with their documents."""
+        last = min(bisect_left(self.starts, span.stop), len(self.ids))
+        for i in range(bisect_right(self.starts, span.start) - 1, last):
+            if self.ids[i] != HIDDEN:
+                yield overlap(span, range(self.starts[i], self.starts[i + 1])), self.ids[i]
+
+    def only(self, span: range) -> int | None:
+        """The document of `span`, if it lies within one run."""
+        i = bisect_right(self.starts, span.start) - 1
+        return self.ids[i] if span.stop <= self.starts[i + 1] else None
+
+
+class Row:
+    """One sequence's documents, as its queries and as its keys have them."""
+
+    def __init__(self, queries: Runs, keys: Runs) -> None:
+        self.queries, self.keys = queries, keys
+        self._extents: dict[int, range] = {}
+        for document, start, stop in zip(keys.ids, keys.starts, keys.starts[1:], strict=False):
+            earlier = self._extents.get(document)
+            self._extents[document] = range(earlier.start if earlier else start, stop)
+
+    def reach(self, queries: range, document: int, band: Band) -> range:
+        """A range that holds every key which these queries of one document see."""
+        return overlap(self._extents.get(document, range(0)), band.seen_by_any(queries))
+
+
+class Documents:
+    """The documents and padding of a batch. Without either, one row stands for all."""
+
+    def __init__(self, length: int, documents: Tensor | None, padding: Tensor | None) -> None:
+        self._given = (documents, padding)
+        self._on_device: dict[torch.device, tuple[Tensor, Tensor]] = {}
+        whole = Runs([0, length], [0])
+        ids = None if documents is None else documents.tolist()
+        hides = None if padding is None else padding.tolist()
+        self.rows = []
+        for i in range(len(ids or hides or [whole])):
+            queries = keys = Runs.of(ids[i]) if ids else whole
+            if hides and any(hides[i]):
+                pairs = zip(ids[i] if ids else [0] * length, hides[i], strict=True)
+                keys = Runs.of([HIDDEN if hidden else document for document, hidden in pairs])
+            self.rows.append(Row(queries, keys))
+
+    def reach(self, queries: range, band: Band) -> range:
+        """A range that holds every key which these queries see, in any row."""
+        return hull([row.reach(*run, band) for row in self.rows for run in row.queries.within(queries)])
+
+    def mask(self, rows: slice, queries: range, keys: range, device: torch.device) -> Tensor:
+        """[rows, queries, keys], true where both are of one document and the key is not hidden."""
+        if device not in self._on_device:
+            self._on_device[device] = self._ids(device)
+        query_ids, key_ids = self._on_device[device]
+        mine = query_ids[rows, queries.start : queries.stop, None]
+        return mine == key_ids[rows, None, keys.start : keys.stop]
+
+    def _ids(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        documents, padding = (x if x is None else x.to(device) for x in self._given)
+        if documents is None:
+            assert padding is not None
+            documents = torch.zeros_like(padding, dtype=torch.int8)
+        elif not documents.dtype.is_signed:
+            documents = documents.long()
+        hidden = documents < 0 if padding is None else (documents < 0) | padding
+        # Hidden keys and hidden queries get different ids, so that they do not see each other.
+        return documents.clamp(min=HIDDEN), documents.masked_fill(hidden, HIDDEN - 1)

@@ -1,0 +1,134 @@
+"""Cuts what a mask shows of a block into tiles: rectangles that one kernel call each computes.
+
+Large tiles need no mask, or only one over their keys. Dense masks go to thin strips along the edges of
+the band, and to strips of documents that are too short for a call of their own.
+"""
+
+import enum
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+from torch_5d.context.masks import Band, Documents, Row
+from torch_5d.context.order import hull, overlap
+
+
+class Mask(enum.Flag):
+    """What hides pairs within a tile."""
+
+    NONE = 0
+    CAUSAL = enum.auto()  # The kernel's own triangle, on a square. It comes alone.
+    BAND = enum.auto()  # The band's edge.
+    KEYS = enum.auto()  # Some keys, from all queries alike.
+    DOCUMENTS = enum.auto()  # Ids, pair by pair.
+
+
+class Grain(NamedTuple):
+    """The sizes of tiles that suit a kernel."""
+
+    strip: int  # Most queries under a dense mask.
+    width: int  # Most keys under a dense mask.
+    core: int  # Fewest keys that are worth parting from a masked tile.
+    triangle: int  # The largest causal square that the kernel computes with little waste.
+    bounded: bool = False  # Whether every tile is at most strip x width, because its scores are stored.
+
+
+class Tile(NamedTuple):
+    rows: slice
+    queries: range  # Positions in the sequence.
+    keys: range
+    mask: Mask
+    q: slice  # The same tokens, as places in this rank's queries and in the block.
+    k: slice
+
+
+Rectangle = tuple[range, range, Mask]
+
+
+def plan_tiles(
+    queries: list[range], keys: list[range], documents: Documents, band: Band, grain: Grain
+) -> list[Tile]:
+    """The tiles between a tensor that holds the spans `queries` and one that holds the spans `keys`."""
+    tiles = []
+    for q_span, q_at in zip(queries, accumulate(map(len, queries), initial=0), strict=False):
+        for k_span, k_at in zip(keys, accumulate(map(len, keys), initial=0), strict=False):
+            for rows, (q, k, mask) in _of_batch(q_span, k_span, documents.rows, band, grain):
+                places = _place(q, q_at - q_span.start), _place(k, k_at - k_span.start)
+                tiles.append(Tile(rows, q, k, mask, *places))
+    return tiles
+
+
+def _place(span: range, shift: int) -> slice:
+    return slice(span.start + shift, span.stop + shift)
+
+
+def _of_batch(
+    queries: range, keys: range, rows: list[Row], band: Band, grain: Grain
+) -> Iterator[tuple[slice, Rectangle]]:
+    by_row = [list(_of_row(queries, keys, row, band, grain)) for row in rows]
+    found = [rectangle for row in by_row for rectangle in row]
+    q, k = hull([r[0] for r in found]), hull([r[1] for r in found])
+    if all(row == by_row[0] for row in by_row):
+        yield from ((slice(None), rectangle) for rectangle in by_row[0])
+    elif max(len(q), len(k)) <= grain.strip:
+        yield slice(None), (q, k, Mask.BAND | Mask.DOCUMENTS)
+    else:
+        for i, row in enumerate(by_row):
+            yield from ((slice(i, i + 1), rectangle) for rectangle in row)
+
+
+def _of_row(queries: range, keys: range, row: Row, band: Band, grain: Grain) -> Iterator[Rectangle]:
+    for runs in _strips(queries, keys, row, band, grain):
+        q, k = hull([run[0] for run in runs]), hull([run[1] for run in runs])
+        if len(runs) == 1:
+            yield from _of_document(q, k, runs[0][2], row, band, grain)
+        else:
+            edge = Mask.NONE if overlap(k, band.seen_by_all(q)) == k else Mask.BAND
+            yield from ((q, part, Mask.DOCUMENTS | edge) for part in _pieces(k, grain.width))
+
+
+def _strips(
+    queries: range, keys: range, row: Row, band: Band, grain: Grain
+) -> Iterator[list[tuple[range, range, int]]]:
+    """Runs of queries with their keys and document, gathered for as long as they fit in one strip."""
+    strip: list[tuple[range, range, int]] = []
+    for run, document in row.queries.within(queries):
+        if seen := overlap(keys, row.reach(run, document, band)):
+            if strip and run.stop - strip[0][0].start > grain.strip:
+                yield strip
+                strip = []
+            strip.append((run, seen, document))
+    if strip:
+        yield strip
+
+
+def _of_document(
+    queries: range, keys: range, document: int, row: Row, band: Band, grain: Grain
+) -> Iterator[Rectangle]:
+    q, k = overlap(queries, band.seeing(keys)), overlap(keys, band.seen_by_any(queries))
+    if not q or not k or (owner := row.keys.only(k)) not in (document, None):
+        return
+    holes = Mask.KEYS if owner is None else Mask.NONE
+    core = overlap(k, band.seen_by_all(q))
+    triangle = q == k and band.after == 0 and band.before >= len(q) - 1 and not holes
+    if core == k and grain.bounded:
+        yield from ((a, b, holes) for a in _pieces(q, grain.strip) for b in _pieces(k, grain.width))
+    elif core == k:
+        yield q, k, holes
+    elif triangle and len(q) <= grain.triangle:
+        yield q, k, Mask.CAUSAL
+    elif len(core) > grain.core:
+        # The core's last key goes to the edge, which makes a causal edge a square.
+        stop = core.stop - (core.stop < k.stop)
+        for part in (range(k.start, core.start), range(core.start, stop), range(stop, k.stop)):
+            yield from _of_document(q, part, document, row, band, grain) if part else ()
+    elif len(q) > grain.strip:
+        half = -(-len(q) // (2 * grain.strip)) * grain.strip
+        for part in (q[:half], q[half:]):
+            yield from _of_document(part, k, document, row, band, grain)
+    else:
+        yield from ((q, part, Mask.BAND | holes) for part in _pieces(k, grain.width))
+
+
+def _pieces(span: range, size: int) -> list[range]:
+    return [span[i : i + size] for i in range(0, len(span), size)]
