@@ -1,7 +1,16 @@
 """Every private torch name that the package uses."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
+from torch.utils import _python_dispatch
+from torch.utils import _pytree as pytree
 
 
 def version(x: Tensor) -> int:
@@ -104,3 +113,39 @@ flash_attention = torch.ops.aten._scaled_dot_product_flash_attention.default
 flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_backward.default
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention.default
 efficient_attention_backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward.default
+
+
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+tree_leaves = pytree.tree_leaves
+tree_map_only: Any = pytree.tree_map_only
+
+
+def tensor_without_data(cls: Any, like: Tensor) -> Any:
+    """An instance of the tensor subclass `cls`, on the CPU and laid out as `like`."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=torch.device("cpu")
+    )
+
+
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that this call of an ATen operator changes."""
+    given = [*zip(op._schema.arguments, args, strict=False)]
+    given += [(a, kwargs[a.name]) for a in op._schema.arguments if a.name in kwargs]
+    return pytree.tree_leaves([value for a, value in given if a.alias_info and a.alias_info.is_write])
+
+
+@contextmanager
+def trunc_normal_seen_by(take: Callable[[Tensor, Callable[..., object]], bool]) -> Iterator[None]:
+    """Offers each `nn.init.trunc_normal_` to `take(tensor, sample)`: its rejection loop needs real values."""
+    original = torch.nn.init._no_grad_trunc_normal_
+
+    def offer(tensor: Tensor, *args: Any, generator: torch.Generator | None = None) -> Tensor:
+        taken = take(tensor, lambda out, generator: original(out, *args, generator=generator))
+        return tensor if taken else original(tensor, *args, generator=generator)
+
+    torch.nn.init._no_grad_trunc_normal_ = offer  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.nn.init._no_grad_trunc_normal_ = original

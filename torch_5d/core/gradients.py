@@ -1,0 +1,63 @@
+"""Weight gradients that are summed in place, at once or later.
+
+Splitting a backward pass into I (inputs) and W (weights) needs no second walk of the graph: a layer
+hands its weight's gradient to `Accumulator.later`, which queues it while the stage runs I.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torch_5d.core.layout import corner
+
+Queue = list[Callable[[], None]]
+
+
+class Accumulator:
+    """The gradient of this rank's part of a weight, padded as the part is stored, not yet reduced."""
+
+    def __init__(self, shape: Sequence[int], padded: Sequence[int], dtype: torch.dtype, device: torch.device):
+        self.shape, self.padded, self.dtype, self.device = tuple(shape), tuple(padded), dtype, device
+        self.total: Tensor | None = None
+        self.queue: Queue | None = None
+
+    def later(self, work: Callable[[], None]) -> None:
+        if self.queue is None:
+            work()
+        else:
+            self.queue.append(work)
+
+    def view(self) -> Tensor:
+        if self.total is None:
+            self.total = torch.zeros(self.padded, dtype=self.dtype, device=self.device)
+        return self.total if self.padded == self.shape else self.total[corner(self.shape)]
+
+    def add(self, grad: Tensor) -> None:
+        """Adds `grad`, which the caller gives up."""
+        if self.total is None and self.padded == self.shape:
+            self.total = grad.to(self.dtype).contiguous()
+        else:
+            self.view().add_(grad)
+
+    def add_product(self, a: Tensor, b: Tensor) -> None:
+        if self.total is not None and a.dtype == self.dtype:
+            self.view().addmm_(a, b)
+        else:
+            self.add(a @ b)
+
+    def take(self) -> Tensor:
+        """The sum so far: zeros if there was none, so that all ranks reduce the same weights."""
+        self.view()
+        total, self.total = self.total, None
+        assert total is not None
+        return total
+
+
+def attach(weight: Tensor, accumulator: Accumulator) -> None:
+    vars(weight)["accumulator"] = accumulator
+
+
+def accumulator_of(weight: Tensor) -> Accumulator | None:
+    """None for a weight whose gradient is autograd's business."""
+    return vars(weight).get("accumulator")

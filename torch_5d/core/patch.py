@@ -1,0 +1,38 @@
+"""Changes to modules that last for one `with` block."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, MutableMapping
+from typing import Any
+
+from torch import nn
+
+from torch_5d.core import compat
+
+Change = tuple[MutableMapping[str, Any], str, Any]  # table[key] = value
+Slot = tuple[nn.Module, str]  # where a module keeps a parameter or buffer
+
+_ABSENT = object()
+
+
+@contextlib.contextmanager
+def patched(changes: Iterable[Change]) -> Iterator[None]:
+    undo = []
+    try:
+        for table, key, value in changes:
+            undo.append((table, key, table.get(key, _ABSENT)))
+            table[key] = value
+        yield
+    finally:
+        for table, key, value in reversed(undo):
+            if value is _ABSENT:
+                del table[key]
+            else:
+                table[key] = value
+
+
+def parameter_slots(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Slot, nn.Parameter]]:
+    """Every place that holds a parameter, with its name. A tied parameter comes once for each."""
+    for path, owner in module.named_modules(prefix=prefix, remove_duplicate=False):
+        for key, value in compat.parameters(owner).items():
+            if value is not None:
+                yield f"{path}.{key}" if path else key, (owner, key), value
