@@ -1,0 +1,111 @@
+"""Runs a model's initialiser on stand-ins, to learn a recipe for each of its meta tensors."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_5d.checkpoint.recipe import Recipe, seeds
+from torch_5d.checkpoint.recorder import Recorder
+from torch_5d.checkpoint.stand_in import Cell, StandIn
+from torch_5d.core import compat
+from torch_5d.core.errors import PlanError
+from torch_5d.models import hf_files
+
+_WAY_OUT = "build it on a real device, or pass weights= that hold it"
+
+
+def record(model: nn.Module, names: Collection[str], seed: int) -> dict[str, Recipe]:
+    """A recipe for each of `names`. The model and the global generator are left as they were."""
+    recorder = Recorder(seed)
+    with (
+        _restored(model),
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.device("cpu"),
+        compat.trunc_normal_seen_by(lambda x, sample: isinstance(x, StandIn) and recorder.draw(x, sample)),
+    ):
+        torch.default_generator.manual_seed(seeds(str(seed))[0])
+        stand_ins = _install_stand_ins(model, recorder)
+        try:
+            with recorder:
+                _initialise(model)
+                now = _tensors(model)
+                for name in names:
+                    if now[name] is not stand_ins[name]:
+                        stand_ins[name].data = now[name]
+        except Exception as error:
+            raise PlanError(
+                f"The initialiser of {type(model).__name__} cannot be recorded ({type(error).__name__}: "
+                f"{error}), and {next(iter(names))} is on the meta device. Change that, {_WAY_OUT}."
+            ) from error
+    recipes = {name: stand_ins[name].cell.recipe for name in names}
+    if blank := [name for name, recipe in recipes.items() if recipe.blank]:
+        others = f" Likewise {len(blank) - 1} more, such as {blank[-1]}." if len(blank) > 1 else ""
+        raise PlanError(
+            f"{blank[0]} is on the meta device, and {recipes[blank[0]].why}. Set it element-wise in its "
+            f"module's reset_parameters(), {_WAY_OUT}.{others}"
+        )
+    return recipes
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(
+        [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    )
+
+
+@contextmanager
+def _restored(model: nn.Module) -> Iterator[None]:
+    """Undoes every assignment to an attribute, parameter or buffer."""
+    saved = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        for state, old in saved:
+            state.update({key: value.copy() for key, value in old.items() if isinstance(value, dict | set)})
+        yield
+    finally:
+        for state, old in saved:
+            state.clear()
+            state.update(old)
+
+
+def _install_stand_ins(model: nn.Module, recorder: Recorder) -> dict[str, Any]:
+    # transformers ties after it initialises, so the head must not overwrite the embedding's padding row.
+    followers = hf_files.tied_followers(model)
+    made: dict[object, Tensor] = {}
+    tensors = _tensors(model)
+    for name, tensor in tensors.items():
+        key = name if name in followers else id(tensor)
+        if key not in made:
+            recipe = Recipe.empty(tensor) if tensor.is_meta else Recipe.holding(tensor.detach())
+            made[key] = StandIn(Cell(name, recipe))
+            if isinstance(tensor, nn.Parameter):
+                with recorder:
+                    made[key] = nn.Parameter(made[key], tensor.requires_grad)
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, made[key])
+    return _tensors(model)
+
+
+def _initialise(model: nn.Module) -> None:
+    """What constructors do, as far as they can be asked to do it again."""
+
+    def reset(module: nn.Module) -> None:
+        if method := _method(module, "reset_parameters") or _method(module, "_reset_parameters"):
+            method()
+
+    model.apply(reset)
+    hf_files.initialise(model)
+    if hf_files.is_transformers(model):
+        return
+    if init_weights := _method(model, "init_weights"):
+        init_weights()
+    elif init_module := _method(model, "_init_weights"):
+        model.apply(init_module)
+
+
+def _method(module: nn.Module, name: str) -> Callable[..., None] | None:
+    return getattr(module, name, None)

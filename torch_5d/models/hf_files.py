@@ -1,0 +1,107 @@
+"""How transformers initialises, ties and names its tensors."""
+
+import re
+import sys
+from collections.abc import Iterator
+from copy import deepcopy
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from torch import nn
+
+from torch_5d.core.errors import PlanError
+
+T = TypeVar("T")
+
+
+def is_transformers(module: nn.Module) -> bool:
+    library = sys.modules.get("transformers.modeling_utils")
+    return library is not None and isinstance(module, library.PreTrainedModel)
+
+
+def _outermost(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The transformers models in `module`, which may be the user's own wrapper."""
+    if is_transformers(module):
+        yield prefix, module
+    else:
+        for name, child in module.named_children():
+            yield from _outermost(child, f"{prefix}{name}.")
+
+
+def tied_followers(model: nn.Module) -> set[str]:
+    """The names whose own tensors transformers drops when it ties them to others."""
+    return {
+        prefix + name
+        for prefix, part in _outermost(model)
+        for name in getattr(part, "all_tied_weights_keys", ())
+    }
+
+
+def initialise(model: nn.Module) -> None:
+    """Runs transformers' initialisers, even on modules that they have already seen."""
+    for _, part in _outermost(model):
+        for module in part.modules():
+            vars(module).pop("_is_hf_initialized", None)
+        part.initialize_weights()
+
+
+def convert(model: Any, stored: dict[str, T]) -> dict[str, T]:
+    """Renames, merges and splits stored tensors as `from_pretrained` does, by the same mapping.
+
+    The values need only act like tensors in the operations that the mapping uses.
+    """
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    mapping = get_model_conversion_mapping(model)
+    renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
+    converters = [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    state, prefix = model.state_dict(), model.base_model_prefix
+
+    converted: dict[str, T] = {}
+    pending: dict[str, Any] = {}
+    for key in sorted(stored, key=loading.dot_natural_key):  # expert 10 comes after expert 9
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
+        if name not in state and key in state:
+            name, pattern = key, None
+        if name not in state:
+            converted[key] = stored[key]
+        elif pattern is None:
+            converted[name] = stored[key]
+        else:
+            if name not in pending:
+                pending[name] = deepcopy(by_pattern[pattern])
+            pending[name].add_tensor(name, key, pattern, stored[key])
+    for name, converter in pending.items():
+        converted |= _run(converter, name, model)
+    return converted
+
+
+def _run(converter: Any, name: str, model: Any) -> dict[str, Any]:
+    try:
+        results = converter.convert(name, model=model, config=model.config)
+    except ValueError as error:
+        raise PlanError(
+            f"The stored parts of {name} do not fit together: {error}. Check that the checkpoint is complete."
+        ) from error
+    except (AttributeError, TypeError, RuntimeError) as error:
+        steps = ", ".join(type(operation).__name__ for operation in converter.operations)
+        raise PlanError(
+            f"{name} is stored in a layout that cannot be read by slices ({steps}). Load it once with "
+            "from_pretrained, and write it with save_pretrained(folder, save_original_format=False)."
+        ) from error
+    return {key: value[0] if isinstance(value, list) else value for key, value in results.items()}
+
+
+def may_be_missing(model: nn.Module, name: str) -> bool:
+    patterns = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    return any(re.search(pattern, name) for pattern in patterns)
+
+
+def unexpected(model: Any, keys: list[str]) -> list[str]:
+    """The unused `keys` that `from_pretrained` would report."""
+    report = SimpleNamespace(missing_keys=set(), unexpected_keys=set(keys))
+    if is_transformers(model):
+        model._adjust_missing_and_unexpected_keys(report)
+    return [key for key in keys if key in report.unexpected_keys]
