@@ -3,7 +3,7 @@ import itertools
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from torch_5d.checkpoint.boxes import extent, whole
+from torch_5d.checkpoint.boxes import extent
 from torch_5d.checkpoint.sources import open_source
 
 # Eleven experts, so that their numbers sort differently as text.
@@ -55,10 +55,9 @@ def read(model, weights=None, seed=0, parts=1):
     return values
 
 
-def read_box(model, name, box=None, weights=None):
-    box = box or whole(tensors(model)[name].shape)
+def read_box(model, name, box):
     out = torch.empty(extent(box))
-    open_source(model, weights, 0, torch.device("cpu")).fill(name, box, out)
+    open_source(model, None, 0, torch.device("cpu")).fill(name, box, out)
     return out
 
 

@@ -4,6 +4,7 @@ import weakref
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 from tests.checkpoint.support import FAMILIES, assert_same, build, read, read_box, tensors
@@ -42,7 +43,7 @@ def assert_same_distribution(actual, expected, name=""):
     both = torch.cat([a, b])
     distance = (torch.searchsorted(a, both) - torch.searchsorted(b, both)).abs().max() / len(a)
     assert distance < 2.7 * math.sqrt(2 / len(a)), name
-    assert a.std() == pytest.approx(b.std(), rel=6 / math.sqrt(len(a))), name
+    assert a.std().item() == pytest.approx(b.std().item(), rel=6 / math.sqrt(len(a))), name
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -143,6 +144,7 @@ EXACT = {
     "steps": lambda m: (m.w[:, 0::2].fill_(1), m.w[:, 1::2].fill_(2)),
     "broadcast": lambda m: ramp(m).mul_(torch.arange(70.0)[:, None]).sub_(m.w[2].clone()),
     "transposed": lambda m: ramp(m)[:60, 1030:].t().copy_(m.w[:, :60] + 1),
+    "transposed in place": lambda m: ramp(m).detach().t_().unsqueeze_(0)[0, 1050].zero_(),
     "eye": lambda m: nn.init.eye_(m.w),
     "triangle": lambda m: m.w.fill_(2).triu_(),
     "indexed": lambda m: ramp(m).__setitem__([1, 5], 0),
@@ -234,6 +236,7 @@ def test_work_follows_the_box(box, monkeypatch):
         (lambda m: nn.init.orthogonal_(m.w.normal_()), "w .* cannot be replayed by tiles, and 16,777,216"),
         (lambda m: m.w.normal_().div_(m.w.norm()), "w .* cannot be replayed by tiles"),
         (lambda m: m.w.normal_().sum().item(), "cannot be recorded .* w is on the meta device"),
+        (lambda m: m.w.normal_(std=-1), "The initialiser of w fails .*std"),
         (lambda m: m.w.copy_(torch.ones(3)), "cannot be recorded .*4096"),
         (lambda m: setattr(m, "b", torch.ones(3)), r"b changes shape from \[8\] to \[3\]"),
     ],
@@ -244,6 +247,12 @@ def test_refusals(init, message):
     with pytest.raises(PlanError, match=message):
         open_source(model, None, 0, CPU)
     assert model.w is weight
+
+
+def test_initialiser_of_a_stored_weight_need_not_be_replayable(tmp_path):
+    save_file({"w": torch.full((3, 2**21), 2, dtype=torch.bfloat16)}, tmp_path / "model.safetensors")
+    values = read(Custom(lambda m: nn.init.orthogonal_(m.w), (3, 2**21)), tmp_path)
+    assert (values["w"] == 2).all() and (values["b"] == 1).all()
 
 
 def test_whole_tensors_are_limited_in_all(monkeypatch):

@@ -10,8 +10,9 @@ from torch import nn
 from transformers import AutoModelForCausalLM, conversion_mapping
 from transformers import core_model_loading as loading
 
-from tests.checkpoint.support import FAMILIES, assert_same, build, read, read_box, tensors
+from tests.checkpoint.support import FAMILIES, assert_same, build, read, tensors
 from torch_5d.checkpoint import stored
+from torch_5d.checkpoint.sources import open_source
 from torch_5d.core.errors import PlanError
 
 pytestmark = pytest.mark.filterwarnings("error:.*does not use")
@@ -67,9 +68,11 @@ def test_experts_that_are_stored_merged(tmp_path):
 def test_only_the_experts_in_the_box_are_read(tmp_path, monkeypatch):
     name, box = "model.layers.1.mlp.experts.gate_up_proj", (slice(10, 11), slice(40, 60), slice(3, 9))
     expected = save("mixtral", tmp_path)[name][box]
+    source = open_source(build("mixtral"), tmp_path, 0, torch.device("cpu"))
     shown, show = [], stored.Window.show
     monkeypatch.setattr(stored.Window, "show", lambda w, x, part: shown.append(x.shape) or show(w, x, part))
-    assert_same(read_box(build("mixtral"), name, box, tmp_path), expected)
+    source.fill(name, box, out := torch.empty(1, 20, 6))
+    assert_same(out, expected)
     assert shown == [(8, 6), (12, 6)]
 
 

@@ -49,7 +49,19 @@ def record(model: nn.Module, names: Collection[str], seed: int) -> dict[str, Rec
             f"{blank[0]} is on the meta device, and {recipes[blank[0]].why}. Set it element-wise in its "
             f"module's reset_parameters(), {_WAY_OUT}.{others}"
         )
+    for name, recipe in recipes.items():
+        _rehearse(name, recipe)
     return recipes
+
+
+def _rehearse(name: str, recipe: Recipe) -> None:
+    """Recording does not check arguments, and a failure in `fill` would reach only some ranks."""
+    corners = {tuple(s.start for s in write.window.box) for write in recipe.writes[:1] + recipe.writes[-1:]}
+    try:
+        for corner in corners:
+            recipe.compute(tuple(slice(i, i + 1) for i in corner))
+    except (RuntimeError, ValueError, ArithmeticError) as error:
+        raise PlanError(f"The initialiser of {name} fails ({error}). Correct it, {_WAY_OUT}.") from error
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

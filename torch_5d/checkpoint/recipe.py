@@ -8,6 +8,7 @@ because ZeRO leaves a rank few rows, while tensor parallelism leaves it many col
 
 import hashlib
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -121,7 +122,13 @@ class Recipe:
         return replace(self, writes=(*self.writes, write))
 
     def spoiled(self, box: Box, why: str) -> "Recipe":
-        return replace(self, blank=(*self.blank, box), why=why)
+        write = Compute(Window(box, tuple(range(len(box)))), Tensor.fill_, (self._unknown,), {})
+        return replace(self.updated(write), blank=(*self.blank, box), why=why)
+
+    @property
+    def _unknown(self) -> float:
+        """NaN lets the recorder see what is still missing after writes that are no boxes."""
+        return math.nan if self.dtype.is_floating_point else 0
 
     def compute(self, box: Box) -> Tensor:
         out = torch.empty(extent(box), dtype=self.dtype, device="cpu")
@@ -130,7 +137,7 @@ class Recipe:
 
     def fill(self, box: Box, out: Tensor) -> None:
         for tile in tiles(self.shape, box):
-            values = torch.zeros(extent(tile), dtype=self.dtype, device="cpu")
+            values = torch.full(extent(tile), self._unknown, dtype=self.dtype, device="cpu")
             for write in self.writes:
                 if (touched := overlap(write.window.box, tile)) is not None:
                     write.apply(values, tile, touched)

@@ -23,6 +23,7 @@ WHOLE_BYTES = 2**30
 
 _DRAWS = {"normal_", "uniform_", "bernoulli_", "exponential_", "log_normal_", "cauchy_", "geometric_"}
 _OVERWRITES = {"copy_", "fill_", "zero_"}
+_REARRANGEMENTS = {"t_", "transpose_", "squeeze_", "unsqueeze_"}
 _FACTORIES = {"empty", "empty_strided", "zeros", "ones", "full", "rand", "randn", "normal"}
 
 
@@ -48,20 +49,29 @@ class Recorder(compat.TorchDispatchMode):
             return self._view(func, args, kwargs)
         written = compat.written_arguments(func, args, kwargs)
         pointwise = torch.Tag.pointwise in func.tags or name == "_to_copy"
-        if not written and pointwise and len(tensors) == sum(map(torch.is_tensor, (*args, *kwargs.values()))):
-            meta = _on_meta(func, args, kwargs)
-            out = self._temporary(meta) if isinstance(meta, Tensor) else None
-            kept = kwargs | {"device": torch.device("cpu")} if "device" in kwargs else kwargs
-            if out is not None and self._compute(out, partial(_assign, func), args, kept, overwrites=True):
-                return out
-        elif written and isinstance(out := written[0], StandIn) and out is args[0] and "out" not in kwargs:
-            rest, overwrites = args[1:], name in _OVERWRITES
-            if name in _DRAWS and len(tensors) == 1:
-                if self.draw(out, partial(_sample, func, rest, kwargs)):
-                    return out
-            elif (pointwise or overwrites) and self._compute(out, func, rest, kwargs, overwrites=overwrites):
-                return out
-        return self._run_whole(func, args, kwargs, written)
+        if not written:
+            out = self._out_of_place(func, args, kwargs) if pointwise else None
+        elif len(written) == 1 and "out" not in kwargs and written[0] is args[0]:
+            out = args[0] if self._in_place(name, pointwise, func, args, kwargs) else None
+        else:
+            out = None
+        return self._run_whole(func, args, kwargs, written) if out is None else out
+
+    def _out_of_place(self, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+        meta = _on_meta(func, args, kwargs)
+        if not isinstance(meta, Tensor):
+            return None
+        out = self._temporary(meta)
+        kwargs = kwargs | {"device": torch.device("cpu")} if "device" in kwargs else kwargs
+        return out if self._compute(out, partial(_assign, func), args, kwargs, overwrites=True) else None
+
+    def _in_place(self, name: str, pointwise: bool, func: Any, args: Any, kwargs: Any) -> bool:
+        out, rest, overwrites = args[0], args[1:], name in _OVERWRITES
+        if not isinstance(out, StandIn):
+            return False
+        if name in _DRAWS:
+            return not _tensors((rest, kwargs)) and self.draw(out, partial(_sample, func, rest, kwargs))
+        return (pointwise or overwrites) and self._compute(out, func, rest, kwargs, overwrites=overwrites)
 
     def draw(self, out: StandIn, sample: Callable[..., object]) -> bool:
         """Records random numbers, unless `out` is no box."""
@@ -96,8 +106,11 @@ class Recorder(compat.TorchDispatchMode):
                 raise NotImplementedError(f"{func} on {args[0].cell.name} cannot be recorded")
             return StandIn(args[0].cell, meta)
 
+        if func.overloadpacket.__name__ in _REARRANGEMENTS:
+            _on_meta(func, args, kwargs)
+            return compat.return_and_correct_aliasing(func, args, kwargs, args[0])
         if not func.is_view:
-            raise NotImplementedError(f"{func} on {args[0]} cannot be recorded")
+            raise NotImplementedError(f"{func} changes the layout of {args[0].cell.name} in place")
         return compat.tree_map_only(Tensor, wrap, _on_meta(func, args, kwargs))
 
     def _compute(self, out: StandIn, run: Any, args: Any, kwargs: Any, *, overwrites: bool) -> bool:
@@ -148,7 +161,7 @@ class Recorder(compat.TorchDispatchMode):
             why = self._fault(read, sum(n * itemsize for n, itemsize in sizes))
         if why:
             return self._spoil(func, args, kwargs, written, why)
-        bases = {key: _with_holes(cell.recipe) for key, cell in cells.items()}
+        bases = {key: cell.recipe.compute(whole(cell.recipe.shape)) for key, cell in cells.items()}
         real = compat.tree_map_only(StandIn, lambda x: x.view_of(bases[id(x.cell)]), (args, kwargs))
         result = func(*real[0], **real[1])
         for x in written:
@@ -195,14 +208,6 @@ def _freeze(x: Tensor) -> Tensor | Operand:
     window = x.window()
     assert window is not None
     return Operand(x.cell.recipe, window, tuple(x.shape))
-
-
-def _with_holes(recipe: Recipe) -> Tensor:
-    """The whole tensor, with NaN where it has no value, so that what an operation fills can be seen."""
-    values = recipe.compute(whole(recipe.shape))
-    for box in recipe.blank if values.is_floating_point() else ():
-        values[box] = math.nan
-    return values
 
 
 def _assign(func: Any, out: Tensor, *args: Any, **kwargs: Any) -> None:

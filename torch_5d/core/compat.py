@@ -117,6 +117,7 @@ efficient_attention_backward = torch.ops.aten._scaled_dot_product_efficient_atte
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+return_and_correct_aliasing = _python_dispatch.return_and_correct_aliasing
 tree_leaves = pytree.tree_leaves
 tree_map_only: Any = pytree.tree_map_only
 
