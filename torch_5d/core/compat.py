@@ -139,7 +139,7 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 @contextmanager
 def trunc_normal_seen_by(take: Callable[[Tensor, Callable[..., object]], bool]) -> Iterator[None]:
     """Offers each `nn.init.trunc_normal_` to `take(tensor, sample)`: its rejection loop needs real values."""
-    original = torch.nn.init._no_grad_trunc_normal_
+    original: Any = torch.nn.init._no_grad_trunc_normal_
 
     def offer(tensor: Tensor, *args: Any, generator: torch.Generator | None = None) -> Tensor:
         taken = take(tensor, lambda out, generator: original(out, *args, generator=generator))
