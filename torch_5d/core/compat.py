@@ -79,8 +79,15 @@ def fsdp_reduce(module: Any, grads: list[Tensor | None]) -> None:
 
 
 def fsdp_wait(module: Any) -> None:
-    """Orders the current stream after the module's reduce-scatter."""
-    _fsdp_group(module)._wait_for_post_backward()
+    """Orders the current stream after the module's reduce-scatter, and frees that one's input."""
+    group = _fsdp_group(module)
+    group._wait_for_post_backward()
+    context = group.comm_ctx
+    states = getattr(context, "reduce_scatter_states", None) or [vars(context).get("reduce_scatter_state")]
+    while states:
+        if (state := states.pop()) and state.event is not None:
+            group.device_handle.current_stream().wait_event(state.event)
+    context.reduce_scatter_state = None
 
 
 def thread_modes() -> tuple[list[Any], list[Any]]:
@@ -150,3 +157,7 @@ def trunc_normal_seen_by(take: Callable[[Tensor, Callable[..., object]], bool]) 
         yield
     finally:
         torch.nn.init._no_grad_trunc_normal_ = original
+
+
+def is_fake(x: Tensor) -> bool:
+    return isinstance(x, torch._subclasses.FakeTensor)
