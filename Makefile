@@ -15,7 +15,7 @@ $(INSTALLED): pyproject.toml
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/torch-5d train demo --nproc 16
+	$(BIN)/torch-5d train demo --nproc 16 --device cpu
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q $(ARGS)

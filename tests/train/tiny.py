@@ -1,0 +1,87 @@
+"""A recipe that trains in a second, and the same training by plain transformers."""
+
+import json
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from torch_5d.train.job import prepare
+from torch_5d.train.reader import read_recipe
+
+CONFIG = {
+    "vocab_size": 257,
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "tie_word_embeddings": True,
+    "initializer_range": 0.2,
+}
+RECIPE = """
+[job]
+dump_folder = '{folder}/outputs'
+[model]
+hf_assets_path = '{folder}/model'
+[checkpoint]
+initial_load_in_hf = true
+[training]
+dataset_path = '{folder}/train.jsonl'
+local_batch_size = 2
+global_batch_size = 4
+seq_len = 16
+steps = 3
+max_norm = 0.5
+mixed_precision_param = "float32"
+[optimizer]
+lr = 0.01
+eps = 1e-3
+[lr_scheduler]
+warmup_steps = 2
+[validation]
+enable = true
+dataset_path = '{folder}/held_out.txt'
+local_batch_size = 2
+[metrics]
+log_freq = 1
+[torch_5d]
+tokenizer = "bytes"
+sample_prompt = "line"
+"""
+
+
+def write_recipe(folder):
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **CONFIG)).save_pretrained(
+        folder / "model"
+    )
+    lines = [json.dumps({"text": f"line {7**i}"}) for i in range(30)]
+    (folder / "train.jsonl").write_text("\n".join(lines))
+    (folder / "held_out.txt").write_text("line 12345 " * 6)
+    (folder / "recipe.toml").write_text(RECIPE.format(folder=folder))
+    return str(folder / "recipe.toml")
+
+
+def job_of(recipe, overrides=None, world_size=1):
+    return prepare(*read_recipe(recipe, overrides or {}), world_size, "cpu")
+
+
+def plain_run(recipe):
+    """Each step's loss and gradient norm, then the held-out loss before and after."""
+    job = job_of(recipe)
+    model = AutoModelForCausalLM.from_pretrained(job.weights)
+    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), eps=1e-3, weight_decay=0.1)
+    (held_out,) = job.validation.batches(5)
+    before, numbers = model(**held_out, use_cache=False).loss.item(), []
+    for lr, batch in zip([0.005, 0.01, 0.01], job.training.batches(4), strict=False):
+        loss = model(**batch, use_cache=False).loss
+        loss.backward()
+        numbers += [loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item()]
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.step()
+        optimizer.zero_grad()
+    return [*numbers, before, model(**held_out, use_cache=False).loss.item()]
+
+
+def numbers_of(summary):
+    steps = [step[name] for step in summary["training"] for name in ("loss", "grad_norm")]
+    return steps + [step["loss"] for step in summary["validation"]]

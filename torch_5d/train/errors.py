@@ -1,0 +1,9 @@
+"""The two ways in which a run ends early with a message in place of a traceback."""
+
+
+class InputError(ValueError):
+    """The recipe, or something that it names, is wrong."""
+
+
+class RunError(RuntimeError):
+    """A run that began well has failed."""

@@ -1,0 +1,78 @@
+"""Model FLOPs, the hardware's peak, and memory."""
+
+import resource
+import sys
+import time
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from transformers import PreTrainedModel
+
+# Dense bf16 TFLOP/s. The first name found in the device's wins; variants set to None are measured.
+_GPU_PEAKS = {"A100": 312, "PCIe": None, "NVL": None, "H100": 989, "H800": 989, "H200": 989, " B200": 2250}
+
+
+class Peak(NamedTuple):
+    flops: float  # Of all ranks together, in a second.
+    source: str
+
+
+def flops_per_token(model: PreTrainedModel, length: int) -> int:
+    """Forward and backward: 6 for each weight that a token meets, and attention not halved for causality."""
+    config = model.config.get_text_config()
+    lookups = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    lookups.discard(id(model.get_output_embeddings().weight))  # A tied head is a matmul all the same.
+    active = 0
+    for name, weight in model.named_parameters():
+        if ".experts." in name and weight.ndim == 3:
+            active += weight[0].numel() * getattr(config, "num_experts_per_tok", len(weight))
+        elif id(weight) not in lookups:
+            active += weight.numel()
+    heads = getattr(config, "num_attention_heads", 0)
+    size = getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1)
+    both = getattr(config, "qk_head_dim", size) + getattr(config, "v_head_dim", size)
+    return 6 * active + 6 * config.num_hidden_layers * heads * both * length
+
+
+def listed_peak(device_name: str) -> float | None:
+    tera = next((tera for name, tera in _GPU_PEAKS.items() if name in device_name), None)
+    return tera and tera * 1e12
+
+
+def peak(device: torch.device, dtype: torch.dtype) -> Peak:
+    """What MFU is a share of. Every rank calls this."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    listed = listed_peak(name) if dtype == torch.bfloat16 else None
+    any_unlisted = _largest(device, listed is None)
+    if listed and not any_unlisted:
+        return Peak(listed * dist.get_world_size(), f"the published peak of {name}")
+    return Peak(_measured_peak(device, dtype), "a matmul measured on all ranks at once")
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    """The largest peak among the ranks: allocated on an accelerator, resident on a CPU."""
+    if device.type != "cpu":
+        used = torch.accelerator.max_memory_allocated(device)
+    else:
+        used = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return _largest(device, used) / 2**30
+
+
+def _measured_peak(device: torch.device, dtype: torch.dtype, repeats: int = 8) -> float:
+    """Ranks may share cores, so they are timed together."""
+    n = 512 if device.type == "cpu" else 8192
+    x = torch.full((n, n), 0.5, device=device, dtype=dtype)
+    out = x @ x
+    _largest(device, 0)  # A barrier, which also waits for the device.
+    start = time.perf_counter()
+    for _ in range(repeats):
+        torch.mm(x, x, out=out)
+    _largest(device, 0)
+    return dist.get_world_size() * repeats * 2 * n**3 / (time.perf_counter() - start)
+
+
+def _largest(device: torch.device, value: float) -> float:
+    values = torch.tensor(float(value), device=device)
+    dist.all_reduce(values, dist.ReduceOp.MAX)
+    return values.item()

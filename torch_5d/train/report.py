@@ -1,0 +1,122 @@
+"""What a run tells: a progress bar or plain lines, TensorBoard, and the summary that `--json` prints."""
+
+import contextlib
+import sys
+import textwrap
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from torch_5d.train import metrics
+from torch_5d.train.job import Job
+
+# torchtitan's tags where it has the same quantity, so that runs of both share a chart.
+_TAGS = {
+    "loss": "loss_metrics/global_avg_loss",
+    "grad_norm": "grad_norm",
+    "lr": "lr",
+    "tokens_per_second": "tokens_per_second",
+    "mfu_percent": "mfu(%)",
+    "memory_gib": "memory/peak(GiB)",
+}
+
+
+class Report:
+    """Every rank makes the same calls, and rank 0 speaks."""
+
+    def __init__(self, job: Job, device: torch.device) -> None:
+        self.job, self.device = job, device
+        self.speaks = dist.get_rank() == 0
+        self.peak = metrics.peak(device, job.layout.plan["param_dtype"])
+        self.summary: dict[str, Any] = {
+            "world_size": dist.get_world_size(),
+            "mesh": job.layout.mesh,
+            "parameters": job.parameters,
+            "peak_flops": self.peak.flops,
+            "peak_source": self.peak.source,
+            "training": [],
+            "validation": [],
+            "sample": None,
+        }
+        self.board: Any = None
+        self.bar: tqdm | None = None
+        self.since, self.steps = time.perf_counter(), 0
+
+    @contextlib.contextmanager
+    def running(self, model: torch.nn.Module) -> Iterator[None]:
+        job, length = self.job, self.job.training.length
+        self.say(job.recipe.job.description, str(model))
+        self.say(
+            f"{job.parameters:,} parameters; {job.recipe.training.steps} steps of "
+            f"{job.layout.rows * job.layout.data_size} rows of {length} tokens",
+            f"MFU is a share of {self.peak.flops / 1e12:.3g} TFLOP/s: {self.peak.source}",
+        )
+        with contextlib.ExitStack() as stack:
+            if self.speaks and job.board:
+                from torch.utils.tensorboard import SummaryWriter
+
+                self.board = stack.enter_context(SummaryWriter(str(job.board)))
+                self.say(f"TensorBoard: {job.board}")
+            if self.speaks and sys.stdout.isatty():
+                bar = tqdm(total=job.recipe.training.steps, unit="step", file=sys.stdout, dynamic_ncols=True)
+                self.bar = stack.enter_context(bar)
+            self.since = time.perf_counter()
+            yield
+
+    def say(self, *lines: str) -> None:
+        if self.speaks:
+            tqdm.write("\n".join(filter(None, lines)))
+            sys.stdout.flush()
+
+    def step(self, step: int, loss: float, grad_norm: float, lr: float) -> None:
+        self.steps += 1
+        if self.bar is not None:
+            self.bar.update()
+        recipe = self.job.recipe
+        if step % recipe.metrics.log_freq and step not in (1, recipe.training.steps):
+            return
+        values = {"loss": loss, "grad_norm": grad_norm, "lr": lr} | self._speed()
+        self.summary["training"].append({"step": step} | values)
+        for name, value in values.items():
+            self._plot(_TAGS[name], value, step)
+        speed = "{tokens_per_second:,.0f} tokens/s  MFU {mfu_percent:.1f}%".format(**values)
+        if self.bar is not None:
+            self.bar.set_postfix_str(f"loss {loss:.3f}  {speed}")
+        else:
+            self.say(
+                f"step {step:>{len(str(recipe.training.steps))}}  loss {loss:.4f}  norm {grad_norm:.3f}  "
+                f"lr {lr:.2e}  {speed}  {values['memory_gib']:.2f} GiB"
+            )
+
+    def validation(self, step: int, loss: float, seconds: float) -> None:
+        self.since += seconds  # Speed is that of training alone.
+        self.summary["validation"].append({"step": step, "loss": loss})
+        self._plot("validation_metrics/loss", loss, step)
+        self.say(f"step {step:>{len(str(self.job.recipe.training.steps))}}  held-out loss {loss:.4f}")
+
+    def finish(self, sample: str | None) -> dict[str, Any]:
+        if held_out := self.summary["validation"]:
+            self.say(f"\nHeld-out loss: {held_out[0]['loss']:.4f} before, {held_out[-1]['loss']:.4f} after")
+        if sample is not None:
+            # A model may emit anything, a terminal's control codes included.
+            shown = "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in sample)
+            lines = [part for line in shown.splitlines() for part in textwrap.wrap(line, 96)]
+            self.say("Sample:", textwrap.indent("\n".join(lines), "    "))
+        return self.summary | {"sample": sample}
+
+    def _speed(self) -> dict[str, float]:
+        """Since the last logged step, over all ranks."""
+        job, memory = self.job, metrics.peak_memory_gib(self.device)
+        now = time.perf_counter()
+        rate = self.steps * job.layout.rows * job.layout.data_size * job.training.length / (now - self.since)
+        self.since, self.steps = now, 0
+        mfu = 100 * rate * job.flops_per_token / self.peak.flops
+        return {"tokens_per_second": rate, "mfu_percent": mfu, "memory_gib": memory}
+
+    def _plot(self, tag: str, value: float, step: int) -> None:
+        if self.board is not None:
+            self.board.add_scalar(tag, value, step)
