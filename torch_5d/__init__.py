@@ -1,1 +1,54 @@
 """Train one unmodified model over five kinds of parallelism at once."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch_5d import context, pipeline, tensor
+    from torch_5d.checkpoint.gather import full_state_dict
+    from torch_5d.context import ring_attention
+    from torch_5d.core.errors import PlanError
+    from torch_5d.core.mesh import init_mesh
+    from torch_5d.models.parts import sharding_plan
+    from torch_5d.models.spec import ModelSpec, register
+    from torch_5d.plan import Plan
+    from torch_5d.transform import parallelize
+
+__all__ = [
+    "ModelSpec",
+    "Plan",
+    "PlanError",
+    "context",
+    "full_state_dict",
+    "init_mesh",
+    "parallelize",
+    "pipeline",
+    "register",
+    "ring_attention",
+    "sharding_plan",
+    "tensor",
+]
+
+# Loaded on first use, so that a command that needs no torch does not wait seconds for it.
+_HOMES = {
+    "ModelSpec": "models.spec",
+    "Plan": "plan",
+    "PlanError": "core.errors",
+    "full_state_dict": "checkpoint.gather",
+    "init_mesh": "core.mesh",
+    "parallelize": "transform",
+    "register": "models.spec",
+    "ring_attention": "context",
+    "sharding_plan": "models.parts",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'torch_5d' has no attribute {name!r}")
+    module = importlib.import_module(f"torch_5d.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -37,6 +37,12 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def share_contents(source: nn.Module, target: nn.Module) -> None:
+    """Gives `target` the very tables of parameters, buffers and children that `source` has."""
+    for table in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
+        vars(target)[table] = vars(source)[table]
+
+
 def local(x: Tensor) -> Tensor:
     """A DTensor's shard, without the autograd function that `to_local` costs."""
     return x._local_tensor if isinstance(x, DTensor) else x

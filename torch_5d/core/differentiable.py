@@ -28,6 +28,10 @@ class Transfer:
     def __call__(self, x: Tensor) -> Tensor:
         return _transfer(x, self)
 
+    @property
+    def adjoint(self) -> "Transfer":
+        return Transfer(self.backward, self.forward)
+
 
 class _Transfer(torch.autograd.Function):
     @staticmethod
@@ -56,8 +60,7 @@ def gather(group: ProcessGroup, dim: int = SEQUENCE) -> Transfer:
 
 def scatter_sum(group: ProcessGroup, dim: int = SEQUENCE) -> Transfer:
     """[n] +group -> [n/group]"""
-    adjoint = gather(group, dim)
-    return Transfer(adjoint.backward, adjoint.forward)
+    return gather(group, dim).adjoint
 
 
 def total(group: ProcessGroup, *, forward: bool = True, backward: bool = True) -> Transfer:

@@ -203,8 +203,7 @@ class Axes:
         self.stage = along("stage", "dp_replicate", "dp", "cp", "tp")
         self.same_batch = along("same_batch", "pp", "cp", "tp")
         data = grid.merged(("dp_replicate",), ("dp",)).flatten(1)
-        self.data_ranks = data.argsort(dim=None).remainder(data.size(1)).tolist()  # by global rank
-        self.data_rank, self.data_size = self.data_ranks[dist.get_rank()], data.size(1)
+        self.data_rank, self.data_size = int((data == dist.get_rank()).nonzero()[0, 1]), data.size(1)
 
         dense = grid.merged(("dp_replicate",), ("dp", "cp"), ("tp",))
         self.dense = _domain(dense, ("tp",), sharded, grid.device)

@@ -1,4 +1,4 @@
-"""Changes to modules that last for one `with` block."""
+"""Changes to modules as data, so that they can be tried and undone."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, MutableMapping
@@ -28,6 +28,12 @@ def patched(changes: Iterable[Change]) -> Iterator[None]:
                 del table[key]
             else:
                 table[key] = value
+
+
+def commit(changes: Iterable[Change]) -> None:
+    """Makes the changes for good."""
+    for table, key, value in changes:
+        table[key] = value
 
 
 def parameter_slots(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Slot, nn.Parameter]]:

@@ -1,0 +1,56 @@
+"""Each model under each dimension alone, each pair, and all at once."""
+
+from itertools import combinations
+
+from torch.testing._internal.common_utils import instantiate_parametrized_tests, parametrize
+
+from tests.invariant import InvariantTest, Layout
+from tests.tiny import MAIN, MOE, tiny
+
+
+def cases(layouts):
+    both = [(f, layout) for layout in layouts for f in (MOE if "ep" in layout.settings else MAIN)]
+    return parametrize("family,layout", both, name_fn=lambda family, layout: f"{family}_{layout}")
+
+
+@instantiate_parametrized_tests
+class TestOneDimension(InvariantTest):
+    world_size = 2
+
+    @cases(
+        [Layout(dp=2, zero=zero, microbatches=2) for zero in range(4)]
+        + [Layout(tp=2), Layout(tp=2, sequence_parallel=False), Layout(cp=2)]
+        + [Layout(pp=2, schedule=schedule) for schedule in ("gpipe", "1f1b", "zb-h1")]
+        + [Layout(dp=2, ep=2), Layout(cp=2, ep=2), Layout(tp=2, ep=2)]
+    )
+    def test(self, family, layout):
+        self.assert_matches_one_process(tiny(family), layout)
+
+
+@instantiate_parametrized_tests
+class TestPairs(InvariantTest):
+    world_size = 4
+
+    @cases(
+        [Layout(**dict.fromkeys(pair, 2)) for pair in combinations(("dp", "cp", "tp", "pp"), 2)]
+        + [Layout(dp=2, ep=2, **{other: 2}) for other in ("cp", "tp", "pp")]
+        + [Layout(dp_replicate=2, dp=2), Layout(dp=4, ep=2)]
+    )
+    def test(self, family, layout):
+        self.assert_matches_one_process(tiny(family), layout)
+
+
+@instantiate_parametrized_tests
+class TestAllAtOnce(InvariantTest):
+    world_size = 16
+
+    @cases(
+        [
+            Layout(pp=2, dp=2, cp=2, tp=2, ep=2, microbatches=2),
+            Layout(
+                pp=2, dp=2, cp=2, tp=2, ep=4, microbatches=2, zero=3, schedule="1f1b", recompute="selective"
+            ),
+        ]
+    )
+    def test(self, family, layout):
+        self.assert_matches_one_process(tiny(family), layout)

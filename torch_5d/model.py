@@ -1,0 +1,190 @@
+"""What `parallelize` returns."""
+
+import contextlib
+import dataclasses
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from torch_5d.core import compat
+from torch_5d.core.errors import PlanError
+from torch_5d.pipeline.trace import Trace
+from torch_5d.plan import Plan
+from torch_5d.step import attached
+from torch_5d.step.batch import Batch
+from torch_5d.step.call import Call
+from torch_5d.step.endings import LogProbs, Loss
+from torch_5d.step.program import Program
+from torch_5d.tensor.loss import LossFn
+from torch_5d.zero.norm import clip_
+
+# Arguments of a model's forward that ask for what happens anyway.
+_IDLE = {"use_cache": False, "return_dict": True, "output_attentions": False, "output_hidden_states": False}
+
+
+class ParallelModel(nn.Module):
+    """A model laid over a mesh. All ranks call its methods together, in the same order.
+
+    Attributes:
+        config: The original model's.
+        mesh, plan: What it was made with, and our choices for what the plan left open.
+        data_rank, data_size: Which share of the data this rank reads. Ranks with the same `data_rank`
+            pass the same batch, whole.
+        metrics: About the last call.
+    """
+
+    def __init__(self, program: Program, mesh: DeviceMesh) -> None:
+        super().__init__()
+        model = program.parts.model
+        compat.share_contents(model, self)
+        vars(model)["consumed_by_parallelize"] = True
+        self.training = model.training
+        self.config = program.adapter.config
+        self.mesh = mesh
+        self.plan: Plan = program.plan
+        self.data_rank, self.data_size = program.axes.data_rank, program.axes.data_size
+        self.metrics: dict[str, Any] = {}
+        self._program = program
+        self._calls = 0  # those that may have drawn dropout
+        self._trace: Trace | None = None
+
+    def train(self, mode: bool = True) -> "ParallelModel":
+        self._program.parts.model.training = mode
+        return super().train(mode)
+
+    def _call(
+        self, batch: Batch, loss_fn: LossFn | None = None, tokens: Any = None, whole: bool = False
+    ) -> Call:
+        return Call(
+            self._program, batch, self._calls, 1 if whole else self.plan.microbatches or 1, loss_fn, tokens
+        )
+
+    def forward_backward(
+        self, batch: Batch, *, loss_fn: LossFn | None = None, tokens: float | Tensor | None = None
+    ) -> Tensor:
+        """Adds this batch's gradients to `.grad`, fully reduced, and returns the loss on every rank.
+
+        The loss is the sum over the counted tokens of the global batch, divided by their number, or by
+        `tokens` if several calls make up one batch. `loss_fn(logits, targets, **extras)` returns a loss
+        for each token, in place of cross-entropy.
+        """
+        if not self.training and self._calls == 0 and self._has_dropout():
+            warnings.warn(
+                "The model is in eval mode, so its dropout is off. Call model.train().", stacklevel=2
+            )
+        call = self._call(batch, loss_fn, tokens)
+        call.run(Loss(call.outcome, loss_fn, call.scale, fused=True), backward=True, trace=self._trace)
+        self._calls += 1
+        self.metrics = call.metrics
+        return call.loss
+
+    def evaluate(
+        self, batch: Batch, *, loss_fn: LossFn | None = None, tokens: float | Tensor | None = None
+    ) -> Tensor:
+        """The loss of `forward_backward`, with no dropout, no gradients and no change of state."""
+        call = self._call(batch, loss_fn, tokens)
+        with self._evaluating():
+            call.run(Loss(call.outcome, loss_fn, call.scale, fused=False), backward=False)
+        self.metrics = call.metrics
+        return call.loss
+
+    def log_probs(self, batch: Batch) -> Tensor | list[Tensor]:
+        """Each label's log-probability as [rows, length], 0 where ignored. A list of batches gives a list."""
+        call = self._call(batch)
+        ending = LogProbs(call.micros, self._program.axes)
+        with self._evaluating():
+            call.run(ending, backward=False)
+        self.metrics = call.metrics
+        found = [x if micro.real else None for x, micro in zip(ending.results(), call.micros, strict=True)]
+        if isinstance(batch, list | tuple):
+            return [self._no_rows(one) if x is None else x for x, one in zip(found, batch, strict=True)]
+        return torch.cat([self._no_rows(batch), *(x for x in found if x is not None)])
+
+    def _no_rows(self, batch: Any) -> Tensor:
+        return torch.zeros(0, batch["input_ids"].size(1), device=self._program.axes.device)
+
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Scales the gradients to at most `max_norm`, and returns the whole model's norm before that."""
+        if not max_norm >= 0:
+            raise ValueError(f"max_norm={max_norm} is no norm. Use float('inf') to measure without clipping.")
+        return clip_(self._program.store, max_norm)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """As the original model: `.loss` with `labels`, and else whole logits. Not under a pipeline."""
+        program = self._program
+        if program.axes.pp.size > 1:
+            raise PlanError(
+                "A pipelined model cannot be called. Use forward_backward, evaluate or log_probs."
+            )
+        given = dict(zip(program.adapter.arguments, args, strict=False)) | kwargs
+        batch = {key: x for key, x in given.items() if x is not None and _IDLE.get(key) is not x}
+        if program.adapter.arguments[0] in batch:
+            batch["input_ids"] = batch.pop(program.adapter.arguments[0])
+        call, labelled = self._call(batch, whole=True), "labels" in batch
+        result = attached.run(call, labelled)
+        self._calls += self.training
+        self.metrics = call.metrics
+        if labelled:
+            return program.adapter.output(program.wiring.output, result, None)
+        if not call.micros[0].real:
+            result = result[:0].expand(0, batch["input_ids"].size(1), -1)
+        return program.adapter.output(program.wiring.output, None, result)
+
+    @contextlib.contextmanager
+    def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Writes the pipeline actions of the `forward_backward` calls inside it as a Chrome trace."""
+        axes = self._program.axes
+        self._trace = trace = Trace()
+        try:
+            yield
+        finally:
+            self._trace = None
+        if axes.stage.rank == 0:
+            trace.write(path, axes.pp.group)
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        modes = {module: module.training for module in (self, *self._program.parts.model.modules())}
+        self.eval()
+        try:
+            yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+    def _has_dropout(self) -> bool:
+        rates = [module.p for module in self.modules() if isinstance(module, nn.Dropout)]
+        return any(rates) or bool(getattr(self.config, "attention_dropout", 0))
+
+    def __repr__(self) -> str:
+        program = self._program
+        sizes = " x ".join(
+            f"{n}={size}" for n, size in zip(self.mesh.mesh_dim_names or (), self.mesh.shape, strict=True)
+        )
+        fields = {field.name: getattr(self.plan, field.name) for field in dataclasses.fields(self.plan)}
+        lines = [
+            f"{type(program.parts.model).__name__} on {self.mesh.size()} {self.mesh.device_type} ranks: {sizes}",
+            "  plan: " + ", ".join(f"{name}={value}" for name, value in fields.items() if value is not None),
+        ]
+        for stage, ranks in enumerate(program.stages.placement):
+            blocks, segments = program.stages.blocks(stage), program.stages.segments(stage)
+            parts = ["embedding"] * (0 in segments)
+            parts += [
+                f"blocks {blocks[0]}-{blocks[-1]}" if len(blocks) > 1 else f"block {b}" for b in blocks[:1]
+            ]
+            parts += ["head"] * (program.parts.exit in segments)
+            lines.append(
+                f"  stage {stage} on pp rank {' and '.join(map(str, ranks))}: {', '.join(parts) or 'nothing'}"
+            )
+        return "\n".join(lines)
+
+
+def program_of(model: Any) -> Program:
+    if not isinstance(model, ParallelModel):
+        raise ValueError(f"Pass the model that parallelize returned, not a {type(model).__name__}.")
+    return model._program

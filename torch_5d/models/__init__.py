@@ -1,0 +1,1 @@
+"""What a model is. The only place that knows a model family."""

@@ -1,0 +1,91 @@
+"""How a model is called, and where its attention can be taken over."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from torch_5d.context.attention import attend
+from torch_5d.context.tokens import Tokens
+from torch_5d.core import compat
+from torch_5d.core.patch import Change
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """Exact attention over one microbatch's tokens, wherever they are."""
+
+    tokens: Tokens
+    rank: int  # Ranks that share a random stream hold different heads, which must not drop alike.
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, dropout: float = 0.0, **options: Any) -> Tensor:
+        seed = int(torch.randint(2**62, (), device="cpu")) + self.rank if dropout else 0
+        return attend(q, k, v, self.tokens, dropout=dropout, seed=seed, **options)
+
+
+class SdpaCalls(TorchFunctionMode):
+    """Hands `F.scaled_dot_product_attention` to `attention`, unless the call brings a mask of its own."""
+
+    def __init__(self, attention: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.attention = attention
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.scaled_dot_product_attention:
+            names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
+            call = dict(zip(names, args, strict=False)) | (kwargs or {})
+            if call.get("attn_mask") is None and call["query"].ndim == 4:
+                options = {"causal": call.get("is_causal", False), "scale": call.get("scale")}
+                tensors = (call[name] for name in names[:3])
+                return self.attention(*tensors, dropout=call.get("dropout_p", 0.0), **options)
+        return func(*args, **(kwargs or {}))
+
+
+class Adapter:
+    """For a plain module: `model(input_ids)` returns logits, alone or first among other things."""
+
+    verified = False  # Whether our tests vouch for its blocks, so that they need no trial run.
+    by_token = False  # Whether what precedes the blocks can run on a rank's own tokens alone.
+    reads_longest = False  # Whether its rotary tables depend on the largest position.
+    experts_per_token = 2  # Only for balancing stages.
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.config = getattr(model, "config", None)
+        self.arguments = list(inspect.signature(model.forward).parameters)
+
+    def changes(self) -> list[Change]:
+        """What opens the model's attention to `bind`."""
+        return []
+
+    def run(self, ids: Tensor, positions: Tensor, padding: Tensor | None) -> Any:
+        mask = torch.ones_like(ids) if padding is None else (~padding).long()
+        offered = {"position_ids": positions, "attention_mask": mask, "use_cache": False}
+        return self.model(ids, **{name: value for name, value in offered.items() if name in self.arguments})
+
+    def bind(self, argument: Any, attention: Callable[..., Tensor]) -> Any:
+        """A block's argument, made to carry `attention` if that is how it gets to the attention call."""
+        return argument
+
+    def around_block(self, attention: Callable[..., Tensor] | None) -> contextlib.AbstractContextManager[Any]:
+        """Where a block runs. `attention` is None if the model's own would compute the same."""
+        return SdpaCalls(attention) if attention else contextlib.nullcontext()
+
+    def logits(self, output: Any) -> Any:
+        if isinstance(output, dict):
+            return output.get("logits")
+        return output.logits if hasattr(output, "logits") else compat.flatten(output)[0][0]
+
+    def output(self, example: Any, loss: Tensor | None, logits: Tensor | None) -> Any:
+        """What the parallel model returns when called, in the form of the model's own `example`."""
+        if loss is not None or hasattr(example, "logits"):
+            return SimpleNamespace(loss=loss, logits=logits)
+        leaves, structure = compat.flatten(example)
+        return compat.unflatten([logits if x is self.logits(example) else None for x in leaves], structure)

@@ -1,0 +1,75 @@
+"""Stand-ins for blocks and weights, so that a model's forward can run without them."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torch_5d.core import compat
+from torch_5d.core.patch import Change, parameter_slots
+
+
+class Arguments(NamedTuple):
+    """A call's `(args, kwargs)`, flattened."""
+
+    leaves: list[Any]
+    structure: Any
+
+    def call(self, function: Callable[..., Any], replacing: dict[int, Any]) -> Any:
+        leaves = [replacing.get(i, leaf) for i, leaf in enumerate(self.leaves)]
+        args, kwargs = compat.unflatten(leaves, self.structure)
+        return function(*args, **kwargs)
+
+
+class Stub(nn.Module):
+    """Answers for a block: its calls go to `handler`, and its attributes are the block's."""
+
+    def __init__(self, block: nn.Module, index: int, handler: Callable[[int, Arguments], Any]) -> None:
+        vars(self).update(_stands_for=block, _block_index=index, _handler=handler)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_stands_for"], name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        own = vars(self)
+        return own["_handler"](own["_block_index"], Arguments(*compat.flatten((args, kwargs))))
+
+    forward = __call__
+
+
+def stubs(container: nn.Module, handler: Callable[[int, Arguments], Any]) -> list[Change]:
+    table = compat.children(container)
+    return [(table, key, Stub(block, i, handler)) for i, (key, block) in enumerate(table.items())]
+
+
+def random_view(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Random numbers in the shape of a weight, as overlapping rows of one short vector."""
+    strides = (1, 3, 7, 13, 29, 31)[: like.ndim][::-1]
+    length = 1 + sum(size * stride for size, stride in zip(like.shape, strides, strict=True))
+    values = torch.randn(length, device="cpu")
+    values = values / math.sqrt(max(like.shape)) if like.ndim > 1 else 1 + values / 4
+    return values.to(device, dtype).as_strided(like.shape, strides)
+
+
+def trial_state(
+    model: nn.Module, skip: nn.Module | None, dtype: torch.dtype | None, device: torch.device
+) -> list[Change]:
+    """Gives the model, but for `skip`, random weights that take no memory, and turns dropout off."""
+    skipped = set(skip.modules()) if skip is not None else set()
+    changes: list[Change] = []
+    for _, (module, key), weight in parameter_slots(model):
+        if module not in skipped:
+            changes.append(
+                (compat.parameters(module), key, random_view(weight, dtype or weight.dtype, device))
+            )
+    for module in (module for module in model.modules() if module not in skipped):
+        changes.append((vars(module), "training", False))
+        for key, buffer in compat.buffers(module).items():
+            if buffer is not None:
+                stand_in = (
+                    torch.ones_like(buffer, device=device) if buffer.is_meta else buffer.to(device, copy=True)
+                )
+                changes.append((compat.buffers(module), key, stand_in))
+    return changes

@@ -1,0 +1,1 @@
+"""One call of a parallel model: the batch, its microbatches, and the stages that run them."""

@@ -1,0 +1,57 @@
+"""A call whose result belongs to the user's autograd graph, as the plain model's would."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_5d.step.call import Call
+from torch_5d.step.endings import Logits, Loss
+from torch_5d.step.stage import Stage
+
+
+class _Attached(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, _: Tensor, result: list[Tensor], call: Call, stages: list[Stage], ending: Any
+    ) -> Tensor:
+        ctx.call, ctx.stages, ctx.ending = call, stages, ending
+        return result.pop().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        call, stages, ending = ctx.call, ctx.stages, ctx.ending
+        if stages is None:
+            raise RuntimeError(
+                "This call's backward pass has run already. Add up the losses, and run it once."
+            )
+        ctx.call = ctx.stages = ctx.ending = None
+        if isinstance(ending, Loss):
+            ending.scale = grad * call.scale
+        else:
+            ending.grad = grad
+        with call.running(Counter(range(len(stages)))):
+            grads: list[Tensor] = []
+            for stage in reversed(stages):
+                grads = stage.backward(0, grads, False)
+            call.program.store.reduce()
+            call.program.store.deliver()
+        return None, None, None, None, None
+
+
+def run(call: Call, labelled: bool) -> Tensor:
+    """The loss or the logits of a call with one microbatch, on a mesh without a pipeline."""
+    store = call.program.store
+    graph = torch.is_grad_enabled() and any(weight.trainable for weight in store.weights)
+    ending = Loss(call.outcome, None, call.scale, fused=False) if labelled else Logits(call.program.axes)
+    stages = list(call.stages(ending, graph).values())
+    with call.running(Counter()):
+        carried: list[Tensor] = []
+        for stage in stages:
+            carried = stage.forward(0, carried)
+        call.finish()
+    result = call.loss if isinstance(ending, Loss) else ending.take()
+    if not graph:
+        return result
+    return _Attached.apply(result.new_empty(0).requires_grad_(), [result], call, stages, ending)

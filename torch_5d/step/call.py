@@ -1,0 +1,135 @@
+"""One call, from a user's batch to its result."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_5d.pipeline import executor
+from torch_5d.pipeline.trace import Trace
+from torch_5d.step import agreement
+from torch_5d.step.batch import Batch, Rows, read
+from torch_5d.step.endings import Ending
+from torch_5d.step.microbatch import Microbatch
+from torch_5d.step.program import Program
+from torch_5d.step.stage import Context, Stage
+
+
+class Call:
+    """Making one checks the batch on all ranks. Until `finish` has passed, the call has changed nothing."""
+
+    def __init__(
+        self,
+        program: Program,
+        batch: Batch,
+        number: int,
+        microbatches: int,
+        loss_fn: Any = None,
+        tokens: Any = None,
+    ) -> None:
+        self.program, self.loss_fn = program, loss_fn
+        plan, axes = program.plan, program.axes
+        least = microbatches if program.stages.own else 1
+        agreed = agreement.agree(lambda: self._read(batch, tokens), microbatches, least, axes)
+        self.tokens = agreed.tokens
+        divisor = agreed.tokens if tokens is None or agreed.fault else float(tokens)
+        self.scale = 1 / divisor if divisor else 0.0
+        self.micros = [
+            Microbatch(
+                rows,
+                real,
+                int(rows.positions.max()) if isinstance(batch, list | tuple) else agreed.longest,
+                plan,
+                axes,
+            )
+            for rows, real in zip(agreed.microbatches, agreed.real, strict=True)
+        ]
+        counts = program.parts.expert_counts
+        self.outcome = agreement.Outcome(agreed, (len(counts), max(counts, default=0)), axes)
+        # Ranks that hold the same activations must drop the same ones.
+        tensor_rank = axes.tp.rank if plan.sequence_parallel else 0
+        self.seed = hash((plan.seed, number, axes.data_rank, axes.cp.rank, tensor_rank))
+
+    def _read(self, batch: Batch, tokens: Any) -> Rows | list[Rows]:
+        self.program.store.follow_user()
+        if torch.is_autocast_enabled(self.program.axes.device.type):
+            raise ValueError(
+                "The call is under torch.autocast. Use Plan(param_dtype=torch.bfloat16) instead."
+            )
+        if self.loss_fn is not None and not callable(self.loss_fn):
+            raise ValueError(f"loss_fn is a {type(self.loss_fn).__name__}, not a function.")
+        number = isinstance(tokens, int | float) or (isinstance(tokens, Tensor) and tokens.numel() == 1)
+        if tokens is not None and not (number and 0 <= float(tokens) < float("inf")):
+            raise ValueError(f"tokens={tokens!r} is no count. Pass the counted tokens of the whole batch.")
+        if not isinstance(batch, list | tuple):
+            return read(batch, self.program.limits)
+        if not batch:
+            raise ValueError("The batch is an empty list. Pass at least one microbatch.")
+        if (own := self.program.stages.own) and len(batch) != own.microbatches:
+            raise ValueError(
+                f"The batch is a list of {len(batch)}, but the plan's table runs {own.microbatches}."
+            )
+        self.program.stages.table(len(batch))  # It may be too large, or over the plan's memory.
+        return [read(one, self.program.limits) for one in batch]
+
+    def stages(self, ending: Ending, graph: bool) -> dict[int, Stage]:
+        program, outcome = self.program, self.outcome
+        repeated = not program.plan.sequence_parallel and program.axes.tp.rank > 0
+        context = Context(
+            self.micros, ending, outcome.load[:0] if repeated else outcome.load, self.seed, graph
+        )
+        context.only_weights_left = outcome.start
+        placed = enumerate(program.stages.placement)
+        return {
+            index: Stage(program, index, context) for index, ranks in placed if program.axes.pp.rank in ranks
+        }
+
+    @contextlib.contextmanager
+    def running(self, backwards: Counter[int]) -> Iterator[None]:
+        """With this many backward passes through each stage. The user's random state is left alone."""
+        program, device = self.program, self.program.axes.device
+        passes = {s: count for stage, count in backwards.items() for s in program.stages.segments(stage)}
+        devices = [] if device.type == "cpu" else [device]
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.random.fork_rng(devices),
+            program.store.call(passes),
+        ):
+            yield
+
+    def run(self, ending: Ending, *, backward: bool, trace: Trace | None = None) -> None:
+        program = self.program
+        table = program.stages.table(len(self.micros))
+        table = table if backward else table.forward_only()
+        backwards = Counter(a.stage for a in table.actions(program.axes.pp.rank) if a.kind in "BI")
+        stages = self.stages(ending, graph=backward)
+        next(iter(stages.values())).context.backwards_left = backwards.total()
+        with self.running(backwards):
+            executor.run(table, stages, program.axes.pp.group, trace=trace)
+            self.outcome.start()
+            if backward:
+                program.store.reduce()
+            self.finish()
+            program.store.deliver()
+
+    def finish(self) -> None:
+        self.outcome.finish(may_fail=self.loss_fn is not None)
+
+    @property
+    def loss(self) -> Tensor:
+        return (self.outcome.loss * self.scale).to(
+            torch.promote_types(self.program.wiring.final.dtype, torch.float32)
+        )
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        metrics: dict[str, Any] = {
+            "tokens": self.tokens,
+            "microbatches": len(self.micros),
+            "balance_loss": 0.0,
+        }
+        return metrics | ({"expert_load": self.outcome.load} if self.outcome.load.numel() else {})

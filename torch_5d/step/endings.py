@@ -1,0 +1,125 @@
+"""What the last stage does with its hidden states: the loss, or the logits."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from torch_5d.context import unshard
+from torch_5d.core import collectives
+from torch_5d.core.mesh import Axes
+from torch_5d.step.agreement import Outcome
+from torch_5d.step.microbatch import Microbatch
+from torch_5d.tensor.loss import Head, LossFn, Targets
+
+
+class Ending(Protocol):
+    """`hidden` is [rows, local length, h], the same on all tensor ranks."""
+
+    fused: bool  # whether `backward` does the work of `forward` too, which is then left out
+
+    def forward(self, micro: Microbatch, head: Head, hidden: Tensor) -> None: ...
+
+    def backward(self, micro: Microbatch, head: Head, hidden: Tensor) -> Tensor:
+        """Adds to the head's gradients, and returns this rank's share of the hidden state's."""
+
+
+class Loss:
+    """Adds each counted token's loss to the outcome. `scale` is the gradient of their sum."""
+
+    def __init__(self, outcome: Outcome, loss_fn: LossFn | None, scale: float | Tensor, fused: bool) -> None:
+        self.outcome, self.scale, self.fused = outcome, scale, fused
+        self.loss_fn = self._guarded(loss_fn) if loss_fn else None
+
+    def _guarded(self, loss_fn: LossFn) -> LossFn:
+        """Only the last stage calls it, so its errors wait for the outcome, or the others would hang."""
+
+        def guarded(logits: Tensor, targets: Tensor, **extras: Tensor) -> Tensor:
+            try:
+                losses = loss_fn(logits, targets, **extras)
+                if getattr(losses, "shape", None) == targets.shape:
+                    return losses
+                found = f"the shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else repr(losses)
+                fault = ValueError(
+                    f"loss_fn returned {found} for {len(targets)} tokens. Return one loss for each token, "
+                    "as reduction='none' does."
+                )
+            except Exception as error:
+                fault = ValueError(f"loss_fn raised {type(error).__name__}: {error}")
+                fault.__cause__ = error
+            self.outcome.fault = self.outcome.fault or fault
+            return logits.new_zeros(len(targets))
+
+        return guarded
+
+    def _run(self, micro: Microbatch, head: Head, hidden: Tensor, backward: bool) -> Tensor | None:
+        rows, index = micro.rows, micro.counted_index
+        extras = {key: micro.of_counted(x) for key, x in rows.extras.items()}
+        targets = Targets(micro.of_counted(rows.targets), self.loss_fn, extras)
+        dtype = torch.promote_types(hidden.dtype, torch.float32)
+        weights = hidden.new_ones(len(index), dtype=dtype)
+        if rows.weights is not None:
+            weights = micro.of_counted(rows.weights).to(dtype)
+        flat = hidden.flatten(0, 1)
+        losses, grad = head.losses(
+            flat.index_select(0, index), targets, weights * self.scale if backward else None
+        )
+        if head.tp.rank == 0 and (self.fused or not backward):
+            self.outcome.loss += (losses * weights).sum(dtype=torch.float64)
+        return None if grad is None else torch.zeros_like(flat).index_copy_(0, index, grad).view_as(hidden)
+
+    def forward(self, micro: Microbatch, head: Head, hidden: Tensor) -> None:
+        self._run(micro, head, hidden, backward=False)
+
+    def backward(self, micro: Microbatch, head: Head, hidden: Tensor) -> Tensor:
+        grad = self._run(micro, head, hidden, backward=True)
+        assert grad is not None
+        return grad
+
+
+class LogProbs:
+    fused = False
+
+    def __init__(self, micros: list[Microbatch], axes: Axes) -> None:
+        self.axes = axes
+        self.found = {micro: torch.zeros(micro.rows.ids.shape, device=axes.device) for micro in micros}
+
+    def forward(self, micro: Microbatch, head: Head, hidden: Tensor) -> None:
+        counted = hidden.flatten(0, 1).index_select(0, micro.counted_index)
+        losses, _ = head.losses(counted, Targets(micro.of_counted(micro.rows.targets)), None)
+        if head.tp.rank == 0:
+            row, place = micro.counted
+            self.found[micro][row, micro.places[place] + 1] = -losses.float()
+
+    def backward(self, micro: Microbatch, head: Head, hidden: Tensor) -> Tensor:
+        raise AssertionError("log_probs has no backward pass")
+
+    def results(self) -> list[Tensor]:
+        """For each microbatch [rows, length], whole on every rank that passed the batch."""
+        parts = list(self.found.values())
+        flat = collectives.all_reduce(torch.cat([x.flatten() for x in parts]), self.axes.same_batch.group)
+        return [y.view_as(x) for x, y in zip(parts, flat.split([x.numel() for x in parts]), strict=True)]
+
+
+class Logits:
+    """For one microbatch. `grad` is the gradient of `result`, the same on all ranks that share the batch."""
+
+    fused = False
+
+    def __init__(self, axes: Axes) -> None:
+        self.cp = axes.cp
+        self.result = self.grad = torch.empty(0)
+
+    def forward(self, micro: Microbatch, head: Head, hidden: Tensor) -> None:
+        if self.cp.size > 1:
+            hidden = unshard(hidden, self.cp.group, 1)
+        hidden = hidden[:, : micro.tokens.length]
+        self.result = head.logits(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
+
+    def take(self) -> Tensor:
+        result, self.result = self.result, torch.empty(0)
+        return result
+
+    def backward(self, micro: Microbatch, head: Head, hidden: Tensor) -> Tensor:
+        grad = self.grad[:, micro.places].masked_fill_(micro.beyond.to(micro.device)[:, None], 0)
+        return head.logits_backward(hidden.flatten(0, 1), grad.flatten(0, 1)).view_as(hidden)

@@ -1,0 +1,67 @@
+"""One microbatch, as this rank sees it."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from torch_5d.context.tokens import Tokens
+from torch_5d.core.mesh import Axes
+from torch_5d.models.adapter import Attention
+from torch_5d.models.wiring import Carried
+from torch_5d.plan import Plan
+from torch_5d.step.batch import IGNORED, Rows
+
+
+class Microbatch:
+    """A rank's tokens are its zig-zag share under cp, padded so that sequence parallelism can cut them.
+
+    Attention and the head see all of them. Between those the rank holds only its `own` part.
+    """
+
+    def __init__(self, rows: Rows, real: bool, longest: int, plan: Plan, axes: Axes) -> None:
+        self.rows, self.real, self.longest, self.device = rows, real, longest, axes.device
+        parts, part = (axes.tp.size, axes.tp.rank) if plan.sequence_parallel else (1, 0)
+        self.tokens = Tokens(
+            axes.cp.group if axes.cp.size > 1 else None,
+            rows.ids.size(1),
+            multiple=parts,
+            documents=rows.documents,
+            padding=rows.padding,
+            transport=plan.context,
+            ranks_per_node=max(1, (plan.ranks_per_node or 1) // axes.tp.size),
+        )
+        self.attention = Attention(self.tokens, axes.tp.rank)
+        self.beyond = self.tokens.positions >= self.tokens.length
+        self.places = self.tokens.positions.clamp(max=self.tokens.length - 1)  # padding repeats a token
+        self.whole = len(self.places) == self.tokens.length and axes.cp.size == 1
+        self.own = slice(part * len(self.places) // parts, (part + 1) * len(self.places) // parts)
+
+    def empty(self, kind: Carried) -> Tensor:
+        shape = (len(self.rows), self.own.stop - self.own.start, *kind.trailing)
+        return torch.empty(shape, dtype=kind.dtype, device=self.device)
+
+    @cached_property
+    def real_tokens(self) -> Tensor:
+        """[rows, own], false for all kinds of padding."""
+        real = ~self.beyond.expand(len(self.rows), -1) & self.real
+        if self.rows.padding is not None:
+            real = real & ~self.rows.padding[:, self.places]
+        return real[:, self.own].contiguous().to(self.device)
+
+    @cached_property
+    def counted(self) -> tuple[Tensor, Tensor]:
+        """The row and the local place of each token that has a target."""
+        row, place = ((self.rows.targets[:, self.places] != IGNORED) & ~self.beyond).nonzero().unbind(1)
+        return row, place
+
+    def of_counted(self, x: Tensor) -> Tensor:
+        """[rows, length, ...] -> [counted tokens, ...]"""
+        row, place = self.counted
+        return x[row, self.places[place]].to(self.device)
+
+    @cached_property
+    def counted_index(self) -> Tensor:
+        """The same tokens as rows of [rows x local length, ...]."""
+        row, place = self.counted
+        return (row * len(self.places) + place).to(self.device)

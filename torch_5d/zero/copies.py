@@ -1,0 +1,82 @@
+"""Sums of gradients over the ranks that hold copies of a shard."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torch_5d.core import collectives
+from torch_5d.core.mesh import Axis
+from torch_5d.zero.weight import Weight
+
+_BUCKETED = 2**18  # Smaller tensors share a message. Larger ones are summed where they lie.
+
+
+class Sum:
+    """All-reduces tensors in place. They are whole after `wait`."""
+
+    def __init__(self, tensors: Sequence[Tensor], axis: Axis) -> None:
+        tensors = [x for x in tensors if x.numel()] if axis.size > 1 else []
+        small: dict[torch.dtype, list[Tensor]] = defaultdict(list)
+        for x in tensors:
+            if x.numel() < _BUCKETED:
+                small[x.dtype].append(x)
+        self.buckets = [(torch.cat([x.flatten() for x in parts]), parts) for parts in small.values()]
+        messages = [x for x in tensors if x.numel() >= _BUCKETED] + [flat for flat, _ in self.buckets]
+        self.works = [dist.all_reduce(x, group=axis.group, async_op=True) for x in messages]
+
+    def wait(self) -> None:
+        for work in self.works:
+            work.wait()
+        for flat, parts in self.buckets:
+            for x, total in zip(parts, flat.split([x.numel() for x in parts]), strict=True):
+                x.copy_(total.view_as(x))
+
+
+def is_copied(weight: Weight) -> bool:
+    """Whether other tensor ranks hold some of the same numbers."""
+    return weight.uncut or any(cut and cut.overlaps for cut, _, _ in weight.layout.cuts)
+
+
+def sum_over_tensor_ranks(weights: Sequence[Weight], copies: Axis) -> None:
+    """Sums over tensor ranks and replicas in one collective, so that all copies get the same bits."""
+    tensors, heads = [], []
+    for weight in weights:
+        assert weight.reduced is not None
+        ((cut, size, rank),) = weight.layout.cuts
+        if cut is None:
+            tensors.append(weight.reduced)
+            continue
+        # A KV head is summed in the row of its first holder, and the rest of a fused weight in its own.
+        first = [cut.holders(span)[0] for span in cut.ranges[rank]]
+        rows = weight.reduced.new_zeros(size, *weight.reduced.shape)
+        for piece in weight.layout.pieces:
+            start = piece.original[cut.dim].start
+            row = next(r for r, span in zip(first, cut.ranges[rank], strict=True) if start in span)
+            rows[row][piece.local] = weight.reduced[piece.local]
+            heads.append((weight.reduced[piece.local], rows[row][piece.local]))
+        tensors.append(rows)
+    Sum(tensors, copies).wait()
+    for grad, total in heads:
+        grad.copy_(total)
+
+
+def refresh_shadows(weights: Sequence[Weight], pp: Axis) -> None:
+    sends = [(peer, w.shard) for w in weights if w.holders[0] == pp.rank for peer in w.holders[1:]]
+    receives = [(w.holders[0], w.shard.data) for w in weights if w.holders[0] != pp.rank]
+    collectives.exchange(sends, receives, pp.group).wait()
+
+
+def return_shadow_gradients(weights: Sequence[Weight], pp: Axis) -> None:
+    sends, receives = [], []
+    for weight in weights:
+        assert weight.reduced is not None
+        if weight.holders[0] != pp.rank:
+            sends.append((weight.holders[0], weight.reduced))
+        else:
+            receives += [(weight, peer, torch.empty_like(weight.reduced)) for peer in weight.holders[1:]]
+    collectives.exchange(sends, [(peer, grad) for _, peer, grad in receives], pp.group).wait()
+    for weight, _, grad in receives:
+        weight.add_reduced(grad)

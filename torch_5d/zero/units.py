@@ -1,0 +1,143 @@
+"""Units: weights that are gathered and reduced together.
+
+FSDP2 holds a sharded unit, and makes its all-gathers and reduce-scatters on its own streams. It holds
+them in a module that is never called, because its hooks cannot know that a weight's gradient is still
+to come in a deferred W. The stage says when instead.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+
+from torch_5d.core import collectives, compat
+from torch_5d.core.layout import corner
+from torch_5d.zero.messages import Buffers, GatherByMessages, ReduceByMessages
+from torch_5d.zero.weight import Weight
+
+
+class Unit(Protocol):
+    weights: Sequence[Weight]
+
+    def prefetch(self) -> None: ...
+
+    def gather(self) -> None:
+        """Makes each weight's `part` current."""
+
+    def release(self) -> None:
+        """Frees the parts, if there are shards to gather them from again."""
+
+    def expire(self) -> None:
+        """Ends a call, after which the optimizer may change the shards."""
+
+    def reduce(self) -> None:
+        """Starts to sum the accumulated gradients over the shards."""
+
+    def settle(self) -> None:
+        """Waits for that, and adds the result to each weight's `reduced`."""
+
+
+class WholeUnit:
+    """A shard group of one, for which FSDP2 would only copy weights and gradients."""
+
+    def __init__(self, weights: Sequence[Weight], device: torch.device, param_dtype: torch.dtype | None):
+        self.weights, self.stale = weights, True
+        for weight in weights:
+            weight.shard = torch.zeros(weight.layout.shard_shape, dtype=weight.dtype, device=device)
+            weight.compute_with(weight.shard.to(param_dtype or weight.dtype))
+
+    def prefetch(self) -> None:
+        pass
+
+    def gather(self) -> None:
+        for weight in self.weights if self.stale else ():
+            if weight.part is not None and weight.part.dtype != weight.dtype:
+                # Through `.data`, so that a graph from an earlier call stays usable.
+                weight.part.data.copy_(weight.shard[corner(weight.part.shape)])
+        self.stale = False
+
+    def release(self) -> None:
+        pass
+
+    def expire(self) -> None:
+        self.stale = True
+
+    def reduce(self) -> None:
+        for weight in self.weights:
+            if weight.trainable:
+                grad, shards = weight.accumulator.take(), weight.domain.shards
+                scalar = weight.layout.shards < shards.size
+                weight.add_reduced(collectives.all_reduce(grad, shards.group) if scalar else grad)
+
+    def settle(self) -> None:
+        pass
+
+
+class ShardedUnit:
+    def __init__(
+        self, weights: Sequence[Weight], device: torch.device, policy: MixedPrecisionPolicy, buffers: Buffers
+    ) -> None:
+        self.weights, self.keys = weights, [f"weight{i}" for i in range(len(weights))]
+        self.gathering: Any = None
+        self.gathered = False
+        holder, dims = nn.Module(), {}
+        for key, weight in zip(self.keys, weights, strict=True):
+            part = nn.Parameter(torch.empty(weight.layout.padded_shape, dtype=weight.dtype, device="meta"))
+            holder.register_parameter(key, part)
+            dims[part] = Shard(weight.layout.shard_dim)
+        group = weights[0].domain.shards.group
+        self.mesh = DeviceMesh.from_group(group, device.type)
+        self.holder: Any = fully_shard(holder, mesh=self.mesh, shard_placement_fn=dims.get, mp_policy=policy)
+        self.holder.to_empty(device=device)
+        self.holder.set_gradient_divide_factor(1.0)
+        self.holder.set_force_sum_reduction_for_comms(True)
+        self.holder.set_reshard_after_backward(False)
+        self.sharded = [getattr(holder, key) for key in self.keys]
+        for weight, parameter in zip(weights, self.sharded, strict=True):
+            weight.shard = compat.local(parameter).detach().zero_()
+        self.messages = None
+        if collectives.by_messages(weights[0].shard, group):
+            # If the dtypes differ, FSDP2 casts the result at once, so it cannot still be on its way.
+            self.messages = ReduceByMessages(buffers, lazy=policy.reduce_dtype == weights[0].dtype)
+            self.holder.set_custom_all_gather(GatherByMessages(buffers))
+            self.holder.set_custom_reduce_scatter(self.messages)
+
+    def prefetch(self) -> None:
+        if not self.gathered and self.gathering is None:
+            self.gathering = self.holder.unshard(async_op=True)
+
+    def gather(self) -> None:
+        if self.gathered:
+            return
+        self.prefetch()
+        self.gathering.wait()
+        self.gathering, self.gathered = None, True
+        for key, weight in zip(self.keys, self.weights, strict=True):
+            if weight.part is None:
+                weight.compute_with(getattr(self.holder, key))
+
+    def release(self) -> None:
+        if self.gathering is not None:
+            self.gather()
+        if self.gathered:
+            self.holder.reshard()
+            self.gathered = False
+
+    def expire(self) -> None:
+        self.release()
+
+    def reduce(self) -> None:
+        compat.fsdp_reduce(self.holder, [w.accumulator.take() if w.trainable else None for w in self.weights])
+
+    def settle(self) -> None:
+        compat.fsdp_wait(self.holder)
+        if self.messages:
+            self.messages.wait()
+        for weight, parameter in zip(self.weights, self.sharded, strict=True):
+            if parameter.grad is not None:
+                weight.add_reduced(compat.local(parameter.grad))
+                parameter.grad = None

@@ -1,0 +1,93 @@
+"""One of the model's parameters, as this rank has it."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from torch_5d.core import compat
+from torch_5d.core.gradients import Accumulator, attach
+from torch_5d.core.layout import Layout, Piece, corner
+from torch_5d.core.mesh import Domain
+from torch_5d.core.patch import Slot
+
+
+@dataclass(eq=False)
+class Weight:
+    """Every rank knows every weight. Only the pipeline ranks in `holders` store it.
+
+    The first holder owns it. The others' copies are shadows, absent from `parameters()`: a shadow's
+    gradient goes to the owner when a call ends, and the weight comes back when the next begins.
+    """
+
+    names: list[str]  # several if tied
+    slots: list[Slot]
+    segments: tuple[int, ...]  # those on this rank that use it
+    holders: tuple[int, ...]
+    domain: Domain
+    layout: Layout
+    dtype: torch.dtype
+    trainable: bool
+    lookup: bool  # used only as an embedding, whose backward pass does not read it
+
+    shard: Tensor = field(init=False)
+    accumulator: Accumulator = field(init=False)
+    parameter: nn.Parameter | None = None  # the owner's DTensor over `shard`
+    part: nn.Parameter | None = None  # what the model computes with. ZeRO frees and refills its storage
+    reduced: Tensor | None = None  # this call's gradient so far, as a shard
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def uncut(self) -> bool:
+        """Whether all tensor ranks hold the whole of it."""
+        return any(cut is None and size > 1 for cut, size, _ in self.layout.cuts)
+
+    @property
+    def canonical_pieces(self) -> list[Piece]:
+        """Over all ranks these cover the original exactly once."""
+        copied_over_shards = self.layout.shards < self.domain.shards.size and self.domain.shards.rank > 0
+        if self.parameter is None or self.domain.replicas.rank > 0 or copied_over_shards:
+            return []
+        return [piece for piece in self.layout.pieces if piece.first]
+
+    def as_dtensor(self, shard: Tensor) -> DTensor:
+        layout = self.layout
+        placements: list[Placement] = [Replicate()] * (self.domain.replicas.size > 1)
+        placements += [Shard(cut.dim) if cut else Replicate() for cut, size, _ in layout.cuts if size > 1]
+        if self.domain.shards.size > 1:
+            placements.append(Shard(layout.shard_dim) if layout.shards > 1 else Replicate())
+        like = torch.empty(layout.dtensor_shape, device="meta")
+        return DTensor.from_local(
+            shard, self.domain.mesh, placements or [Replicate()], shape=like.shape, stride=like.stride()
+        )
+
+    def compute_with(self, padded: Tensor) -> None:
+        self.part = nn.Parameter(padded.detach()[corner(self.layout.part_shape)], self.trainable)
+        attach(self.part, self.accumulator)
+
+    def show(self, tensor: Tensor | None) -> None:
+        """Puts `tensor` where the model keeps this weight."""
+        for module, key in self.slots:
+            compat.parameters(module)[key] = tensor
+
+    def collect(self) -> None:
+        """Takes over what autograd found, for layers that do not use the accumulator themselves."""
+        if self.part is not None and self.part.grad is not None:
+            self.accumulator.add(self.part.grad)
+            self.part.grad = None
+
+    def add_reduced(self, shard: Tensor) -> None:
+        self.reduced = shard if self.reduced is None else self.reduced.add_(shard)
+
+    def deliver(self) -> None:
+        """Adds this call's gradient to `.grad`."""
+        if self.parameter is None or self.reduced is None or not self.parameter.requires_grad:
+            return
+        if self.parameter.grad is None:
+            self.parameter.grad = self.as_dtensor(self.reduced.to(self.dtype))
+        else:
+            compat.local(self.parameter.grad).add_(self.reduced)
