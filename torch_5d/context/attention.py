@@ -50,9 +50,9 @@ def ring_attention(
     """
     checks.check_tensors(q, k, v, sinks)
     checks.check_options(window, softcap)
-    if documents is not None:
-        length = checks.check_documents(documents, len(q), length)
     local = q.shape[2]
+    if documents is not None:
+        length = checks.check_documents(documents, q, group.size(), length)
     tokens = Tokens(
         group,
         true_length(local, group.size(), length),
@@ -110,11 +110,9 @@ def _suits_torch(q: Tensor, v: Tensor, length: int, causal: bool) -> bool:
 def _run(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, tokens: Tokens, band: Band, scoring: Scoring
 ) -> Tensor:
-    device = q.device.type
     if checks.autocasts(q):
-        dtype = q.dtype if q.dtype == torch.float64 else torch.get_autocast_dtype(device)
-        with torch.autocast(device, enabled=False):
-            return _run(q.to(dtype), k.to(dtype), v.to(dtype), sinks, tokens, band, scoring)
+        dtype = q.dtype if q.dtype == torch.float64 else torch.get_autocast_dtype(q.device.type)
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     if q.is_cuda and tokens.size > 1 and not tokens.connected:
         # NCCL needs every rank in a group's first call, and a mask may leave some out of a turn.
         dist.all_reduce(q.new_zeros(1), group=tokens.group)

@@ -3,20 +3,25 @@
 Tensors are [batch, tokens, heads, size], and `lse` is [batch, tokens, heads].
 """
 
+import math
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
 from torch_5d.context import fused, unfused
+from torch_5d.context.checks import autocasts
 from torch_5d.context.masks import Band
 from torch_5d.context.tiles import Grain, Mask, Tile
 from torch_5d.context.tokens import Tokens
 from torch_5d.context.unfused import Scoring, wide
+from torch_5d.core import compat
 
 # The lse of a query that has seen no key. Unlike -inf, it can be subtracted from a hidden score.
 UNSEEN = -1e30
+BY_IDS = Mask.KEYS | Mask.DOCUMENTS
 
 # The CPU kernel skips hidden keys only 512 at a time, so strips of 128 save a third of a short triangle.
 CPU = Grain(strip=128, width=8192, core=512, triangle=128)
@@ -31,27 +36,33 @@ class Kernel:
     def __init__(self, q: Tensor, tokens: Tokens, band: Band, scoring: Scoring) -> None:
         self.tokens, self.band, self.scoring = tokens, band, scoring
         self.fuses = not scoring.softcap and not scoring.dropout and fused.supports(q)
-        grains = (CPU, CPU_UNFUSED) if q.is_cpu else (GPU, GPU_UNFUSED)
+        # Fake tensors stand for a GPU's.
+        grains = (CPU, CPU_UNFUSED) if q.is_cpu and not compat.is_fake(q) else (GPU, GPU_UNFUSED)
         self.route = tokens.route(band, grains[not self.fuses])
 
     def forward(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        seen = self._seen(tile, q.device)
+        bias = self.bias(tile, q)
         q, k, v = _cut(q, tile.rows, tile.q), _cut(k, tile.rows, tile.k), _cut(v, tile.rows, tile.k)
         if self.fuses:
-            out, lse = fused.forward(q, k, v, seen, tile.mask is Mask.CAUSAL, self.scoring.scale)
+            out, lse = fused.forward(q, k, v, bias, tile.mask is Mask.CAUSAL, self.scoring.scale)
+            if bias is not None and tile.mask & BY_IDS:
+                # The kernels report 0, not -inf, for a query that sees no key. The band alone leaves none.
+                lse = lse + bias.amax(-1)
         else:
-            out, lse = unfused.forward(q, k, v, seen, self._seeded(tile))
+            with _no_autocast(q):
+                out, lse = unfused.forward(q, k, v, bias, self._seeded(tile))
         return out.transpose(1, 2), lse.transpose(1, 2)
 
     def backward(self, tile: Tile, by_query: Sequence[Tensor], k: Tensor, v: Tensor) -> fused.Gradients:
         """`by_query` is the output's gradient, q, the output and lse."""
-        seen = self._seen(tile, k.device)
+        bias = self.bias(tile, k)
         grad, q, out, lse = (_cut(x, tile.rows, tile.q) for x in by_query)
         tensors = (grad, q, _cut(k, tile.rows, tile.k), _cut(v, tile.rows, tile.k), out, lse)
         if self.fuses:
-            dq, dk, dv = fused.backward(*tensors, seen, tile.mask is Mask.CAUSAL, self.scoring.scale)
+            dq, dk, dv = fused.backward(*tensors, bias, tile.mask is Mask.CAUSAL, self.scoring.scale)
         else:
-            dq, dk, dv = unfused.backward(*tensors, seen, self._seeded(tile))
+            with _no_autocast(q):
+                dq, dk, dv = unfused.backward(*tensors, bias, self._seeded(tile))
         return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
 
     def is_one_tile(self, q: Tensor, k: Tensor) -> bool:
@@ -61,20 +72,22 @@ class Kernel:
         (tile,) = self.route.tiles
         return (tile.rows, len(tile.queries), len(tile.keys)) == (slice(None), q.shape[1], k.shape[1])
 
-    def _seen(self, tile: Tile, device: torch.device) -> Tensor | None:
-        """A mask that broadcasts to [rows, heads, queries, keys], if the tile needs one."""
-        seen = None
-        if Mask.BAND in tile.mask:
-            seen = self.band.mask(tile.queries, tile.keys, device)[None]
-        if tile.mask & (Mask.KEYS | Mask.DOCUMENTS):
+    def bias(self, tile: Tile, q: Tensor) -> Tensor | None:
+        """The tile's mask as 0 and -inf, if it needs one. It broadcasts to [rows, heads, queries, keys]."""
+        bias = self.band.bias(tile.queries, tile.keys, q)[None, None] if Mask.BAND in tile.mask else None
+        if tile.mask & BY_IDS:
             queries = tile.queries if Mask.DOCUMENTS in tile.mask else tile.queries[:1]
-            same = self.tokens.documents.mask(tile.rows, queries, tile.keys, device)
-            seen = same if seen is None else seen & same
-        return seen if seen is None else seen.unsqueeze(1)
+            hidden = self.tokens.documents.hidden(tile.rows, queries, tile.keys, q.device).unsqueeze(1)
+            bias = torch.where(hidden, -math.inf, q.new_zeros(()) if bias is None else bias)
+        return bias
 
     def _seeded(self, tile: Tile) -> Scoring:
         seed = hash((self.scoring.seed, tile.rows.start or 0, tile.queries.start, tile.keys.start))
         return self.scoring._replace(seed=seed % 2**63)
+
+
+def _no_autocast(x: Tensor) -> AbstractContextManager[object]:
+    return torch.autocast(x.device.type, enabled=False) if autocasts(x) else nullcontext()
 
 
 def _cut(x: Tensor, rows: slice, tokens: slice) -> Tensor:

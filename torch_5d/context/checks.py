@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from torch_5d.context import order
+
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> None:
     shapes = f"q is {list(q.shape)}, k is {list(k.shape)} and v is {list(v.shape)}"
@@ -35,13 +37,16 @@ def check_options(window: int | None, softcap: float | None) -> None:
         raise ValueError(f"softcap={softcap} is no bound on a score. Pass a positive number, or None.")
 
 
-def check_documents(documents: Tensor, batch: int, length: int | None) -> int:
-    """Returns their length."""
+def check_documents(documents: Tensor, q: Tensor, size: int, length: int | None) -> int:
+    """Returns the true length."""
     if documents.is_floating_point():
         raise ValueError(f"documents is {documents.dtype}. Pass integer ids.")
-    if documents.ndim != 2 or len(documents) != batch or length not in (None, documents.shape[1]):
-        raise ValueError(
-            f"documents is {list(documents.shape)}. Pass the ids of the whole sequence, unsharded, "
-            f"as [{batch}, {length or 'length'}]."
-        )
-    return documents.shape[1]
+    local = q.shape[2]
+    if documents.ndim == 2 and len(documents) == len(q):
+        given = documents.shape[1]
+        if given == length or (length is None and order.local_length(given, size) == local):
+            return given
+    raise ValueError(
+        f"documents is {list(documents.shape)}. Pass the ids of the whole sequence, unsharded, "
+        f"as [{len(q)}, {length or local * size}]."
+    )

@@ -16,33 +16,29 @@ Gradients = tuple[Tensor, Tensor, Tensor]
 
 
 def supports(q: Tensor) -> bool:
-    return q.device.type in ("cpu", "meta") or (q.is_cuda and q.dtype != torch.float64)
+    return q.is_cpu or ((q.is_cuda or q.is_meta) and q.dtype != torch.float64)
 
 
 def has_flash(q: Tensor, size: int) -> bool:
-    """Whether an unmasked tile with heads of `size` runs on a flash kernel, which takes grouped heads."""
-    if not q.is_cuda:
-        return supports(q)
-    recent = not torch.cuda.is_available() or torch.cuda.get_device_capability(q.device) >= (8, 0)
-    return recent and q.element_size() == 2 and size % 8 == 0 and (size <= 192 or size == 256)
+    """Whether an unmasked tile with heads of `size` runs on CUDA's flash kernel."""
+    present = q.is_cuda and torch.cuda.is_available()
+    recent = not present or torch.cuda.get_device_capability(q.device) >= (8, 0)
+    return supports(q) and recent and q.element_size() == 2 and size % 8 == 0 and (size <= 192 or size == 256)
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, causal: bool, scale: float
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     v_size, size = v.shape[-1], _common_size(q, v)
     q, k, v = (_widen(x, size) for x in (q, k, v))
-    if not q.is_cuda:
-        out, lse = compat.cpu_attention(q, k, v, 0.0, causal, attn_mask=_bias(seen, q), scale=scale)
-    elif seen is None and has_flash(q, size):
+    if q.is_cpu:
+        out, lse = compat.cpu_attention(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
+    elif bias is None and has_flash(q, size):
         out, lse, *_ = compat.flash_attention(q, k, v, 0.0, causal, scale=scale)
     else:
         k, v = _repeat(k, q), _repeat(v, q)
-        out, lse, *_ = compat.efficient_attention(q, k, v, _bias(seen, q), True, 0.0, causal, scale=scale)
+        out, lse, *_ = compat.efficient_attention(q, k, v, _aligned(bias, q), True, 0.0, causal, scale=scale)
         lse = lse[..., : q.shape[2]]
-    if seen is not None:
-        # The kernels report 0, not -inf, for a query that sees no key.
-        lse = lse.masked_fill(~seen.any(-1), -math.inf)
     return out if size == v_size else out[..., :v_size], lse
 
 
@@ -53,24 +49,24 @@ def backward(
     v: Tensor,
     out: Tensor,
     lse: Tensor,
-    seen: Tensor | None,
+    bias: Tensor | None,
     causal: bool,
     scale: float,
 ) -> Gradients:
     k_size, v_size, size = k.shape[-1], v.shape[-1], _common_size(q, v)
     grad, q, k, v, out = (_widen(x, size) for x in (grad, q, k, v, out))
-    if not q.is_cuda:
+    if q.is_cpu:
         dq, dk, dv = compat.cpu_attention_backward(
-            grad, q, k, v, out, lse, 0.0, causal, attn_mask=_bias(seen, q), scale=scale
+            grad, q, k, v, out, lse, 0.0, causal, attn_mask=bias, scale=scale
         )
-    elif seen is None and has_flash(q, size):
+    elif bias is None and has_flash(q, size):
         rng = q.new_empty(2, dtype=torch.uint64), q.new_empty((), dtype=torch.uint64)  # Read only by dropout.
         lengths = (None, None, q.shape[2], k.shape[2])
         dq, dk, dv = compat.flash_attention_backward(
             grad, q, k, v, out, lse.contiguous(), *lengths, 0.0, causal, *rng, scale=scale
         )
     else:
-        dq, dk, dv = _efficient_backward(grad, q, k, v, out, lse, _bias(seen, q), causal, scale)
+        dq, dk, dv = _efficient_backward(grad, q, k, v, out, lse, _aligned(bias, q), causal, scale)
     return (
         (dq, dk, dv) if k_size == v_size == size else (dq[..., :k_size], dk[..., :k_size], dv[..., :v_size])
     )
@@ -103,13 +99,13 @@ def _efficient_backward(
 def _common_size(q: Tensor, v: Tensor) -> int:
     """Flash kernels take one head size for keys and values. Zeros at a head's end change no result."""
     size = max(q.shape[-1], v.shape[-1])
-    return size + -size % 8 if q.is_cuda else size
+    return size if q.is_cpu else size + -size % 8
 
 
 def _widen(x: Tensor, size: int) -> Tensor:
     if x.shape[-1] != size:
         x = F.pad(x.transpose(1, 2), (0, size - x.shape[-1])).transpose(1, 2)
-    aligned = not x.is_cuda or not any(n % 8 for n in (x.storage_offset(), *x.stride()[:-1]))
+    aligned = x.is_cpu or not any(n % 8 for n in (x.storage_offset(), *x.stride()[:-1]))
     return x if aligned and x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
 
 
@@ -117,12 +113,9 @@ def _repeat(x: Tensor, q: Tensor) -> Tensor:
     return x if x.shape[1] == q.shape[1] else x.repeat_interleave(q.shape[1] // x.shape[1], 1)
 
 
-def _bias(seen: Tensor | None, q: Tensor) -> Tensor | None:
-    if seen is None:
+def _aligned(bias: Tensor | None, q: Tensor) -> Tensor | None:
+    """The efficient kernel does not broadcast a bias, and wants each row to start on a multiple of 16."""
+    if bias is None:
         return None
-    keys = seen.shape[-1]
-    if not q.is_cuda:
-        return q.new_full(seen.shape, -math.inf).masked_fill_(seen, 0.0)
-    # Each row of a bias starts on a multiple of 16, and the kernel does not broadcast.
-    bias = q.new_full((*seen.shape[:-1], keys + -keys % 16), -math.inf)[..., :keys]
-    return bias.masked_fill_(seen, 0.0).expand(*q.shape[:3], keys)
+    keys = bias.shape[-1]
+    return F.pad(bias, (0, -keys % 16))[..., :keys].expand(*q.shape[:3], keys)

@@ -1,5 +1,6 @@
 """Which keys a query sees. Planning reads runs of tokens on the host; only a tile's mask is ever built."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import groupby
@@ -33,11 +34,13 @@ class Band(NamedTuple):
     def seeing(self, keys: range) -> range:
         return range(keys.start - self.after, keys.stop + self.before)
 
-    def mask(self, queries: range, keys: range, device: torch.device) -> Tensor:
-        """[queries, keys], true where seen."""
-        diagonal = queries.start - keys.start
-        seen = torch.ones(len(queries), len(keys), dtype=torch.bool, device=device)
-        return seen.tril_(diagonal + self.after).triu_(diagonal - self.before)
+    def bias(self, queries: range, keys: range, like: Tensor) -> Tensor:
+        """[queries, keys]: 0 where seen, and -inf elsewhere."""
+        shape, diagonal = (len(queries), len(keys)), queries.start - keys.start
+        bias = like.new_full(shape, -math.inf).triu_(diagonal + self.after + 1)
+        if keys.start < self.seen_by_all(queries).start:
+            bias += like.new_full(shape, -math.inf).tril_(diagonal - self.before - 1)
+        return bias
 
 
 class Runs:
@@ -103,13 +106,13 @@ class Documents:
         """A range that holds every key which these queries see, in any row."""
         return hull([row.reach(*run, band) for row in self.rows for run in row.queries.within(queries)])
 
-    def mask(self, rows: slice, queries: range, keys: range, device: torch.device) -> Tensor:
-        """[rows, queries, keys], true where both are of one document and the key is not hidden."""
+    def hidden(self, rows: slice, queries: range, keys: range, device: torch.device) -> Tensor:
+        """[rows, queries, keys], true where the documents differ or the key is hidden."""
         if device not in self._on_device:
             self._on_device[device] = self._ids(device)
         query_ids, key_ids = self._on_device[device]
         mine = query_ids[rows, queries.start : queries.stop, None]
-        return mine == key_ids[rows, None, keys.start : keys.stop]
+        return mine != key_ids[rows, None, keys.start : keys.stop]
 
     def _ids(self, device: torch.device) -> tuple[Tensor, Tensor]:
         documents, padding = (x if x is None else x.to(device) for x in self._given)

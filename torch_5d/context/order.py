@@ -5,6 +5,7 @@ early chunk sees few keys and a late one many, so a causal mask gives every rank
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,9 +19,9 @@ def local_length(length: int, size: int, multiple: int = 1) -> int:
 
 def spans(local: int, size: int, rank: int) -> list[range]:
     """The positions of a rank's `local` tokens, as ascending runs."""
+    if size == 1:
+        return [range(local)]
     chunk = local // 2
-    if rank == size - 1:  # Its two chunks touch.
-        return [range(rank * chunk, rank * chunk + local)]
     return [range(i * chunk, (i + 1) * chunk) for i in (rank, 2 * size - 1 - rank)]
 
 
@@ -36,7 +37,7 @@ def share(x: Tensor, size: int, rank: int, dim: int) -> Tensor:
     return torch.cat([x.narrow(dim, span.start, len(span)) for span in held], dim)
 
 
-def join(shares: list[Tensor] | tuple[Tensor, ...], dim: int) -> Tensor:
+def join(shares: Sequence[Tensor], dim: int) -> Tensor:
     """Every rank's [..., s/size, ...] -> [..., s, ...] in natural order"""
     halves = [x.tensor_split(2, dim) for x in shares]
     return torch.cat([early for early, _ in halves] + [late for _, late in reversed(halves)], dim)

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from torch_5d.context.blocks import UNSEEN, Backward, Forward, Kernel, zeros
 from torch_5d.context.fused import Gradients
-from torch_5d.context.tokens import Step
+from torch_5d.context.tokens import Route, Step
+from torch_5d.context.unfused import wide
 from torch_5d.core.collectives import Pending, exchange
 
 
@@ -23,8 +24,8 @@ def forward(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | Non
     blocks = _Blocks(kernel, k, v)
     softmax = Forward(kernel, q, v.shape[-1], sinks)
     softmax.add(kernel.route.tiles, k, v)
-    for step, block in blocks:
-        softmax.add(step.tiles, *split(block, k))
+    for step in kernel.route.steps:
+        softmax.add(step.tiles, *split(blocks.next(), k))
     return softmax.result()
 
 
@@ -39,10 +40,8 @@ def backward(
     returns = _Returns(kernel, dk, dv)
     # This rank's own tiles hide both the first block's way here and the last gradient's way back.
     sums.add(own[::2], k, v, dk, dv)
-    for step, block in blocks:
-        d_block = zeros(block)
-        sums.add(step.tiles, *split(block, k), *split(d_block, k))
-        returns.start(step, d_block.to(k.dtype))
+    for step in kernel.route.steps:
+        returns.start(step, _block_gradient(sums, step, blocks.next(), k, v))
     sums.add(own[1::2], k, v, dk, dv)
     returns.finish()
     return sums.dq, dk, dv
@@ -52,8 +51,18 @@ def split(block: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     return block[..., : k.shape[-1]], block[..., k.shape[-1] :]
 
 
-def _empty_block(tokens: int, k: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
-    return k.new_empty(k.shape[0], tokens, k.shape[2], k.shape[3] + v.shape[3], dtype=dtype)
+def _block_gradient(sums: Backward, step: Step, block: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    route = sums.kernel.route
+    total = _empty_block(route, step.borrowed, k, v, wide(k)).zero_()
+    sums.add(step.tiles, *split(block, k), *split(total, k))
+    return total if total.dtype == k.dtype else _empty_block(route, step.borrowed, k, v, k.dtype).copy_(total)
+
+
+def _empty_block(route: Route, tokens: int, k: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
+    """Blocks take buffers of one size, so the allocator reuses them and every turn has the same peak."""
+    batch, heads, size = k.shape[0], k.shape[2], k.shape[3] + v.shape[3]
+    buffer = k.new_empty(batch * route.widest * heads * size, dtype=dtype)
+    return buffer[: batch * tokens * heads * size].view(batch, tokens, heads, size)
 
 
 def _lent_parts(step: Step, block: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -67,39 +76,39 @@ class _Blocks:
     """The borrowed blocks in turn. The first is on its way from the start, and the next while one is used."""
 
     def __init__(self, kernel: Kernel, k: Tensor, v: Tensor) -> None:
-        self.steps, self.group, self.k, self.v = kernel.route.steps, kernel.tokens.group, k, v
-        self._start(0)
+        self.route, self.group, self.k, self.v = kernel.route, kernel.tokens.group, k, v
+        self.steps = iter(self.route.steps)
+        self.flying = self._start()
 
-    def __iter__(self) -> Iterator[tuple[Step, Tensor]]:
-        for turn, step in enumerate(self.steps):
-            self.pending.wait()
-            block = self.arriving
-            self._start(turn + 1)
-            yield step, block
+    def next(self) -> Tensor:
+        assert self.flying is not None
+        block, pending = self.flying
+        pending.wait()
+        self.flying = self._start()
+        return block
 
-    def _start(self, turn: int) -> None:
-        if turn == len(self.steps):
-            return
-        assert self.group is not None
-        step, k, v = self.steps[turn], self.k, self.v
-        lent = _empty_block(step.lent_count, k, v, k.dtype)
+    def _start(self) -> tuple[Tensor, Pending] | None:
+        step, k, v = next(self.steps, None), self.k, self.v
+        if step is None or self.group is None:
+            return None
+        lent = _empty_block(self.route, step.lent_count, k, v, k.dtype)
         for part, own in _lent_parts(step, lent, k, v):
             part.copy_(own)
-        self.arriving = _empty_block(step.borrowed, k, v, k.dtype)
-        self.pending = exchange([(step.borrower, lent)], [(step.owner, self.arriving)], self.group)
+        arriving = _empty_block(self.route, step.borrowed, k, v, k.dtype)
+        return arriving, exchange([(step.borrower, lent)], [(step.owner, arriving)], self.group)
 
 
 class _Returns:
     """Sends each borrowed block's gradient to its owner, and adds up those that come back."""
 
     def __init__(self, kernel: Kernel, dk: Tensor, dv: Tensor) -> None:
-        self.group, self.dk, self.dv = kernel.tokens.group, dk, dv
+        self.route, self.group, self.dk, self.dv = kernel.route, kernel.tokens.group, dk, dv
         self.flying: tuple[Step, Tensor, Pending] | None = None
 
     def start(self, step: Step, d_block: Tensor) -> None:
         assert self.group is not None
         self.finish()
-        arriving = _empty_block(step.lent_count, self.dk, self.dv, d_block.dtype)
+        arriving = _empty_block(self.route, step.lent_count, self.dk, self.dv, d_block.dtype)
         pending = exchange([(step.owner, d_block)], [(step.borrower, arriving)], self.group)
         self.flying = step, arriving, pending
 

@@ -27,7 +27,7 @@ class Grain(NamedTuple):
     """The sizes of tiles that suit a kernel."""
 
     strip: int  # Most queries under a dense mask.
-    width: int  # Most keys under a dense mask.
+    width: int  # Most keys under a dense mask. Unless bounded, at least core + 2 x strip.
     core: int  # Fewest keys that are worth parting from a masked tile.
     triangle: int  # The largest causal square that the kernel computes with little waste.
     bounded: bool = False  # Whether every tile is at most strip x width, because its scores are stored.

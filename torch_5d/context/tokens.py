@@ -31,6 +31,7 @@ class Step(NamedTuple):
 class Route(NamedTuple):
     tiles: list[Tile]  # On this rank's own keys, or on all of them after an all-gather.
     steps: list[Step]
+    widest: int = 0  # The most keys in one message.
 
 
 class Tokens:
@@ -91,7 +92,7 @@ class Tokens:
             keys = [span for span in _needed(held[owner], reach[me]) if span]
             borrower, owner = borrower * self.inner + lane, owner * self.inner + lane
             steps.append(Step(borrower, lent, owner, sum(map(len, keys)), tiles(keys)))
-        return Route(tiles(held[me]), steps)
+        return Route(tiles(held[me]), steps, max(max(s.borrowed, s.lent_count) for s in steps))
 
 
 def _needed(keys: list[range], reach: list[range]) -> list[range]:

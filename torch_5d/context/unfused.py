@@ -3,7 +3,6 @@
 Shapes are as in `fused`. The query heads of one KV head are folded into its rows, so keys are not repeated.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -26,9 +25,9 @@ def wide(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, scoring: Scoring) -> tuple[Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scoring: Scoring) -> tuple[Tensor, Tensor]:
     q, k, v = (x.to(wide(x)) for x in (q, k, v))
-    scores = _hide(_scores(q, k, scoring), seen)
+    scores = _hide(_scores(q, k, scoring), bias)
     top = scores.amax(-1, keepdim=True).nan_to_num_(neginf=0.0)
     weights = scores.sub_(top).exp_()
     total = weights.sum(-1, keepdim=True)  # At least 1, or 0 for a query that sees no key.
@@ -44,13 +43,13 @@ def backward(
     v: Tensor,
     out: Tensor,
     lse: Tensor,
-    seen: Tensor | None,
+    bias: Tensor | None,
     scoring: Scoring,
 ) -> Gradients:
     grad, q, k, v = (x.to(wide(x)) for x in (grad, q, k, v))
     scores = _scores(q, k, scoring)
     slope = 1 - (scores / scoring.softcap).square_() if scoring.softcap else None
-    weights = _hide(scores, seen).sub_(lse.unsqueeze(-1)).exp_()
+    weights = _hide(scores, bias).sub_(lse.unsqueeze(-1)).exp_()
     d_weights = _by_head(grad, v.mT)
     kept = _kept(weights, scoring) if scoring.dropout else None
     if kept is not None:
@@ -79,8 +78,8 @@ def _scores(q: Tensor, k: Tensor, scoring: Scoring) -> Tensor:
     return _by_head(q * scoring.scale, k.mT)
 
 
-def _hide(scores: Tensor, seen: Tensor | None) -> Tensor:
-    return scores if seen is None else scores.masked_fill_(~seen, -math.inf)
+def _hide(scores: Tensor, bias: Tensor | None) -> Tensor:
+    return scores if bias is None else scores.add_(bias)
 
 
 def _kept(weights: Tensor, scoring: Scoring) -> Tensor:

@@ -1,0 +1,150 @@
+"""Every transport against one process, on real ranks."""
+
+import functools
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.attention import Meter
+from tests.context.reference import assert_exact, exact, features, inputs, local, packed, with_gradients
+from tests.ranks import RanksTest
+from torch_5d.context import ring_attention, shard, unshard
+from torch_5d.context.attention import attend
+from torch_5d.context.tokens import Tokens
+from torch_5d.core import replay
+
+TRANSPORTS = [
+    {"transport": "ring"},
+    {"transport": "all-gather"},
+    {"transport": "ulysses"},
+    {"transport": "ulysses-ring", "ranks_per_node": 2},
+]
+
+
+@functools.cache
+def my_group(size):
+    """The world is cut into groups of `size`. The lowest ranks, which are left over, form a smaller one."""
+    spare = dist.get_world_size() % size
+    ranks = [list(range(i, i + size)) for i in range(spare, dist.get_world_size(), size)]
+    return dist.new_subgroups_by_enumeration([*ranks, list(range(spare))] if spare else ranks)[0]
+
+
+def whole_attention(group, tensors, **options):
+    """The output and gradients, as a user of the public functions gets them."""
+    length = tensors[0].shape[2]
+
+    def function(*qkv):
+        out = ring_attention(*(shard(x, group, 2) for x in qkv), group=group, length=length, **options)
+        return unshard(out, group, 2, length)
+
+    return with_gradients(function, *tensors)
+
+
+class TestOnEightRanks(RanksTest):
+    world_size = 8
+
+    def assert_same(self, actual, expected, tolerance=2e-5):
+        self.assertEqual([x.double() for x in actual], expected, atol=tolerance, rtol=tolerance)
+
+    def test_every_feature_on_the_ring(self):
+        for size in (2, 3, 4, 8):
+            for options in features(37).values():
+                assert_exact(my_group(size), inputs(37, v_size=6), **options)
+
+    def test_every_feature_on_the_other_transports(self):
+        for layout, size in zip(TRANSPORTS[1:], (3, 3, 8), strict=True):
+            for options in features(37).values():
+                assert_exact(my_group(size), inputs(37, v_size=12), layout=layout, **options)
+
+    def test_blocks_of_many_tiles(self):
+        # Each pair of ranks takes another feature.
+        name = ["causal", "packed", "holes", "all"][self.rank // 2]
+        for layout in TRANSPORTS[:2]:
+            tensors = inputs(701, heads=4, kv_heads=1, size=4)
+            assert_exact(my_group(2), tensors, layout=layout, **features(701)[name])
+
+    def test_fewer_tokens_than_ranks_and_a_multiple(self):
+        for layout in TRANSPORTS:
+            assert_exact(my_group(4), inputs(1), layout=layout)
+            assert_exact(my_group(4), inputs(11), layout={**layout, "multiple": 3})
+
+    def test_heads_that_the_ranks_do_not_divide(self):
+        for heads, kv_heads in ((9, 3), (5, 5), (1, 1), (6, 1)):
+            tensors, sinks = inputs(19, heads=heads, kv_heads=kv_heads), torch.linspace(-1, 1, heads)
+            for layout in TRANSPORTS[2:]:
+                assert_exact(my_group(4), tensors, layout=layout, sinks=sinks)
+
+    def test_every_rank_gets_the_whole_gradients(self):
+        documents = packed([9, 1, 11], [-4, 15, -2])
+        for size in (1, 3):
+            for options in ({}, {"documents": documents, "window": 6, "scale": 0.5}):
+                tensors = [x.contiguous() for x in inputs(21)]
+                self.assert_same(
+                    whole_attention(my_group(size), tensors, **options), exact(tensors, **options)
+                )
+
+    def test_shard_and_unshard(self):
+        group, ids = my_group(2), torch.arange(1, 8)
+        self.assertEqual(shard(ids, group, -1).tolist(), [[1, 2, 7, 0], [3, 4, 5, 6]][group.rank()])
+        self.assertEqual(unshard(shard(ids, group, 0), group, -1, 7), ids)
+        self.assertEqual(unshard(shard(ids, group, 0), group, 0).tolist(), [1, 2, 3, 4, 5, 6, 7, 0])
+
+    def test_a_document_does_not_move_with_the_one_before(self):
+        tensors, documents = inputs(16, batch=1), packed([6, 10])
+        before = whole_attention(my_group(2), tensors, documents=documents)[0]
+        for x in tensors[:3]:
+            x[:, :, 5] += 1
+        after = whole_attention(my_group(2), tensors, documents=documents)[0]
+        self.assertTrue(torch.equal(before[:, :, 6:], after[:, :, 6:]))
+        self.assertFalse(torch.equal(before[:, :, 5], after[:, :, 5]))
+
+    def test_blocks_whose_scores_are_far_apart(self):
+        for high in (slice(0, 4), slice(4, 12)):
+            for shift in (200.0, -200.0):
+                q, k, v, grad = inputs(16)
+                q[..., 0], k[..., 0] = 1.0, 0.0
+                k[:, :, high, 0] = shift
+                for options in ({}, {"documents": packed([-4, 12], [4, -8, 4])}):
+                    actual = whole_attention(my_group(2), [q, k, v, grad], scale=1.0, **options)
+                    expected = exact([q, k, v, grad], scale=1.0, **options)
+                    # This column of dq is 200 times a sum that cancels, so it is all rounding.
+                    self.assertTrue(actual[1].isfinite().all())
+                    actual[1], expected[1] = actual[1][..., 1:], expected[1][..., 1:]
+                    self.assert_same(actual, expected, 1e-4)
+
+    def test_bf16_error_does_not_grow_with_the_ring(self):
+        single = my_group(1)
+        for length in (128, 1024):
+            tensors = inputs(length, batch=1, heads=2, kv_heads=1, size=32, dtype=torch.bfloat16)
+            results = [whole_attention(my_group(size), tensors) for size in (2, 4, 8)]
+            results += [whole_attention(my_group(8), tensors, **layout) for layout in TRANSPORTS[1:]]
+            if self.rank == 0:
+                truth, alone = exact(tensors), whole_attention(single, tensors)
+                for result in results:
+                    for x, one, true in zip(result, alone, truth, strict=True):
+                        self.assertEqual(x.dtype, torch.bfloat16)
+                        self.assertLess((x - true).norm(), 1.5 * (one - true).norm())
+
+    def test_a_replay_neither_computes_nor_sends(self):
+        for layout in TRANSPORTS:
+            tokens = Tokens(my_group(4), 24, **layout)
+            tensors, tape = [local(x, tokens) for x in inputs(24)], replay.Tape()
+            with torch.no_grad(), replay.playing(tape):
+                attend(*tensors[:3], tokens)
+            leaves = [x.detach().requires_grad_() for x in tensors[:3]]
+            with replay.playing(tape), Meter() as meter:
+                out = attend(*leaves, tokens)
+            self.assertEqual(meter.events, [])
+            actual = [out, *torch.autograd.grad(out, leaves, tensors[3])]
+            self.assert_same(actual, [local(x, tokens) for x in exact(inputs(24))])
+
+    def test_backward_drops_what_forward_dropped(self):
+        for layout in TRANSPORTS:
+            tokens = Tokens(my_group(4), 24, **layout)
+            q, k, v, grad = (local(x, tokens) for x in inputs(24, dtype=torch.float64))
+            function = functools.partial(attend, tokens=tokens, dropout=0.5, seed=self.rank)
+            out, _, _, dv = with_gradients(function, q, k, v, grad)
+            # The output is linear in v, so these agree only if both passes use one mask.
+            gap = (out * grad).sum() - (dv * v).sum()
+            dist.all_reduce(gap, group=tokens.group)
+            self.assertLess(gap.abs(), 1e-10)
