@@ -167,3 +167,10 @@ def trunc_normal_seen_by(take: Callable[[Tensor, Callable[..., object]], bool]) 
 
 def is_fake(x: Tensor) -> bool:
     return isinstance(x, torch._subclasses.FakeTensor)
+
+
+def pipeline_action(text: str) -> Any:
+    """An entry of upstream's `pipeline_order`, from its CSV notation."""
+    from torch.distributed.pipelining.schedules import _Action  # slow to import
+
+    return _Action.from_str(text)
