@@ -16,7 +16,7 @@ from torch_5d.pipeline.program import SENDS_IN_FLIGHT
 from torch_5d.pipeline.table import Table
 from torch_5d.pipeline.trace import Trace
 
-NAMES = [n for n in schedules.NAMES if n not in ("zb-v", "v-half", "v-min", "auto")]
+NAMES = schedules.NAMES
 
 
 class TestExecutor(RanksTest):

@@ -3,9 +3,15 @@
 Each function returns one rank's row, for p ranks and m microbatches. See Note [Pipeline terms].
 """
 
+from collections.abc import Sequence
 from itertools import pairwise
 
-from torch_5d.pipeline.table import Action
+from torch_5d.pipeline.table import Action, Placement
+
+
+def looped(ranks: int, chunks: int) -> Placement:
+    """Ranks 0 1 2 0 1 2 ..."""
+    return tuple((rank,) for _ in range(chunks) for rank in range(ranks))
 
 
 def gpipe(rank: int, p: int, m: int) -> list[Action]:
@@ -28,18 +34,19 @@ def zb_h2(rank: int, p: int, m: int) -> list[Action]:
     return _alternate(_all(rank, "F", m), _all(rank, "I", m), ahead=2 * (p - rank) - 1, lag=2 * rank)
 
 
-def interleaved(rank: int, p: int, m: int, v: int, depth: int, lead: int = 2) -> list[Action]:
+def interleaved(rank: int, p: int, m: int, v: int, depth: int, split: bool = False) -> list[Action]:
     """Idles (p-1)(F+B)/v a step, with F and B for all v chunks of a rank.
 
     Microbatches go in rounds of at least `depth` through one chunk after another: p is depth-first, and m
-    breadth-first. Each rank is `lead` forward passes ahead of the next; 2 leaves time for the messages.
+    breadth-first. With `split`, each W waits as in ZB-H1.
     """
     rounds = max(m // depth, 1)
     edges = [-(-m * k // rounds) for k in range(rounds + 1)]
     order = [(chunk, i) for a, b in pairwise(edges) for chunk in range(v) for i in range(a, b)]
     forwards = [Action(chunk * p + rank, "F", i) for chunk, i in order]
-    backwards = [Action((v - 1 - chunk) * p + rank, "B", i) for chunk, i in order]
-    return _alternate(forwards, backwards, ahead=lead * (p - 1 - rank) + (v - 1) * edges[1] + 1)
+    backwards = [Action((v - 1 - chunk) * p + rank, "I" if split else "B", i) for chunk, i in order]
+    lead = 1 if split else 2  # over the next rank; the second forward pass leaves time for the messages
+    return _alternate(forwards, backwards, ahead=lead * (p - 1 - rank) + (v - 1) * edges[1] + 1, lag=rank)
 
 
 def _all(stage: int, kind: str, m: int) -> list[Action]:
@@ -56,3 +63,15 @@ def _alternate(forwards: list[Action], backwards: list[Action], ahead: int, lag:
             row.append(weights[turn - lag])
         row += forwards[ahead + turn : ahead + turn + 1]
     return row + weights[max(len(weights) - lag, 0) :]
+
+
+def fused(rows: Sequence[Sequence[Action]]) -> list[list[Action]]:
+    """Joins an I of the first stage, for which nobody waits, with a W that follows at once."""
+    joined: list[list[Action]] = [[] for _ in rows]
+    for row, actions in zip(joined, rows, strict=True):
+        for action in actions:
+            if action.stage == 0 and action.kind == "W" and row[-1] == (0, "I", action.microbatch):
+                row[-1] = action._replace(kind="B")
+            else:
+                row.append(action)
+    return joined

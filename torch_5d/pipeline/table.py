@@ -12,6 +12,7 @@ Note [Pipeline terms]
 
 import csv
 import io
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -187,7 +188,7 @@ class Table:
     def _check_complete(self) -> None:
         if not self.rank_of:
             raise PlanError("The table has no actions.")
-        check_size(self.stages, self.microbatches)
+        check_counts(stages=self.stages, microbatches=self.microbatches)
         for cell in (cell for row in self.rows for cell in row if isinstance(cell, Pair)):
             if cell.forward.kind != "F" or cell.backward.kind not in "BI":
                 raise PlanError(f"{cell} is no pair: a pair is an F, then a B or an I.")
@@ -217,11 +218,15 @@ class Table:
         return placement
 
 
-def check_size(stages: int, microbatches: int) -> None:
-    if stages * microbatches > MAX_FORWARDS:
+def check_counts(**counts: int) -> None:
+    """Refuses counts that are not positive, or whose product is more forward passes than a table may have."""
+    for name, count in counts.items():
+        if not isinstance(count, int) or count < 1:
+            raise PlanError(f"{name}={count!r} must be a whole number of at least 1.")
+    if math.prod(counts.values()) > MAX_FORWARDS:
         raise PlanError(
-            f"stages x microbatches = {stages} x {microbatches} is over the limit of {MAX_FORWARDS}. "
-            "Use fewer microbatches or chunks."
+            f"{' x '.join(counts)} = {' x '.join(map(str, counts.values()))} is over the limit of "
+            f"{MAX_FORWARDS}. Use fewer."
         )
 
 

@@ -1,0 +1,68 @@
+"""The split of a backward pass for a module that we did not build: its linear layers' weights wait for W."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Deferral:
+    """While `installed`, the module's linear layers put their weight gradients on `queue`, if there is one."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.queue: list[Callable[[], None]] | None = None
+        plain = [
+            m for m in module.modules() if type(m).forward is nn.Linear.forward and "forward" not in vars(m)
+        ]
+        # Made once, so that a compiled module meets the same functions on every step.
+        self.forwards = {layer: partial(self._forward, layer) for layer in plain}
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        for layer, forward in self.forwards.items():
+            vars(layer)["forward"] = forward
+        try:
+            yield
+        finally:
+            for layer in self.forwards:
+                del vars(layer)["forward"]
+
+    def _forward(self, layer: Any, input: Tensor) -> Tensor:
+        weight = layer.weight
+        if torch.compiler.is_compiling() or not (
+            input.requires_grad and weight.requires_grad and weight.is_leaf
+        ):
+            return F.linear(input, weight, layer.bias)
+        return _Linear.apply(input, weight.detach(), layer.bias, partial(self._later, weight))
+
+    def _later(self, weight: Tensor, x: Tensor, dy: Tensor) -> None:
+        def work() -> None:
+            rows = x.reshape(-1, x.size(-1)).to(dy.dtype)
+            weight.backward((dy.reshape(-1, dy.size(-1)).T @ rows).to(weight.dtype))
+
+        if self.queue is None:
+            work()
+        else:
+            self.queue.append(work)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, later: Callable[..., None]
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.later = later
+        # Not a view, which an in-place activation could not change.
+        return F.linear(x, weight, bias).detach()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        ctx.later(x.detach(), dy)
+        db = dy.reshape(-1, dy.size(-1)).sum(0) if ctx.needs_input_grad[2] else None
+        return dy @ weight.to(dy.dtype), None, db, None
