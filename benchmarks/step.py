@@ -1,0 +1,121 @@
+"""Times forward and backward on two ranks, ours against the same layout composed by hand.
+
+    make bench
+    make bench ARGS="--cases zero3 tp --vocabularies 49152 --rounds 9"
+
+Contenders take turns within each round. A ratio is the median over rounds of the peer's time over ours,
+against whichever of the peer's settings was fastest. The optimizer's step is the same for all, and is left out.
+"""
+
+import argparse
+import contextlib
+import copy
+import gc
+import os
+import statistics
+import time
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig
+from transformers.utils import logging
+
+import torch_5d as t5
+from benchmarks import peers
+
+ROWS, LENGTH = 4, 512
+SIZES = {"hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 4}
+
+
+def build(case, vocabulary):
+    if case == "ep":  # As many weights as the Llama, in 8 experts.
+        config = MixtralConfig(vocab_size=vocabulary, intermediate_size=192, num_local_experts=8, **SIZES)
+    else:
+        config = LlamaConfig(vocab_size=vocabulary, intermediate_size=1536, **SIZES)
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(config)
+
+
+def ours(model, ids, mesh, **plan):
+    model = t5.parallelize(model, t5.init_mesh(**mesh, device="cpu"), t5.Plan(**plan))
+    batch = {"input_ids": ids.chunk(model.data_size)[model.data_rank]}
+    return model.parameters, lambda: model.forward_backward(batch) / dist.get_world_size()
+
+
+def contenders(case, vocabulary):
+    """Ours, and the peer in each of its settings."""
+    # What a user would find by trying: with the large vocabulary the head costs as much as 8 blocks.
+    balanced = {"1F1B 7+1": partial(peers.pipeline, layers=(7, 1))} if vocabulary > 20000 else {}
+    return {
+        "zero0": (partial(ours, mesh={}, zero=0), {"DDP": peers.ddp}),
+        "zero1": (partial(ours, mesh={}, zero=1), {"FSDP2": partial(peers.fsdp, reshard=False)}),
+        "zero3": (partial(ours, mesh={}, zero=3), {"FSDP2": peers.fsdp}),
+        "tp": (
+            partial(ours, mesh={"tp": 2}),
+            {"TP with SP": peers.tensor, "TP": partial(peers.tensor, sequence_parallel=False)},
+        ),
+        "cp": (partial(ours, mesh={"cp": 2}), {"all-gather, FSDP2": peers.all_gather_context}),
+        "ep": (partial(ours, mesh={}, ep=2), {"transformers": peers.transformers_experts}),
+        "pp": (
+            partial(ours, mesh={"pp": 2}, microbatches=ROWS),
+            balanced or {"1F1B 4+4": partial(peers.pipeline, layers=(4, 4))},
+        ),
+        "zb-v": (
+            partial(ours, mesh={"pp": 2}, microbatches=ROWS, schedule="zb-v"),
+            {"ZB-V 2+2+2+2": partial(peers.pipeline, layers=(2, 2, 2, 2))},
+        ),
+    }[case]
+
+
+def timed(parameters, step):
+    """Seconds until the slower rank is done, and the loss."""
+    for parameter in parameters():
+        parameter.grad = None
+    dist.barrier()
+    start = time.perf_counter()
+    loss = step().clone()
+    dist.all_reduce(loss)
+    return time.perf_counter() - start, loss.item()
+
+
+def compare(case, vocabulary, rounds):
+    model = build(case, vocabulary)
+    ids = torch.randint(vocabulary, (ROWS, LENGTH))
+    mine, theirs = contenders(case, vocabulary)
+    steps = {name: make(copy.deepcopy(model), ids) for name, make in {"ours": mine, **theirs}.items()}
+    losses = {name: timed(*step)[1] for name, step in steps.items()}
+    assert max(losses.values()) - min(losses.values()) < 1e-4, f"The contenders disagree: {losses}"
+    times = {name: [] for name in steps}
+    for turn in range(rounds):
+        for name in list(steps)[:: (-1) ** turn]:
+            times[name].append(timed(*steps[name])[0])
+    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
+    best = min(theirs, key=medians.get)
+    ratios = [a / b for a, b in zip(times[best], times["ours"], strict=True)]
+    spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
+    return f"| {case} | {vocabulary:,} | {best} | {medians[best]:.2f} | {medians['ours']:.2f} | {spread} |"
+
+
+def main():
+    cases = ["zero0", "zero1", "zero3", "tp", "cp", "ep", "pp", "zb-v"]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
+    parser.add_argument("--vocabularies", nargs="+", type=int, default=[2048, 49152])
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    with contextlib.suppress(AttributeError, OSError):  # Makes messages cheaper for every contender.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    logging.disable_progress_bar()
+    dist.init_process_group("gloo")
+    show = partial(print, flush=True) if dist.get_rank() == 0 else lambda line: None
+    show("| case | vocabulary | peer | peer, s | ours, s | speed-up (range) |\n|" + " --- |" * 6)
+    for vocabulary in args.vocabularies:
+        for case in args.cases:
+            show(compare(case, vocabulary, args.rounds))
+            gc.collect()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+import torch
+from torch.testing._internal.common_utils import parametrize
+
+from tests.invariant import InvariantTest, Layout, layouts, share
+from tests.tiny import batch, packed, padded, tiny
+
+
+class TestContext(InvariantTest):
+    world_size = 4
+
+    @parametrize("family", ["gemma2", "deepseek_v3"])
+    @layouts(
+        Layout(),
+        Layout(cp=4),
+        Layout(cp=2, tp=2),
+        Layout(cp=2, pp=2, recompute="selective"),
+        Layout(cp=2, tp=2, context="all-gather"),
+        Layout(cp=4, context="ulysses", recompute="selective"),
+        Layout(cp=4, context="ulysses-ring", ranks_per_node=2),
+    )
+    def test_packed_and_padded(self, family, layout):
+        ep = {"ep": 2} if family == "deepseek_v3" else {}
+        self.assert_matches_one_process(tiny(family), Layout(**layout.settings, **ep), [packed(), padded()])
+
+    @parametrize("family", ["llama", "gpt2", "mistral"])
+    def test_labels_on_padding_are_used_as_given(self, family):
+        rows = padded()
+        self.assert_matches_one_process(
+            tiny(family), Layout(cp=2), [rows | {"labels": rows["input_ids"]}, packed()]
+        )
+
+    @parametrize(
+        "rope",
+        [
+            {"rope_type": "dynamic", "factor": 4.0},
+            {"rope_type": "longrope", "factor": 2.0, "original_max_position_embeddings": 8}
+            | {"short_factor": [1.0, 1.0], "long_factor": [3.0, 5.0]},
+        ],
+        name_fn=lambda rope: rope["rope_type"],
+    )
+    @layouts(Layout(cp=4), Layout(cp=2, tp=2), Layout(pp=2))
+    def test_rotary_tables_that_read_the_longest_position(self, rope, layout):
+        model = tiny("llama", max_position_embeddings=8, rope_parameters=rope | {"rope_theta": 100.0})
+        rows = packed()
+        rows["position_ids"][3] = torch.arange(13)
+        self.assert_matches_one_process(model, layout, [rows])
+
+    def test_a_document_does_not_see_the_one_before(self):
+        model = Layout(cp=2).apply(tiny("llama"))
+        rows = {
+            "input_ids": batch(rows=1, length=12)["input_ids"],
+            "position_ids": torch.arange(12)[None] % 7,
+        }
+        before = model(**rows).logits
+        rows["input_ids"][0, 2] += 1
+        moved = (model(**rows).logits != before).any(-1)[0]
+        self.assertEqual(moved.tolist(), [False] * 2 + [True] * 5 + [False] * 5)
+
+    def test_every_target_is_the_true_next_token(self):
+        model, seen = Layout(cp=2).apply(tiny("llama")), []
+
+        def loss_fn(logits, targets):
+            seen.extend(targets.tolist())
+            return logits.sum(-1)
+
+        model.forward_backward(share({"input_ids": torch.arange(8).repeat(2, 1)}, model), loss_fn=loss_fn)
+        self.assertEqual(seen, [[1, 2, 7], [3, 4, 5, 6]][self.rank % 2])
+        self.assertEqual(model.metrics["tokens"], 14)

@@ -1,0 +1,107 @@
+import copy
+
+import torch
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import parallelize_module
+from torch.testing._internal.common_utils import parametrize
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torch_5d as t5
+from tests import plain
+from tests.invariant import InvariantTest, Layout, layouts, plain_loss
+from tests.tiny import MAIN, batch, tiny
+
+
+class Largest(TorchDispatchMode):
+    numel = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.numel = max(self.numel, result.numel())
+        return result
+
+
+class TestTensor(InvariantTest):
+    world_size = 4
+
+    @layouts(Layout(tp=2), Layout(tp=4), Layout(tp=2, pp=2), Layout(tp=4, sequence_parallel=False))
+    def test_odd_vocabulary(self, layout):
+        batches = [batch(seed, vocabulary=11) for seed in range(2)]
+        self.assertIn(10, batches[0]["labels"])
+        self.assert_matches_one_process(tiny("qwen3", vocab_size=11, pad_token_id=7), layout, batches)
+
+    def test_vocabulary_that_chunks_would_leave_a_rank_without(self):
+        self.assert_matches_one_process(tiny("llama", vocab_size=5), Layout(tp=4), [batch(vocabulary=5)])
+
+    @parametrize("heads", [(9, 3), (4, 1), (6, 2), (5, 5), (7, 1)], name_fn=lambda h: f"{h[0]}_{h[1]}")
+    @layouts(Layout(tp=2), Layout(tp=4), Layout(tp=2, zero=0, sequence_parallel=False))
+    def test_heads_that_do_not_divide(self, heads, layout):
+        sizes = {"num_attention_heads": heads[0], "num_key_value_heads": heads[1], "head_dim": 4}
+        model = tiny("qwen3", intermediate_size=5, attention_bias=True, **sizes)
+        self.assert_matches_one_process(model, layout, [batch(0), batch(1)])
+
+    @layouts(Layout(tp=2), Layout(tp=4))
+    def test_fused_projections(self, layout):
+        self.assert_matches_one_process(
+            tiny("gpt2", num_attention_heads=5, hidden_size=20, n_inner=7), layout
+        )
+        self.assert_matches_one_process(tiny("phi3", num_key_value_heads=1, intermediate_size=7), layout)
+
+    @parametrize("length", [1, 2, 5])
+    def test_rows_shorter_than_the_ranks(self, length):
+        self.assert_matches_one_process(tiny("gpt2"), Layout(tp=4), [batch(length=length)])
+
+    def test_a_dtensor_holds_every_number_once(self):
+        model = tiny("gpt2", num_attention_heads=5, hidden_size=20)
+        whole = copy.deepcopy(dict(model.named_parameters()))
+        for name, p in Layout(tp=2).apply(model).named_parameters():
+            values = p.full_tensor().flatten()
+            self.assertEqual(values[values != 0].sort().values, whole[name].flatten().sort().values)
+
+    def test_whole_logits_never_exist(self):
+        rows = batch(rows=2, length=2048, vocabulary=4000)
+        model = Layout(tp=4).apply(tiny("llama", vocab_size=4000, num_hidden_layers=1))
+        with Largest() as largest:
+            model.forward_backward({"input_ids": rows["input_ids"]})
+        self.assertLessEqual(largest.numel, 2**20)  # of 16 million
+
+    def test_more_ranks_than_heads(self):
+        with self.assertRaisesRegex(t5.PlanError, "tp=4 is more than the model's 2 heads. Use tp=2 or less"):
+            Layout(tp=4).apply(tiny("llama", num_attention_heads=2))
+
+    def assert_same_updates(self, model, reference):
+        """Parameters may be reordered, so their gradients are judged by the losses after SGD steps."""
+        for seed in range(3):
+            losses = [plain_loss(one, batch(seed)) for one in (model, reference)]
+            self.assertEqual(*losses, rtol=1e-5, atol=0)
+            for one, loss in zip((model, reference), losses, strict=True):
+                loss.backward()
+            for name, p in model.named_parameters():
+                ours = p.grad.full_tensor() if isinstance(p.grad, DTensor) else p.grad
+                ours, theirs = (x.flatten().unique() for x in (ours, reference.get_parameter(name).grad))
+                self.assertEqual(ours.abs().max(), theirs.abs().max(), rtol=1e-4, atol=1e-7, msg=name)
+            for one in (model, reference):
+                torch.optim.SGD(one.parameters(), lr=0.1, foreach=False).step()
+                one.zero_grad()
+
+    @parametrize("family", [*MAIN, "phi3"])
+    def test_sharding_plan_under_upstreams_entry_point(self, family):
+        model = tiny(family)
+        reference = copy.deepcopy(model)
+        parallelize_module(model, t5.init_mesh(tp=4)["tp"], t5.sharding_plan(model))
+        self.assertIsInstance(model.lm_head.weight, DTensor)
+        self.assert_same_updates(model, reference)
+
+    def test_sharding_plan_of_a_registered_model_under_fsdp(self):
+        class Mine(plain.Net):
+            pass
+
+        t5.register(Mine, plain.spec())
+        model, mesh = plain.net(Mine), t5.init_mesh(tp=2)
+        for block in model.blocks:
+            block.gain = torch.nn.Parameter(block.gain[None])  # FSDP2 takes no scalars.
+        reference = copy.deepcopy(model)
+        parallelize_module(model, mesh["tp"], t5.sharding_plan(model))
+        self.assert_same_updates(fully_shard(model, mesh=mesh["dp"]), reference)
