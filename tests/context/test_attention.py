@@ -27,6 +27,7 @@ def test_features(name):
     assert_exact(None, inputs(16), **features(16)[name])
     assert_exact(None, inputs(17, v_size=4), layout={"multiple": 4}, **features(17)[name])
     assert_exact(None, inputs(300, size=4), **features(300)[name])
+    assert_exact(None, inputs(300, size=32), **features(300)[name])
 
 
 @pytest.mark.parametrize("options", [{}, {"window": 900}, {"softcap": 3.0}], ids=str)

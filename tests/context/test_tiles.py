@@ -58,7 +58,7 @@ def test_tiles_cover_the_mask_once(batch, size, causal, window, grain):
     for tokens in ranks:
         route, kernel = (
             tokens.route(band, grain),
-            Kernel(torch.empty(0), tokens, band, Scoring(1, None, 0, 0)),
+            Kernel(torch.empty(1, 1, 1, 1), tokens, band, Scoring(1, None, 0, 0)),
         )
         blocks = [(route.tiles, tokens.positions.tolist())]
         for turn, step in enumerate(route.steps):

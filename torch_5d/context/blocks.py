@@ -25,9 +25,19 @@ BY_IDS = Mask.KEYS | Mask.DOCUMENTS
 
 # The CPU kernel skips hidden keys only 512 at a time, so strips of 128 save a third of a short triangle.
 CPU = Grain(strip=128, width=8192, core=512, triangle=128)
+CPU_NARROW = Grain(strip=256, width=8192, core=512, triangle=256)
 CPU_UNFUSED = Grain(strip=128, width=512, core=512, triangle=0, bounded=True)
 GPU = Grain(strip=1024, width=8192, core=1024, triangle=sys.maxsize)
 GPU_UNFUSED = Grain(strip=1024, width=2048, core=1024, triangle=0, bounded=True)
+
+
+def grain_for(q: Tensor, fuses: bool) -> Grain:
+    if not q.is_cpu or compat.is_fake(q):  # Fake tensors stand for a GPU's.
+        return GPU if fuses else GPU_UNFUSED
+    if not fuses:
+        return CPU_UNFUSED
+    # With only a head or two, a call costs more than a thinner strip saves.
+    return CPU if q.numel() > 128 * q.shape[1] else CPU_NARROW
 
 
 class Kernel:
@@ -36,9 +46,7 @@ class Kernel:
     def __init__(self, q: Tensor, tokens: Tokens, band: Band, scoring: Scoring) -> None:
         self.tokens, self.band, self.scoring = tokens, band, scoring
         self.fuses = not scoring.softcap and not scoring.dropout and fused.supports(q)
-        # Fake tensors stand for a GPU's.
-        grains = (CPU, CPU_UNFUSED) if q.is_cpu and not compat.is_fake(q) else (GPU, GPU_UNFUSED)
-        self.route = tokens.route(band, grains[not self.fuses])
+        self.route = tokens.route(band, grain_for(q, self.fuses))
 
     def forward(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         bias = self.bias(tile, q)
