@@ -1,9 +1,10 @@
 """What each action of a table costs."""
 
-import math
 from dataclasses import dataclass
 
 from torch_5d.core.errors import PlanError
+
+LARGEST = 1e30  # sums of these stay finite
 
 PerStage = float | tuple[float, ...]
 
@@ -30,8 +31,8 @@ class Costs:
         for name, value in vars(self).items():
             several = not isinstance(value, int | float)
             values = tuple(map(float, value)) if several else (float(value),)
-            if not all(0 <= x < math.inf for x in values):
-                raise PlanError(f"The cost {name}={value} must be finite and at least 0.")
+            if not all(0 <= x <= LARGEST for x in values):
+                raise PlanError(f"The cost {name}={value} must be between 0 and {LARGEST:g}.")
             object.__setattr__(self, name, values if several else values[0])
 
     def by_kind(self, stages: int) -> dict[str, tuple[float, ...]]:

@@ -15,7 +15,7 @@ from torch_5d.pipeline.trace import Trace
 
 
 class Stage(Protocol):
-    """What the executor needs of a stage. Buffers are asked for early, those for gradients after the forward."""
+    """What the executor needs. It asks for buffers early, but for gradients' only after the forward."""
 
     def input_buffers(self, microbatch: int, /) -> list[Tensor]:
         """Empty tensors to receive the stage's inputs into."""

@@ -43,7 +43,9 @@ class Route:
         self.time = [x + costs.overhead * s for x, s in zip(cost["F"] + cost["I"][::-1], sends, strict=True)]
         self.hop = [0.0] + [costs.hop * s for s in sends]
         self.weight = cost["W"] + cost["W"][::-1]
-        self.legs = [[k for k, r in enumerate(self.rank) if r == rank] for rank in range(self.ranks)]
+        self.legs: Draft = [[] for _ in range(self.ranks)]
+        for k, rank in enumerate(self.rank):
+            self.legs[rank].append(k)
 
     def repeated(self, offsets: Sequence[float], microbatches: int) -> Draft:
         """The draft in which microbatch i starts leg k at time i + offsets[k]. Offsets must not fall."""

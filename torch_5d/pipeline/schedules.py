@@ -86,11 +86,7 @@ def build(
     table = Table(
         _rows(name, ranks, microbatches, len(placement) // ranks, depth or ranks, costs), placement, costs
     )
-    if memory is not None and not simulator.memory(table) <= memory:
-        raise PlanError(
-            f"{name} holds {simulator.memory(table):g} activations, more than memory={memory:g}. "
-            "Raise the limit, or use the schedule auto."
-        )
+    simulator.check_memory(table, memory)
     return table
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from torch_5d.core.errors import PlanError
 from torch_5d.pipeline.costs import Costs
 from torch_5d.pipeline.table import Action, Pair, Table, parts
 
@@ -94,3 +95,11 @@ def peaks(table: Table) -> list[int]:
 def memory(table: Table) -> float:
     """The highest peak, in activations of 1/ranks of the model. 1F1B holds as many as it has ranks."""
     return max(peaks(table)) * table.ranks / table.stages
+
+
+def check_memory(table: Table, limit: float | None) -> None:
+    if limit is not None and not memory(table) <= limit:
+        raise PlanError(
+            f"The schedule holds {memory(table):g} activations, more than memory={limit:g}. "
+            "Raise the limit, or use the schedule auto."
+        )

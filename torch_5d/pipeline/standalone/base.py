@@ -166,7 +166,7 @@ class ScheduleTable(PipelineScheduleMulti):
         )
 
     def _agree(self, trains: bool, args: list[Any], kwargs: list[Any]) -> tuple[bool, Pending]:
-        """Whether shapes are to be announced. The first rank's word goes down the ranks, and none waits for it to arrive."""
+        """Whether shapes are to be announced. The first rank's word is passed down, with no answer."""
         ranks, m = self.table.ranks, self.table.microbatches
         first = self.table.placement[0][0]
         place = (self.rank - first) % ranks

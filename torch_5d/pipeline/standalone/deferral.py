@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 class Deferral:
-    """While `installed`, the module's linear layers put their weight gradients on `queue`, if there is one."""
+    """While `installed`, the module's linear layers put their weight gradients on `queue`, if it is set."""
 
     def __init__(self, module: nn.Module) -> None:
         self.queue: list[Callable[[], None]] | None = None

@@ -63,7 +63,7 @@ class Adapter:
         )
         self.module: nn.Module = stage.submod.module if self.replicas else stage.submod  # type: ignore[assignment]
         self.sharded = [m for m in self.module.modules() if isinstance(m, FSDPModule)]
-        # Without a root to hold them back, FSDP2's modules reduce their gradients before a W could add to them.
+        # With no root to hold them back, FSDP2's modules reduce their gradients before a W adds to them.
         defers = not stage.dw_builder and (not self.sharded or isinstance(self.module, FSDPModule))
         self.deferral = Deferral(self.module if defers else nn.Identity())
         self.saved: dict[int, tuple[list[Tensor], list[Tensor]]] = {}  # inputs and outputs with gradients
