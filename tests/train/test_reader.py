@@ -5,6 +5,7 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
+from torch_5d import PlanError
 from torch_5d.train import unhonoured
 from torch_5d.train.errors import InputError
 from torch_5d.train.layout import lay_out
@@ -25,7 +26,7 @@ def read(tmp_path):
 
 
 def refusal(call, *args):
-    with pytest.raises(InputError) as caught:
+    with pytest.raises((InputError, PlanError)) as caught:
         call(*args)
     return str(caught.value)
 
@@ -140,13 +141,13 @@ def test_torchtitans_keys_become_a_mesh_and_a_plan(read):
     layout = lay_out(recipe, world_size=24)
     assert (layout.mesh, layout.rows) == ({"pp": 2, "dp_replicate": 2, "dp": 3, "cp": 1, "tp": 2}, 8)
     wanted = {"schedule": "zb-v", "microbatches": 4, "zero": 2, "param_dtype": torch.bfloat16}
-    assert {name: layout.plan[name] for name in wanted} == wanted
+    assert {name: getattr(layout.plan, name) for name in wanted} == wanted
 
 
 def test_without_a_pipeline_the_local_batch_is_the_microbatch(read):
     assert lay_out(read("[training]\nlocal_batch_size = 4")[0], 3).rows == 4
     layout = lay_out(read("[training]\nlocal_batch_size = 4\nglobal_batch_size = 20")[0], 2)
-    assert (layout.rows, layout.plan["microbatches"], layout.plan["schedule"]) == (10, 3, None)
+    assert (layout.rows, layout.plan.microbatches, layout.plan.schedule) == (10, 3, None)
 
 
 def test_wrong_layouts(read):
@@ -155,6 +156,7 @@ def test_wrong_layouts(read):
         ("[parallelism]\ndata_parallel_shard_degree = 2", 4),
         ("[parallelism]\nexpert_parallel_degree = 3", 8),
         ("[parallelism]\npipeline_parallel_degree = 2\npipeline_parallel_schedule = 'dualpip'", 2),
+        ("[parallelism]\npipeline_parallel_degree = 2\n[torch_5d]\nchunks = 2", 2),
         ("[training]\nglobal_batch_size = 6", 4),
         ("[training]\nglobal_batch_size = 1_000_000", 1),
     ]
@@ -163,8 +165,9 @@ def test_wrong_layouts(read):
         """\
 The recipe needs a multiple of pp x dp_replicate x cp x tp = 1 x 1 x 1 x 4 = 4 ranks, and the run has 6. Start 8 (--nproc 8), or change [parallelism].
 The recipe needs pp x dp_replicate x dp x cp x tp = 1 x 1 x 2 x 1 x 1 = 2 ranks, and the run has 4. Start 2 (--nproc 2), or change [parallelism].
-parallelism.expert_parallel_degree = 3 does not divide dp x cp x tp = 8. Use expert_parallel_degree=2 or expert_parallel_degree=4.
+ep=3 does not divide dp x cp x tp = 8 x 1 x 1 = 8. Use ep=2 or ep=4.
 parallelism.pipeline_parallel_schedule cannot be 'dualpip'. Did you mean 'dualpipe'?
+1f1b holds 1 stage a rank, not chunks=2. Use chunks=1, or the schedule interleaved or auto.
 training.global_batch_size = 6 cannot be shared among 4 data ranks. Use global_batch_size=4 or global_batch_size=8.
 A batch of 1,000,000 rows of 2,048 tokens is past the limit of 268,435,456 tokens. Lower the batch size or seq_len.""",
     )

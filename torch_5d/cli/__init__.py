@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from torch_5d.cli import train
+from torch_5d.cli import schedule, train
 
 INTERRUPTED = 130
 _OVERRIDE = re.compile(r"--([\w-]+(?:\.[\w-]+)+)(?:=(.*))?", re.DOTALL)
@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('torch-5d')}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (train,):
+    for command in (train, schedule):
         command.add_parser(subparsers)
     plain, overrides = split_overrides(sys.argv[1:] if argv is None else argv)
     args = parser.parse_args(plain)

@@ -9,8 +9,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from torch_5d.core.errors import PlanError
 from torch_5d.train.errors import InputError, RunError
 from torch_5d.train.reader import read_recipe, shipped
@@ -52,8 +50,8 @@ def _train(args: argparse.Namespace) -> dict[str, Any]:
     # Thread pools do not survive a fork, and ranks would fight over the cores. torchrun does the same.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if starts_ranks:
-        torch.set_num_threads(1)
-    with _needing_the_extra():
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+    with _needing_the_extra():  # torch is imported only now, so a misspelt key is reported at once.
         from torch_5d.train import launch
         from torch_5d.train.job import prepare
 

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import tempfile
+import time
 import traceback
 from multiprocessing.queues import SimpleQueue
 from typing import Any
@@ -97,6 +98,8 @@ def _rank(job: Job, failures: "SimpleQueue[Exception]") -> dict[str, Any]:
         failures.put(error)
     except Exception:
         failures.put(RunError(f"Rank {os.environ['RANK']} failed.\n{traceback.format_exc()[-8000:]}"))
+        # The cause may be a peer that was killed. The agent names the first death that it sees.
+        time.sleep(1)
     sys.exit(1)
 
 

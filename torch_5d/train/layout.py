@@ -1,19 +1,19 @@
-"""From a recipe and a number of ranks to the arguments of `init_mesh` and `Plan`."""
+"""From a recipe and a number of ranks to the mesh's sizes and the plan."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from torch_5d.core.errors import divisors, nearest
+from torch_5d.core.errors import nearest
+from torch_5d.pipeline import schedules
+from torch_5d.plan import Plan, resolve
 from torch_5d.train.errors import InputError
 from torch_5d.train.recipe import Recipe
 from torch_5d.train.values import chosen
 
 MAX_STEP_TOKENS = 2**28
-_OURS = "gpipe 1f1b interleaved zb-h1 zb-h2 zb-v v-half v-min dualpipe dualpipe-v auto"
-_SCHEDULES = {name: name for name in _OURS.split()} | {
+_SCHEDULES = {name: name for name in schedules.NAMES} | {
     "Interleaved1F1B": "interleaved",
     "ZBVZeroBubble": "zb-v",
     "DualPipeV": "dualpipe-v",
@@ -24,7 +24,7 @@ _ZERO_OF_RESHARD = {"default": None, "always": 3, "never": 2}
 @dataclass(frozen=True)
 class Layout:
     mesh: dict[str, int]
-    plan: dict[str, Any]
+    plan: Plan
     rows: int  # Of a step, on one data rank.
 
     @property
@@ -35,7 +35,12 @@ class Layout:
 def lay_out(recipe: Recipe, world_size: int) -> Layout:
     mesh = _mesh(recipe, world_size)
     rows = _rows(recipe, mesh["dp_replicate"] * mesh["dp"])
-    return Layout(mesh, _plan(recipe, rows), rows)
+    plan = _plan(recipe, rows)
+    # `parallelize` would raise the same errors, but only once the ranks have started.
+    resolve(plan, mesh, ranks_per_node=world_size)
+    if plan.schedule:
+        schedules.layout(plan.schedule, mesh["pp"], plan.chunks)
+    return Layout(mesh, plan, rows)
 
 
 def _mesh(recipe: Recipe, world_size: int) -> dict[str, int]:
@@ -57,12 +62,6 @@ def _mesh(recipe: Recipe, world_size: int) -> dict[str, int]:
             f"{world_size}. Start {working} (--nproc {working}), or change [parallelism]."
         )
     mesh["dp"] = world_size // needed if free else mesh["dp"]
-    folded, ep = mesh["dp"] * mesh["cp"] * mesh["tp"], degrees.expert_parallel_degree
-    if folded % ep:
-        raise InputError(
-            f"parallelism.expert_parallel_degree = {ep} does not divide dp x cp x tp = {folded}. "
-            f"Use {nearest('expert_parallel_degree', ep, divisors(folded))}."
-        )
     return mesh
 
 
@@ -88,25 +87,25 @@ def _rows(recipe: Recipe, data_size: int) -> int:
     return rows // data_size
 
 
-def _plan(recipe: Recipe, rows: int) -> dict[str, Any]:
+def _plan(recipe: Recipe, rows: int) -> Plan:
     degrees, training, ours = recipe.parallelism, recipe.training, recipe.torch_5d
     piped = degrees.pipeline_parallel_degree > 1
     microbatch = degrees.pipeline_parallel_microbatch_size if piped else training.local_batch_size
     key = "parallelism.pipeline_parallel_schedule"
-    return {
-        "zero": _ZERO_OF_RESHARD[degrees.fsdp_reshard_after_forward] if ours.zero is None else ours.zero,
-        "microbatches": math.ceil(rows / microbatch),
+    return Plan(
+        zero=_ZERO_OF_RESHARD[degrees.fsdp_reshard_after_forward] if ours.zero is None else ours.zero,
+        microbatches=math.ceil(rows / microbatch),
         # torchtitan's recipes name a schedule even where they have no pipeline.
-        "schedule": chosen(key, degrees.pipeline_parallel_schedule, _SCHEDULES) if piped else None,
-        "chunks": ours.chunks if piped else None,
-        "stage_layers": ours.stage_layers if piped else None,
-        "ep": degrees.expert_parallel_degree,
-        "expert_tp": degrees.expert_tensor_parallel_degree,
-        "sequence_parallel": ours.sequence_parallel,
-        "context": ours.context,
-        "recompute": recipe.activation_checkpoint.mode,
-        "param_dtype": getattr(torch, training.mixed_precision_param),
-        "reduce_dtype": getattr(torch, training.mixed_precision_reduce),
-        "compile": recipe.compile.enable and "model" in recipe.compile.components,
-        "seed": recipe.debug.seed,
-    }
+        schedule=chosen(key, degrees.pipeline_parallel_schedule, _SCHEDULES) if piped else None,
+        chunks=ours.chunks if piped else None,
+        stage_layers=ours.stage_layers if piped else None,
+        ep=degrees.expert_parallel_degree,
+        expert_tp=degrees.expert_tensor_parallel_degree,
+        sequence_parallel=ours.sequence_parallel,
+        context=ours.context,
+        recompute=recipe.activation_checkpoint.mode,
+        param_dtype=getattr(torch, training.mixed_precision_param),
+        reduce_dtype=getattr(torch, training.mixed_precision_reduce),
+        compile=recipe.compile.enable and "model" in recipe.compile.components,
+        seed=recipe.debug.seed,
+    )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-import torch_5d as t5
+from torch_5d import full_state_dict, init_mesh, parallelize  # Before ranks fork, so that they share it.
 from torch_5d.train import recipe as keys
 from torch_5d.train.architecture import empty_model
 from torch_5d.train.errors import RunError
@@ -21,9 +21,9 @@ from torch_5d.train.sample import sample
 def train(job: Job) -> dict[str, Any]:
     """Runs the job, and returns its summary."""
     recipe, steps = job.recipe, job.recipe.training.steps
-    mesh = t5.init_mesh(**job.layout.mesh, device=job.device)
+    mesh = init_mesh(**job.layout.mesh, device=job.device)
     empty = empty_model(job.config, recipe.training.dtype)
-    model = t5.parallelize(empty, mesh, t5.Plan(**job.layout.plan), weights=job.weights)
+    model = parallelize(empty, mesh, job.layout.plan, weights=job.weights)
     optimizer = _optimizer(model, recipe.optimizer)
     batches = job.training.batches(job.layout.rows, model.data_rank, model.data_size)
     report = Report(job, torch.device(job.device))
@@ -83,7 +83,7 @@ def _require_finite(step: int, values: dict[str, float]) -> None:
 def _sample(model: Any, job: Job) -> str | None:
     if not job.prompt:
         return None
-    weights = t5.full_state_dict(model)
+    weights = full_state_dict(model)
     if dist.get_rank() != 0:
         return None
     return sample(job.config, weights, job.prompt, job.training, job.recipe.debug.seed)

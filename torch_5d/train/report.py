@@ -31,7 +31,7 @@ class Report:
     def __init__(self, job: Job, device: torch.device) -> None:
         self.job, self.device = job, device
         self.speaks = dist.get_rank() == 0
-        self.peak = metrics.peak(device, job.layout.plan["param_dtype"])
+        self.peak = metrics.peak(device, job.layout.plan.param_dtype or torch.float32)
         self.summary: dict[str, Any] = {
             "world_size": dist.get_world_size(),
             "mesh": job.layout.mesh,

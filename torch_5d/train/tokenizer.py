@@ -60,7 +60,7 @@ def byte_level(vocab_size: int = _BYTES, corpus: Corpus | None = None) -> Tokeni
         show_progress=False,
     )
     backend.train_from_iterator(list(_start(corpus)) if corpus else [], trainer)
-    return Tokenizer(backend, (), (backend.token_to_id(_END),))
+    return Tokenizer(backend, (), (backend.get_vocab()[_END],))
 
 
 def _start(corpus: Corpus) -> Iterator[str]:
