@@ -4,7 +4,7 @@
     make bench ARGS="--cases zero3 tp --vocabularies 49152 --rounds 9"
 
 Contenders take turns within each round. A ratio is the median over rounds of the peer's time over ours,
-against whichever of the peer's settings was fastest. The optimizer's step is the same for all, and is left out.
+against the fastest of the peer's settings. The optimizer's step is the same for all, and is left out.
 """
 
 import argparse

@@ -107,7 +107,9 @@ class TestPlain(InvariantTest):
         self.assert_matches_one_process(plain.net(), layout, spec=plain.spec())
 
     @layouts(
-        Layout(pp=4, stage_layers=[0, 1, 1, 1]), Layout(pp=2, cp=2, recompute="full"), Layout(pp=2, tp=2)
+        Layout(pp=4, stage_layers=[0, 1, 1, 1]),
+        Layout(pp=2, cp=2, recompute="full"),
+        Layout(pp=2, tp=2, sequence_parallel=False),
     )
     def test_blocks_that_hand_on_several_tensors(self, layout):
         self.assert_matches_one_process(plain.net(Carries, block=HandsOn), layout, spec=plain.spec())

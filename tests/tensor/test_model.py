@@ -76,8 +76,7 @@ class TestTensor(InvariantTest):
         for seed in range(3):
             losses = [plain_loss(one, batch(seed)) for one in (model, reference)]
             self.assertEqual(*losses, rtol=1e-5, atol=0)
-            for one, loss in zip((model, reference), losses, strict=True):
-                loss.backward()
+            torch.autograd.backward(losses)
             for name, p in model.named_parameters():
                 ours = p.grad.full_tensor() if isinstance(p.grad, DTensor) else p.grad
                 ours, theirs = (x.flatten().unique() for x in (ours, reference.get_parameter(name).grad))
