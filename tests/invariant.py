@@ -1,12 +1,16 @@
 """The comparison with the plain model in one process."""
 
+import contextlib
 import copy
 import dataclasses
+import pathlib
+import tempfile
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.tensor import Replicate
+from torch.testing._internal.common_utils import instantiate_parametrized_tests, parametrize
 
 import torch_5d as t5
 from tests import tiny
@@ -28,6 +32,10 @@ class Layout:
         mesh = t5.init_mesh(**{key: value for key, value in self.settings.items() if key in _MESH})
         plan = t5.Plan(**{key: value for key, value in self.settings.items() if key not in _MESH})
         return t5.parallelize(model, mesh, plan, **options)
+
+
+def layouts(*cases):
+    return parametrize("layout", cases, name_fn=str)
 
 
 def share(batch, model):
@@ -118,9 +126,24 @@ def sgd(model):
 
 
 class InvariantTest(RanksTest):
-    def assert_step(self, parallel, plain, batch, loss_fn=None):
+    def __init_subclass__(cls, **kwargs):
+        super().__init_subclass__(**kwargs)
+        instantiate_parametrized_tests(cls)
+
+    @contextlib.contextmanager
+    def folder(self):
+        """A temporary one that all ranks share."""
+        with tempfile.TemporaryDirectory() as own:
+            names = [own]
+            dist.broadcast_object_list(names)
+            try:
+                yield pathlib.Path(names[0])
+            finally:
+                dist.barrier()
+
+    def assert_step(self, parallel, plain, batch, loss_fn=None, own=None):
         """One call's loss, raw gradients and norm. Both models' gradients are clipped afterwards."""
-        loss = parallel.forward_backward(share(batch, parallel), loss_fn=loss_fn)
+        loss = parallel.forward_backward(own or share(batch, parallel), loss_fn=loss_fn)
         expected = plain_loss(plain, batch, loss_fn)
         expected.backward()
         grads, norm = t5.full_state_dict(parallel, grads=True), parallel.clip_grad_norm_(0.5)

@@ -9,7 +9,7 @@ class RanksTest(MultiProcContinuousTest):
     """Runs each test on `world_size` gloo ranks, which the tests of a class share."""
 
     world_size = 2
-    timeout = timedelta(seconds=90)
+    timeout = timedelta(seconds=60)
 
     @classmethod
     def backend_str(cls):

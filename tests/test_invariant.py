@@ -2,7 +2,7 @@
 
 from itertools import combinations
 
-from torch.testing._internal.common_utils import instantiate_parametrized_tests, parametrize
+from torch.testing._internal.common_utils import parametrize
 
 from tests.invariant import InvariantTest, Layout
 from tests.tiny import MAIN, MOE, tiny
@@ -13,7 +13,6 @@ def cases(layouts):
     return parametrize("family,layout", both, name_fn=lambda family, layout: f"{family}_{layout}")
 
 
-@instantiate_parametrized_tests
 class TestOneDimension(InvariantTest):
     world_size = 2
 
@@ -27,7 +26,6 @@ class TestOneDimension(InvariantTest):
         self.assert_matches_one_process(tiny(family), layout)
 
 
-@instantiate_parametrized_tests
 class TestPairs(InvariantTest):
     world_size = 4
 
@@ -40,7 +38,6 @@ class TestPairs(InvariantTest):
         self.assert_matches_one_process(tiny(family), layout)
 
 
-@instantiate_parametrized_tests
 class TestAllAtOnce(InvariantTest):
     world_size = 16
 

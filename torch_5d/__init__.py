@@ -9,15 +9,20 @@ if TYPE_CHECKING:
     from torch_5d.context import ring_attention
     from torch_5d.core.errors import PlanError
     from torch_5d.core.mesh import init_mesh
+    from torch_5d.expert.routing import Router, Routing
+    from torch_5d.expert.style import ExpertParallel
     from torch_5d.models.parts import sharding_plan
     from torch_5d.models.spec import ModelSpec, register
     from torch_5d.plan import Plan
     from torch_5d.transform import parallelize
 
 __all__ = [
+    "ExpertParallel",
     "ModelSpec",
     "Plan",
     "PlanError",
+    "Router",
+    "Routing",
     "context",
     "full_state_dict",
     "init_mesh",
@@ -31,6 +36,9 @@ __all__ = [
 
 # Loaded on first use, so that a command that needs no torch does not wait seconds for it.
 _HOMES = {
+    "ExpertParallel": "expert.style",
+    "Router": "expert.routing",
+    "Routing": "expert.routing",
     "ModelSpec": "models.spec",
     "Plan": "plan",
     "PlanError": "core.errors",

@@ -1,7 +1,6 @@
 """What `parallelize` returns."""
 
 import contextlib
-import dataclasses
 import os
 import warnings
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
+from torch_5d.describe import describe
 from torch_5d.pipeline.trace import Trace
 from torch_5d.plan import Plan
 from torch_5d.step import attached
@@ -162,26 +162,7 @@ class ParallelModel(nn.Module):
         return any(rates) or bool(getattr(self.config, "attention_dropout", 0))
 
     def __repr__(self) -> str:
-        program = self._program
-        sizes = " x ".join(
-            f"{n}={size}" for n, size in zip(self.mesh.mesh_dim_names or (), self.mesh.shape, strict=True)
-        )
-        fields = {field.name: getattr(self.plan, field.name) for field in dataclasses.fields(self.plan)}
-        lines = [
-            f"{type(program.parts.model).__name__} on {self.mesh.size()} {self.mesh.device_type} ranks: {sizes}",
-            "  plan: " + ", ".join(f"{name}={value}" for name, value in fields.items() if value is not None),
-        ]
-        for stage, ranks in enumerate(program.stages.placement):
-            blocks, segments = program.stages.blocks(stage), program.stages.segments(stage)
-            parts = ["embedding"] * (0 in segments)
-            parts += [
-                f"blocks {blocks[0]}-{blocks[-1]}" if len(blocks) > 1 else f"block {b}" for b in blocks[:1]
-            ]
-            parts += ["head"] * (program.parts.exit in segments)
-            lines.append(
-                f"  stage {stage} on pp rank {' and '.join(map(str, ranks))}: {', '.join(parts) or 'nothing'}"
-            )
-        return "\n".join(lines)
+        return describe(self._program, self.mesh)
 
 
 def program_of(model: Any) -> Program:

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
+from torch_5d.context.tokens import TRANSPORTS
 from torch_5d.core.errors import PlanError, divisors, nearest, suggest
+from torch_5d.expert.routing import Routing
 from torch_5d.pipeline import schedules
 
 _CHOICES = {
     "schedule": schedules.NAMES,
-    "context": ("ring", "all-gather", "ulysses", "ulysses-ring"),
+    "context": TRANSPORTS,
     "recompute": ("none", "selective", "full"),
 }
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -31,7 +33,7 @@ class Plan:
     stage_layers: Sequence[int] | None = None
     ep: int = 1
     expert_tp: int = 1
-    routing: None = None
+    routing: Routing | None = None
     ranks_per_node: int | None = None
     sequence_parallel: bool = True
     context: str = "ring"
@@ -72,7 +74,7 @@ def _way_out(name: str, value: Any) -> str | None:
         case "param_dtype" | "reduce_dtype":
             fine, way = value in _FLOATS, f"Use one of: {', '.join(map(str, _FLOATS))}."
         case "routing":
-            fine, way = False, "The model's own router decides: leave routing=None."
+            fine, way = isinstance(value, Routing), "Use a Routing, or None for the model's own router."
         case _:
             fine, way = whole and value >= 1, "Use a whole number from 1."
     return None if fine else way

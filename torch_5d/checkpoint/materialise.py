@@ -47,7 +47,8 @@ def materialise(source: Source, store: Store, buffers: Sequence[Buffer]) -> None
     for buffer in buffers:
         values = None
         if rank in buffer.holders:
-            values = torch.empty_like(buffer.like, device=device)
+            values = torch.zeros_like(buffer.like, device=device)
+        if values is not None and buffer.names[0] in source:  # A balancing bias that we added is not.
             source.fill(buffer.names[0], corner(values.shape), values)
         for module, key in buffer.slots:
             compat.buffers(module)[key] = values

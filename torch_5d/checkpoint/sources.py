@@ -21,6 +21,9 @@ class Source:
     def __init__(self, readers: dict[str, tuple[torch.Size, Reader]]) -> None:
         self._readers = readers
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._readers
+
     @torch.no_grad()
     def fill(self, name: str, box: tuple[slice, ...], out: Tensor) -> None:
         """Writes `box` of the parameter or buffer `name` into `out`."""

@@ -103,7 +103,7 @@ def _suits_torch(q: Tensor, v: Tensor, length: int, causal: bool) -> bool:
         and size == v.shape[3]
         and q.stride()[1:] == (size, heads * size, 1)
         and (not causal or length <= CPU.triangle if q.is_cpu else fused.has_flash(q, size))
-        and replay._TAPE.get() is None
+        and not replay.is_playing()
     )
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from torch_5d.core import memory
 from torch_5d.core.layout import corner
 
 Queue = list[Callable[[], None]]
@@ -30,7 +31,7 @@ class Accumulator:
 
     def view(self) -> Tensor:
         if self.total is None:
-            self.total = torch.zeros(self.padded, dtype=self.dtype, device=self.device)
+            self.total = memory.empty(self.padded, self.dtype, self.device).zero_()
         return self.total if self.padded == self.shape else self.total[corner(self.shape)]
 
     def add(self, grad: Tensor) -> None:
@@ -44,7 +45,7 @@ class Accumulator:
         if self.total is not None and a.dtype == self.dtype:
             self.view().addmm_(a, b)
         else:
-            self.add(a @ b)
+            self.add(torch.mm(a, b, out=memory.empty(self.shape, a.dtype, self.device)))
 
     def take(self) -> Tensor:
         """The sum so far: zeros if there was none, so that all ranks reduce the same weights."""

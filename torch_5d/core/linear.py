@@ -1,5 +1,6 @@
 """A linear layer whose weight gradient is summed in place and can be deferred."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -7,8 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_5d.core.differentiable import Transfer
-from torch_5d.core.gradients import accumulator_of
+from torch_5d.core.gradients import Accumulator, accumulator_of
 from torch_5d.core.replay import remember
+
+
+def _accumulate(accumulator: Accumulator, x: Tensor, dy: Tensor, transposed: bool) -> None:
+    x, dy = (y.detach().reshape(-1, y.size(-1)) for y in (x, dy))
+    a, b = (x.T, dy) if transposed else (dy.T, x)
+    accumulator.later(lambda: accumulator.add_product(a, b))
 
 
 class _Linear(torch.autograd.Function):
@@ -33,19 +40,49 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             dx = (dy @ (weight.T if ctx.transposed else weight)).view(x.shape)
         if ctx.needs_input_grad[1]:
-            rows, accumulator = x.detach().reshape(-1, x.size(-1)), ctx.accumulator
-            a, b = (rows.T, dy) if ctx.transposed else (dy.T, rows)
-            accumulator.later(lambda: accumulator.add_product(a, b))
+            _accumulate(ctx.accumulator, x, dy, ctx.transposed)
         if ctx.needs_input_grad[2]:
             db = dy.sum(0)
         return dx, None, db, None, None
+
+
+# A compiled graph cannot hold a Python object, so it finds its layer by a number.
+_LAYERS: "weakref.WeakValueDictionary[int, Forward]" = weakref.WeakValueDictionary()
+
+
+@torch.library.custom_op("torch_5d::weight_gradient", mutates_args=())
+def _weight_gradient(x: Tensor, dy: Tensor, number: Tensor) -> Tensor:
+    layer = _LAYERS[int(number)]
+    accumulator = accumulator_of(layer.module.weight)
+    assert accumulator is not None
+    if accumulator.queue is not None:  # The graph goes on to reuse its buffers.
+        x, dy = x.clone(), dy.clone()
+    _accumulate(accumulator, x, dy, layer.transposed)
+    return torch.zeros_like(number)
+
+
+_weight_gradient.register_fake(lambda x, dy, number: torch.empty_like(number))
+
+
+class _Tap(torch.autograd.Function):
+    """Passes `y` on. Its backward does the weight's work as the gradient of `number`, so no compiler drops it."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, x: Tensor, number: Tensor) -> Tensor:
+        ctx.save_for_backward(x, number)
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, Tensor]:
+        x, number = ctx.saved_tensors
+        return dy, None, _weight_gradient(x, dy, number)
 
 
 class Forward:
     """Takes the place of a linear module's `forward`.
 
     `first` acts on the input, and `then` on the product, before the bias: that is where a row-parallel
-    layer sums its ranks' products.
+    layer sums its ranks' products. `accumulates` says that the weight will have an `Accumulator`.
     """
 
     def __init__(
@@ -55,19 +92,27 @@ class Forward:
         transposed: bool = False,
         first: Transfer | None = None,
         then: Transfer | None = None,
+        accumulates: bool = False,
     ) -> None:
-        self.module, self.transposed, self.first, self.then = module, transposed, first, then
+        self.module: Any = module
+        self.transposed, self.first, self.then = transposed, first, then
+        self.number = None
+        if accumulates:
+            _LAYERS[id(self)] = self
+            self.number = torch.tensor(id(self), dtype=torch.float64, device="cpu", requires_grad=True)
 
     def __call__(self, x: Tensor) -> Tensor:
-        module: Any = self.module
-        weight, bias = module.weight, module.bias
+        weight, bias = self.module.weight, self.module.bias
         x = self.first(x) if self.first else x
         inner = None if self.then else bias
-        if torch.compiler.is_compiling() or accumulator_of(weight) is None:
-            y = F.linear(x, weight.T if self.transposed else weight, inner)
-            y = self.then(y) if self.then else y
-        else:
+        if self.number is not None and not torch.compiler.is_compiling() and accumulator_of(weight):
             y = _Linear.apply(x, weight, inner, self.transposed, self.then)
+        else:
+            tapped = self.number is not None and torch.compiler.is_compiling() and weight.requires_grad
+            weight = weight.detach() if tapped else weight
+            y = F.linear(x, weight.T if self.transposed else weight, inner)
+            y = _Tap.apply(y, x.detach(), self.number) if tapped else y
+            y = self.then(y) if self.then else y
         return y + bias if self.then and bias is not None else y
 
 

@@ -93,6 +93,16 @@ def world() -> ProcessGroup:
     return dist.group.WORLD
 
 
+def ranks_per_node() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
+
+
+def only_group(mesh: DeviceMesh) -> ProcessGroup:
+    if mesh.ndim != 1:
+        raise PlanError(f"A ParallelStyle needs a 1-D mesh, not {mesh.ndim}-D. Pass a slice, as mesh['tp'].")
+    return mesh.get_group()
+
+
 def _group(purpose: str, ranks: Tensor, dim: int) -> ProcessGroup:
     """This rank's line of `ranks` along `dim`. Every rank must call it alike.
 
@@ -195,10 +205,7 @@ class Axes:
     """Every group that a step uses. All ranks make them together."""
 
     def __init__(self, grid: Grid, *, sharded: bool, ep: int, expert_tp: int) -> None:
-        def along(purpose: str, *names: str) -> Axis:
-            return _axis(purpose, grid.merged(names), 1)
-
-        self.device = grid.device
+        self.device, self._grid, along = grid.device, grid, self.along
         self.pp, self.cp, self.tp = along("pp", "pp"), along("cp", "cp"), along("tp", "tp")
         self.stage = along("stage", "dp_replicate", "dp", "cp", "tp")
         self.same_batch = along("same_batch", "pp", "cp", "tp")
@@ -213,3 +220,7 @@ class Axes:
         folded = grid.merged(("dp_replicate",), ("dp", "cp", "tp")).unflatten(2, (-1, ep * expert_tp))
         self.dispatch = _axis("dispatch", folded, 3)
         self.expert = _domain(folded.unflatten(3, (ep, expert_tp)), ("ep", "expert_tp"), sharded, grid.device)
+
+    def along(self, purpose: str, *names: str) -> Axis:
+        """The ranks that differ from this one only in these dimensions. All ranks call it together."""
+        return _axis(purpose, self._grid.merged(names), 1)

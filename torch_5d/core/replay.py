@@ -39,6 +39,10 @@ def playing(tape: Tape | None) -> Iterator[None]:
             tape.replaying = True
 
 
+def is_playing() -> bool:
+    return _TAPE.get() is not None
+
+
 def _versions(result: Tensor | tuple[Tensor, ...]) -> list[int]:
     return [compat.version(x) for x in (result if isinstance(result, tuple) else (result,))]
 

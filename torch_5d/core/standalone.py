@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor, Shard
 
 from torch_5d.core import collectives, compat
 from torch_5d.core.differentiable import Transfer
-from torch_5d.core.errors import PlanError
 from torch_5d.core.layout import Cut, Layout, corner
+from torch_5d.core.mesh import only_group
 from torch_5d.core.patch import patched
 
 _CUT = "cut_parameters"
@@ -51,8 +51,7 @@ def distribute(
 
     `source` is the rank whose values count. `done` remembers what was cut, for tied weights.
     """
-    if mesh.ndim != 1:
-        raise PlanError(f"A ParallelStyle needs a 1-D mesh, not {mesh.ndim}-D. Pass a slice, as mesh['tp'].")
+    group = only_group(mesh)
     table, done, layouts = compat.parameters(module), {} if done is None else done, {}
     for key, cut in cuts.items():
         whole = table[key]
@@ -60,7 +59,7 @@ def distribute(
         if whole not in done:
             if source is not None and not whole.is_meta:
                 values = whole.detach().to(mesh.device_type).contiguous()
-                dist.broadcast(values, group=mesh.get_group(), group_src=source)
+                dist.broadcast(values, group=group, group_src=source)
             else:
                 values = whole.detach()
             like = torch.empty(layout.dtensor_shape, device="meta")

@@ -4,9 +4,8 @@ The module is called as `experts(tokens [n, h], top_k_index [n, k], top_k_weight
 `gate_up_proj` [experts, 2 x width, h], `down_proj` [experts, h, width] and `act_fn`.
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,34 +16,23 @@ from torch.distributed import ProcessGroup
 from torch_5d.core import differentiable
 from torch_5d.core.errors import PlanError
 from torch_5d.core.layout import Cut, chunk
-from torch_5d.core.mesh import Axes, Axis
-from torch_5d.core.patch import Change
-from torch_5d.expert.dispatch import AllToAll, node_size
+from torch_5d.core.mesh import Axis
+from torch_5d.expert import visit
+from torch_5d.expert.dispatch import AllToAll, Dispatch
 from torch_5d.expert.grouped import grouped_linear
 from torch_5d.expert.rows import count, spread
-
-_TALLY: ContextVar[tuple[Tensor, Tensor] | None] = ContextVar("tally", default=None)
-
-
-@contextlib.contextmanager
-def counting(load: Tensor, real: Tensor) -> Iterator[None]:
-    """Adds the choices of the `real` tokens to `load` [layers, experts]. Recomputation runs outside it."""
-    token = _TALLY.set((load, real))
-    try:
-        yield
-    finally:
-        _TALLY.reset(token)
 
 
 def expert_count(module: Any, name: str) -> int:
     shapes = {key: tuple(weight.shape) for key, weight in module.named_parameters()}
     match shapes:
         case {"gate_up_proj": (e, both, h), "down_proj": down, **rest}:
-            if not rest and down == (e, h, both / 2) and callable(getattr(module, "act_fn", None)):
+            gated = not hasattr(module, "_apply_gate") or module._apply_gate.__name__ == "_default_apply_gate"
+            if not rest and down == (e, h, both / 2) and callable(getattr(module, "act_fn", None)) and gated:
                 return e
     raise PlanError(
         f"{name} has the parameters {shapes}. A module of experts needs gate_up_proj [experts, 2 x width, "
-        "hidden], down_proj [experts, hidden, width], an act_fn and nothing else."
+        "hidden], down_proj [experts, hidden, width] and nothing else, and must compute act_fn(gate) * up."
     )
 
 
@@ -63,32 +51,40 @@ def cuts(module: Any, ep: int, expert_tp: int) -> dict[str, tuple[Cut, Cut]]:
     }
 
 
+@dataclass
+class Shared:
+    """Takes the place of the `forward` of shared experts, which the model calls next on the same tokens."""
+
+    module: nn.Module
+    inner: Callable[[Tensor], Tensor]
+
+    @torch.compiler.disable
+    def __call__(self, x: Tensor) -> Tensor:
+        here = visit.current()
+        return here.early.pop(self.module).view_as(x) if here and self.module in here.early else self.inner(x)
+
+
+@dataclass
 class Forward:
-    """Takes the place of the module's `forward`.
+    """Takes the place of the module's `forward`. Make it while the module's weights are whole."""
 
-    `repeated` is the tensor axis when each of its ranks has every token: they then take a share each.
-    """
+    module: Any
+    group: ProcessGroup
+    device: torch.device
+    ranks_per_node: int
+    expert_tp: int = 1
+    layer: int = 0
+    repeated: Axis | None = None  # the tensor axis, if each of its ranks has every token
+    capacity_factor: float | None = None
+    shared: Shared | None = None
 
-    def __init__(
-        self,
-        module: nn.Module,
-        group: ProcessGroup,
-        device: torch.device,
-        *,
-        experts: int,
-        layer: int = 0,
-        expert_tp: int = 1,
-        ranks_per_node: int = 1,
-        repeated: Axis | None = None,
-    ) -> None:
-        self.module: Any = module
-        self.layer, self.experts, self.repeated = layer, experts, repeated
-        ep = group.size() // expert_tp
-        self.own = chunk(experts, ep, group.rank() // expert_tp)
-        owner = torch.arange(experts, device=device) // len(chunk(experts, ep, 0))
-        self.dispatch = None
-        if group.size() > 1:
-            self.dispatch = AllToAll(group, owner, expert_tp, node_size(group, ranks_per_node))
+    def __post_init__(self) -> None:
+        self.experts, ep = len(self.module.down_proj), self.group.size() // self.expert_tp
+        self.own = chunk(self.experts, ep, self.group.rank() // self.expert_tp)
+        owner = torch.arange(self.experts, device=self.device) // len(chunk(self.experts, ep, 0))
+        self.dispatch: Dispatch | None = None
+        if self.group.size() > 1:
+            self.dispatch = AllToAll(self.group, owner, self.expert_tp, self.ranks_per_node)
 
     def _compute(self, x: Tensor, experts: Tensor, weights: Tensor, pairs: int | None) -> Tensor:
         """Each token's weighted sum over those of its experts that are here."""
@@ -103,37 +99,34 @@ class Forward:
         hidden = (module.act_fn(gate) * up * weights.flatten()[order, None]).to(x.dtype)
         return grouped_linear(hidden, module.down_proj, ends, then=copies.adjoint)
 
-    def _routed(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
-        if self.dispatch is None:
-            return self._compute(x, experts, weights, None)
-        return self.dispatch(x, experts, weights, self._compute)
+    def _over_capacity(self, experts: Tensor, real: Tensor, factor: float) -> Tensor:
+        """The choices of real tokens that come too late for their expert."""
+        chosen = experts.new_zeros(len(experts), self.experts).scatter_(1, experts, 1) * real
+        capacity = (real.sum() * (factor * experts.size(1) / self.experts)).ceil()
+        return (chosen.cumsum(0).gather(1, experts) > capacity) & real
 
     @torch.compiler.disable
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        if tally := _TALLY.get():
-            load, real = tally
-            load[self.layer] += count(top_k_index, load.size(1), real.reshape(-1, 1))
-        inputs = (hidden_states, top_k_index, top_k_weights)
-        if (tp := self.repeated) is None:
-            return self._routed(*inputs)
-        tokens = len(hidden_states)
-        shares = [F.pad(x, (0, 0, 0, -tokens % tp.size)).chunk(tp.size)[tp.rank] for x in inputs]
-        return differentiable.gather(tp.group)(self._routed(*shares))[:tokens]
-
-
-def changes(modules: Sequence[Any], axes: Axes, ranks_per_node: int, sequence_parallel: bool) -> list[Change]:
-    """What has each module of experts computed where its weights will be."""
-    options: dict[str, Any] = {
-        "expert_tp": axes.expert.cuts[1].size,
-        "ranks_per_node": ranks_per_node,
-        "repeated": None if sequence_parallel or axes.tp.size == 1 else axes.tp,
-    }
-    group, device = axes.dispatch.group, axes.device
-    return [
-        (
-            vars(module),
-            "forward",
-            Forward(module, group, device, experts=len(module.down_proj), layer=i, **options),
-        )
-        for i, module in enumerate(modules)
-    ]
+        here, tp, experts = visit.current(), self.repeated, top_k_index
+        if here is not None:
+            real, counts = here.real.reshape(-1, 1), here.first and not (tp and tp.rank)
+            if counts:
+                here.tally.load[self.layer, : self.experts] += count(experts, self.experts, real)
+            if self.capacity_factor:
+                late = self._over_capacity(experts, real, self.capacity_factor)
+                experts = experts.masked_fill(late, self.experts)
+                here.tally.dropped += late.sum() * counts
+        x, weights = hidden_states, top_k_weights
+        if tp is not None:
+            padded = (F.pad(z, (0, 0, 0, -len(z) % tp.size)) for z in (x, experts, weights))
+            x, experts, weights = (z.chunk(tp.size)[tp.rank] for z in padded)
+        if self.dispatch is None:
+            kept = int((experts < self.experts).sum()) if self.capacity_factor else None
+            y = self._compute(x, experts, weights, kept)
+        else:
+            wait = self.dispatch.start(x, experts, weights)
+            if self.shared and here:
+                here.early[self.shared.module] = self.shared.inner(hidden_states)
+            arrived = wait()
+            y = arrived.combine(self._compute(*arrived[:4]))
+        return y if tp is None else differentiable.gather(tp.group)(y)[: len(hidden_states)]

@@ -15,6 +15,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change
+from torch_5d.expert.routing import BIAS, Rule
 from torch_5d.models.adapter import Adapter
 from torch_5d.models.spec import ModelSpec
 from torch_5d.tensor import Column, Region, Row
@@ -85,7 +86,7 @@ def _styles(module: Any, config: Any) -> dict[str, ParallelStyle]:
         return {**columns, row: Row(transposed=transposed)}
 
     def attributes(heads: int, kv_heads: int) -> dict[str, Any]:
-        values = {
+        values: dict[str, Any] = {
             "num_key_value_groups": heads // kv_heads,
             "num_key_value_heads": kv_heads,
             "split_size": heads * getattr(module, "head_dim", 0),
@@ -100,6 +101,22 @@ def _styles(module: Any, config: Any) -> dict[str, ParallelStyle]:
         heads["kv_heads"] = getattr(config, "num_key_value_heads", None)
     columns = {n: Column(p, transposed=transposed, **heads) for n, p in _ATTENTION.items() if n in layers}
     return {**columns, row: Row(transposed=transposed, **heads), "": Region(attributes=attributes, **heads)}
+
+
+def router(block: Any) -> tuple[nn.Module, Rule]:
+    """The router in a known family's block of experts, and what it does with its logits."""
+    module = block.router if hasattr(block, "router") else block.gate
+    return module, Rule(
+        experts=module.num_experts,
+        top_k=module.top_k,
+        score="sigmoid" if hasattr(module, BIAS) else "softmax",
+        normalise=bool(getattr(module, "norm_topk_prob", True)),
+        scale=getattr(module, "routed_scaling_factor", 1.0),
+    )
+
+
+def limits_nodes(config: Any) -> bool:
+    return (getattr(config, "topk_group", None) or 1) < (getattr(config, "n_group", None) or 1)
 
 
 @dataclass(frozen=True)
@@ -159,11 +176,6 @@ class TransformersAdapter(Adapter):
         rope = str((getattr(config, "rope_parameters", None) or {}).get("rope_type"))
         self.reads_longest = "dynamic" in rope or rope == "longrope"
         self.experts_per_token = getattr(config, "num_experts_per_tok", self.experts_per_token)
-        if getattr(config, "output_router_logits", False):
-            raise PlanError(
-                "The model's config has output_router_logits=True, but its balance loss would depend on the "
-                "layout. Set it to False."
-            )
 
     def changes(self) -> list[Change]:
         from transformers import AttentionInterface, AttentionMaskInterface
@@ -178,6 +190,8 @@ class TransformersAdapter(Adapter):
                 if id(config) not in copies:
                     copies[id(config)] = copy.deepcopy(config)
                     copies[id(config)]._attn_implementation = _IMPLEMENTATION
+                    if getattr(config, "output_router_logits", False):
+                        copies[id(config)].output_router_logits = False
                 changes.append((vars(module), "config", copies[id(config)]))
         return changes
 

@@ -86,7 +86,7 @@ class Parts:
         """Which segment the parameter or buffer `name` belongs to."""
         if name.startswith(prefix := f"{self.spec.blocks}."):
             return self._segments.get(name.removeprefix(prefix).partition(".")[0], ENTRY)
-        return self.exit if inside(name, (self.spec.norm, self.spec.head)) else ENTRY
+        return self.exit if inside(name, (self.spec.norm or "", self.spec.head)) else ENTRY
 
     @cached_property
     def _segments(self) -> dict[str, int]:
@@ -108,7 +108,7 @@ class Parts:
 def _no_spec(model: nn.Module) -> ModelSpec:
     raise PlanError(
         f"There is no spec for {type(model).__name__}. Describe it with register({type(model).__name__}, "
-        f"ModelSpec(...)). These causal language models from transformers need none: {', '.join(hf.FAMILIES)}."
+        f"ModelSpec(...)). These causal language models in transformers need none: {', '.join(hf.FAMILIES)}."
     )
 
 

@@ -4,7 +4,6 @@ Two runs with different random weights show which arguments of a block depend on
 another length, shows which dimensions run along the sequence.
 """
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ from torch_5d.models.wiring import BlockWiring, Carried, Passed, Wiring
 ROWS, LENGTH, OTHER_LENGTH = 2, 5, 3
 
 
-def signature(block: nn.Module) -> Hashable:
+def signature(block: nn.Module) -> tuple[Any, ...]:
     """Equal for blocks that are built alike, of which one stands for all."""
     shapes = tuple((name, weight.shape) for name, weight in block.named_parameters())
     return tuple(type(module) for module in block.modules()), shapes
@@ -50,7 +49,7 @@ class _Run(TorchFunctionMode):
         self.blocks = list(parts.blocks.values())
         self.calls: list[Arguments] = []
         self.results: list[tuple[list[Any], Any]] = []
-        self.alike: dict[Hashable, tuple[list[Any], Any]] = {}
+        self.alike: dict[Any, tuple[list[Any], Any]] = {}
         self.ends: dict[str, tuple[Tensor, Tensor]] = {}  # the input and output of the norm and the head
         self.uses: set[str] = set()  # weights that are used other than as an embedding
         self.tables: dict[str, Tensor] = {}  # and those that are, with their indices

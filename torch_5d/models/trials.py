@@ -90,15 +90,12 @@ class _Trial:
         kept = _KEPT if sequence_parallel else slice(None)
         for rank in range(ranks):
             changes = [_part(slot, cut, rank) for slot, cut in cuts.items() if slot[0] in modules.values()]
-            for name in (name for name in modules if name in plan.regions):
-                changes += [
-                    (vars(modules[name]), *item) for item in plan.regions[name].settings(ranks, rank).items()
-                ]
-            changes += [_gathering(name, modules[name], seen[name], kept) for name in gathers]
-            changes += [_summing(name, modules[name], seen[name], kept, cuts, rank) for name in rows]
             try:
-                with patched(changes):
-                    own = self._run(self._carrying(lambda x: x[:, kept].contiguous()))
+                with patched(changes + plan.changes(ranks, rank, None, None)):
+                    played = [_gathering(name, modules[name], seen[name], kept) for name in gathers]
+                    played += [_summing(name, modules[name], seen[name], kept, cuts, rank) for name in rows]
+                    with patched(played):
+                        own = self._run(self._carrying(lambda x: x[:, kept].contiguous()))
             except (RuntimeError, IndexError, ValueError) as error:
                 return str(error).rstrip(".")
             if not all(_close(a, b[:, kept]) for a, b in zip(own, whole, strict=True)):
@@ -177,7 +174,7 @@ def check(
     parts: Parts, adapter: Adapter, wiring: Wiring, cuts: dict[Slot, Cut], plan: Plan, grid: Grid
 ) -> bool:
     """Refuses a layout that would not be exact. Returns whether we can keep documents and padding apart."""
-    cp, tp, maskable, tried = grid.sizes["cp"], grid.sizes["tp"], True, set()
+    maskable, tried = True, set()
     for (name, block), block_wiring in zip(parts.blocks.items(), wiring.blocks, strict=True):
         styles = tuple(repr(parts.tensor.linears.get(inner)) for inner, _ in block.named_modules(prefix=name))
         if adapter.verified or (key := (signature(block), styles)) in tried:
@@ -188,21 +185,29 @@ def check(
             torch.default_generator.manual_seed(0)
             with patched(block_state(parts, block, plan.param_dtype, grid.device)):
                 maskable &= trial.maskable()
-                if cp > 1 and not (maskable and trial.cuttable()):
-                    raise PlanError(
-                        f"cp={cp} would change the result of {name}. It needs a block whose tokens meet only in "
-                        "scaled_dot_product_attention, with no attn_mask, and that takes positions or rotary "
-                        "tables as arguments. Change the block, or use cp=1."
-                    )
-                if tp > 1 and (fault := trial.tensor_fault(cuts, tp, False)):
-                    raise PlanError(
-                        f"Under tp={tp} {name} does not compute what it does whole: {fault}. In the tensor plan, "
-                        "give fused layers their `parts`, attention its `heads`, and a module that counts its "
-                        "heads a Region with `attributes`."
-                    )
-                if tp > 1 and plan.sequence_parallel and (fault := trial.tensor_fault(cuts, tp, True)):
-                    raise PlanError(
-                        f"{name} needs the whole sequence outside the modules that the tensor plan cuts: {fault}. "
-                        "Cut its attention too, or use Plan(sequence_parallel=False)."
-                    )
+                _check_context(trial, grid.sizes["cp"], maskable)
+                _check_tensor(trial, grid.sizes["tp"], cuts, plan.sequence_parallel)
     return maskable
+
+
+def _check_context(trial: _Trial, cp: int, maskable: bool) -> None:
+    if cp > 1 and not (maskable and trial.cuttable()):
+        raise PlanError(
+            f"cp={cp} would change the result of {trial.name}. It needs a block whose tokens meet only in "
+            "scaled_dot_product_attention, with no attn_mask, and that takes positions or rotary tables as "
+            "arguments. Change the block, or use cp=1."
+        )
+
+
+def _check_tensor(trial: _Trial, tp: int, cuts: dict[Slot, Cut], sequence_parallel: bool) -> None:
+    if tp > 1 and (fault := trial.tensor_fault(cuts, tp, False)):
+        raise PlanError(
+            f"Under tp={tp} {trial.name} does not compute what it does whole: {fault}. In the tensor plan, "
+            "give fused layers their `parts`, attention its `heads`, and a module that counts its heads a "
+            "Region with `attributes`."
+        )
+    if tp > 1 and sequence_parallel and (fault := trial.tensor_fault(cuts, tp, True)):
+        raise PlanError(
+            f"{trial.name} needs the whole sequence outside the modules that the tensor plan cuts: {fault}. "
+            "Cut its attention too, or use Plan(sequence_parallel=False)."
+        )

@@ -18,6 +18,8 @@ from torch_5d.core import collectives
 from torch_5d.core.collectives import Pending
 from torch_5d.core.layout import even
 from torch_5d.core.mesh import Axes
+from torch_5d.core.together import raise_everywhere
+from torch_5d.expert.visit import Tally
 from torch_5d.step.batch import IGNORED, Rows, blank
 
 
@@ -29,16 +31,6 @@ class Agreed:
     longest: int  # its largest position
     fault: Exception | None = None
     sent: list[Pending] = field(default_factory=list)
-
-
-def raise_everywhere(fault: Exception | None) -> None:
-    """Raises the first rank's fault on all ranks, which must all call it."""
-    texts: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(texts, fault and str(fault))
-    found = next(((rank, text) for rank, text in enumerate(texts) if text), None)
-    assert found is not None
-    everywhere = texts.count(found[1]) == len(texts)
-    raise ValueError(found[1] if everywhere else f"On rank {found[0]}: {found[1]}") from fault
 
 
 def agree(read: Callable[[], Rows | list[Rows]], most: int, least: int, axes: Axes) -> Agreed:
@@ -123,7 +115,7 @@ class Outcome:
     def __init__(self, agreed: Agreed, experts: tuple[int, int], axes: Axes) -> None:
         self.agreed, self.axes = agreed, axes
         self.loss = torch.zeros((), dtype=torch.float64, device=axes.device)
-        self.load = torch.zeros(experts, dtype=torch.long, device=axes.device)
+        self.tally = Tally(*experts, axes.device)
         self.fault = agreed.fault
         self._sum: tuple[Tensor, Any] | None = None
 
@@ -131,7 +123,7 @@ class Outcome:
         """Called once this rank has no more to add, and has sent the other stages all they need."""
         if self._sum is None:
             failed = self.loss.new_full((1,), self.fault is not None)
-            flat = torch.cat([failed, self.loss[None], self.load.flatten()])
+            flat = torch.cat([failed, self.loss[None], self.tally.flatten()])
             self._sum = flat, dist.all_reduce(flat, async_op=True) if dist.get_world_size() > 1 else None
 
     def finish(self, may_fail: bool) -> None:
@@ -143,4 +135,5 @@ class Outcome:
             pending.wait()
         if (may_fail or self.axes.pp.size > 1) and flat[0] > 0:
             raise_everywhere(self.fault)
-        self.loss, self.load = flat[1], flat[2:].view_as(self.load).long()
+        self.loss = flat[1]
+        self.tally.take(flat[2:])

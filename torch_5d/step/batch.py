@@ -1,5 +1,6 @@
 """A user's batch, checked and brought to one form. No collective happens here."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,9 +59,8 @@ class Rows:
         return len(self.ids)
 
     def __getitem__(self, rows: slice) -> "Rows":
-        tensors = (self.ids, self.positions, self.documents, self.padding, self.targets, self.weights)
-        cut: list[Any] = [None if x is None else x[rows] for x in tensors]
-        return Rows(*cut, {key: x[rows] for key, x in self.extras.items()})
+        cut = {name: x[rows] for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return dataclasses.replace(self, **cut, extras={key: x[rows] for key, x in self.extras.items()})
 
     def checksum(self) -> int:
         """Of all that decides which messages a rank sends."""

@@ -21,6 +21,7 @@ from torch_5d.step.stage import Context, Stage
 class Call:
     """Making one checks the batch on all ranks. Until `finish` has passed, the call has changed nothing."""
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         program: Program,
@@ -34,17 +35,12 @@ class Call:
         plan, axes = program.plan, program.axes
         least = microbatches if program.stages.own else 1
         agreed = agreement.agree(lambda: self._read(batch, tokens), microbatches, least, axes)
-        self.tokens = agreed.tokens
+        self.tokens, listed = agreed.tokens, isinstance(batch, list | tuple)
         divisor = agreed.tokens if tokens is None or agreed.fault else float(tokens)
         self.scale = 1 / divisor if divisor else 0.0
         self.micros = [
-            Microbatch(
-                rows,
-                real,
-                int(rows.positions.max()) if isinstance(batch, list | tuple) else agreed.longest,
-                plan,
-                axes,
-            )
+            # Rotary tables that read the longest position must read the same one however rows are cut.
+            Microbatch(rows, real, int(rows.positions.max()) if listed else agreed.longest, plan, axes)
             for rows, real in zip(agreed.microbatches, agreed.real, strict=True)
         ]
         counts = program.parts.expert_counts
@@ -75,13 +71,9 @@ class Call:
         self.program.stages.table(len(batch))  # It may be too large, or over the plan's memory.
         return [read(one, self.program.limits) for one in batch]
 
-    def stages(self, ending: Ending, graph: bool) -> dict[int, Stage]:
-        program, outcome = self.program, self.outcome
-        repeated = not program.plan.sequence_parallel and program.axes.tp.rank > 0
-        context = Context(
-            self.micros, ending, outcome.load[:0] if repeated else outcome.load, self.seed, graph
-        )
-        context.only_weights_left = outcome.start
+    def stages(self, ending: Ending, graph: bool, backwards: int = 0) -> dict[int, Stage]:
+        program = self.program
+        context = Context(self.micros, ending, self.outcome, self.seed, graph, backwards)
         placed = enumerate(program.stages.placement)
         return {
             index: Stage(program, index, context) for index, ranks in placed if program.axes.pp.rank in ranks
@@ -106,30 +98,28 @@ class Call:
         table = program.stages.table(len(self.micros))
         table = table if backward else table.forward_only()
         backwards = Counter(a.stage for a in table.actions(program.axes.pp.rank) if a.kind in "BI")
-        stages = self.stages(ending, graph=backward)
-        next(iter(stages.values())).context.backwards_left = backwards.total()
+        stages = self.stages(ending, backward, backwards.total())
         with self.running(backwards):
             executor.run(table, stages, program.axes.pp.group, trace=trace)
             self.outcome.start()
             if backward:
                 program.store.reduce()
             self.finish()
-            program.store.deliver()
+            if backward:
+                program.store.deliver()
+                for routed in program.routers:
+                    routed.update_bias(self.outcome.tally.load)
 
     def finish(self) -> None:
         self.outcome.finish(may_fail=self.loss_fn is not None)
 
     @property
     def loss(self) -> Tensor:
-        return (self.outcome.loss * self.scale).to(
-            torch.promote_types(self.program.wiring.final.dtype, torch.float32)
-        )
+        dtype = torch.promote_types(self.program.wiring.final.dtype, torch.float32)
+        return (self.outcome.loss * self.scale).to(dtype)
 
     @property
     def metrics(self) -> dict[str, Any]:
-        metrics: dict[str, Any] = {
-            "tokens": self.tokens,
-            "microbatches": len(self.micros),
-            "balance_loss": 0.0,
-        }
-        return metrics | ({"expert_load": self.outcome.load} if self.outcome.load.numel() else {})
+        return {"tokens": self.tokens, "microbatches": len(self.micros)} | self.outcome.tally.metrics(
+            self.scale
+        )

@@ -17,6 +17,7 @@ class Ending(Protocol):
     """`hidden` is [rows, local length, h], the same on all tensor ranks."""
 
     fused: bool  # whether `backward` does the work of `forward` too, which is then left out
+    scale: float | Tensor  # the gradient of a token's loss
 
     def forward(self, micro: Microbatch, head: Head, hidden: Tensor) -> None: ...
 
@@ -79,7 +80,9 @@ class Loss:
 
 class LogProbs:
     fused = False
+    scale: float | Tensor = 0.0
 
+    @torch.inference_mode(False)
     def __init__(self, micros: list[Microbatch], axes: Axes) -> None:
         self.axes = axes
         self.found = {micro: torch.zeros(micro.rows.ids.shape, device=axes.device) for micro in micros}
@@ -105,6 +108,7 @@ class Logits:
     """For one microbatch. `grad` is the gradient of `result`, the same on all ranks that share the batch."""
 
     fused = False
+    scale: float | Tensor = 0.0
 
     def __init__(self, axes: Axes) -> None:
         self.cp = axes.cp

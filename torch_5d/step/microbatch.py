@@ -42,12 +42,15 @@ class Microbatch:
         return torch.empty(shape, dtype=kind.dtype, device=self.device)
 
     @cached_property
-    def real_tokens(self) -> Tensor:
-        """[rows, own], false for all kinds of padding."""
-        real = ~self.beyond.expand(len(self.rows), -1) & self.real
-        if self.rows.padding is not None:
-            real = real & ~self.rows.padding[:, self.places]
-        return real[:, self.own].contiguous().to(self.device)
+    def sequences(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Which of the [rows, own] tokens are no kind of padding, and each row's real and counted tokens."""
+        rows = self.rows
+        whole = (
+            torch.full_like(rows.ids, self.real, dtype=torch.bool) if rows.padding is None else ~rows.padding
+        )
+        own = (whole[:, self.places] & ~self.beyond)[:, self.own].contiguous()
+        counted = (rows.targets != IGNORED).sum(1)
+        return own.to(self.device), whole.sum(1).to(self.device), counted.to(self.device)
 
     @cached_property
     def counted(self) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_5d.core import differentiable
 from torch_5d.core.mesh import Axes
+from torch_5d.expert.balance import Routed
 from torch_5d.inventory import Buffer
 from torch_5d.models.adapter import Adapter
 from torch_5d.models.parts import Parts
@@ -32,6 +33,7 @@ class Program:
     store: Store
     buffers: Sequence[Buffer]
     blocks: Sequence[Callable[..., Any]]  # compiled, if the plan says so
+    routers: Sequence[Routed]
 
     def __post_init__(self) -> None:
         self.plan: Plan = self.stages.plan

@@ -4,6 +4,7 @@ The first stage gets the embeddings from it. On the others the weights before th
 and zeros stand in for them: the probe has shown that no other argument depends on them.
 """
 
+import contextlib
 from typing import Any
 
 import torch
@@ -71,6 +72,7 @@ class Recorder:
     def run(self, micro: Microbatch, blocks: range, first: bool) -> tuple[list[Tensor], dict[int, Arguments]]:
         """On the first stage what enters block 0, and on any the other arguments of `blocks`."""
         inputs, keep = self._inputs(micro)
+        inputs = [None if x is None else x.to(micro.device) for x in inputs]
         length, calls = inputs[0].size(1), {}
         scattered = micro.own if keep is None and micro.own != slice(0, length) else None
 
@@ -87,11 +89,9 @@ class Recorder:
             results = [self._placeholder(x, arguments, len(micro.rows), length) for x in wiring.results]
             return compat.unflatten(results, wiring.structure)
 
-        with patched(stubs(self.parts.container, block) + ([] if first else self.zeros)), Lookups(embed):
-            try:
-                self.adapter.run(*(None if x is None else x.to(micro.device) for x in inputs))
-            except _Enough:
-                pass
+        changes = stubs(self.parts.container, block) + ([] if first else self.zeros)
+        with patched(changes), Lookups(embed), contextlib.suppress(_Enough):
+            self.adapter.run(*inputs)
         carried = [calls[0].leaves[i] for i in self.wiring.blocks[0].carried] if first else []
         if keep is not None:
             carried = [x.index_select(1, keep[micro.own].to(x.device)) for x in carried]

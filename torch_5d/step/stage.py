@@ -4,8 +4,8 @@ That is what lets it say when weights are gathered and gradients reduced, recomp
 the backward pass, all without hooks. No microbatch's state lives on a module.
 """
 
-import contextlib
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,12 +13,15 @@ from torch import Tensor
 
 from torch_5d.core import compat, replay
 from torch_5d.core.gradients import Queue
-from torch_5d.expert.layer import counting
+from torch_5d.expert.visit import Visit, visiting
 from torch_5d.models.parts import ENTRY
 from torch_5d.models.stubs import Arguments
+from torch_5d.step.agreement import Outcome
 from torch_5d.step.endings import Ending
 from torch_5d.step.microbatch import Microbatch
 from torch_5d.step.program import Program
+
+Backlog = deque[tuple[int, Queue]]  # segments whose weight gradients are still to be made
 
 
 @dataclass
@@ -27,8 +30,8 @@ class _Held:
 
     segment: int
     inputs: list[Tensor]
-    outputs: list[Tensor] | None  # None if they are to be recomputed
-    arguments: Arguments | None = None
+    arguments: Arguments | None  # a block's others
+    outputs: list[Tensor] | None = None  # None if they are to be recomputed
     tape: replay.Tape | None = None
 
 
@@ -38,11 +41,10 @@ class Context:
 
     micros: Sequence[Microbatch]
     ending: Ending
-    load: Tensor  # [layers, experts]
+    outcome: Outcome
     seed: int
     graph: bool  # whether a backward pass will follow
-    backwards_left: int = 0  # this rank's Bs and Is
-    only_weights_left: Callable[[], None] = lambda: None
+    backwards_left: int  # this rank's Bs and Is
 
 
 class Stage:
@@ -51,12 +53,12 @@ class Stage:
         self.blocks, self.segments = program.stages.blocks(index), program.stages.segments(index)
         self.first = index == 0
         self.held: dict[int, list[_Held]] = {}
-        self.deferred: dict[int, list[tuple[int, Queue]]] = {}
+        self.deferred: dict[int, Backlog] = {}  # for each microbatch, its W
+        self.filler: Backlog = deque()  # of the B that is running
 
     def input_buffers(self, microbatch: int) -> list[Tensor]:
-        return [
-            self.context.micros[microbatch].empty(x) for x in self.program.wiring.entering(self.blocks.start)
-        ]
+        kinds = self.program.wiring.entering(self.blocks.start)
+        return [self.context.micros[microbatch].empty(x) for x in kinds]
 
     def gradient_buffers(self, microbatch: int) -> list[Tensor]:
         kinds = self.program.wiring.entering(self.blocks.stop)
@@ -76,66 +78,74 @@ class Stage:
         program, context, micro = self.program, self.context, self.context.micros[microbatch]
         held: list[_Held] = []
         flows = context.graph and not self.first  # whether anything earlier wants a gradient
-        calls: dict[int, Arguments] = {}
-        if self.blocks and not self.first:
-            with torch.no_grad():
-                _, calls = program.recorder.run(micro, self.blocks, first=False)
+        calls = program.recorder.run(micro, self.blocks, False)[1] if self.blocks and not self.first else {}
         for segment in self.segments:
             inputs = [x.detach().requires_grad_(flows and x.is_floating_point()) for x in inputs]
-            held.append(kept := _Held(segment, inputs, None, calls.pop(segment - 1, None)))
-            if segment == program.parts.exit and context.ending.fused:
-                inputs = []
+            kept = _Held(segment, inputs, calls.pop(segment - 1, None))
+            if context.graph:
+                held.append(kept)
+            if segment == program.parts.exit:
+                inputs = self._end(microbatch, kept)
                 break
-            recomputed = context.graph and kept.arguments is not None and program.plan.recompute != "none"
             with self.store.using(segment, self._next(segment, 1)):
                 self._seed(microbatch, segment)
-                with torch.set_grad_enabled(
-                    context.graph and not recomputed and segment != program.parts.exit
-                ):
-                    if segment == ENTRY:
-                        inputs, calls = program.recorder.run(micro, self.blocks, first=True)
-                    elif segment == program.parts.exit:
-                        context.ending.forward(micro, program.head(), program.normed(inputs[0]))
-                        inputs = []
-                    else:
-                        kept.tape = (
-                            replay.Tape() if recomputed and program.plan.recompute == "selective" else None
-                        )
-                        with counting(context.load, micro.real_tokens) if context.load.numel() else _NOTHING:
-                            inputs = self._block(kept, micro)
-            kept.outputs = None if recomputed else inputs
+                if segment == ENTRY:
+                    with torch.set_grad_enabled(context.graph):
+                        inputs, calls = program.recorder.run(micro, self.blocks, True)
+                    kept.outputs = inputs
+                else:
+                    inputs = self._first_run(kept, micro)
             flows = flows or (context.graph and self.store.trains(segment))
-            if not context.graph:
-                held.clear()
         if context.graph:
             self.held[microbatch] = held
         return inputs
 
-    def _block(self, kept: _Held, micro: Microbatch) -> list[Tensor]:
+    def _end(self, microbatch: int, kept: _Held) -> list[Tensor]:
+        program, context = self.program, self.context
+        if not context.ending.fused:
+            with self.store.using(kept.segment, None):
+                self._seed(microbatch, kept.segment)
+                context.ending.forward(
+                    context.micros[microbatch], program.head(), program.normed(*kept.inputs)
+                )
+        return []
+
+    def _first_run(self, kept: _Held, micro: Microbatch) -> list[Tensor]:
+        recompute = self.program.plan.recompute if self.context.graph else "full"
+        kept.tape = replay.Tape() if recompute == "selective" else None
+        with torch.set_grad_enabled(recompute == "none"):
+            outputs = self._block(kept, micro, first=True)
+        kept.outputs = outputs if recompute == "none" else None
+        return outputs
+
+    def _block(self, kept: _Held, micro: Microbatch, first: bool) -> list[Tensor]:
         assert kept.arguments is not None
-        program, index = self.program, kept.segment - 1
-        wiring = program.wiring.blocks[index]
+        program, index, ending = self.program, kept.segment - 1, self.context.ending
+        wiring, visit, filler = program.wiring.blocks[index], None, self.filler
+        if program.parts.experts:
+            tally = self.context.outcome.tally
+            visit = Visit(*micro.sequences, tally, first, lambda: ending.scale, lambda: _work_off(filler))
         ours = None if micro.whole and micro.tokens.plain else micro.attention
-        with program.adapter.around_block(ours), replay.playing(kept.tape):
+        with program.adapter.around_block(ours), replay.playing(kept.tape), visiting(visit):
             carried = dict(zip(wiring.carried, kept.inputs, strict=True))
             results, _ = compat.flatten(kept.arguments.call(program.blocks[index], carried))
         return [results[i] for i in wiring.handed_on]
 
     def backward(self, microbatch: int, grads: list[Tensor], split: bool) -> list[Tensor]:
-        held, deferred = self.held.pop(microbatch), []
+        held = self.held.pop(microbatch)
+        backlog = self.deferred.setdefault(microbatch, deque()) if split else self.filler
+        # Where tokens travel, even a whole B puts its weight gradients off, to make them while it waits.
+        lag = int(self.program.axes.dispatch.size > 1)
         while held:
-            kept = held.pop()
-            queue: Queue | None = [] if split else None
-            with self.store.using(kept.segment, self._next(kept.segment, -1), backward=True, queue=queue):
+            kept, queue = held.pop(), Queue()
+            backlog.append((kept.segment, queue))
+            then = self._next(kept.segment, -1)
+            with self.store.using(kept.segment, then, backward=True, queue=queue if split or lag else None):
                 self._backward(microbatch, kept, grads)
             inputs = [x for x in kept.inputs if x.is_floating_point()]
             grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs]
-            if queue is None:
-                self.store.finished(kept.segment)
-            else:
-                deferred.append((kept.segment, queue))
-        if split:
-            self.deferred[microbatch] = deferred
+            if not split:
+                self._finish(backlog, leaving=lag if held else 0)
         self.context.backwards_left -= 1
         return grads
 
@@ -149,19 +159,25 @@ class Stage:
             grads = [self.context.ending.backward(micro, program.head(), outputs[0].detach())]
         elif outputs is None:
             self._seed(microbatch, kept.segment)
-            outputs = self._block(kept, micro)
+            outputs = self._block(kept, micro, first=False)
         floats = [y for y in outputs if y.is_floating_point()]
         if pairs := [(y, grad) for y, grad in zip(floats, grads, strict=True) if y.requires_grad]:
             torch.autograd.backward([y for y, _ in pairs], [grad for _, grad in pairs])
 
-    @torch.no_grad()
     def weights(self, microbatch: int) -> None:
         if self.context.backwards_left == 0:
-            self.context.only_weights_left()
-        for segment, queue in self.deferred.pop(microbatch):
-            while queue:
-                queue.pop(0)()
+            self.context.outcome.start()
+        self._finish(self.deferred.pop(microbatch), leaving=0)
+
+    def _finish(self, backlog: Backlog, leaving: int) -> None:
+        while len(backlog) > leaving:
+            segment, queue = backlog.popleft()
+            _work_off([(segment, queue)])
             self.store.finished(segment)
 
 
-_NOTHING = contextlib.nullcontext()
+@torch.no_grad()
+def _work_off(backlog: Sequence[tuple[int, Queue]]) -> None:
+    for _, queue in backlog:
+        while queue:
+            queue.pop(0)()

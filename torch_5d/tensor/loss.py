@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from torch_5d.core import collectives
+from torch_5d.core import collectives, memory
 from torch_5d.core.gradients import accumulator_of
 from torch_5d.core.layout import even
 from torch_5d.core.mesh import Axis
@@ -116,10 +116,13 @@ class Head:
         chunks = -(-tokens // max(hidden.size(1), _SMALL // max(self.sizes)))
         losses = hidden.new_empty(tokens, dtype=torch.promote_types(hidden.dtype, torch.float32))
         dhidden = None if weights is None else torch.empty_like(hidden)
-        buffer = hidden.new_empty(-(-tokens // max(chunks, 1)), self.weight.size(0))
+        buffer = memory.empty([-(-tokens // max(chunks, 1)) * len(self.weight)], hidden.dtype, hidden.device)
         for span in (even(tokens, chunks, i) for i in range(chunks)):
             rows = slice(span.start, span.stop)
-            logits = self._logits(hidden[rows], buffer[: len(span)])
+            out = buffer[: len(span) * len(self.weight)].view(len(span), -1)
+            if hidden.is_cpu and targets.loss_fn is None:
+                out = out.view(-1, len(span)).T  # A CPU's matmuls are a tenth quicker this way round.
+            logits = self._logits(hidden[rows], out)
             own = None if weights is None else weights[rows]
             slope = self._slope(logits)
             if targets.loss_fn is None:

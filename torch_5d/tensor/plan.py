@@ -82,7 +82,7 @@ class TensorPlan:
     def cuts(self, ranks: int) -> dict[Slot, Cut]:
         if ranks == 1:
             return {}
-        cuts = {}
+        cuts: dict[Slot, Cut] = {}
         for name, style in [*((name, Vocabulary()) for name in self.vocabulary), *self.linears.items()]:
             module = self.model.get_submodule(name)
             try:
@@ -102,6 +102,7 @@ class TensorPlan:
                         transposed=bool(style and style.transposed),
                         first=enter if isinstance(style, Column) and not inside(name, self.regions) else None,
                         then=leave if isinstance(style, Row) else None,
+                        accumulates=True,
                     )
                     changes.append((vars(module), "forward", forward))
                 elif name in self.regions and ranks > 1:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from torch_5d.core import collectives
+from torch_5d.core import collectives, memory
 from torch_5d.core.collectives import Pending, peers
 
 
@@ -22,7 +22,7 @@ class Buffers:
         size = numel * dtype.itemsize
         fitting = [i for i, raw in enumerate(self._free) if len(raw) >= size]
         if not fitting:
-            return torch.empty(numel, dtype=dtype, device="cpu")
+            return memory.empty([numel], dtype, "cpu")
         raw = self._free.pop(min(fitting, key=lambda i: len(self._free[i])))
         return raw[:size].view(dtype)
 
@@ -74,9 +74,7 @@ class ReduceByMessages:
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         staging, self._input_next = self._input_next, False
-        return (
-            self.buffers.take(size[0], dtype) if staging else torch.empty(*size, dtype=dtype, device=device)
-        )
+        return self.buffers.take(size[0], dtype) if staging else memory.empty(size, dtype, device)
 
     def __call__(
         self,

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
-from torch_5d.core import collectives, compat
+from torch_5d.core import collectives, compat, memory
 from torch_5d.core.layout import corner
 from torch_5d.zero.messages import Buffers, GatherByMessages, ReduceByMessages
 from torch_5d.zero.weight import Weight
@@ -84,6 +84,7 @@ class ShardedUnit:
         self.weights, self.keys = weights, [f"weight{i}" for i in range(len(weights))]
         self.gathering: Any = None
         self.gathered = False
+        self.sizes: list[int] = []  # of the gathered weights' storage
         holder, dims = nn.Module(), {}
         for key, weight in zip(self.keys, weights, strict=True):
             part = nn.Parameter(torch.empty(weight.layout.padded_shape, dtype=weight.dtype, device="meta"))
@@ -91,7 +92,8 @@ class ShardedUnit:
             dims[part] = Shard(weight.layout.shard_dim)
         group = weights[0].domain.shards.group
         self.mesh = DeviceMesh.from_group(group, device.type)
-        self.holder: Any = fully_shard(holder, mesh=self.mesh, shard_placement_fn=dims.get, mp_policy=policy)
+        fully_shard(holder, mesh=self.mesh, shard_placement_fn=dims.get, mp_policy=policy)
+        self.holder: Any = holder
         self.holder.to_empty(device=device)
         self.holder.set_gradient_divide_factor(1.0)
         self.holder.set_force_sum_reduction_for_comms(True)
@@ -114,11 +116,16 @@ class ShardedUnit:
         if self.gathered:
             return
         self.prefetch()
+        for weight, size in zip(self.weights, self.sizes, strict=False):
+            if weight.part is not None and self.messages:
+                weight.part.untyped_storage().resize_(size)  # as FSDP2 is about to
+                memory.prefer_huge_pages(weight.part)
         self.gathering.wait()
         self.gathering, self.gathered = None, True
         for key, weight in zip(self.keys, self.weights, strict=True):
             if weight.part is None:
-                weight.compute_with(getattr(self.holder, key))
+                weight.compute_with(whole := getattr(self.holder, key))
+                self.sizes.append(whole.untyped_storage().nbytes())
 
     def release(self) -> None:
         if self.gathering is not None:

@@ -1,0 +1,44 @@
+"""Has a model's routers and experts run over the mesh."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from torch_5d.core.mesh import Axes
+from torch_5d.expert import balance, layer
+from torch_5d.expert.balance import Routed
+
+
+@dataclass
+class Mixture:
+    """One layer of experts."""
+
+    experts: nn.Module
+    shared: nn.Module | None  # known to be called next, on the same tokens
+    routed: Routed | None  # None if its router needs nothing of us
+
+
+def apply(mixtures: Sequence[Mixture], axes: Axes, ranks_per_node: int, sequence_parallel: bool) -> None:
+    """Comes after the tensor plan, whose changes to shared experts it wraps."""
+    repeated = None if sequence_parallel or axes.tp.size == 1 else axes.tp
+    for index, mixture in enumerate(mixtures):
+        shared = None
+        if mixture.shared is not None and axes.dispatch.size > 1:
+            shared = vars(mixture.shared)["forward"] = layer.Shared(mixture.shared, mixture.shared.forward)
+        if (routed := mixture.routed) is not None:
+            sequence = axes.cp if repeated else axes.along("sequence", "cp", "tp")
+            vars(routed.module)["forward"] = balance.Forward(
+                routed, sequence, repeated.size if repeated else 1
+            )
+        vars(mixture.experts)["forward"] = layer.Forward(
+            mixture.experts,
+            axes.dispatch.group,
+            axes.device,
+            ranks_per_node,
+            expert_tp=axes.expert.cuts[1].size,
+            layer=index,
+            repeated=repeated,
+            capacity_factor=routed.routing.capacity_factor if routed else None,
+            shared=shared,
+        )

@@ -1,0 +1,72 @@
+"""What the routers and experts of a block need to know about the microbatch that is passing.
+
+It is kept for each thread, not on a module, so that two microbatches can be in one block at once.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Tally:
+    """What one call adds up about its experts."""
+
+    def __init__(self, layers: int, experts: int, device: torch.device) -> None:
+        self.load = torch.zeros(layers, experts, dtype=torch.long, device=device)
+        self.dropped = self.load.new_zeros(())
+        self.balance = torch.zeros((), dtype=torch.float64, device=device)  # not yet divided by the tokens
+        self.sent = [0, 0]  # this rank's bytes within nodes, and between them
+        self.sent_by_all = self.load.new_zeros(2)
+
+    def flatten(self) -> Tensor:
+        """In fp64, which holds counts exactly."""
+        sent = self.balance.new_tensor(self.sent)
+        return torch.cat([self.balance[None], self.dropped[None], sent, self.load.flatten()])
+
+    def take(self, flat: Tensor) -> None:
+        self.balance, self.dropped, self.sent_by_all = flat[0], flat[1].long(), flat[2:4].long()
+        self.load = flat[4:].view_as(self.load).long()
+
+    def metrics(self, scale: float) -> dict[str, Any]:
+        if not self.load.numel():
+            return {"balance_loss": 0.0}
+        return {
+            "balance_loss": (self.balance * scale).float(),
+            "expert_load": self.load,
+            "expert_imbalance": (self.load.amax(1) / self.load.double().mean(1).clamp(min=1e-9))
+            .max()
+            .float(),
+            "expert_drops": self.dropped,
+            "expert_bytes_within_nodes": self.sent_by_all[0],
+            "expert_bytes_between_nodes": self.sent_by_all[1],
+        }
+
+
+@dataclass
+class Visit:
+    real: Tensor  # [rows, this rank's length], false for padding
+    lengths: Tensor  # [rows]: real tokens of the whole row
+    counted: Tensor  # [rows]: those with a target
+    tally: Tally
+    first: bool  # false when the block is recomputed
+    scale: Callable[[], float | Tensor]  # the gradient of a token's loss, known by the backward pass
+    backlog: Callable[[], None]  # does weight gradients that can fill a wait in the backward pass
+    early: dict[nn.Module, Tensor] = field(default_factory=dict)  # shared experts' results
+
+
+_VISIT: ContextVar[Visit | None] = ContextVar("visit", default=None)
+current = _VISIT.get
+
+
+@contextlib.contextmanager
+def visiting(visit: Visit | None) -> Iterator[None]:
+    token = _VISIT.set(visit)
+    try:
+        yield
+    finally:
+        _VISIT.reset(token)
