@@ -57,12 +57,12 @@ def weights_of(recipe: Recipe) -> str | None:
                 "Set checkpoint.initial_load_in_hf = true."
             )
         return None
-    source = _folder_or_name("checkpoint.initial_load_path", checkpoint.initial_load_path) or assets_of(
-        recipe
-    )
-    if not source:
+    given = _folder_or_name("checkpoint.initial_load_path", checkpoint.initial_load_path)
+    if not (source := given or assets_of(recipe)):
         raise InputError("checkpoint.initial_load_in_hf needs initial_load_path or model.hf_assets_path.")
-    if not any(_has(source, name) for name in ("model.safetensors", "model.safetensors.index.json")):
+    if single := _file(source, "model.safetensors"):
+        return str(Path(single).parent)  # Fetched once, so that no rank asks the hub again.
+    if not _file(source, "model.safetensors.index.json"):
         raise InputError(f"{source!r} has neither model.safetensors nor model.safetensors.index.json.")
     return source
 
@@ -89,11 +89,11 @@ def _stored_config(assets: str) -> dict[str, Any]:
     return values
 
 
-def _has(source: str, name: str) -> bool:
+def _file(source: str, name: str) -> str | None:
     try:
-        return cached_file(source, name) is not None
+        return cached_file(source, name)
     except OSError:
-        return False
+        return None
 
 
 def _one_line(error: Exception) -> str:
