@@ -6,6 +6,7 @@ python -m benchmarks.schedules overhead   2 ranks that do not sleep: the cost of
 
 import argparse
 import logging
+import os
 import statistics
 import tempfile
 import time
@@ -69,7 +70,7 @@ class Case:
             costs = share.scaled(p / len(schedules.layout(ours, p)))
             self.table = schedules.build(ours, p, m, costs=costs, memory=2 * p if name == "auto" else None)
         costs = share.scaled(p / self.table.stages)
-        self.simulated, self.times = simulator.simulate(self.table, costs).time, []
+        self.simulated, self.times, self.cpu = simulator.simulate(self.table, costs).time, [], []
         held = [stage for stage, ranks in enumerate(self.table.placement) if dist.get_rank() in ranks]
         stages = [
             pipelining.PipelineStage(
@@ -91,21 +92,23 @@ class Case:
         self.target = torch.ones(m, 64) if self.table.stages - 1 in held else None
 
     def step(self):
-        """From when the first rank starts until the last one ends."""
+        """Records the time from the first rank's start to the last one's end, and this thread's CPU time."""
         dist.barrier()
-        start = time.monotonic()
+        start, cpu = time.monotonic(), time.thread_time()
         self.schedule.step(*self.args, target=self.target, return_outputs=False)
+        self.cpu.append(time.thread_time() - cpu)
         span = torch.tensor([-start, time.monotonic()], dtype=torch.float64)
         dist.all_reduce(span, dist.ReduceOp.MAX)
-        return span.sum().item()
+        self.times.append(span.sum().item())
 
 
 def alternate(names, m, share, rounds):
     cases = {name: Case(name, m, share) for name in names}
-    for turn in range(1 + rounds):
+    for _ in range(1 + rounds):
         for case in cases.values():
-            seconds = case.step()
-            case.times += [seconds] * (turn > 0)
+            case.step()
+    for case in cases.values():
+        del case.times[0], case.cpu[0]  # The first step learns the shapes.
     return cases
 
 
@@ -114,7 +117,8 @@ def spread(values, digits):
 
 
 def sleep(rounds):
-    _, m, *microseconds, _ = PROFILES[0]
+    # No delay is added for the profile's hop: a message over gloo takes about as long.
+    _, m, *microseconds = PROFILES[0]
     names = [*schedules.NAMES, *SINGLE, *SCHEDULES]
     cases = alternate(names, m, Costs(*(x / 1e6 for x in microseconds)), rounds or 3)
     yield "| schedule | simulated, ms | measured, ms | measured / simulated |\n| --- | --- | --- | --- |"
@@ -127,18 +131,24 @@ def sleep(rounds):
 
 def overhead(rounds):
     cases = alternate([*TWINS, *TWINS.values()], 64, Costs(0, 0, 0), rounds or 30)
-    yield "| schedule | ours, µs an action | upstream's | ours / upstream's |\n| --- | --- | --- | --- |"
+    yield "| schedule | CPU µs an action | upstream's | ratio of CPU time | ratio of step time |"
+    yield "| --- " * 5 + "|"
     for name, twin in TWINS.items():
-        actions = len(cases[twin].table.actions(1))
-        ours, theirs = ([1e6 * t / actions for t in cases[each].times] for each in (name, twin))
-        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-        medians = " | ".join(f"{statistics.median(times):.0f}" for times in (ours, theirs))
-        yield f"| `{name}` | {medians} | {spread(ratios, 2)} |"
+        ours, theirs = cases[name], cases[twin]
+        actions = len(theirs.table.actions(0))
+        medians = [f"{1e6 * statistics.median(case.cpu) / actions:.0f}" for case in (ours, theirs)]
+        ratios = [
+            spread([a / b for a, b in zip(*series, strict=True)], 2)
+            for series in ((ours.cpu, theirs.cpu), (ours.times, theirs.times))
+        ]
+        yield f"| `{name}` | {' | '.join(medians + ratios)} |"
 
 
 def rank_main(rank, ranks, store, benchmark, rounds):
     logging.getLogger("torch.distributed.pipelining").setLevel(logging.ERROR)
     torch.set_num_threads(1)
+    if hasattr(os, "SCHED_BATCH"):  # Or gloo's thread preempts the rank's on every message.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=ranks)
     lines = list(benchmark(rounds))
     if rank == 0:

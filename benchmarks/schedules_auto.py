@@ -67,7 +67,7 @@ def plot(p, m, share, left, title):
     floor /= floor + m * (share.forward + share.input + share.weight)
     yield line([at(0, floor), at(MOST_MEMORY, floor)], "#777777", 'stroke-dasharray="4"')
     yield text(at(0, floor), "floor", 4, 13, ink="#777777")
-    limits = [k / 2 for k in range(6, 4 * p + 1)] + [m]
+    limits = [*range(3, 2 * p + 1), m]
     curve = [at(x, simulator.simulate(auto.choose(p, m, share, x, 2)).idle) for x in limits]
     yield line([point for point in curve if point[1] >= MARGIN], INK["auto"], 'stroke-width="2.5"')
     yield text(curve[-1], "auto", dy=15, anchor="end", ink=INK["auto"])
@@ -76,17 +76,24 @@ def plot(p, m, share, left, title):
         rivals(p, m, share).items(), key=lambda item: item[0] in SCHEDULES
     ):
         labels.setdefault(at(memory, timeline.idle), []).append(name)
-    for (x, y), names in labels.items():
-        anchor, dx = ("end", -7) if x > left + 0.8 * WIDTH else ("start", 7)
-        for k, name in enumerate(names):
-            ink = INK["upstream" if name in SCHEDULES else "ours"]
-            yield f'<circle cx="{x}" cy="{y}" r="{4 - 2 * k}" fill="{ink}"/>'
-            yield text((x, y), name, dx, 4 - 11 * k, anchor, ink)
+    below = MARGIN + HEIGHT * (1 - floor / MOST_IDLE) + 4
+    for (x, y), names in sorted(labels.items(), key=lambda item: -item[0][1]):
+        inks = [INK["upstream" if name in SCHEDULES else "ours"] for name in names]
+        words = ", ".join(
+            f'<tspan fill="{ink}">{name}</tspan>' for name, ink in zip(names, inks, strict=True)
+        )
+        if x > left + 0.8 * WIDTH:
+            yield text((x, y), words, dx=7, dy=4)
+        else:  # The labels stand in one column, each clear of the one below.
+            below = min(y, below - 14)
+            end = (left + 0.63 * WIDTH, round(below, 1))
+            yield line([(x, y), end], "#bbbbbb", 'stroke-width="0.6"') + text(end, words, 3, 4)
+        yield from (f'<circle cx="{x}" cy="{y}" r="{4 - 2 * k}" fill="{ink}"/>' for k, ink in enumerate(inks))
 
 
 def picture():
     p, m, f, i, w, hop = PROFILES[0]
-    width, height = 2 * (WIDTH + MARGIN) + 20, HEIGHT + MARGIN + 50
+    width, height = 2 * (WIDTH + MARGIN) + 60, HEIGHT + MARGIN + 50
     heading = (
         f"Idle share of a step, simulated: {p} ranks, {m} microbatches. Ours in blue, upstream's in orange."
     )

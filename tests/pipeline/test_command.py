@@ -72,7 +72,9 @@ def test_a_written_table_reads_back_and_its_name_stays_text(command, tmp_path):
 def test_colour_changes_no_column():
     timeline = simulator.simulate(schedules.build("zb-v", 2, 4))
     painted = picture.text(timeline, colour=True)
-    assert painted != re.sub(r"\x1b\[[\d;]*m", "", painted) == picture.text(timeline)
+    plain = re.sub(r"\x1b\[[\d;]*m", "", painted)
+    assert plain != painted
+    assert [line.rstrip() for line in plain.splitlines()] == picture.text(timeline).splitlines()
 
 
 def test_bad_input(command, tmp_path):

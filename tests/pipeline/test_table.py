@@ -57,7 +57,7 @@ def test_illegal_tables_are_refused_with_the_reason():
         """\
 The table has no actions.
 Rank 0 has '0X0', which is no action. Write them like 0F3, 2B1, 7I0, 7W0 or (0F7;7B3)OVERLAP_F_B.
-0F0 appears twice, on rank 0 and on rank 0.
+0F0 appears a second time, on rank 0.
 The table lacks 0F1.
 The table has 0F0 and 0I0. After 0F0 it needs either 0B0, or 0I0 and 0W0.
 The table has 0F0 and 0B0 and 0W0. After 0F0 it needs either 0B0, or 0I0 and 0W0.
@@ -105,13 +105,13 @@ depth=4 is a setting of the schedule interleaved, not of gpipe.
 The schedule holds 8 activations, more than memory=4. Raise the limit, or use the schedule auto.
 memory=0.5 does not hold one microbatch. Use memory=1 or more.
 stages x microbatches = 2048 x 1024 is over the limit of 262144. Use fewer.
-The costs of F, I and W are for 3, 4 and 4 stages, but the schedule has 4. Give one number, or one for each stage.
+The costs of F, I and W are for 3, 4 and 4 stages, but the schedule has 4. Give one number, or one a stage.
 The cost hop=-1 must be between 0 and 1e+30.
 The cost forward=nan must be between 0 and 1e+30.""",
     )
 
 
-def test_simulator_on_a_table_worked_by_hand():
+def test_simulator_on_a_worked_example():
     table = Table.from_csv("0F0,0F1,0B0,0B1\n1F0,1I0,1F1,1I1,1W0,1W1")
     timeline = simulator.simulate(table, Costs((1, 2), 3, (1, 4), hop=10, overhead=0.5))
     assert [timeline.spans[action] for action in table.actions(0)] == [

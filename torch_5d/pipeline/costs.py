@@ -43,7 +43,7 @@ class Costs:
         if not len(f) == len(i) == len(w) == stages:
             raise PlanError(
                 f"The costs of F, I and W are for {len(f)}, {len(i)} and {len(w)} stages, "
-                f"but the schedule has {stages}. Give one number, or one for each stage."
+                f"but the schedule has {stages}. Give one number, or one a stage."
             )
         return {"F": f, "I": i, "W": w, "B": tuple(a + b for a, b in zip(i, w, strict=True))}
 

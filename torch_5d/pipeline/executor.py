@@ -77,7 +77,8 @@ class _Run:
 
     def compute(self, step: Step) -> list[Tensor]:
         index, kind, microbatch = step.action
-        stage, tensors = self.stages[index], []
+        stage = self.stages[index]
+        tensors: list[Tensor] = []
         if step.action in self.inbox:
             tensors, pending = self.inbox.pop(step.action)
             pending.wait()

@@ -109,7 +109,7 @@ class Table:
                         f"Rank {rank} has {action}, which is no action. Write them like 0F3 or 7W0."
                     )
                 if action in found:
-                    raise PlanError(f"{action} appears twice, on rank {found[action]} and on rank {rank}.")
+                    raise PlanError(f"{action} appears a second time, on rank {rank}.")
                 found[action] = rank
         return found
 
