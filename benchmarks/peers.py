@@ -52,16 +52,16 @@ def ddp(model, ids):
     return data_parallel_step(model, ids)
 
 
-def sharded(model, reshard):
+def sharded(model):
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for layer in (model.model.embed_tokens, *model.model.layers):
-        fully_shard(layer, mesh=mesh, reshard_after_forward=reshard)
+        fully_shard(layer, mesh=mesh)
     # The root keeps the norm and the head, which backward needs at once.
     return fully_shard(model, mesh=mesh)
 
 
-def fsdp(model, ids, reshard=True):
-    return data_parallel_step(sharded(model, reshard), ids)
+def fsdp(model, ids):
+    return data_parallel_step(sharded(model), ids)
 
 
 def tensor(model, ids, sequence_parallel=True):
@@ -95,7 +95,7 @@ def tensor(model, ids, sequence_parallel=True):
     return model.parameters, step
 
 
-def all_gather_context(model, ids, reshard=True):
+def all_gather_context(model, ids):
     """As Llama 3 has it: each rank holds two zig-zag chunks of the queries, and gathers all keys."""
     size, rank, length = dist.get_world_size(), dist.get_rank(), ids.size(1)
     chunks = torch.arange(length).chunk(2 * size)
@@ -119,7 +119,7 @@ def all_gather_context(model, ids, reshard=True):
 
     AttentionInterface.register("all_gather", attention)
     model.config._attn_implementation = "all_gather"
-    model, targets = sharded(model, reshard), targets_of(ids)
+    model, targets = sharded(model), targets_of(ids)
     tokens = int((targets != -100).sum())
 
     def step():

@@ -8,12 +8,9 @@ against the fastest of the peer's settings. The optimizer's step is the same for
 """
 
 import argparse
-import contextlib
 import copy
 import gc
-import os
 import statistics
-import time
 from functools import partial
 
 import torch
@@ -23,6 +20,7 @@ from transformers.utils import logging
 
 import torch_5d as t5
 from benchmarks import peers
+from benchmarks.timing import against, race, show, start
 
 ROWS, LENGTH = 4, 512
 SIZES = {"hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 4}
@@ -49,7 +47,6 @@ def contenders(case, vocabulary):
     balanced = {"1F1B 7+1": partial(peers.pipeline, layers=(7, 1))} if vocabulary > 20000 else {}
     return {
         "zero0": (partial(ours, mesh={}, zero=0), {"DDP": peers.ddp}),
-        "zero1": (partial(ours, mesh={}, zero=1), {"FSDP2": partial(peers.fsdp, reshard=False)}),
         "zero3": (partial(ours, mesh={}, zero=3), {"FSDP2": peers.fsdp}),
         "tp": (
             partial(ours, mesh={"tp": 2}),
@@ -68,47 +65,25 @@ def contenders(case, vocabulary):
     }[case]
 
 
-def timed(parameters, step):
-    """Seconds until the slower rank is done, and the loss."""
-    for parameter in parameters():
-        parameter.grad = None
-    dist.barrier()
-    start = time.perf_counter()
-    loss = step().clone()
-    dist.all_reduce(loss)
-    return time.perf_counter() - start, loss.item()
-
-
 def compare(case, vocabulary, rounds):
     model = build(case, vocabulary)
     ids = torch.randint(vocabulary, (ROWS, LENGTH))
     mine, theirs = contenders(case, vocabulary)
     steps = {name: make(copy.deepcopy(model), ids) for name, make in {"ours": mine, **theirs}.items()}
-    losses = {name: timed(*step)[1] for name, step in steps.items()}
-    assert max(losses.values()) - min(losses.values()) < 1e-4, f"The contenders disagree: {losses}"
-    times = {name: [] for name in steps}
-    for turn in range(rounds):
-        for name in list(steps)[:: (-1) ** turn]:
-            times[name].append(timed(*steps[name])[0])
-    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
-    best = min(theirs, key=medians.get)
-    ratios = [a / b for a, b in zip(times[best], times["ours"], strict=True)]
-    spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
-    return f"| {case} | {vocabulary:,} | {best} | {medians[best]:.2f} | {medians['ours']:.2f} | {spread} |"
+    times = race(steps, rounds)
+    best = min(theirs, key=lambda name: statistics.median(times[name]))
+    return f"| {case} | {vocabulary:,} | {best} | {against(times, best)} |"
 
 
 def main():
-    cases = ["zero0", "zero1", "zero3", "tp", "cp", "ep", "pp", "zb-v"]
+    cases = ["zero0", "zero3", "tp", "cp", "ep", "pp", "zb-v"]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--cases", nargs="+", choices=cases, default=cases)
     parser.add_argument("--vocabularies", nargs="+", type=int, default=[2048, 49152])
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    with contextlib.suppress(AttributeError, OSError):  # Makes messages cheaper for every contender.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     logging.disable_progress_bar()
-    dist.init_process_group("gloo")
-    show = partial(print, flush=True) if dist.get_rank() == 0 else lambda line: None
+    start()
     show("| case | vocabulary | peer | peer, s | ours, s | speed-up (range) |\n|" + " --- |" * 6)
     for vocabulary in args.vocabularies:
         for case in args.cases:

@@ -121,8 +121,8 @@ class TestTwoRanks(InvariantTest):
 
     @layouts(Layout(), Layout(recompute="selective"), Layout(recompute="full"))
     def test_w_makes_the_matmuls_of_the_weights(self, layout):
-        model = Layout(pp=2, schedule="zb-h2", stage_layers=[1, 1], **layout.settings)
-        self.assertEqual(matmuls_in_w(model.apply(tiny("mixtral", num_hidden_layers=2))), {4 + 2})
+        layout = Layout(pp=2, schedule="zb-v", stage_layers=[1] * 4, **layout.settings)
+        self.assertEqual(matmuls_in_w(layout.apply(tiny("mixtral", num_hidden_layers=4))), {4 + 2})
 
     def test_a_stage_with_only_the_embedding_or_the_head(self):
         for layers in ([0, 3], [3, 0]):
@@ -142,7 +142,7 @@ class TestTwoRanks(InvariantTest):
         self.assertEqual(model.clip_grad_norm_(1.0).item(), 5.0)
         self.assertEqual(grads[0].max().item(), 0.2 * (3 + self.rank))
 
-    @layouts(Layout(chunks=3, schedule_depth=8), Layout(schedule="auto", chunks=3, schedule_memory=4.0))
+    @layouts(Layout(chunks=3, schedule_depth=8), Layout(schedule="auto", chunks=3, schedule_memory=4))
     def test_settings(self, layout):
         self.assert_matches_one_process(tied_moe(), Layout(pp=2, **layout.settings), two_batches())
 

@@ -65,7 +65,7 @@ _weight_gradient.register_fake(lambda x, dy, number: torch.empty_like(number))
 
 
 class _Tap(torch.autograd.Function):
-    """Passes `y` on. Its backward does the weight's work as the gradient of `number`, so no compiler drops it."""
+    """Passes `y` on. The weight's work poses as the gradient of `number`, so no compiler drops it."""
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, x: Tensor, number: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch_5d.core import collectives, compat
 from torch_5d.core.mesh import Axis
 from torch_5d.expert import visit
-from torch_5d.expert.routing import BIAS, Routing, Rule, step_bias
+from torch_5d.expert.routing import BIAS, Router, Routing, Rule, step_bias
 
 
 @dataclass
@@ -69,6 +69,7 @@ class Forward:
         if routed.own_choice:
             logits, weights, index = self.inner(x)
         else:
+            x = x if isinstance(module, Router) else x.flatten(0, -2)  # as transformers' routers do
             logits, weights, index = routed.rule.route(
                 x, module.weight, getattr(module, BIAS, None), routed.routing
             )
