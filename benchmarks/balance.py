@@ -56,7 +56,7 @@ def picture(curves):
         line = " ".join("{:.1f},{:.1f}".format(*point(step, load)) for step, load in enumerate(curve))
         parts += [f'<polyline points="{line}" fill="none" stroke="{colour}"/>']
         parts += [text(610, point(0, max(curve[-TAIL:]))[1] - 8, name, colour, "end")]
-    head = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 335" font-family="sans-serif" font-size="13">'
+    head = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 335" style="font:13px sans-serif">'
     return "\n".join([head, *parts, "</svg>\n"])
 
 
@@ -64,8 +64,6 @@ if __name__ == "__main__":
     results = {name: train(rate) for name, (rate, _) in RUNS.items()}
     for name, (worst, loss) in results.items():
         tail = worst[-TAIL:]
-        print(
-            f"{name}: last {TAIL} steps {statistics.mean(tail):.2f} (at most {max(tail):.2f}), loss {loss:.2f}"
-        )
+        print(f"{name}: last steps {statistics.mean(tail):.2f} (at most {max(tail):.2f}), loss {loss:.2f}")
     if len(sys.argv) > 1:
         Path(sys.argv[1]).write_text(picture([worst for worst, _ in results.values()]))

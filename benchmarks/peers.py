@@ -48,7 +48,7 @@ def data_parallel_step(model, ids):
 
 
 def ddp(model, ids):
-    model = DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+    model = DistributedDataParallel(model, gradient_as_bucket_view=True, forward_sync_buffers=False)
     return data_parallel_step(model, ids)
 
 
@@ -103,9 +103,7 @@ def all_gather_context(model, ids):
     natural, own = torch.cat(held).argsort(), held[rank]
 
     def attention(module, q, k, v, mask, scaling=None, **_):
-        both = funcol.all_gather_tensor_autograd(
-            torch.stack([k, v]).movedim(3, 0).contiguous(), 0, dist.group.WORLD
-        )
+        both = funcol.all_gather_single(torch.stack([k, v]).movedim(3, 0).contiguous(), 0, dist.group.WORLD)
         k, v = both[natural].movedim(0, 3)
         outputs = []
         for queries, places in zip(q.chunk(2, 2), own.chunk(2), strict=True):

@@ -122,7 +122,7 @@ def assert_copies_identical(model):
 
 
 def sgd(model):
-    return torch.optim.SGD([{"params": list(model.parameters())}], lr=0.3)
+    return torch.optim.SGD(model.parameters(), lr=0.3)
 
 
 class InvariantTest(RanksTest):

@@ -1,15 +1,19 @@
 """Each model under each dimension alone, each pair, and all at once."""
 
+from functools import partial
 from itertools import combinations
+from unittest import mock
 
+import torch
 from torch.testing._internal.common_utils import parametrize
 
-from tests.invariant import InvariantTest, Layout
-from tests.tiny import MAIN, MOE, tiny
+from tests.invariant import InvariantTest, Layout, layouts
+from tests.tiny import MAIN, MOE, batch, tiny
+from torch_5d.core import collectives
 
 
-def cases(layouts):
-    both = [(f, layout) for layout in layouts for f in (MOE if "ep" in layout.settings else MAIN)]
+def cases(each):
+    both = [(f, layout) for layout in each for f in (MOE if "ep" in layout.settings else MAIN)]
     return parametrize("family,layout", both, name_fn=lambda family, layout: f"{family}_{layout}")
 
 
@@ -36,6 +40,25 @@ class TestPairs(InvariantTest):
     )
     def test(self, family, layout):
         self.assert_matches_one_process(tiny(family), layout)
+
+
+class TestOtherPaths(InvariantTest):
+    world_size = 4
+
+    @layouts(Layout(tp=2, ep=2), Layout(cp=2, pp=2, ep=2, zero=3, context="all-gather"))
+    def test_the_backends_own_collectives_as_under_nccl(self, layout):
+        with mock.patch.object(collectives, "by_messages", return_value=False):
+            self.assert_matches_one_process(tiny("deepseek_v3"), layout)
+
+    @layouts(
+        Layout(tp=2, ep=2, microbatches=2), Layout(cp=2, pp=2, ep=2, recompute="selective", microbatches=4)
+    )
+    def test_traced_blocks(self, layout):
+        """Without inductor, which takes a minute for these graphs. A pipeline test has it."""
+        torch.compiler.reset()
+        with mock.patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
+            layout = Layout(compile=True, **layout.settings)
+            self.assert_matches_one_process(tiny("deepseek_v3"), layout, [batch(0), batch(1)])
 
 
 class TestAllAtOnce(InvariantTest):

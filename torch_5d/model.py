@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
@@ -50,8 +51,14 @@ class ParallelModel(nn.Module):
         self.data_rank, self.data_size = program.axes.data_rank, program.axes.data_size
         self.metrics: dict[str, Any] = {}
         self._program = program
+        nothing = DTensor.from_local(torch.empty(0, device=program.axes.device), program.axes.dense.mesh)
+        self._stand_in = [nn.Parameter(nothing)]
         self._calls = 0  # those that may have drawn dropout
         self._trace: Trace | None = None
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """A pipeline rank that owns no weight yields an empty stand-in, since optimizers refuse to get none."""
+        return iter(list(super().parameters(recurse)) or self._stand_in[:recurse])
 
     def train(self, mode: bool = True) -> "ParallelModel":
         self._program.parts.model.training = mode

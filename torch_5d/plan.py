@@ -93,10 +93,13 @@ def resolve(plan: Plan, sizes: dict[str, int], ranks_per_node: int) -> Plan:
         raise PlanError(
             f"ep x expert_tp = {plan.ep} x {plan.expert_tp} does not divide {room}. Use {working}."
         )
-    pipelined = sizes["pp"] > 1
+    pipelined, chunks = sizes["pp"] > 1, plan.chunks
+    if chunks is None and plan.stage_layers and plan.schedule in (None, "interleaved", "auto"):
+        chunks = max(1, len(plan.stage_layers) // sizes["pp"])
     ours: dict[str, Any] = {
         "zero": 1 if pipelined else 3,
-        "schedule": "interleaved" if (plan.chunks or 1) > 1 else "zb-h1" if pipelined else "1f1b",
+        "schedule": "interleaved" if (chunks or 1) > 1 else "zb-h1" if pipelined else "1f1b",
+        "chunks": chunks,
         "ranks_per_node": ranks_per_node,
     }
     return dataclasses.replace(plan, **{k: v for k, v in ours.items() if getattr(plan, k) is None})

@@ -1,5 +1,6 @@
 """From a model, a mesh and a plan to a parallel model."""
 
+import dataclasses
 import os
 import warnings
 
@@ -47,6 +48,8 @@ def parallelize(
     grid, parts = Grid(mesh), Parts(model, spec)
     sizes, adapter = grid.sizes, parts.adapter()
     plan = resolve(plan or Plan(), sizes, ranks_per_node())
+    if adapter.recomputes and plan.recompute == "none":
+        plan = dataclasses.replace(plan, recompute="full")
     stages = cut_stages(plan, sizes["pp"], parts.costs(adapter.experts_per_token), len(parts.blocks))
     plan, cuts = stages.plan, parts.tensor.cuts(sizes["tp"])
     entries, mixed = inventory.parameters(parts, cuts, plan), mixtures(parts, plan.routing)

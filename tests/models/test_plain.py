@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.testing._internal.common_utils import parametrize
+from torch.utils.checkpoint import checkpoint
 
 import torch_5d as t5
 from tests import plain
@@ -66,6 +67,30 @@ class Backwards(plain.Net):
         return x
 
 
+class DropsBetween(plain.Net):
+    def body(self, x, turn):
+        for block in self.blocks:
+            x = F.dropout(block(x, turn), 0.1, self.training)
+        return x
+
+
+class Borrows(plain.Net):
+    def body(self, x, turn):
+        return super().body(x, turn * self.blocks[0].gain)
+
+
+class Checkpoints(plain.Net):
+    def body(self, x, turn):
+        for block in self.blocks:
+            x = checkpoint(block, x, turn, use_reentrant=False)
+        return x
+
+
+class Recomputes(plain.Attention):
+    def attend(self, q, k, v):
+        return checkpoint(super().attend, q, k, v, use_reentrant=False)
+
+
 class Softmax(plain.Net):
     def forward(self, ids):
         return super().forward(ids).log_softmax(-1)
@@ -113,6 +138,12 @@ class TestPlain(InvariantTest):
     )
     def test_blocks_that_hand_on_several_tensors(self, layout):
         self.assert_matches_one_process(plain.net(Carries, block=HandsOn), layout, spec=plain.spec())
+
+    def test_a_model_that_checkpoints_its_blocks(self):
+        self.assert_matches_one_process(plain.net(Checkpoints), Layout(cp=2, pp=2), spec=plain.spec())
+        model = tiny("deepseek_v3")
+        model.gradient_checkpointing_enable()
+        self.assertEqual(self.assert_matches_one_process(model, Layout(cp=2, ep=2)).plan.recompute, "full")
 
     def test_a_block_that_is_used_twice(self):
         model = plain.net()
@@ -165,6 +196,11 @@ class TestPlain(InvariantTest):
 
     def test_forwards_that_a_stage_cannot_repeat(self):
         self.assert_refused("Move what the model does between blocks", plain.net(Between), Layout())
+        self.assert_refused(
+            "Move what the model does between blocks", plain.net(DropsBetween).eval(), Layout()
+        )
+        self.assert_refused("uses blocks.0.gain outside", plain.net(Borrows), Layout())
+        self.assert_refused("blocks.0 recomputes its attention", attending(Recomputes), Layout())
         self.assert_refused("calls block 2 out of turn", plain.net(Backwards), Layout())
         self.assert_refused("does more to its logits", plain.net(Softmax), Layout())
         self.assert_refused("uses weights after its blocks", plain.net(Temperature), Layout())

@@ -231,6 +231,11 @@ class TestFourRanks(InvariantTest):
         layout = Layout(pp=2, schedule=schedule, microbatches=4, **layout.settings)
         self.assert_matches_one_process(tied_moe(num_hidden_layers=3), layout, two_batches())
 
+    def test_a_rank_that_owns_no_weight(self):
+        layout = Layout(pp=4, stage_layers=[1, 0, 1, 0, 0, 0, 1, 0])
+        model = self.assert_matches_one_process(tiny("llama"), layout, two_batches())
+        self.assertEqual(bool(list(model.named_parameters())), self.rank != 1)
+
     def test_a_dense_stage_beside_one_with_experts(self):
         self.assert_matches_one_process(tiny("deepseek_v3"), Layout(pp=2, ep=2, stage_layers=[1, 2]))
 

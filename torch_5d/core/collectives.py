@@ -13,6 +13,10 @@ from torch.distributed import ProcessGroup
 
 Message = tuple[int, Tensor]  # (peer, contiguous tensor)
 
+# torch 2.13 renamed both.
+_gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_scatter_from = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
 
 class Pending:
     """Messages in flight. It keeps their tensors alive until `wait`."""
@@ -52,7 +56,7 @@ def all_gather(x: Tensor, dim: int, group: ProcessGroup) -> Tensor:
         parts[group.rank()] = x
         pending.wait()
     else:
-        dist.all_gather(list(parts.unbind()), x, group=group)
+        _gather_into(parts.view(-1), x.view(-1), group=group)
     return parts.movedim(0, dim % x.ndim).flatten(dim % x.ndim, dim % x.ndim + 1)
 
 
@@ -61,7 +65,8 @@ def reduce_scatter(x: Tensor, dim: int, group: ProcessGroup) -> Tensor:
     parts = x.chunk(group.size(), dim)
     if not by_messages(x, group):
         total = x.new_empty(parts[0].shape)
-        dist.reduce_scatter(total, [part.contiguous() for part in parts], group=group)
+        stacked = x.contiguous() if dim % x.ndim == 0 else torch.stack(parts)
+        _scatter_from(total.view(-1), stacked.view(-1), group=group)
         return total
     receives = [(p, x.new_empty(parts[0].shape)) for p in peers(group)]
     exchange([(p, parts[p].contiguous()) for p in peers(group)], receives, group).wait()

@@ -43,6 +43,11 @@ def share_contents(source: nn.Module, target: nn.Module) -> None:
         vars(target)[table] = vars(source)[table]
 
 
+def is_saving_by_hooks() -> bool:
+    """As inside `torch.utils.checkpoint`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def local(x: Tensor) -> Tensor:
     """A DTensor's shard, without the autograd function that `to_local` costs."""
     return x._local_tensor if isinstance(x, DTensor) else x

@@ -207,6 +207,9 @@ class Axes:
     def __init__(self, grid: Grid, *, sharded: bool, ep: int, expert_tp: int) -> None:
         self.device, self._grid, along = grid.device, grid, self.along
         self.pp, self.cp, self.tp = along("pp", "pp"), along("cp", "cp"), along("tp", "tp")
+        if self.device.type != "cpu" and self.pp.size > 1:
+            # NCCL needs all ranks in a group's first call, and a pipeline's messages have only two.
+            dist.all_reduce(torch.zeros(1, device=self.device), group=self.pp.group)
         self.stage = along("stage", "dp_replicate", "dp", "cp", "tp")
         self.same_batch = along("same_batch", "pp", "cp", "tp")
         data = grid.merged(("dp_replicate",), ("dp",)).flatten(1)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_5d.core import memory
 from torch_5d.core.differentiable import Transfer
 
 
@@ -26,4 +27,9 @@ def spread(index: Tensor, tokens: int) -> Transfer:
             return rows.new_zeros(tokens, rows.size(1))
         return F.embedding_bag(order, rows.detach().contiguous(), starts, mode="sum")
 
-    return Transfer(lambda x: x.index_select(0, index), add)
+    def copy(x: Tensor) -> Tensor:
+        return torch.index_select(
+            x.detach(), 0, index, out=memory.empty((len(index), x.size(1)), x.dtype, x.device)
+        )
+
+    return Transfer(copy, add)

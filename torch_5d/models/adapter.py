@@ -54,6 +54,7 @@ class Adapter:
     verified = False  # Whether our tests vouch for its blocks, so that they need no trial run.
     by_token = False  # Whether what precedes the blocks can run on a rank's own tokens alone.
     reads_longest = False  # Whether its rotary tables depend on the largest position.
+    recomputes = False  # Whether it was told to recompute its blocks, which stages then do in its place.
     experts_per_token = 2  # Only for balancing stages.
 
     def __init__(self, model: nn.Module) -> None:

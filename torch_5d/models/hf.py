@@ -174,6 +174,7 @@ class TransformersAdapter(Adapter):
         config = model.config
         self.verified = self.by_token = verified
         rope = str((getattr(config, "rope_parameters", None) or {}).get("rope_type"))
+        self.recomputes = model.is_gradient_checkpointing
         self.reads_longest = "dynamic" in rope or rope == "longrope"
         self.experts_per_token = getattr(config, "num_experts_per_tok", self.experts_per_token)
 
@@ -186,6 +187,8 @@ class TransformersAdapter(Adapter):
         copies: dict[int, Any] = {}
         changes: list[Change] = []
         for module in self.model.modules():
+            if vars(module).get("gradient_checkpointing"):
+                changes.append((vars(module), "gradient_checkpointing", False))
             if hasattr(config := vars(module).get("config"), "_attn_implementation"):
                 if id(config) not in copies:
                     copies[id(config)] = copy.deepcopy(config)

@@ -16,8 +16,8 @@ from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change, parameter_slots, patched
 from torch_5d.models import logits
 from torch_5d.models.adapter import Adapter
-from torch_5d.models.parts import Parts
-from torch_5d.models.stubs import Arguments, stubs, trial_state
+from torch_5d.models.parts import ENTRY, Parts
+from torch_5d.models.stubs import Arguments, seeded, stubs, trial_state
 from torch_5d.models.wiring import BlockWiring, Carried, Passed, Wiring
 
 ROWS, LENGTH, OTHER_LENGTH = 2, 5, 3
@@ -35,7 +35,7 @@ def block_state(
     """What a block needs for a trial run. Its experts, which are ours to run, just pass tokens on."""
     experts = [module for module in block.modules() if module in parts.experts.values()]
     passing: list[Change] = [(vars(module), "forward", lambda x, *_, **__: x) for module in experts]
-    return trial_state(block, None, dtype, device) + passing
+    return trial_state(block, None, dtype, device, training=False) + passing
 
 
 class _Run(TorchFunctionMode):
@@ -55,7 +55,7 @@ class _Run(TorchFunctionMode):
         self.tables: dict[str, Tensor] = {}  # and those that are, with their indices
         self.ids = torch.arange(ROWS * length, device=device).view(ROWS, length) % 2
         self.positions = torch.arange(length, device=device).repeat(ROWS, 1)
-        changes = trial_state(parts.model, parts.container, dtype, device)
+        changes = trial_state(parts.model, parts.container, dtype, device, training=True)
         changes += [(vars(parts.head), "forward", self._head)]
         changes += [(vars(parts.norm), "forward", self._norm)] if parts.norm else []
         with patched(changes):
@@ -68,7 +68,7 @@ class _Run(TorchFunctionMode):
             self.tables[self.names[id(args[1])]] = args[0]
             return args[1][args[0] % len(args[1])]
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor | tuple):
+        if isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size):
             used = (self.names.get(id(x)) for x in compat.flatten((args, kwargs))[0])
             self.uses.update(name for name in used if name)
         return result
@@ -112,8 +112,12 @@ def _differs(a: Any, b: Any) -> bool:
     return isinstance(a, Tensor) and not torch.equal(a.nan_to_num(), b.nan_to_num())
 
 
+def _is_by_token(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.shape[:2] == (ROWS, LENGTH)
+
+
 def _carried(x: Tensor, what: str) -> Carried:
-    if x.shape[:2] != (ROWS, LENGTH):
+    if not _is_by_token(x):
         raise PlanError(
             f"{what} has the shape {tuple(x.shape)} for {ROWS} rows of {LENGTH} tokens. What depends on "
             "weights and passes between blocks must be [batch, length, ...]."
@@ -133,40 +137,27 @@ def _source(x: Tensor, results: list[Any], taker: str) -> int:
 
 def _blocks(parts: Parts, run: _Run, again: _Run, shorter: _Run) -> list[BlockWiring]:
     wirings: list[BlockWiring] = []
+    made: set[int] = set()  # the tensors that the block before made
     for index, name in enumerate(parts.blocks):
-        leaves = run.calls[index].leaves
-        before = run.results[index - 1][0] if index else []
-        made = (
-            [x for x, kind in zip(before, wirings[-1].results, strict=True) if isinstance(kind, Carried)]
-            if index
-            else []
-        )
+        leaves, (results, structure) = run.calls[index].leaves, run.results[index]
         carried, along = {}, {}
         for i, (x, y, z) in enumerate(
-            zip(leaves, again.calls[index].leaves, shorter.calls[index].leaves, strict=True)
+            zip(*(r.calls[index].leaves for r in (run, again, shorter)), strict=True)
         ):
-            if _differs(x, y) or any(x is result for result in made):
+            if _differs(x, y) or id(x) in made:
                 carried[i] = _carried(x, f"An argument of {name}")
             elif isinstance(x, Tensor):
                 along[i] = tuple(d for d in range(x.ndim) if (x.size(d), z.size(d)) == (LENGTH, OTHER_LENGTH))
         if index:
-            wirings[-1].handed_on = [_source(leaves[i], before, name) for i in carried]
-        fixed = {id(leaves[i]): i for i in along}
-        results = [
-            Passed(fixed[id(x)]) if id(x) in fixed
-            else Carried(tuple(x.shape[2:]), x.dtype) if isinstance(x, Tensor) and x.shape[:2] == (ROWS, LENGTH)
-            else x
-            for x in run.results[index][0]
-        ]  # fmt: skip
-        wirings.append(BlockWiring(carried, along, results, run.results[index][1], [], run.calls[index]))
+            wirings[-1].handed_on = [_source(leaves[i], run.results[index - 1][0], name) for i in carried]
+        fixed = {id(leaves[i]): Passed(i) for i in along}
+        made = {id(x) for x in results if isinstance(x, Tensor)} - fixed.keys()
+        kinds = [fixed.get(id(x)) or (_carried(x, name) if _is_by_token(x) else x) for x in results]
+        wirings.append(BlockWiring(carried, along, kinds, structure, [], run.calls[index]))
     return wirings
 
 
-def probe(parts: Parts, adapter: Adapter, dtype: torch.dtype | None, device: torch.device) -> Wiring:
-    """Leaves the model as it is. `dtype` is the weights' when they compute, if not their own."""
-    with torch.no_grad(), torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)
-        run, again, shorter = (_Run(parts, adapter, dtype, device, n) for n in (LENGTH, LENGTH, OTHER_LENGTH))
+def _check_calls(parts: Parts, run: _Run) -> None:
     spec = parts.spec
     called = {
         spec.embedding: any(parts.model.get_parameter(name) is parts.embedding.weight for name in run.tables),
@@ -176,33 +167,35 @@ def probe(parts: Parts, adapter: Adapter, dtype: torch.dtype | None, device: tor
     }
     if missed := [name for name, seen in called.items() if not seen]:
         raise PlanError(f"The model's forward does not call all of {missed[0]}, which its spec names.")
-    blocks = _blocks(parts, run, again, shorter)
-    last = run.results[-1][0]
-    final = run.ends["norm"][0] if parts.norm else next(x for x in last if isinstance(x, Tensor))
-    blocks[-1].handed_on = [_source(final, last, str(spec.norm))]
-    ends = [
-        (
-            logits.hidden_scale(
-                r.ends["norm"][1] if parts.norm else r.results[-1][0][blocks[-1].handed_on[0]],
-                r.ends["head"][0],
-            ),
-            *logits.scale_and_cap(r.ends["head"][1], adapter.logits(r.output)),
+    if strays := sorted(name for name in {*run.uses, *run.tables} if parts.segment(name) != ENTRY):
+        raise PlanError(
+            f"The model uses {strays[0]} outside its own block, norm or head. Move that use there."
         )
-        for r in (run, again)
-    ]
-    if ends[0][1:] != ends[1][1:] or abs(ends[0][0] / ends[1][0] - 1) > 1e-2:
-        raise PlanError("The model uses weights after its blocks that are in neither its norm nor its head.")
-    learned = [
-        name
-        for name, ids in run.tables.items()
-        if ids.shape[-1] == LENGTH and bool((ids == run.positions).all())
-    ]
-    positions = min((len(parts.model.get_parameter(name)) for name in learned), default=None)
-    return Wiring(
-        blocks,
-        _carried(final, "The last block's result"),
-        *ends[0],
-        set(run.tables) - run.uses,
-        positions,
-        run.output,
+
+
+def _around_head(run: _Run, final: int) -> tuple[float, float, float | None]:
+    normed = run.ends["norm"][1] if "norm" in run.ends else run.results[-1][0][final]
+    taken, given = run.ends["head"]
+    return logits.hidden_scale(normed, taken), *logits.scale_and_cap(given, run.adapter.logits(run.output))
+
+
+def _learned_positions(parts: Parts, run: _Run) -> int | None:
+    by_place = (
+        n for n, ids in run.tables.items() if ids.shape[-1:] == (LENGTH,) and (ids == run.positions).all()
     )
+    return min((len(parts.model.get_parameter(name)) for name in by_place), default=None)
+
+
+def probe(parts: Parts, adapter: Adapter, dtype: torch.dtype | None, device: torch.device) -> Wiring:
+    """Leaves the model as it is. `dtype` is the weights' when they compute, if not their own."""
+    with torch.no_grad(), seeded(device):
+        run, again, shorter = (_Run(parts, adapter, dtype, device, n) for n in (LENGTH, LENGTH, OTHER_LENGTH))
+    _check_calls(parts, run)
+    blocks, last = _blocks(parts, run, again, shorter), run.results[-1][0]
+    final = run.ends["norm"][0] if parts.norm else next(x for x in last if isinstance(x, Tensor))
+    blocks[-1].handed_on = [_source(final, last, str(parts.spec.norm))]
+    scales, other = (_around_head(r, blocks[-1].handed_on[0]) for r in (run, again))
+    if scales[1:] != other[1:] or abs(scales[0] / other[0] - 1) > 1e-2:
+        raise PlanError("The model uses weights after its blocks that are in neither its norm nor its head.")
+    lookups, positions = set(run.tables) - run.uses, _learned_positions(parts, run)
+    return Wiring(blocks, _carried(final, "The last block's result"), *scales, lookups, positions, run.output)

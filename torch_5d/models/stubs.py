@@ -1,7 +1,8 @@
 """Stand-ins for blocks and weights, so that a model's forward can run without them."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +45,14 @@ def stubs(container: nn.Module, handler: Callable[[int, Arguments], Any]) -> lis
     return [(table, key, Stub(block, i, handler)) for i, (key, block) in enumerate(table.items())]
 
 
+@contextlib.contextmanager
+def seeded(device: torch.device) -> Iterator[None]:
+    """So that all ranks reach one verdict, and the user's random state is left alone."""
+    with torch.random.fork_rng([] if device.type == "cpu" else [device]):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
 def random_view(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Random numbers in the shape of a weight, as overlapping rows of one short vector."""
     strides = (1, 3, 7, 13, 29, 31)[: like.ndim][::-1]
@@ -54,9 +63,9 @@ def random_view(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tenso
 
 
 def trial_state(
-    model: nn.Module, skip: nn.Module | None, dtype: torch.dtype | None, device: torch.device
+    model: nn.Module, skip: nn.Module | None, dtype: torch.dtype | None, device: torch.device, training: bool
 ) -> list[Change]:
-    """Gives the model, but for `skip`, random weights that take no memory, and turns dropout off."""
+    """Gives the model, but for `skip`, random weights that take no memory."""
     skipped = set(skip.modules()) if skip is not None else set()
     changes: list[Change] = []
     for _, (module, key), weight in parameter_slots(model):
@@ -65,7 +74,7 @@ def trial_state(
                 (compat.parameters(module), key, random_view(weight, dtype or weight.dtype, device))
             )
     for module in (module for module in model.modules() if module not in skipped):
-        changes.append((vars(module), "training", False))
+        changes.append((vars(module), "training", training))
         for key, buffer in compat.buffers(module).items():
             if buffer is not None:
                 stand_in = (

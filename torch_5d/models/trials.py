@@ -20,7 +20,7 @@ from torch_5d.core.patch import Change, Slot, patched
 from torch_5d.models.adapter import Adapter
 from torch_5d.models.parts import Parts
 from torch_5d.models.probe import LENGTH, block_state, signature
-from torch_5d.models.stubs import Arguments
+from torch_5d.models.stubs import Arguments, seeded
 from torch_5d.models.wiring import BlockWiring, Wiring
 from torch_5d.plan import Plan
 from torch_5d.tensor import Row
@@ -63,6 +63,32 @@ class _Trial:
         except (RuntimeError, IndexError):
             return False
         return all(_close(a[:, -2:], b[:, _KEPT]) for a, b in zip(other, whole, strict=True))
+
+    def refuse_own_recomputation(self) -> None:
+        """A second run inside the backward pass would not know of the microbatch's masks or ranks."""
+
+        def look() -> None:
+            if compat.is_saving_by_hooks() != outside or not torch.is_grad_enabled():
+                raise PlanError(
+                    f"{self.name} recomputes its attention or experts, or runs them without gradients. Remove that, "
+                    "and use Plan(recompute=...)."
+                )
+
+        def attention(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
+            look()
+            return _token_by_token(q, k, v)
+
+        def experts(x: Tensor, *_: Any, **__: Any) -> Tensor:
+            look()
+            return x
+
+        outside, modules = compat.is_saving_by_hooks(), list(self.block.modules())
+        changes: list[Change] = [(vars(module), "training", True) for module in modules]
+        changes += [(vars(m), "forward", experts) for m in modules if m in self.parts.experts.values()]
+        with patched(changes), torch.enable_grad():
+            self._run(
+                self._carrying(lambda x: x.detach().requires_grad_(x.is_floating_point()).clone()), attention
+            )
 
     def maskable(self) -> bool:
         """Whether tokens meet only in an attention call that we can take over."""
@@ -181,9 +207,9 @@ def check(
             continue
         tried.add(key)
         trial = _Trial(parts, adapter, name, block_wiring)
-        with torch.no_grad(), torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(0)
+        with torch.no_grad(), seeded(grid.device):
             with patched(block_state(parts, block, plan.param_dtype, grid.device)):
+                trial.refuse_own_recomputation()
                 maskable &= trial.maskable()
                 _check_context(trial, grid.sizes["cp"], maskable)
                 _check_tensor(trial, grid.sizes["tp"], cuts, plan.sequence_parallel)

@@ -69,10 +69,13 @@ class _Run:
     def pair(self, forward: Step, backward: Step) -> None:
         # The backward part's message is behind the forward part's in Note [Message order].
         grads: list[Tensor] = []
-        baton.pair(
+        parts = [
             lambda: self.finish(forward, self.compute(forward)),
             lambda: grads.extend(self.compute(backward)),
-        )
+        ]
+        # A backward pass opens with an all-to-all, which the forward's attention can hide if it goes
+        # second. But it goes first where another rank waits for it.
+        baton.pair(*(parts if self.group.size() > 1 else parts[::-1]))
         self.finish(backward, grads)
 
     def compute(self, step: Step) -> list[Tensor]:

@@ -136,7 +136,8 @@ def _integers(x: Any, name: str, shape: torch.Size) -> Tensor:
 def _within(x: Tensor, name: str, size: int, note: str = "", what: str = "vocabulary") -> Tensor:
     if len(outside := x[(x < 0) | (x >= size)]):
         raise ValueError(
-            f"{name} holds {int(outside[0])}, outside the model's {what} of {size}. Use 0 to {size - 1}{note}."
+            f"{name} holds {int(outside[0])}, outside the model's {what} of {size}. "
+            f"Use 0 to {size - 1}{note}."
         )
     return x
 

@@ -73,11 +73,12 @@ def cut_stages(plan: Plan, ranks: int, costs: Mapping[int, float], blocks: int) 
     placement = own.placement if own else schedules.layout(plan.schedule, ranks, plan.chunks)
     unit = sum(costs[i + 1] for i in range(blocks)) / blocks or 1.0
     entry, *body, head = (costs[segment] / unit for segment in range(blocks + 2))
-    layers = plan.stage_layers or balance(body, entry, head, placement)
+    balanced = balance(body, entry, head, placement)
+    layers = plan.stage_layers or balanced
     if len(layers) != len(placement) or sum(layers) != blocks:
         raise PlanError(
-            f"stage_layers={list(layers)} has {sum(layers)} blocks in {len(layers)} stages, but the model has "
-            f"{blocks} and the schedule {len(placement)}. {balance(body, entry, head, placement)} would work."
+            f"stage_layers={list(layers)} has {sum(layers)} blocks in {len(layers)} stages, but the model "
+            f"has {blocks} and the schedule {len(placement)}. {balanced} would work."
         )
     edges = tuple(accumulate(layers, initial=0))
     work = [_LEAST + sum(body[edges[i] : edges[i + 1]]) + entry * (i == 0) for i in range(len(layers))]
