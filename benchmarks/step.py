@@ -44,7 +44,7 @@ def ours(model, ids, mesh, **plan):
 def contenders(case, vocabulary):
     """Ours, and the peer in each of its settings."""
     # What a user would find by trying: with the large vocabulary the head costs as much as 8 blocks.
-    balanced = {"1F1B 7+1": partial(peers.pipeline, layers=(7, 1))} if vocabulary > 20000 else {}
+    layers = (8, 0) if vocabulary > 20000 else (4, 4)
     return {
         "zero0": (partial(ours, mesh={}, zero=0), {"DDP": peers.ddp}),
         "zero3": (partial(ours, mesh={}, zero=3), {"FSDP2": peers.fsdp}),
@@ -56,7 +56,7 @@ def contenders(case, vocabulary):
         "ep": (partial(ours, mesh={}, ep=2), {"transformers": peers.transformers_experts}),
         "pp": (
             partial(ours, mesh={"pp": 2}, microbatches=ROWS),
-            balanced or {"1F1B 4+4": partial(peers.pipeline, layers=(4, 4))},
+            {"1F1B {}+{}".format(*layers): partial(peers.pipeline, layers=layers)},
         ),
         "zb-v": (
             partial(ours, mesh={"pp": 2}, microbatches=ROWS, schedule="zb-v"),

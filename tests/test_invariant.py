@@ -50,15 +50,15 @@ class TestOtherPaths(InvariantTest):
         with mock.patch.object(collectives, "by_messages", return_value=False):
             self.assert_matches_one_process(tiny("deepseek_v3"), layout)
 
-    @layouts(
-        Layout(tp=2, ep=2, microbatches=2), Layout(cp=2, pp=2, ep=2, recompute="selective", microbatches=4)
-    )
-    def test_traced_blocks(self, layout):
-        """Without inductor, which takes a minute for these graphs. A pipeline test has it."""
-        torch.compiler.reset()
+    def test_traced_blocks(self):
+        """Without inductor, which takes minutes for these graphs. A pipeline test has it."""
+        layout = Layout(
+            tp=2, cp=2, ep=2, compile=True, recompute="selective", schedule="zb-v", microbatches=2
+        )
         with mock.patch.object(torch, "compile", partial(torch.compile, backend="aot_eager")):
-            layout = Layout(compile=True, **layout.settings)
-            self.assert_matches_one_process(tiny("deepseek_v3"), layout, [batch(0), batch(1)])
+            self.assert_matches_one_process(
+                tiny("mixtral", num_hidden_layers=2), layout, [batch(0), batch(1)]
+            )
 
 
 class TestAllAtOnce(InvariantTest):

@@ -57,7 +57,7 @@ class ParallelModel(nn.Module):
         self._trace: Trace | None = None
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
-        """A pipeline rank that owns no weight yields an empty stand-in, since optimizers refuse to get none."""
+        """A rank that owns no weight yields an empty stand-in, since optimizers refuse to get none."""
         return iter(list(super().parameters(recurse)) or self._stand_in[:recurse])
 
     def train(self, mode: bool = True) -> "ParallelModel":

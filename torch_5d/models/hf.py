@@ -174,7 +174,7 @@ class TransformersAdapter(Adapter):
         config = model.config
         self.verified = self.by_token = verified
         rope = str((getattr(config, "rope_parameters", None) or {}).get("rope_type"))
-        self.recomputes = model.is_gradient_checkpointing
+        self.recomputes = any(vars(module).get("gradient_checkpointing") for module in model.modules())
         self.reads_longest = "dynamic" in rope or rope == "longrope"
         self.experts_per_token = getattr(config, "num_experts_per_tok", self.experts_per_token)
 

@@ -70,8 +70,8 @@ class _Trial:
         def look() -> None:
             if compat.is_saving_by_hooks() != outside or not torch.is_grad_enabled():
                 raise PlanError(
-                    f"{self.name} recomputes its attention or experts, or runs them without gradients. Remove that, "
-                    "and use Plan(recompute=...)."
+                    f"{self.name} recomputes its attention or experts, or runs them without gradients. "
+                    "Remove that, and use Plan(recompute=...)."
                 )
 
         def attention(q: Tensor, k: Tensor, v: Tensor, **_: Any) -> Tensor:
@@ -207,12 +207,15 @@ def check(
             continue
         tried.add(key)
         trial = _Trial(parts, adapter, name, block_wiring)
-        with torch.no_grad(), seeded(grid.device):
-            with patched(block_state(parts, block, plan.param_dtype, grid.device)):
-                trial.refuse_own_recomputation()
-                maskable &= trial.maskable()
-                _check_context(trial, grid.sizes["cp"], maskable)
-                _check_tensor(trial, grid.sizes["tp"], cuts, plan.sequence_parallel)
+        with (
+            torch.no_grad(),
+            seeded(grid.device),
+            patched(block_state(parts, block, plan.param_dtype, grid.device)),
+        ):
+            trial.refuse_own_recomputation()
+            maskable &= trial.maskable()
+            _check_context(trial, grid.sizes["cp"], maskable)
+            _check_tensor(trial, grid.sizes["tp"], cuts, plan.sequence_parallel)
     return maskable
 
 
