@@ -1,5 +1,6 @@
 """The base class of tests that run on several ranks."""
 
+import os
 from datetime import timedelta
 
 from torch.testing._internal.common_distributed import MultiProcContinuousTest
@@ -18,6 +19,12 @@ class RanksTest(MultiProcContinuousTest):
     @classmethod
     def device_type(cls):
         return "cpu"
+
+    @classmethod
+    def _init_pg(cls, *args):
+        if hasattr(os, "SCHED_BATCH"):  # An arriving message then preempts no rank, which is much quicker.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        super()._init_pg(*args)
 
     @classmethod
     def tearDownClass(cls):

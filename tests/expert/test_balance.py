@@ -130,6 +130,20 @@ class TestBalance(InvariantTest):
         self.assertEqual(*states)
         self.assertTrue(any(x.any() for name, x in states[0][0].items() if name.endswith("correction_bias")))
 
+    def test_the_bias_of_a_16_bit_model_takes_small_steps(self):
+        model = tiny("deepseek_v3").bfloat16().requires_grad_(False)
+        name, routing = (
+            "model.layers.1.mlp.gate.e_score_correction_bias",
+            t5.Routing(bias_rate=1e-5, **DEEPSEEK),
+        )
+        before = model.get_buffer(name).float()
+        model = Layout(ep=2, routing=routing).apply(model)
+        model.forward_backward(batch(rows=40))
+        load = model.metrics["expert_load"][0]
+        self.assertEqual(load.sum(), 4 * 40 * 11 * 3)
+        expected = before + 1e-5 * (load.double().mean() - load).sign().float()
+        self.assertEqual(t5.full_state_dict(model)[name], expected, rtol=0, atol=1e-7)
+
     def test_a_config_that_asks_for_its_own_loss(self):
         model = tiny("mixtral", output_router_logits=True, router_aux_loss_coef=0.3)
         with self.assertWarnsRegex(UserWarning, "per-sequence one at its weight, 0.3"):

@@ -108,6 +108,11 @@ class TestExperts(InvariantTest):
             model, Layout(), [batch(rows=4, length=2)], spec=plain.spec(tensor_plan={})
         )
 
+    def test_no_shared_experts(self):
+        self.assert_matches_one_process(
+            tiny("deepseek_v3", n_shared_experts=0), Layout(tp=2, ep=2), [batch()]
+        )
+
     def test_a_dense_model(self):
         with self.assertRaisesRegex(t5.PlanError, "the model has no experts"):
             Layout(ep=2).apply(tiny("llama"))

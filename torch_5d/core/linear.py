@@ -12,8 +12,12 @@ from torch_5d.core.gradients import Accumulator, accumulator_of
 from torch_5d.core.replay import remember
 
 
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(x.shape[:-1].numel(), x.size(-1))
+
+
 def _accumulate(accumulator: Accumulator, x: Tensor, dy: Tensor, transposed: bool) -> None:
-    x, dy = (y.detach().reshape(-1, y.size(-1)) for y in (x, dy))
+    x, dy = _rows(x.detach()), _rows(dy.detach())
     a, b = (x.T, dy) if transposed else (dy.T, x)
     accumulator.later(lambda: accumulator.add_product(a, b))
 
@@ -35,7 +39,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        dy = (ctx.then.backward(dy) if ctx.then else dy).reshape(-1, weight.size(int(ctx.transposed)))
+        dy = _rows(ctx.then.backward(dy) if ctx.then else dy)
         dx = db = None
         if ctx.needs_input_grad[0]:
             dx = (dy @ (weight.T if ctx.transposed else weight)).view(x.shape)

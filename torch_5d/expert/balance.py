@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_5d.core import collectives, compat
+from torch_5d.core import collectives
 from torch_5d.core.mesh import Axis
 from torch_5d.expert import visit
 from torch_5d.expert.routing import BIAS, Router, Routing, Rule, step_bias
@@ -24,15 +24,15 @@ class Routed:
     own_choice: bool  # whether the module's own forward still chooses
 
     def add_bias(self) -> None:
-        if self.routing.bias_rate and BIAS not in compat.buffers(self.module):
-            self.module.register_buffer(BIAS, torch.zeros(self.rule.experts, device="cpu"))
+        """In fp32 even if the model was cast to 16 bits, which would round its small steps away."""
+        if self.routing.bias_rate:
+            bias = getattr(self.module, BIAS, torch.zeros(self.rule.experts, device="cpu"))
+            self.module.register_buffer(BIAS, bias.to(torch.promote_types(bias.dtype, torch.float32)))
 
     def update_bias(self, load: Tensor) -> None:
         """`load` [layers, experts] is the same on all ranks, so all copies of the bias stay equal."""
-        table = compat.buffers(self.module)
-        if self.routing.bias_rate and table[BIAS] is not None:
-            table[BIAS] = table[BIAS].to(torch.promote_types(table[BIAS].dtype, torch.float32))
-            step_bias(table[BIAS], load[self.layer, : self.rule.experts], self.routing.bias_rate)
+        if self.routing.bias_rate and (bias := getattr(self.module, BIAS)) is not None:
+            step_bias(bias, load[self.layer, : self.rule.experts], self.routing.bias_rate)
 
 
 class _WithLoss(torch.autograd.Function):

@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change
-from torch_5d.expert.routing import BIAS, Rule
+from torch_5d.expert.routing import Rule
 from torch_5d.models.adapter import Adapter
 from torch_5d.models.spec import ModelSpec
 from torch_5d.tensor import Column, Region, Row
@@ -78,7 +78,8 @@ def spec(model: Any) -> ModelSpec:
 def _styles(module: Any, config: Any) -> dict[str, ParallelStyle]:
     """The styles of an attention or MLP module, and of its layers."""
     layers = dict(module.named_children())
-    if not (row := next((name for name in _ROWS if name in layers), None)):
+    row = next((name for name in _ROWS if name in layers), None)
+    if row is None or not layers[row].weight.numel():  # DeepSeek-V3 may have no shared experts.
         return {}
     transposed = type(layers[row]).__name__ == "Conv1D"
     if not _ATTENTION.keys() & layers.keys():
@@ -109,7 +110,7 @@ def router(block: Any) -> tuple[nn.Module, Rule]:
     return module, Rule(
         experts=module.num_experts,
         top_k=module.top_k,
-        score="sigmoid" if hasattr(module, BIAS) else "softmax",
+        score="sigmoid" if hasattr(module, "routed_scaling_factor") else "softmax",
         normalise=bool(getattr(module, "norm_topk_prob", True)),
         scale=getattr(module, "routed_scaling_factor", 1.0),
     )

@@ -46,8 +46,7 @@ def train(job: Job) -> dict[str, Any]:
 
 def _optimizer(model: torch.nn.Module, settings: keys.Optimizer) -> torch.optim.Optimizer:
     return getattr(torch.optim, settings.name)(
-        # A group may be empty where a list of parameters may not, and a pipeline rank may own none.
-        [{"params": list(model.parameters())}],
+        model.parameters(),
         lr=settings.lr,
         betas=(settings.beta1, settings.beta2),
         eps=settings.eps,

@@ -85,7 +85,8 @@ class ShardedUnit:
         self.gathering: Any = None
         self.gathered = False
         self.sizes: list[int] = []  # of the gathered weights' storage
-        holder, dims = nn.Module(), {}
+        self.holder: Any = nn.Module()
+        holder, dims = self.holder, {}
         for key, weight in zip(self.keys, weights, strict=True):
             part = nn.Parameter(torch.empty(weight.layout.padded_shape, dtype=weight.dtype, device="meta"))
             holder.register_parameter(key, part)
@@ -93,7 +94,6 @@ class ShardedUnit:
         group = weights[0].domain.shards.group
         self.mesh = DeviceMesh.from_group(group, device.type)
         fully_shard(holder, mesh=self.mesh, shard_placement_fn=dims.get, mp_policy=policy)
-        self.holder: Any = holder
         self.holder.to_empty(device=device)
         self.holder.set_gradient_divide_factor(1.0)
         self.holder.set_force_sum_reduction_for_comms(True)

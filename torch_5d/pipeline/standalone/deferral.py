@@ -9,17 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torch_5d.core.linear import is_plain
+
 
 class Deferral:
     """While `installed`, the module's linear layers put their weight gradients on `queue`, if it is set."""
 
     def __init__(self, module: nn.Module) -> None:
         self.queue: list[Callable[[], None]] | None = None
-        plain = [
-            m for m in module.modules() if type(m).forward is nn.Linear.forward and "forward" not in vars(m)
-        ]
         # Made once, so that a compiled module meets the same functions on every step.
-        self.forwards = {layer: partial(self._forward, layer) for layer in plain}
+        self.forwards = {
+            layer: partial(self._forward, layer) for layer in module.modules() if is_plain(layer)
+        }
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
