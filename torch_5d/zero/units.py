@@ -6,7 +6,7 @@ to come in a deferred W. The stage says when instead.
 """
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import nn
@@ -85,8 +85,8 @@ class ShardedUnit:
         self.gathering: Any = None
         self.gathered = False
         self.sizes: list[int] = []  # of the gathered weights' storage
-        self.holder: Any = nn.Module()
-        holder, dims = self.holder, {}
+        holder, dims = nn.Module(), {}
+        self.holder = cast(Any, holder)  # fully_shard gives it more methods
         for key, weight in zip(self.keys, weights, strict=True):
             part = nn.Parameter(torch.empty(weight.layout.padded_shape, dtype=weight.dtype, device="meta"))
             holder.register_parameter(key, part)
