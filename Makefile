@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 export OMP_NUM_THREADS := 1
 export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint bench
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -18,7 +18,10 @@ demo: $(INSTALLED)
 	$(BIN)/torch-5d train demo --nproc 16 --device cpu
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q -m "not slow" $(ARGS)
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -q -m slow $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ from functools import partial
 from itertools import combinations
 from unittest import mock
 
+import pytest
 import torch
 from torch.testing._internal.common_utils import parametrize
 
@@ -50,6 +51,7 @@ class TestOtherPaths(InvariantTest):
         with mock.patch.object(collectives, "by_messages", return_value=False):
             self.assert_matches_one_process(tiny("deepseek_v3"), layout)
 
+    @pytest.mark.slow
     def test_traced_blocks(self):
         """Without inductor, which takes minutes for these graphs. A pipeline test has it."""
         layout = Layout(

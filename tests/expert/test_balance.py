@@ -3,6 +3,7 @@
 import copy
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -226,6 +227,7 @@ class TestBalance(InvariantTest):
             Layout(routing=t5.Routing()).apply(tiny("llama"))
 
 
+@pytest.mark.slow
 class TestTraffic(InvariantTest):
     world_size = 16
 

@@ -9,6 +9,7 @@ from collections import Counter
 from itertools import accumulate
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -174,6 +175,7 @@ class TestTwoRanks(InvariantTest):
             model.model.layers[0].register_forward_hook(lambda *_: store.set("the next step has begun", ""))
             self.assertEqual(model.forward_backward(batch()), first)
 
+    @pytest.mark.slow
     def test_compiled_blocks(self):
         layout = Layout(pp=2, schedule="zb-v", compile=True, stage_layers=[1] * 4, microbatches=4)
         model = self.assert_matches_one_process(tiny("llama", num_hidden_layers=4), layout)
@@ -254,6 +256,7 @@ class TestFourRanks(InvariantTest):
         )
 
 
+@pytest.mark.slow
 class TestEightRanks(InvariantTest):
     world_size = 8
 

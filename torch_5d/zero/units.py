@@ -48,14 +48,16 @@ class WholeUnit:
         self.weights, self.stale = weights, True
         for weight in weights:
             weight.shard = torch.zeros(weight.layout.shard_shape, dtype=weight.dtype, device=device)
-            weight.compute_with(weight.shard.to(param_dtype or weight.dtype))
+            # A weight with no elements is here whatever its shards, and its part has another shape.
+            padded = weight.shard.view(weight.layout.padded_shape)
+            weight.compute_with(padded.to(param_dtype or weight.dtype))
 
     def prefetch(self) -> None:
         pass
 
     def gather(self) -> None:
         for weight in self.weights if self.stale else ():
-            if weight.part is not None and weight.part.dtype != weight.dtype:
+            if weight.part is not None and weight.part.dtype != weight.dtype and weight.part.numel():
                 # Through `.data`, so that a graph from an earlier call stays usable.
                 weight.part.data.copy_(weight.shard[corner(weight.part.shape)])
         self.stale = False
@@ -69,7 +71,7 @@ class WholeUnit:
     def reduce(self) -> None:
         for weight in self.weights:
             if weight.trainable:
-                grad, shards = weight.accumulator.take(), weight.domain.shards
+                grad, shards = weight.accumulator.take().view_as(weight.shard), weight.domain.shards
                 scalar = weight.layout.shards < shards.size
                 weight.add_reduced(collectives.all_reduce(grad, shards.group) if scalar else grad)
 
