@@ -58,7 +58,7 @@ def parallelize(
         maskable = trials.check(parts, adapter, wiring, cuts, plan, grid)
     _warn_of_16_bits(entries)
     with together(weights is not None):  # A file may be missing on only some machines.
-        source = open_source(model, weights, plan.seed, grid.device)
+        source = open_source(model, weights, plan.seed)
 
     axes = Axes(grid, sharded=plan.zero != 0, ep=plan.ep, expert_tp=plan.expert_tp)
     if weights is None:

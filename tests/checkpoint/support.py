@@ -45,7 +45,7 @@ def tensors(model):
 
 def read(model, weights=None, seed=0, parts=1):
     """Every tensor of the model, assembled from `parts` boxes along each dimension."""
-    source = open_source(model, weights, seed, torch.device("cpu"))
+    source = open_source(model, weights, seed)
     values = {}
     for name, tensor in tensors(model).items():
         values[name] = torch.full(tensor.shape, 77, dtype=tensor.dtype)
@@ -57,7 +57,7 @@ def read(model, weights=None, seed=0, parts=1):
 
 def read_box(model, name, box):
     out = torch.empty(extent(box))
-    open_source(model, None, 0, torch.device("cpu")).fill(name, box, out)
+    open_source(model, None, 0).fill(name, box, out)
     return out
 
 

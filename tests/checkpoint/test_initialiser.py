@@ -12,8 +12,6 @@ from torch_5d.checkpoint import recipe, recorder
 from torch_5d.checkpoint.sources import open_source
 from torch_5d.core.errors import PlanError
 
-CPU = torch.device("cpu")
-
 
 class Custom(nn.Module):
     """One weight of several tiles, and one buffer, set by `init`."""
@@ -207,7 +205,7 @@ def test_real_tensors_keep_their_values_beside_meta_ones():
 
 def test_source_does_not_keep_the_model_alive():
     model = Custom(RANDOM["truncated"])
-    source, alive = open_source(model, None, 0, CPU), weakref.ref(model)
+    source, alive = open_source(model, None, 0), weakref.ref(model)
     del model
     gc.collect()
     assert alive() is None
@@ -245,7 +243,7 @@ def test_refusals(init, message):
     model = Custom(init, (4096, 4096))
     weight = model.w
     with pytest.raises(PlanError, match=message):
-        open_source(model, None, 0, CPU)
+        open_source(model, None, 0)
     assert model.w is weight
 
 

@@ -39,7 +39,7 @@ class TestMaterialise(InvariantTest):
     @parametrize("family", MAIN)
     def test_weights_from_a_seed_do_not_depend_on_the_layout(self, family):
         expected = tiny(family)
-        source = open_source(on_meta(family), None, 7, torch.device("cpu"))
+        source = open_source(on_meta(family), None, 7)
         for name, x in expected.state_dict().items():
             source.fill(name, tuple(slice(0, n) for n in x.shape), x)
         for layout in each_layout(family):

@@ -68,7 +68,7 @@ def test_experts_that_are_stored_merged(tmp_path):
 def test_only_the_experts_in_the_box_are_read(tmp_path, monkeypatch):
     name, box = "model.layers.1.mlp.experts.gate_up_proj", (slice(10, 11), slice(40, 60), slice(3, 9))
     expected = save("mixtral", tmp_path)[name][box]
-    source = open_source(build("mixtral"), tmp_path, 0, torch.device("cpu"))
+    source = open_source(build("mixtral"), tmp_path, 0)
     shown, show = [], stored.Window.show
     monkeypatch.setattr(stored.Window, "show", lambda w, x, part: shown.append(x.shape) or show(w, x, part))
     source.fill(name, box, out := torch.empty(1, 20, 6))

@@ -6,11 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-Box = tuple[slice, ...]  # a start and a stop for every dimension
-
-
-def whole(shape: Sequence[int]) -> Box:
-    return tuple(slice(0, n) for n in shape)
+from torch_5d.core.layout import Box
 
 
 def extent(box: Box) -> tuple[int, ...]:

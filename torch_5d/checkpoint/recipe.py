@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_5d.checkpoint.boxes import Box, Window, extent, overlap, subtract, whole, within
+from torch_5d.checkpoint.boxes import Window, extent, overlap, subtract, within
+from torch_5d.core.layout import Box, corner
 
 TILE_ELEMENTS = 2**14
 TILE_COLUMNS = 2**10
@@ -103,11 +104,11 @@ class Recipe:
 
     @staticmethod
     def empty(like: Tensor) -> "Recipe":
-        return Recipe(tuple(like.shape), like.dtype, (whole(like.shape),) if like.numel() else ())
+        return Recipe(tuple(like.shape), like.dtype, (corner(like.shape),) if like.numel() else ())
 
     @staticmethod
     def holding(values: Tensor) -> "Recipe":
-        window = Window(whole(values.shape), tuple(range(values.ndim)))
+        window = Window(corner(values.shape), tuple(range(values.ndim)))
         return Recipe.empty(values).overwritten(Compute(window, Tensor.copy_, (values,), {}))
 
     def overwritten(self, write: Draw | Compute) -> "Recipe":

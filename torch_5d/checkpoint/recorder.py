@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_5d.checkpoint.boxes import whole
 from torch_5d.checkpoint.recipe import Compute, Draw, Operand, Recipe
 from torch_5d.checkpoint.stand_in import Cell, StandIn
 from torch_5d.core import compat
+from torch_5d.core.layout import corner
 
 # New tensors up to this size are simply made.
 SMALL_ELEMENTS = 2**16
@@ -161,7 +161,7 @@ class Recorder(compat.TorchDispatchMode):
             why = self._fault(read, sum(n * itemsize for n, itemsize in sizes))
         if why:
             return self._spoil(func, args, kwargs, written, why)
-        bases = {key: cell.recipe.compute(whole(cell.recipe.shape)) for key, cell in cells.items()}
+        bases = {key: cell.recipe.compute(corner(cell.recipe.shape)) for key, cell in cells.items()}
         real = compat.tree_map_only(StandIn, lambda x: x.view_of(bases[id(x.cell)]), (args, kwargs))
         result = func(*real[0], **real[1])
         for x in written:
@@ -175,7 +175,7 @@ class Recorder(compat.TorchDispatchMode):
         def spoil(x: Tensor) -> StandIn:
             if not isinstance(x, StandIn):
                 raise NotImplementedError(why)
-            x.cell.recipe = x.cell.recipe.spoiled(whole(x.cell.recipe.shape), why)
+            x.cell.recipe = x.cell.recipe.spoiled(corner(x.cell.recipe.shape), why)
             return x
 
         if written:

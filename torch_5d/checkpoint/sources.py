@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from torch_5d.checkpoint import initialiser, pretrained
-from torch_5d.checkpoint.boxes import Box, extent
+from torch_5d.checkpoint.boxes import extent
 from torch_5d.core.errors import PlanError
+from torch_5d.core.layout import Box
 from torch_5d.models import hf_files
 
 Reader = Callable[[Box, Tensor], None]
@@ -38,12 +39,10 @@ class Source:
             read(box, out)
 
 
-def open_source(
-    model: nn.Module, weights: str | os.PathLike[str] | None, seed: int, device: torch.device
-) -> Source:
+def open_source(model: nn.Module, weights: str | os.PathLike[str] | None, seed: int) -> Source:
     """Chooses where each tensor comes from: `weights`, else its own values, else the initialiser.
 
-    Leaves `model` as it is. Values are made on the CPU and copied, so they are the same for every `device`.
+    Leaves `model` as it is. Values are made on the CPU and copied, so they are the same on every device.
     """
     tensors = _distinct_tensors(model)
     stored = {} if weights is None else pretrained.match(model, tensors, weights)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_5d.checkpoint.boxes import Window, overlap, whole
+from torch_5d.checkpoint.boxes import Window, overlap
 from torch_5d.checkpoint.recipe import Recipe
 from torch_5d.core import compat
+from torch_5d.core.layout import corner
 
 
 @dataclass
@@ -73,7 +74,7 @@ class StandIn(Tensor):
         if not recipe.blank or not self.numel():
             return None
         window = self.window()
-        box = window.box if window else whole(recipe.shape)
+        box = window.box if window else corner(recipe.shape)
         return recipe.why if any(overlap(box, blank) is not None for blank in recipe.blank) else None
 
     def view_of(self, base: Tensor) -> Tensor:

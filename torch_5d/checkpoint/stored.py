@@ -9,7 +9,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from torch_5d.checkpoint.boxes import Box, Window, overlap, replaced, whole, within
+from torch_5d.checkpoint.boxes import Window, overlap, replaced, within
+from torch_5d.core.layout import Box, corner
 
 
 class Piece(NamedTuple):
@@ -29,7 +30,7 @@ class Stored:
 
     @staticmethod
     def of(file: str, key: str, dtype: str, shape: Sequence[int]) -> "Stored":
-        box = whole(shape)
+        box = corner(shape)
         return Stored(tuple(shape), (Piece(file, key, dtype, Window(box, tuple(range(len(shape)))), box),))
 
     def fill(self, box: Box, out: Tensor) -> None:
@@ -82,7 +83,7 @@ class Stored:
         return [self._narrow(dim % len(self.shape), sum(sizes[:i]), size) for i, size in enumerate(sizes)]
 
     def _narrow(self, dim: int, start: int, size: int) -> "Stored":
-        box = replaced(whole(self.shape), dim, start, start + size)
+        box = replaced(corner(self.shape), dim, start, start + size)
         pieces = []
         for piece in self.pieces:
             if (kept := overlap(piece.place, box)) is not None:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-Box = tuple[slice, ...]
+Box = tuple[slice, ...]  # a start and a stop for every dimension
 
 
 def chunk(length: int, parts: int, index: int) -> range:
@@ -136,5 +136,5 @@ class Layout:
 
 
 def corner(shape: Sequence[int]) -> Box:
-    """The box of this shape at the origin: a part without its padding."""
+    """The box of this shape at the origin: all of a tensor, or a part without its padding."""
     return tuple(slice(0, size) for size in shape)
