@@ -4,8 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torch_5d import context, pipeline, tensor
+    from torch_5d import context, pipeline, planner, tensor, testing
+    from torch_5d.checkpoint.errors import CheckpointError
+    from torch_5d.checkpoint.export import export_hf
     from torch_5d.checkpoint.gather import full_state_dict
+    from torch_5d.checkpoint.loading import load
+    from torch_5d.checkpoint.saving import save
     from torch_5d.context import ring_attention
     from torch_5d.core.errors import PlanError
     from torch_5d.core.mesh import init_mesh
@@ -13,29 +17,42 @@ if TYPE_CHECKING:
     from torch_5d.expert.style import ExpertParallel
     from torch_5d.models.parts import sharding_plan
     from torch_5d.models.spec import ModelSpec, register
+    from torch_5d.optim.muon import Muon
     from torch_5d.plan import Plan
     from torch_5d.transform import parallelize
 
 __all__ = [
+    "CheckpointError",
     "ExpertParallel",
     "ModelSpec",
+    "Muon",
     "Plan",
     "PlanError",
     "Router",
     "Routing",
     "context",
+    "export_hf",
     "full_state_dict",
     "init_mesh",
+    "load",
     "parallelize",
     "pipeline",
+    "planner",
     "register",
     "ring_attention",
+    "save",
     "sharding_plan",
     "tensor",
+    "testing",
 ]
 
 # Loaded on first use, so that a command that needs no torch does not wait seconds for it.
 _HOMES = {
+    "CheckpointError": "checkpoint.errors",
+    "Muon": "optim.muon",
+    "export_hf": "checkpoint.export",
+    "load": "checkpoint.loading",
+    "save": "checkpoint.saving",
     "ExpertParallel": "expert.style",
     "Router": "expert.routing",
     "Routing": "expert.routing",

@@ -53,7 +53,6 @@ class ParallelModel(nn.Module):
         self._program = program
         nothing = DTensor.from_local(torch.empty(0, device=program.axes.device), program.axes.dense.mesh)
         self._stand_in = [nn.Parameter(nothing)]
-        self._calls = 0  # those that may have drawn dropout
         self._trace: Trace | None = None
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
@@ -68,7 +67,12 @@ class ParallelModel(nn.Module):
         self, batch: Batch, loss_fn: LossFn | None = None, tokens: Any = None, whole: bool = False
     ) -> Call:
         return Call(
-            self._program, batch, self._calls, 1 if whole else self.plan.microbatches or 1, loss_fn, tokens
+            self._program,
+            batch,
+            self._program.calls,
+            1 if whole else self.plan.microbatches or 1,
+            loss_fn,
+            tokens,
         )
 
     def forward_backward(
@@ -80,13 +84,13 @@ class ParallelModel(nn.Module):
         `tokens` if several calls make up one batch. `loss_fn(logits, targets, **extras)` returns a loss
         for each token, in place of cross-entropy.
         """
-        if not self.training and self._calls == 0 and self._has_dropout():
+        if not self.training and self._program.calls == 0 and self._has_dropout():
             warnings.warn(
                 "The model is in eval mode, so its dropout is off. Call model.train().", stacklevel=2
             )
         call = self._call(batch, loss_fn, tokens)
         call.run(Loss(call.outcome, loss_fn, call.scale, fused=True), backward=True, trace=self._trace)
-        self._calls += 1
+        self._program.calls += 1
         self.metrics = call.metrics
         return call.loss
 
@@ -134,7 +138,7 @@ class ParallelModel(nn.Module):
             batch["input_ids"] = batch.pop(program.adapter.arguments[0])
         call, labelled = self._call(batch, whole=True), "labels" in batch
         result = attached.run(call, labelled)
-        self._calls += self.training
+        self._program.calls += self.training
         self.metrics = call.metrics
         if labelled:
             return program.adapter.output(program.wiring.output, result, None)

@@ -5,14 +5,15 @@ arguments to the exit status. One that takes `--section.key VALUE` also sets the
 """
 
 import argparse
+import importlib
+import importlib.util
 import io
 import re
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from torch_5d.cli import schedule, train
-
+COMMANDS = ("train", "check", "dry_run", "plan", "calibrate", "schedule", "export")
 INTERRUPTED = 130
 _OVERRIDE = re.compile(r"--([\w-]+(?:\.[\w-]+)+)(?:=(.*))?", re.DOTALL)
 
@@ -24,8 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('torch-5d')}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (train, schedule):
-        command.add_parser(subparsers)
+    for command in COMMANDS:
+        if importlib.util.find_spec(f"torch_5d.cli.{command}"):
+            importlib.import_module(f"torch_5d.cli.{command}").add_parser(subparsers)
     plain, overrides = split_overrides(sys.argv[1:] if argv is None else argv)
     args = parser.parse_args(plain)
     if overrides and "overrides" not in args:

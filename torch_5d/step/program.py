@@ -34,6 +34,7 @@ class Program:
     buffers: Sequence[Buffer]
     blocks: Sequence[Callable[..., Any]]  # compiled, if the plan says so
     routers: Sequence[Routed]
+    calls: int = 0  # those that may have drawn dropout, whose seeds depend on this count
 
     def __post_init__(self) -> None:
         self.plan: Plan = self.stages.plan
