@@ -11,8 +11,9 @@ from torch_5d.core.errors import PlanError
 from torch_5d.core.layout import Cut, Layout
 from torch_5d.core.mesh import Axes
 from torch_5d.core.patch import Slot, parameter_slots
+from torch_5d.core.segments import ENTRY
 from torch_5d.expert import layer
-from torch_5d.models.parts import ENTRY, Parts
+from torch_5d.models.parts import Parts
 from torch_5d.plan import Plan
 from torch_5d.zero.weight import Weight
 

@@ -12,13 +12,12 @@ from torch_5d.core import compat, linear
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside, matching
 from torch_5d.core.patch import parameter_slots
+from torch_5d.core.segments import ENTRY
 from torch_5d.expert.layer import expert_count
 from torch_5d.models import hf
 from torch_5d.models.adapter import Adapter
 from torch_5d.models.spec import ModelSpec, registered
 from torch_5d.tensor.plan import TensorPlan
-
-ENTRY = 0  # Segment 0 is all that precedes the blocks, block i is i + 1, and the norm and head come last.
 
 
 class Parts:

@@ -14,9 +14,10 @@ from torch.overrides import TorchFunctionMode
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change, parameter_slots, patched
+from torch_5d.core.segments import ENTRY
 from torch_5d.models import logits
 from torch_5d.models.adapter import Adapter
-from torch_5d.models.parts import ENTRY, Parts
+from torch_5d.models.parts import Parts
 from torch_5d.models.stubs import Arguments, seeded, stubs, trial_state
 from torch_5d.models.wiring import BlockWiring, Carried, Passed, Wiring
 

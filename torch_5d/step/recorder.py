@@ -14,8 +14,9 @@ from torch import Tensor
 from torch_5d.core import compat, differentiable
 from torch_5d.core.mesh import Axes
 from torch_5d.core.patch import Change, patched
+from torch_5d.core.segments import ENTRY
 from torch_5d.models.adapter import Adapter
-from torch_5d.models.parts import ENTRY, Parts
+from torch_5d.models.parts import Parts
 from torch_5d.models.stubs import Arguments, stubs
 from torch_5d.models.wiring import Carried, Passed, Wiring
 from torch_5d.step.microbatch import Microbatch

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from torch_5d.core import compat, replay
 from torch_5d.core.gradients import Queue
+from torch_5d.core.segments import ENTRY
 from torch_5d.expert.visit import Visit, visiting
-from torch_5d.models.parts import ENTRY
 from torch_5d.models.stubs import Arguments
 from torch_5d.step.agreement import Outcome
 from torch_5d.step.endings import Ending
