@@ -5,6 +5,7 @@ import dataclasses
 from torch.distributed.device_mesh import DeviceMesh
 
 from torch_5d.models.parts import ENTRY
+from torch_5d.plan import COMPARE_EVERY, TIMEOUT
 from torch_5d.step.program import Program
 
 
@@ -14,8 +15,8 @@ def describe(program: Program, mesh: DeviceMesh) -> str:
     )
     plan = program.plan
     chosen = [f.name for f in dataclasses.fields(plan) if getattr(plan, f.name) != f.default]
-    if plan.ranks_per_node == mesh.size():
-        chosen.remove("ranks_per_node")
+    usual = {"ranks_per_node": mesh.size(), "timeout": TIMEOUT, "compare_every": COMPARE_EVERY}
+    chosen = [name for name in chosen if getattr(plan, name) != usual.get(name)]
     lines = [
         f"{type(program.parts.model).__name__} on {mesh.size()} {mesh.device_type} ranks: {sizes}",
         "  plan: " + ", ".join(f"{name}={getattr(plan, name)}" for name in chosen),

@@ -18,6 +18,8 @@ _CHOICES = {
     "recompute": ("none", "selective", "full"),
 }
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+TIMEOUT = 600.0
+COMPARE_EVERY = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,8 @@ class Plan:
     reduce_dtype: torch.dtype = torch.float32
     compile: bool = False
     seed: int = 0
+    timeout: float | None = None
+    compare_every: int | None = None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -64,6 +68,10 @@ def _way_out(name: str, value: Any) -> str | None:
             fine, way = whole and 0 <= value <= 3, "Use 0, 1, 2 or 3."
         case "schedule_memory":
             fine, way = isinstance(value, int | float) and value > 0, "Use a number of activations above 0."
+        case "timeout":
+            fine, way = type(value) in (int, float) and value > 0, "Use seconds above 0, or float('inf')."
+        case "compare_every":
+            fine, way = whole and value >= 0, "Use a number of calls, or 0 for never."
         case "seed":
             fine, way = whole, "Use a whole number."
         case "stage_layers":
@@ -101,5 +109,7 @@ def resolve(plan: Plan, sizes: dict[str, int], ranks_per_node: int) -> Plan:
         "schedule": "interleaved" if (chunks or 1) > 1 else "zb-h1" if pipelined else "1f1b",
         "chunks": chunks,
         "ranks_per_node": ranks_per_node,
+        "timeout": TIMEOUT,
+        "compare_every": COMPARE_EVERY,
     }
     return dataclasses.replace(plan, **{k: v for k, v in ours.items() if getattr(plan, k) is None})
