@@ -39,7 +39,7 @@ class Job:
 def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str) -> Job:
     """Checks the recipe against the world, the model and the start of the data. `left` is not honoured."""
     unhonoured.refuse_decisive(left)
-    warnings = _about(left)
+    warnings = unhonoured.warnings(left)
     layout = lay_out(recipe, world_size)
     config = architecture.config_of(recipe)
     weights = architecture.weights_of(recipe)
@@ -66,15 +66,6 @@ def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str) 
         board=_board(recipe),
         warnings=warnings,
     )
-
-
-def _about(left: dict[str, Any]) -> list[str]:
-    warnings = [f"These torchtitan keys have no effect here: {', '.join(left)}."] if left else []
-    if left.keys() & {"model.name", "model.flavor"}:
-        warnings.append(
-            "The model is the one in config.json or [torch_5d.config], whatever its name and flavor."
-        )
-    return warnings
 
 
 def _data(recipe: Recipe, vocab_size: int) -> tuple[Data, Data | None]:

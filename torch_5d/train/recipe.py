@@ -32,10 +32,13 @@ class Job:
     description: str = ""
     dump_folder: str = "./outputs"
     print_config: bool = False
+    save_config_file: str = ""
 
 
 @dataclass(frozen=True)
 class Model:
+    name: str = ""
+    flavor: str = ""
     hf_assets_path: str = ""
 
 
@@ -82,6 +85,7 @@ class Parallelism:
     context_parallel_degree: Count = 1
     pipeline_parallel_degree: Count = 1
     pipeline_parallel_schedule: str = "1F1B"
+    pipeline_parallel_schedule_csv: str = ""
     pipeline_parallel_microbatch_size: Count = 1
     expert_parallel_degree: Count = 1
     expert_tensor_parallel_degree: Count = 1
@@ -100,8 +104,36 @@ class Compile:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    enable: bool = False
+    folder: str = "checkpoint"
+    interval: Count = 500
+    enable_first_step_checkpoint: bool = False
+    async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "disabled"
+    keep_latest_k: Natural = 10
+    load_step: Annotated[int, Range(0, 2**31, also=-1)] = -1
+    load_only: bool = False
+    exclude_from_loading: tuple[Literal["optimizer", "lr_scheduler", "dataloader", "train_state"], ...] = ()
     initial_load_in_hf: bool = False
     initial_load_path: str = ""
+    initial_load_model_only: bool = True
+    last_save_model_only: bool = False  # True in torchtitan, where a finished run cannot be made longer.
+    last_save_in_hf: bool = False
+    export_dtype: Literal["float16", "bfloat16", "float32"] | None = None
+
+
+@dataclass(frozen=True)
+class Profiling:
+    enable_profiling: bool = False
+    save_traces_folder: str = "profile_traces"
+    profile_freq: Count = 10
+    profiler_warmup: Natural = 3
+    profiler_active: Count = 1
+
+
+@dataclass(frozen=True)
+class Comm:
+    init_timeout_seconds: Count = 300
+    train_timeout_seconds: Count | None = None
 
 
 @dataclass(frozen=True)
@@ -133,12 +165,36 @@ class Torch5D:
     tokenizer: Literal["bytes", "bpe"] | None = None
     text_key: str = "text"
     sample_prompt: str = ""
+    # Data.
+    messages_key: str = "messages"
+    dataset_config: str = ""
+    dataset_split: str = "train"
+    validation_split: str = "validation"
+    token_dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
+    shuffle: bool = False
+    # Training.
+    z_loss: Amount = 0.0
+    no_weight_decay: tuple[str, ...] = ()
+    batch_warmup_steps: Natural = 0
+    batch_warmup_start: Count | None = None
+    batch_warmup_increment: Count | None = None
+    max_restarts: Natural = 0
+    max_skipped_steps: Natural = 5
+    # The published run, for `dry-run` and `plan`.
+    gpu: str = ""
+    world_size: Count | None = None
     # Fields of `Plan` for which torchtitan has no key.
     zero: Annotated[int, Range(0, 3)] | None = None
     chunks: Count | None = None
     stage_layers: tuple[Natural, ...] | None = None
     sequence_parallel: bool = True
     context: Literal["ring", "all-gather", "ulysses", "ulysses-ring"] = "ring"
+    routing_nodes: Count | None = None
+    routing_max_nodes: Count | None = None
+    balance_loss: Amount | None = None
+    bias_rate: Amount | None = None
+    ranks_per_node: Count | None = None
+    compare_every: Natural | None = None
 
 
 @dataclass(frozen=True)
@@ -152,6 +208,8 @@ class Recipe:
     activation_checkpoint: ActivationCheckpoint
     compile: Compile
     checkpoint: Checkpoint
+    profiling: Profiling
+    comm: Comm
     metrics: Metrics
     validation: Validation
     debug: Debug
