@@ -86,6 +86,10 @@ class Parallelism:
     pipeline_parallel_degree: Count = 1
     pipeline_parallel_schedule: str = "1F1B"
     pipeline_parallel_schedule_csv: str = ""
+    pipeline_parallel_layers_per_stage: Count | None = None
+    pipeline_parallel_first_stage_less_layers: Natural | None = None
+    pipeline_parallel_last_stage_less_layers: Natural | None = None
+    module_fqns_per_model_part: tuple[tuple[str, ...], ...] | None = None
     pipeline_parallel_microbatch_size: Count = 1
     expert_parallel_degree: Count = 1
     expert_tensor_parallel_degree: Count = 1
@@ -185,6 +189,8 @@ class Torch5D:
     world_size: Count | None = None
     # Fields of `Plan` for which torchtitan has no key.
     zero: Annotated[int, Range(0, 3)] | None = None
+    schedule_depth: Count | None = None
+    schedule_memory: Amount | None = None
     chunks: Count | None = None
     stage_layers: tuple[Natural, ...] | None = None
     sequence_parallel: bool = True

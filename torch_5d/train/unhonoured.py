@@ -15,9 +15,7 @@ _BY_SECTION = {
     "training": "enable_cpu_offload gc_freq gc_debug",
     "training.dataloader": _LOADER,
     "validation.dataloader": _LOADER,
-    "parallelism": """disable_loss_parallel enable_async_tensor_parallel module_fqns_per_model_part
-        pipeline_parallel_first_stage_less_layers pipeline_parallel_last_stage_less_layers
-        pipeline_parallel_layers_per_stage
+    "parallelism": """disable_loss_parallel enable_async_tensor_parallel
         pipeline_parallel_expert_parallel_overlap context_parallel_load_balancer
         context_parallel_rotate_method expert_parallel_comm_backend""",
     "checkpoint": "enable_ft_dataloader_checkpoints",

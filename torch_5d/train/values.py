@@ -37,7 +37,9 @@ def checked(key: str, value: Any, kind: Any) -> Any:
     if origin is Literal:
         return chosen(key, checked(key, value, str), {choice: choice for choice in arguments})
     if origin is tuple:
-        if isinstance(value, Typed):
+        if isinstance(value, Typed) and get_origin(arguments[0]) is tuple:
+            value = value.parsed()
+        elif isinstance(value, Typed):
             value = [Typed(item.strip(" \"'")) for item in value.strip("[]").split(",") if item.strip()]
         if not isinstance(value, list):
             raise InputError(f"{key} must be a list, not {_shown(value)}.")
