@@ -1,5 +1,8 @@
 """The transformers model that a recipe describes, and where its weights are."""
 
+import copy
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,25 +12,71 @@ from transformers.utils import cached_file
 
 from torch_5d.core.errors import suggest
 from torch_5d.train.errors import InputError
+from torch_5d.train.flavors import HUB_CONFIGS, flavor_values
 from torch_5d.train.recipe import Recipe
+
+
+class WholeConfig(dict[str, Any]):
+    """Values for `[torch_5d.config]` that come from a config and not from a person, so none is misspelt."""
 
 
 def assets_of(recipe: Recipe) -> str:
     return _folder_or_name("model.hf_assets_path", recipe.model.hf_assets_path)
 
 
-def config_of(recipe: Recipe) -> PreTrainedConfig:
-    """`[torch_5d.config]`: alone if it has a `model_type`, else laid over the assets' config.json."""
-    ours = dict(recipe.torch_5d.config)
-    values = {} if "model_type" in ours else _stored_config(assets_of(recipe))
+def config_of(recipe: Recipe, *, download: bool = True) -> PreTrainedConfig:
+    """`[torch_5d.config]`: alone if it has a `model_type`, else over the assets' config.json or the flavor.
+
+    Without `download`, the hub is asked only for a model that the recipe describes in no other way.
+    """
+    ours = recipe.torch_5d.config
+    if isinstance(ours, WholeConfig):
+        return config_from(ours, {})
+    if "model_type" in ours:
+        return config_from({}, ours)
+    if _uses_flavor(recipe, download):
+        return config_from(
+            flavor_values(recipe.model.name, recipe.model.flavor, recipe.training.seq_len), ours
+        )
+    known = None if download else HUB_CONFIGS.get(assets_of(recipe))
+    return config_from(known or _stored_config(assets_of(recipe)), ours)
+
+
+def _uses_flavor(recipe: Recipe, download: bool) -> bool:
+    model, path = recipe.model, Path(recipe.model.hf_assets_path).expanduser()
+    if not (model.name or model.flavor) or "model_type" in recipe.torch_5d.config:
+        return False
+    if not model.hf_assets_path or is_local(model.hf_assets_path):
+        return not (model.hf_assets_path and (path / "config.json").is_file())
+    return not download
+
+
+def notes(recipe: Recipe, *, download: bool = True) -> list[str]:
+    """Warnings about how the model differs from what the recipe may seem to say."""
+    model = recipe.model
+    if not (model.name or model.flavor):
+        return []
+    if not _uses_flavor(recipe, download):
+        return ["The model is the one in config.json or [torch_5d.config], whatever its name and flavor."]
+    values = flavor_values(model.name, model.flavor, recipe.training.seq_len)
+    routed = any(key.endswith("_experts") for key in values) and recipe.torch_5d.bias_rate is None
+    return [
+        f"The model is transformers' {values['model_type']} in the sizes of that flavor, with its own initialiser"
+        + (" and router, and without torchtitan's balancing bias." if routed else ".")
+    ]
+
+
+def config_from(stored: Mapping[str, Any], typed: Mapping[str, Any]) -> PreTrainedConfig:
+    """`typed` lies over `stored`, and only its keys are checked for spelling."""
+    values, ours = copy.deepcopy(dict(stored)), copy.deepcopy(dict(typed))
     model_type = str(ours.pop("model_type", values.pop("model_type", ""))).lower()
     if model_type not in CONFIG_MAPPING:
         hint = suggest(model_type, CONFIG_MAPPING.keys())
         hint = hint if len(hint) < 80 else "Use the model_type of a config.json, such as 'llama'."
         raise InputError(f"transformers has no model_type {model_type!r}. {hint}")
     try:
-        stock = AutoConfig.for_model(model_type, **values)
-        known = [*stock.to_dict(), *stock.attribute_map]
+        stock = AutoConfig.for_model(model_type, **copy.deepcopy(values))
+        known = [*stock.to_dict(), *stock.attribute_map, "head_dim"]  # Many read it, and do not declare it.
         # transformers would keep a misspelt key, and build the default in its place.
         if unknown := [key for key in ours if key not in known]:
             raise InputError(f"Unknown key 'torch_5d.config.{unknown[0]}'. {suggest(unknown[0], known)}")
@@ -35,7 +84,7 @@ def config_of(recipe: Recipe) -> PreTrainedConfig:
     except InputError:
         raise
     except Exception as error:  # Each config class validates in its own way.
-        raise InputError(f"The model's config is not valid: {_one_line(error)}") from None
+        raise InputError(f"The model's config is not valid: {one_line(error)}") from None
 
 
 def empty_model(config: PreTrainedConfig, dtype: str) -> PreTrainedModel:
@@ -44,18 +93,13 @@ def empty_model(config: PreTrainedConfig, dtype: str) -> PreTrainedModel:
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
     except Exception as error:
-        raise InputError(f"transformers cannot build this {config.model_type}: {_one_line(error)}") from None
+        raise InputError(f"transformers cannot build this {config.model_type}: {one_line(error)}") from None
 
 
 def weights_of(recipe: Recipe) -> str | None:
     """The folder or hub name to start from, or None for the model's initialiser."""
     checkpoint = recipe.checkpoint
     if not checkpoint.initial_load_in_hf:
-        if checkpoint.initial_load_path:
-            raise InputError(
-                "checkpoint.initial_load_path is read only in Hugging Face's format. "
-                "Set checkpoint.initial_load_in_hf = true."
-            )
         return None
     given = _folder_or_name("checkpoint.initial_load_path", checkpoint.initial_load_path)
     if not (source := given or assets_of(recipe)):
@@ -67,11 +111,16 @@ def weights_of(recipe: Recipe) -> str | None:
     return source
 
 
+def is_local(source: str) -> bool:
+    exists = bool(source) and os.path.exists(os.path.expanduser(source))
+    return exists or source.startswith((".", "/", "~")) or source.count("/") > 1
+
+
 def _folder_or_name(key: str, source: str) -> str:
     path = Path(source).expanduser()
     if source and path.is_dir():
         return str(path)
-    if path.is_file() or source.startswith((".", "/", "~")) or source.count("/") > 1:
+    if is_local(source):
         raise InputError(f"{key} = {source!r} is no folder (looked from {Path.cwd()}).")
     return source
 
@@ -83,7 +132,7 @@ def _stored_config(assets: str) -> dict[str, Any]:
     try:
         values, _ = PreTrainedConfig.get_config_dict(assets)
     except (OSError, ValueError) as error:
-        raise InputError(f"model.hf_assets_path = {assets!r}: {_one_line(error)}") from None
+        raise InputError(f"model.hf_assets_path = {assets!r}: {one_line(error)}") from None
     if "model_type" not in values:
         raise InputError(f"model.hf_assets_path = {assets!r} has no config.json with a model_type. {way_out}")
     return values
@@ -96,5 +145,5 @@ def _file(source: str, name: str) -> str | None:
         return None
 
 
-def _one_line(error: Exception) -> str:
+def one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:300]

@@ -21,6 +21,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch_5d.core import compat
 from torch_5d.core.gradients import Accumulator, Queue
 from torch_5d.core.mesh import Axes
+from torch_5d.core.segments import ENTRY
 from torch_5d.zero import copies
 from torch_5d.zero.messages import Buffers
 from torch_5d.zero.units import ShardedUnit, Unit, WholeUnit
@@ -119,7 +120,7 @@ class Store:
 
     def _needed(self, segment: int | None, backward: bool) -> list[Unit]:
         units = self._of_segment.get(segment, []) if segment is not None else []
-        return [unit for unit in units if not (backward and segment == 0 and unit.weights[0].lookup)]
+        return [unit for unit in units if not (backward and segment == ENTRY and unit.weights[0].lookup)]
 
     @contextlib.contextmanager
     def using(

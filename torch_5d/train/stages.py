@@ -1,0 +1,57 @@
+"""torchtitan's keys for cutting a pipeline, as the blocks of each stage."""
+
+import math
+from pathlib import Path
+
+from torch_5d.pipeline import schedules
+from torch_5d.pipeline.table import Table
+from torch_5d.train.errors import InputError
+from torch_5d.train.recipe import Recipe
+
+
+def own_table(path: str) -> Table:
+    try:
+        return Table.from_csv(Path(path).read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"Cannot read parallelism.pipeline_parallel_schedule_csv: {error}.") from None
+
+
+def stage_count(schedule: str, ranks: int, chunks: int | None) -> int:
+    named = schedule in schedules.NAMES
+    return len(schedules.layout(schedule, ranks, chunks) if named else own_table(schedule).placement)
+
+
+def stage_layers(recipe: Recipe, schedule: str) -> tuple[int, ...] | None:
+    """None if the recipe has none of the keys, which leaves the cut to the plan's balance."""
+    keys = recipe.parallelism
+    if keys.module_fqns_per_model_part is not None:
+        return tuple(sum("layers." in name for name in part) for part in keys.module_fqns_per_model_part)
+    each, ranks = keys.pipeline_parallel_layers_per_stage, keys.pipeline_parallel_degree
+    ends = keys.pipeline_parallel_first_stage_less_layers, keys.pipeline_parallel_last_stage_less_layers
+    if each is None and ends == (None, None):
+        return None
+    from torch_5d.train.architecture import config_of  # It imports transformers.
+
+    # The embedding and the head count as this many blocks each.
+    first, last = (1 if weight is None else weight for weight in ends)
+    total = first + config_of(recipe).get_text_config().num_hidden_layers + last
+    stages = math.ceil(total / each) if each else stage_count(schedule, ranks, recipe.torch_5d.chunks)
+    if stages % ranks:
+        working = [str(n) for n in range(1, total + 1) if math.ceil(total / n) % ranks == 0]
+        raise InputError(
+            f"parallelism.pipeline_parallel_layers_per_stage = {each} makes {stages} stages, which {ranks} "
+            f"ranks cannot share. {f'Use one of: {_listed(working)}' if working else 'Remove the key'}."
+        )
+    layers = [total // stages + (stage < total % stages) for stage in range(stages)]
+    layers[0] -= first
+    layers[-1] -= last
+    if min(layers) < 0:
+        raise InputError(
+            f"The first and last stage cannot have {first} and {last} layers less than {total // stages}. "
+            "Lower parallelism.pipeline_parallel_first_stage_less_layers or its twin, or use fewer stages."
+        )
+    return tuple(layers)
+
+
+def _listed(values: list[str]) -> str:
+    return ", ".join(values[:12])
