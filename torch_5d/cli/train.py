@@ -3,17 +3,24 @@
 import argparse
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from torch_5d.core.errors import PlanError
-from torch_5d.train.errors import InputError, RunError
-from torch_5d.train.reader import read_recipe, shipped
+from torch_5d.train import command
+from torch_5d.train.errors import InputError
+from torch_5d.train.reader import found, overridden, read_recipe, shipped
+from torch_5d.train.recipe import Recipe
 
-_EXTRA = ("transformers", "tokenizers", "tqdm", "tensorboard")
+_EXTRAS = dict.fromkeys(("transformers", "tokenizers", "tqdm", "tensorboard", "numpy", "jinja2"), "train")
+_EXTRAS |= dict.fromkeys(("datasets", "pyarrow"), "datasets")
+# Overrides of the model and its layout say what is to be shrunk. Others hold for the shrunk run too.
+_SHRUNK = ("model.", "parallelism.", "job.dump_folder", "torch_5d.config.", "torch_5d.world_size")
+_SHRUNK += ("torch_5d.chunks", "torch_5d.stage_layers", "torch_5d.routing_", "torch_5d.ranks_per_node")
 
 
 def add_parser(subparsers: Any) -> None:
@@ -25,86 +32,92 @@ def add_parser(subparsers: Any) -> None:
         allow_abbrev=False,
     )
     parser.add_argument("recipe", metavar="RECIPE", help=f"a TOML file, or one of: {', '.join(shipped())}")
-    parser.add_argument("--nproc", type=int, metavar="N", help="local ranks to start (default: 1)")
+    parser.add_argument(
+        "--nproc", type=int, metavar="N", help="local ranks to start (default: 1, or as --shrink needs)"
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], type=str.lower, help="default: cuda if present")
+    parser.add_argument(
+        "--shrink", action="store_true", help="a small copy of the model and its layout, with no download"
+    )
+    parser.add_argument(
+        "--trainer",
+        choices=["torch-5d", "torchtitan"],
+        type=str.lower,
+        default="torch-5d",
+        help="whose loop trains (default: torch-5d)",
+    )
     parser.add_argument("--json", action="store_true", help="print a JSON summary, and progress on stderr")
     parser.set_defaults(run=run, overrides={})
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.trainer == "torch-5d":
+        return command.reported(lambda: _train(args), args.json)
     try:
-        with _stdout_to_stderr() if args.json else contextlib.nullcontext():
-            document, status = _train(args), 0
-    except (InputError, PlanError, RunError) as error:
-        document, status = {"error": str(error)}, 1 if isinstance(error, RunError) else 2
-        print(f"error: {error}", file=sys.stderr)
-    if args.json and _is_first_rank():
-        print(json.dumps(document, indent=2), flush=True)
-    return status
+        if args.shrink:
+            raise InputError("--shrink is for our own trainer. Give torchtitan a debug flavor instead.")
+        path = found(args.recipe)
+    except InputError as error:
+        return command.failed(error, args.json)
+    from torch_5d.titan import launch
+
+    return launch.run(path, args.overrides, nproc=args.nproc, device=args.device, as_json=args.json)
 
 
 def _train(args: argparse.Namespace) -> dict[str, Any]:
     recipe, left = read_recipe(args.recipe, args.overrides)
-    world_size, local_ranks = _world(args.nproc)
-    starts_ranks = world_size > 1 and not _is_joined()
+    world_size, local_ranks = command.world(args.nproc)
+    joined = command.is_joined()
     # Thread pools do not survive a fork, and ranks would fight over the cores. torchrun does the same.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    if starts_ranks:
+    if not joined and (world_size > 1 or args.shrink or recipe.torch_5d.max_restarts):
         os.environ.setdefault("OMP_NUM_THREADS", "1")
-    with _needing_the_extra():  # torch is imported only now, so a misspelt key is reported at once.
+    with _needing_an_extra():  # torch is imported only now, so a misspelt key is reported at once.
         from torch_5d.train import launch
         from torch_5d.train.job import prepare
+        from torch_5d.train.loop import train
 
+        if args.shrink:
+            recipe, world_size = _shrunk(recipe, args.overrides, world_size if joined else args.nproc)
+            local_ranks = local_ranks if joined else world_size
         job = prepare(recipe, left, world_size, launch.choose_device(args.device, local_ranks))
-    if _is_first_rank():
+    if command.is_first_rank():
         for warning in job.warnings:
             print(f"warning: {warning}", file=sys.stderr)
-        if recipe.job.print_config:
-            print(json.dumps(dataclasses.asdict(recipe), indent=2, default=str), flush=True)
-    return launch.run_on_local_ranks(job, world_size) if starts_ranks else launch.run_here(job)
+        _show_keys(recipe)
+    work, restarts = functools.partial(train, job), recipe.torch_5d.max_restarts
+    if joined or (world_size == 1 and not restarts):
+        return launch.run_here(work, job.device)
+    return launch.on_local_ranks(work, world_size, job.device, restarts)
 
 
-def _is_joined() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+def _shrunk(recipe: Recipe, overrides: dict[str, str], world_size: int | None) -> tuple[Recipe, int]:
+    from torch_5d.train.shrink import shrink
+
+    recipe, world_size = shrink(recipe, world_size)
+    return overridden(recipe, {k: v for k, v in overrides.items() if not k.startswith(_SHRUNK)}), world_size
 
 
-def _is_first_rank() -> bool:
-    return not _is_joined() or os.environ["RANK"] == "0"
-
-
-def _world(nproc: int | None) -> tuple[int, int]:
-    """The number of ranks, and of those on this machine."""
-    if _is_joined():
-        local = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        if nproc not in (None, local):
-            raise InputError(
-                f"torchrun has started {local} ranks here, not --nproc {nproc}. Leave --nproc out."
-            )
-        return int(os.environ["WORLD_SIZE"]), local
-    if nproc is not None and nproc < 1:
-        raise InputError(f"--nproc must be at least 1, not {nproc}.")
-    return nproc or 1, nproc or 1
+def _show_keys(recipe: Recipe) -> None:
+    text = json.dumps(dataclasses.asdict(recipe), indent=2, default=str)
+    if recipe.job.print_config:
+        print(text, flush=True)
+    if recipe.job.save_config_file:
+        path = Path(recipe.job.dump_folder, recipe.job.save_config_file).expanduser()
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text + "\n")
+        except OSError as error:
+            raise InputError(f"job.save_config_file cannot be written: {error}.") from None
 
 
 @contextlib.contextmanager
-def _needing_the_extra() -> Iterator[None]:
+def _needing_an_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        if error.name not in _EXTRA:
+        if not (extra := _EXTRAS.get(error.name or "")):
             raise
-        raise InputError(f"Training needs {error.name}. Install torch-5d with its extra, [train].") from None
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """By descriptor too, since native libraries and other ranks print."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)
+        raise InputError(
+            f"This run needs {error.name}. Install torch-5d with its extra, [{extra}]."
+        ) from None

@@ -1,4 +1,4 @@
-"""The two ways in which a run ends early with a message in place of a traceback."""
+"""The ways in which a run ends early with a message in place of a traceback."""
 
 
 class InputError(ValueError):
@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run that began well has failed."""
+
+
+class Interruption(RunError):
+    """A rank has died, hung or lost its data source. Another attempt may get further."""

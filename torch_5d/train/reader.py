@@ -3,7 +3,7 @@
 import difflib
 import tomllib
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,29 @@ def shipped() -> dict[str, Path]:
 
 def read_recipe(source: str, overrides: Mapping[str, str]) -> tuple[Recipe, dict[str, Any]]:
     """The recipe, and the torchtitan keys in it that we do not honour."""
-    given = dict(_flattened(_parsed(_found(source))))
-    given |= {key: Typed(value) for key, value in overrides.items()}
-    sections: dict[str, dict[str, Any]] = {name: {} for name in _SECTIONS}
+    return _laid_over({name: {} for name in _SECTIONS}, read_keys(found(source)) | _typed(overrides))
+
+
+def overridden(recipe: Recipe, overrides: Mapping[str, str]) -> Recipe:
+    return _laid_over(asdict(recipe), _typed(overrides))[0]
+
+
+def read_keys(path: Path) -> dict[str, Any]:
+    """A file's values, unchecked, under names such as `training.steps`."""
+    return dict(_flattened(_parsed(path)))
+
+
+def _typed(overrides: Mapping[str, str]) -> dict[str, Typed]:
+    """torchtitan switches a key off with `--section.no_key`."""
+    typed = {}
+    for key, value in overrides.items():
+        plain = key.replace(".no_", ".")
+        off = key not in KEYS and plain != key and (plain in KEYS or plain in unhonoured.KEYS)
+        typed |= {plain: Typed("false")} if off and value == "true" else {key: Typed(value)}
+    return typed
+
+
+def _laid_over(sections: dict[str, dict[str, Any]], given: dict[str, Any]) -> tuple[Recipe, dict[str, Any]]:
     left = {}
     for key, value in given.items():
         section, _, name = key.partition(".")
@@ -44,7 +64,7 @@ def read_recipe(source: str, overrides: Mapping[str, str]) -> tuple[Recipe, dict
     return Recipe(**{name: _SECTIONS[name](**values) for name, values in sections.items()}), left
 
 
-def _found(source: str) -> Path:
+def found(source: str) -> Path:
     path = Path(source).expanduser()
     if path.is_file():
         return path
@@ -60,7 +80,7 @@ def _parsed(path: Path) -> dict[str, Any]:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, OSError) as error:
+    except (ValueError, RecursionError, OSError) as error:
         raise InputError(f"{path} cannot be read as TOML: {error}.") from None
 
 
