@@ -1,0 +1,89 @@
+"""The layout under test, and the smaller ones that stand in for it."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch_5d.core.errors import divisors
+from torch_5d.core.mesh import fit
+from torch_5d.pipeline import schedules
+from torch_5d.plan import Plan, resolve
+
+MAX_RANKS = 16
+_OF_A_PIPELINE = ("stage_layers", "schedule_depth", "schedule_memory", "chunks", "schedule")
+# These change what the reference computes, or nothing that a layout does.
+_NO_CAUSE = ("routing", "seed", "timeout", "compare_every")
+
+
+@dataclass(frozen=True)
+class Layout:
+    mesh: dict[str, int]  # all five dimensions
+    plan: Plan
+
+    @classmethod
+    def of(cls, mesh: dict[str, int], plan: Plan) -> "Layout":
+        """`dp=-1` becomes what the experts need, which is mostly 1."""
+        given = mesh | {"dp": 1 if mesh["dp"] == -1 else mesh["dp"]}
+        fit(given, math.prod(n for n in given.values() if type(n) is int))
+        spread, room = plan.ep * plan.expert_tp, given["cp"] * given["tp"]
+        if mesh["dp"] == -1 and spread % room == 0:
+            given["dp"] = spread // room
+        resolve(plan, given, 1)
+        return cls(given, plan)
+
+    @property
+    def ranks(self) -> int:
+        return math.prod(self.mesh.values())
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that is not at its default."""
+        plan = {f.name: x for f in dataclasses.fields(Plan) if (x := getattr(self.plan, f.name)) != f.default}
+        return {name: size for name, size in self.mesh.items() if size > 1} | plan
+
+    def __str__(self) -> str:
+        shown = [f"{name}={value}".replace("torch.", "") for name, value in self.settings.items()]
+        return " ".join(shown) or "no parallelism"
+
+    def replace(self, **settings: Any) -> "Layout":
+        mesh = {name: settings.pop(name, size) for name, size in self.mesh.items()}
+        return Layout(mesh, dataclasses.replace(self.plan, **settings))
+
+    def suspects(self) -> list[str]:
+        """In the order to try doing without them: options before the dimensions that they modify."""
+        names = [name for name in self.settings if name not in _NO_CAUSE]
+        return sorted(names, key=lambda name: (name in self.mesh, name in ("ep", "expert_tp")))
+
+    def without(self, name: str) -> "Layout":
+        """Experts keep their ranks: `dp` takes the place of a dimension that they were folded over."""
+        if name not in self.mesh:
+            return self.replace(**{name: getattr(Plan(), name)})
+        less = self.replace(**{name: 1}, **(dict.fromkeys(_OF_A_PIPELINE) if name == "pp" else {}))
+        spread, mesh = self.plan.ep * self.plan.expert_tp, less.mesh
+        return less.replace(dp=math.lcm(mesh["dp"], spread // math.gcd(spread, mesh["cp"] * mesh["tp"])))
+
+    def shrunk(self) -> "Layout":
+        """On at most `MAX_RANKS` ranks. Only a mesh with all five dimensions loses one."""
+        if self.ranks <= MAX_RANKS:
+            return self
+        mesh, plan = dict(self.mesh), self.plan
+        while math.prod(mesh.values()) > MAX_RANKS:
+            largest = max(("dp_replicate", "dp", "cp", "pp", "tp"), key=mesh.__getitem__)
+            size = mesh[largest]
+            mesh[largest] = size // 2 if size % 4 == 0 or size == 2 else 2
+        room = mesh["dp"] * mesh["cp"] * mesh["tp"]
+        expert_tp = _divisor(room, min(plan.expert_tp, room // min(plan.ep, 2)))
+        changes: dict[str, Any] = {"expert_tp": expert_tp, "ep": _divisor(room // expert_tp, plan.ep)}
+        if plan.ranks_per_node:  # What spanned nodes still does.
+            spans = plan.ranks_per_node < self.ranks // self.mesh["pp"]
+            changes["ranks_per_node"] = _divisor(room, room // 2) if spans else room * mesh["dp_replicate"]
+        if mesh["pp"] != self.mesh["pp"]:
+            changes |= dict.fromkeys(
+                _OF_A_PIPELINE[:3] if plan.schedule in schedules.NAMES else _OF_A_PIPELINE
+            )
+        return self.replace(**mesh, **changes)
+
+
+def _divisor(n: int, most: int) -> int:
+    return max(d for d in divisors(n) if d <= max(most, 1))

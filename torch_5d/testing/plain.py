@@ -1,0 +1,128 @@
+"""The loss of the plain model, written with none of the library's own handling of batches."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torch_5d.core import compat
+from torch_5d.core.errors import PlanError
+from torch_5d.models import hf
+from torch_5d.tensor.loss import LossFn
+
+IGNORED = -100
+_OURS = ("labels", "loss_weights", "extras")
+
+
+def core(model: nn.Module) -> Any:
+    """The model inside PEFT's wrapper."""
+    return getattr(model, "get_base_model", lambda: model)()
+
+
+def is_causal(model: nn.Module) -> bool:
+    """Whether its labels are those of the next token."""
+    inner = core(model)
+    return not hf.is_transformers(inner) or inner.can_generate()
+
+
+def use_plainest_kernels(model: nn.Module) -> None:
+    """transformers' sdpa cannot cap scores, and its grouped experts take no odd width."""
+    if hf.is_transformers(inner := core(model)):
+        inner.set_attn_implementation("eager")
+        inner.set_experts_implementation("eager")
+
+
+def loss(model: nn.Module, batch: Any, loss_fn: LossFn | None) -> Tensor:
+    """The sum over the counted labels of a batch, or of a list of them, divided by their number."""
+    losses, each = [], _next_tokens if is_causal(model) else _own_labels
+    for one in batch if isinstance(batch, list | tuple) else [batch]:
+        for logits, targets, weights, extras in each(model, one):
+            if loss_fn:
+                losses.append(loss_fn(logits.float(), targets, **extras) * weights)
+            else:
+                losses.append(_stock(logits.float(), targets) * weights)
+    if not sum(map(len, losses)):
+        raise PlanError("The batch has no label that counts, so there is no gradient to compare.")
+    return torch.cat(losses).mean()
+
+
+def _stock(logits: Tensor, targets: Tensor) -> Tensor:
+    """transformers' choice: classes, one number to regress on, or several labels at once."""
+    if not targets.is_floating_point():
+        return F.cross_entropy(logits, targets, reduction="none")
+    distance = F.mse_loss if logits.size(-1) == 1 else F.binary_cross_entropy_with_logits
+    return distance(logits, targets.view_as(logits), reduction="none").mean(-1)
+
+
+def _logits(model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    output = model(*args, **kwargs)
+    if isinstance(output, Mapping):
+        return output["logits"]
+    return output.logits if hasattr(output, "logits") else compat.flatten(output)[0][0]
+
+
+def _counted(logits: Tensor, labels: Tensor, about: Mapping[str, Any]) -> tuple[Any, ...]:
+    counted = torch.ones(len(labels), dtype=torch.bool) if labels.is_floating_point() else labels != IGNORED
+    weights = about.get("loss_weights")
+    extras = {key: x[counted] for key, x in (about.get("extras") or {}).items()}
+    return logits[counted], labels[counted], 1.0 if weights is None else weights[counted], extras
+
+
+def _own_labels(model: nn.Module, batch: Mapping[str, Any]) -> Iterator[tuple[Any, ...]]:
+    dtype = next(model.parameters()).dtype
+    inputs = {k: x.to(dtype) if x.is_floating_point() else x for k, x in batch.items() if k not in _OURS}
+    yield _counted(_logits(model, **inputs), batch["labels"], batch)
+
+
+def _next_tokens(model: nn.Module, batch: Mapping[str, Any]) -> Iterator[tuple[Any, ...]]:
+    """Each document is run alone: most models would let the documents of a row see each other."""
+    ids, takes = batch["input_ids"], inspect.signature(core(model).forward).parameters
+    real = torch.ones_like(ids) if batch.get("attention_mask") is None else batch["attention_mask"].long()
+    positions = batch.get("position_ids")
+    positions = (torch.arange(ids.size(1)) if positions is None else positions).expand_as(ids)
+    starts = F.pad(positions.diff() != 1, (1, 0), value=True)
+    given = {"position_ids": positions} if batch.get("position_ids") is not None else {}
+    if "attention_mask" in takes:
+        given["attention_mask"] = real
+    elif (after_padding := F.pad(real.diff() > 0, (1, 0)) & ~starts).any():
+        if "position_ids" not in takes or (real.cumsum(1)[after_padding] > 1).any():
+            raise PlanError("The plain model cannot skip this batch's padding. Pad on the right.")
+        starts, given["position_ids"] = starts | after_padding, positions
+    options = {"use_cache": False} if "use_cache" in takes or hf.is_transformers(core(model)) else {}
+
+    labels = batch.get("labels")
+    for row, place in _documents(starts):
+        inputs = {key: x[row, place] for key, x in given.items() if key in takes}
+        logits = _logits(model, ids[row, place], **inputs, **options)
+        following = (place + 1).clamp(max=ids.size(1) - 1)
+        if labels is None:
+            counts = real[row, following].bool() & (real[row, place].cumsum(1) > 0) & ~starts[row, following]
+            targets = ids[row, following].masked_fill(~counts, IGNORED)
+        else:
+            targets = labels[row, following]
+        targets = targets.long().masked_fill(following == place, IGNORED)
+        about = {key: batch.get(key) for key in _OURS[1:]}
+        yield _counted(logits, targets, _at(about, row, following))
+
+
+def _at(x: Any, row: Tensor, place: Tensor) -> Any:
+    if isinstance(x, Mapping):
+        return {key: _at(value, row, place) for key, value in x.items()}
+    return None if x is None else x[row, place]
+
+
+def _documents(starts: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Rows [documents, 1] and places [documents, length], for the documents of each length."""
+    found = defaultdict(list)
+    for row, marks in enumerate(starts):
+        edges = [*marks.nonzero().flatten().tolist(), len(marks)]
+        for start, stop in pairwise(edges):
+            found[stop - start].append((row, start))
+    for length, corners in found.items():
+        rows, firsts = torch.tensor(corners).unbind(1)
+        yield rows[:, None], firsts[:, None] + torch.arange(length)

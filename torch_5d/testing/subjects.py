@@ -1,0 +1,84 @@
+"""From what the user has to a model that is small enough to check."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import torch
+from torch import nn
+
+from torch_5d import inventory
+from torch_5d.core.errors import PlanError
+from torch_5d.models.parts import Parts
+from torch_5d.models.shrink import shrink
+from torch_5d.models.spec import ModelSpec
+from torch_5d.plan import resolve
+from torch_5d.step.staging import Stages, cut_stages
+from torch_5d.testing.layouts import Layout
+
+MAX_PARAMETERS = 20_000_000
+MAX_BLOCKS = 24
+_ENCODERS = ("ForMaskedLM", "ForSequenceClassification", "ForTokenClassification", "ForImageClassification")
+
+
+def count(model: nn.Module) -> int:
+    return sum(x.numel() for x in model.parameters())
+
+
+def stages_of(model: nn.Module, spec: ModelSpec | None, layout: Layout) -> Stages:
+    """Refuses what `parallelize` would for the model's sizes, which a shrunk copy may not share."""
+    parts, plan = Parts(model, spec), resolve(layout.plan, layout.mesh, layout.ranks)
+    costs = parts.costs(parts.adapter().experts_per_token)
+    stages = cut_stages(plan, layout.mesh["pp"], costs, len(parts.blocks))
+    inventory.parameters(parts, parts.tensor.cuts(layout.mesh["tp"]), stages.plan)
+    return stages
+
+
+def copied(model: nn.Module) -> nn.Module:
+    if (size := count(model)) > MAX_PARAMETERS:
+        raise PlanError(
+            f"The model has {size:,} parameters, and the check takes {MAX_PARAMETERS:,}. Build a narrow one "
+            "with a few blocks, or for a model in transformers pass its config, which is shrunk."
+        )
+    if any(x.is_meta for x in (*model.parameters(), *model.buffers())):
+        raise PlanError(
+            "The model is on the meta device, where one process cannot run it. Build it on the CPU."
+        )
+    if not any(x.requires_grad for x in model.parameters()):
+        raise PlanError("No weight of the model has requires_grad, so there is no gradient to compare.")
+    return copy.deepcopy(model).to("cpu").float().eval()
+
+
+def build(config: Any, device: str) -> Any:
+    """The encoder that the config names, or else its causal language model."""
+    import transformers
+
+    name = next((n for n in config.architectures or () if n.endswith(_ENCODERS)), "ForCausalLM")
+    auto = getattr(transformers, f"AutoModel{name[name.rindex('For') :]}")
+    try:
+        with torch.device(device), torch.random.fork_rng([]):
+            return auto.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False)
+    except Exception as error:  # Each class fails in its own way.
+        reason = " ".join(str(error).split())[:200]
+        raise PlanError(f"transformers cannot build this {config.model_type}: {reason}") from None
+
+
+def shrunk(config: Any, spec: ModelSpec | None, stages: Stages, layout: Layout) -> tuple[nn.Module, Layout]:
+    """A small model for `layout`, which runs in place of the one that has `stages` at full size."""
+    plan, tp = layout.plan, layout.mesh["tp"]
+    layers = list(plan.stage_layers or ())
+    least = min((n for n in layers if n), default=0)
+    layers = [min(n, 1 + (n > least)) for n in layers]
+    uneven = layout.mesh["pp"] * (stages.plan.chunks or 1) + 1
+    blocks = sum(layers) or min(uneven, MAX_BLOCKS, stages.edges[-1])
+    vocabulary = 96 + (getattr(config.get_text_config(), "vocab_size", 0) or 0) % tp
+    model = build(shrink(config, blocks=blocks, tp=tp, ep=plan.ep, vocabulary=vocabulary), "cpu")
+    if layers:  # The copy has a block of each kind, which may be more than was asked for.
+        layers[layers.index(max(layers))] += len(Parts(model, spec).blocks) - blocks
+        layout = layout.replace(stage_layers=layers)
+    return model, layout
+
+
+def without_capacity(layout: Layout) -> Layout:
+    routing = layout.plan.routing
+    return layout.replace(routing=routing and dataclasses.replace(routing, capacity_factor=None))
