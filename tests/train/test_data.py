@@ -1,7 +1,9 @@
 # ruff: noqa: E501  (expected messages stand on one line)
 import gzip
 import json
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,39 +11,23 @@ from expecttest import assert_expected_inline
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torch_5d.train import corpus
-from torch_5d.train.corpus import Piece, open_corpus
-from torch_5d.train.data import Data
+from tests.train.corpora import BYTES, Documents, files, packed, records_of, texts
+from torch_5d.train.corpus import open_corpus
+from torch_5d.train.data import Stream, Team
+from torch_5d.train.encoder import Encoder
 from torch_5d.train.errors import InputError
+from torch_5d.train.recipe import Torch5D
+from torch_5d.train.sources import lines
 from torch_5d.train.tokenizer import byte_level
-
-BYTES = byte_level()
-
-
-class Documents(list):
-    def read(self, epoch):
-        return (Piece(text, "here") for text in self)
-
-
-def packed(source, length, repeat=False, vocab_size=257):
-    return Data("training", source, BYTES, vocab_size, length, repeat)
-
-
-def files(path):
-    return open_corpus("training", "", str(path), "text")
-
-
-def texts(source):
-    return [piece.text for piece in source.read(0)]
 
 
 def test_documents_are_packed_with_positions_that_restart():
     (batch,) = packed(Documents(["abc", "defgh"]), 6).batches(3)
-    assert [BYTES.decode(row) for row in batch["input_ids"].tolist()] == ["abcde", "fgh", ""]
+    assert [BYTES.decode(row) for row in batch["input_ids"].tolist()] == ["abcde", "fgh"]
     assert batch["input_ids"][0, 3] == batch["input_ids"][1, 3] == BYTES.end[0]
-    assert batch["position_ids"].tolist() == [[0, 1, 2, 3, 0, 1], [0, 1, 2, 3, 0, 1], [0, 1, 2, 3, 4, 5]]
+    assert batch["position_ids"].tolist() == [[0, 1, 2, 3, 0, 1], [0, 1, 2, 3, 0, 1]]
     counted = batch["labels"] != -100
-    assert counted.int().tolist() == [[0, 1, 1, 1, 0, 1], [0, 1, 1, 1, 0, 0], [0] * 6]
+    assert counted.int().tolist() == [[0, 1, 1, 1, 0, 1], [0, 1, 1, 1, 0, 0]]
     assert torch.equal(batch["labels"][counted], batch["input_ids"][counted])
 
 
@@ -58,6 +44,32 @@ def test_the_global_batch_does_not_depend_on_the_number_of_ranks(documents, leng
     assert BYTES.decode(seen) == "".join(documents)
 
 
+def test_ranks_share_the_tokenising_and_meet_a_bad_record_together(monkeypatch):
+    size, calls, encode = 8, [], Encoder.__call__
+    data = packed(Documents([f"{i:031}" for i in range(1024)] + [{"text": None}]), 32)
+    wanted = Stream(data).take(1024)["input_ids"]
+    monkeypatch.setattr(Encoder, "__call__", lambda *a, **k: calls.append(1) or encode(*a, **k))
+    barrier, posted = threading.Barrier(size, timeout=30), [None] * size
+
+    def rank(index):
+        def total(numbers):
+            posted[index] = numbers
+            barrier.wait()
+            sums = [sum(column) for column in zip(*posted, strict=True)]
+            barrier.wait()
+            return sums
+
+        stream = Stream(data, Team(index, size, total))
+        mine = stream.take(1024, size - 1 - index, size)["input_ids"]
+        with pytest.raises(InputError, match="must be Unicode text"):
+            stream.take(1, index, size)
+        return mine
+
+    with ThreadPoolExecutor(size) as pool:
+        assert torch.equal(torch.cat(list(pool.map(rank, range(size)))[::-1]), wanted)
+    assert len(calls) <= 2 * 1024 + size + 1  # Each rank alone would make 1,024.
+
+
 def test_training_data_starts_over():
     batch = next(packed(Documents(["ab"]), 4, repeat=True).batches(3))
     assert [BYTES.decode(row) for row in batch["input_ids"].tolist()] == ["aba", "bab", "ab"]
@@ -66,7 +78,7 @@ def test_training_data_starts_over():
 def test_a_long_text_file_is_one_document(tmp_path, monkeypatch):
     text = "one\ntwo\n\nthree\nfour"
     (tmp_path / "a.txt").write_text(text)
-    monkeypatch.setattr(corpus, "PIECE", 4)
+    monkeypatch.setattr(lines, "PIECE", 4)
     assert len(texts(files(tmp_path))) > 2
     (batch,), (wanted,) = (packed(source, 8).batches(3) for source in (files(tmp_path), Documents([text])))
     torch.testing.assert_close(batch, wanted)
@@ -88,7 +100,7 @@ def test_folders_globs_and_files_as_people_save_them(tmp_path):
 
 def test_bad_data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(corpus, "MAX_LINE", 50)
+    monkeypatch.setattr(lines, "MAX_LINE", 50)
     good = b'{"text": "a"}\n\n'
     messages = []
     for name, content in {
@@ -122,18 +134,18 @@ utf16.txt:1: a NUL, as in UTF-16 or binary data. Use UTF-8 text.
 long.txt:2: a line has at most 50 characters.
 cut.txt.gz cannot be read: Compressed file ended before the end-of-stream marker was reached.
 The training data holds no text.
-training.dataset_path: table.csv is of no format that we read (.txt, .md, .rst, .jsonl, .ndjson, .json, each also with .gz).
+training.dataset_path: table.csv is of no format that we read (.txt, .md, .rst, .jsonl, .ndjson, .json, each also with .gz, .bz2, .xz, .zst; .parquet, .bin, .npy).
 vocabulary.jsonl:3: token id 221 is outside the model's vocabulary of 200. Use the model's own tokenizer, or a vocab_size of 257.""",
     )
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
 def test_memory_does_not_grow_with_the_corpus(tmp_path, name):
-    def peak(lines):
-        (tmp_path / name).write_text((json.dumps({"text": "word " * 200}) + "\n") * lines)
+    def peak(count):
+        (tmp_path / name).write_text((json.dumps({"text": "word " * 200}) + "\n") * count)
         tracemalloc.start()
         try:
-            assert sum(len(piece.text) for piece in files(tmp_path).read(0)) >= 1000 * lines
+            assert sum(record.size for record in records_of(files(tmp_path))) >= 1000 * count
             next(packed(files(tmp_path), 64).batches(2))
             return tracemalloc.get_traced_memory()[1]
         finally:
@@ -144,7 +156,11 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path, name):
 
 def test_no_held_out_paragraph_is_trained_on():
     training, held_out = (
-        {line for text in texts(open_corpus("training", name, "", "text")) for line in text.splitlines()}
+        {
+            line
+            for text in texts(open_corpus("training", name, "", Torch5D(), 257))
+            for line in text.splitlines()
+        }
         for name in ("pydoc", "pydoc_validation")
     )
     assert len(training) > 10 * len(held_out) > 0
@@ -152,7 +168,10 @@ def test_no_held_out_paragraph_is_trained_on():
 
 
 def test_every_rank_learns_the_same_byte_pairs():
-    source, text = open_corpus("training", "pydoc_validation", "", "text"), "the object 🐍\r\n\t"
+    source, text = (
+        texts(open_corpus("training", "pydoc_validation", "", Torch5D(), 257)),
+        "the object 🐍\r\n\t",
+    )
     first, second = (byte_level(600, source) for _ in range(2))
     assert first.backend.to_str() == second.backend.to_str()
     assert first.backend.get_vocab_size() == 600

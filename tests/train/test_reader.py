@@ -7,11 +7,13 @@ from expecttest import assert_expected_inline
 
 from torch_5d import PlanError
 from torch_5d.train import unhonoured
+from torch_5d.train.batch_size import rows_at
 from torch_5d.train.errors import InputError
 from torch_5d.train.layout import lay_out
+from torch_5d.train.profiling import action_at
 from torch_5d.train.rate import rate_factor
 from torch_5d.train.reader import KEYS, read_recipe, shipped
-from torch_5d.train.recipe import LRScheduler
+from torch_5d.train.recipe import LRScheduler, Profiling, Torch5D
 
 ROOT = Path(__file__).parents[2]
 
@@ -38,7 +40,7 @@ def test_every_file_in_recipes_is_shipped_with_honoured_keys_only():
 
 
 def test_every_key_is_in_the_manual():
-    manual = (ROOT / "docs/recipes.md").read_text()
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("recipes", "datasets", "cluster"))
     assert [key for key in KEYS if f"`{key}`" not in manual] == []
 
 
@@ -111,16 +113,26 @@ recipe.toml has 2,097,152 bytes, and a recipe has at most 1,048,576.""",
 
 def test_a_torchtitan_key_is_set_aside_and_refused_if_it_decides_the_result(read):
     _, left = read(
-        "[model]\nconverters = []\n[quantize.linear.float8]\nemulate = true", {"checkpoint.enable": "false"}
+        "[model]\nconverters = []\n[quantize.linear.float8]\nemulate = true",
+        {"fault_tolerance.no_enable": "true"},
     )
-    assert list(left) == ["model.converters", "quantize.linear.float8.emulate", "checkpoint.enable"]
+    assert list(left) == ["model.converters", "quantize.linear.float8.emulate", "fault_tolerance.enable"]
     unhonoured.refuse_decisive(left)
     assert "model.converters" in refusal(
         unhonoured.refuse_decisive, read("[model]\nconverters = ['float8']")[1]
     )
-    assert "checkpoint.enable" in refusal(
-        unhonoured.refuse_decisive, read("", {"checkpoint.enable": "true"})[1]
+    _, left = read("[metrics]\nenable_wandb = true", {"fault_tolerance.enable": "true"})
+    assert "fault_tolerance.enable" in refusal(unhonoured.refuse_decisive, left)
+    assert_expected_inline("\n".join(unhonoured.warnings(left)), """\
+These torchtitan keys have no effect here: metrics.enable_wandb.
+fault_tolerance.enable = 'true' asks for TorchFT, which torch-5d train does not offer. It is left out.""")
+
+
+def test_no_switches_a_key_off(read):
+    recipe, _ = read(
+        "[compile]\nenable = true", {"compile.no_enable": "true", "torch_5d.no_weight_decay": "norms"}
     )
+    assert (recipe.compile.enable, recipe.torch_5d.no_weight_decay) == (False, ("norms",))
 
 
 def test_torchtitans_keys_become_a_mesh_and_a_plan(read):
@@ -185,3 +197,25 @@ A batch of 1,000,000 rows of 2,048 tokens is past the limit of 268,435,456 token
 )
 def test_the_rate(schedule, wanted):
     assert [rate_factor(step, 6, schedule) for step in range(1, 7)] == pytest.approx(wanted, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("start", "increment", "steps", "wanted"),
+    [
+        (2, None, 3, [2, 4, 6, 8, 8, 8]),
+        (4, None, 4, [4, 4, 4, 4, 8, 8]),
+        (1, 1, 4, [1, 2, 4, 6, 8, 8]),
+        (3, 4, 4, [3, 3, 7, 7, 8, 8]),
+        (8, None, 2, [8] * 6),
+        (2, None, 0, [8] * 6),
+    ],
+)
+def test_the_batch_warms_up(start, increment, steps, wanted):
+    keys = Torch5D(batch_warmup_start=start, batch_warmup_increment=increment, batch_warmup_steps=steps)
+    assert [rows_at(step, 8, keys) for step in range(1, 7)] == wanted
+
+
+def test_which_steps_are_profiled():
+    keys = Profiling(profile_freq=5, profiler_warmup=1, profiler_active=2)
+    letters = {"NONE": ".", "WARMUP": "w", "RECORD": "r", "RECORD_AND_SAVE": "S"}
+    assert "".join(letters[action_at(step, 14, keys).name] for step in range(1, 16)) == "..wrS..wrS....."

@@ -1,107 +1,113 @@
-"""Where text comes from: files, or Python's own documentation."""
+"""From a recipe's `dataset` and `dataset_path` to the shards of a corpus."""
 
 import glob
-import gzip
-import itertools
-import json
-import random
-import zlib
-from collections.abc import Iterator
+import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
+from torch_5d.core.errors import suggest
+from torch_5d.train.encoder import fields_of
 from torch_5d.train.errors import InputError
-from torch_5d.train.values import chosen
+from torch_5d.train.recipe import Torch5D
+from torch_5d.train.sources import Shard, arrays, lines, pydoc, tables
 
-MAX_LINE = 2**24  # Characters.
-PIECE = 2**16  # Characters of a text file that are tokenised at once.
-_TEXT = (".txt", ".md", ".rst")
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
-_FORMATS = f"{', '.join(_TEXT + _JSON_LINES)}, each also with .gz"
-
-
-class Piece(NamedTuple):
-    """A document, or a part of one too long to hold."""
-
-    text: str
-    where: str
-    first: bool = True
-    last: bool = True
+PART = 2**20  # Bytes of a file that shuffling moves as one, while that gives at most MAX_PARTS.
+MAX_PARTS = 2**16
+_LINES = lines.TEXT + lines.JSON_LINES
+_ALL = _LINES + tables.PARQUET + arrays.ARRAYS
+_FORMATS = f"{', '.join(_LINES)}, each also with {', '.join(lines.COMPRESSED)}; .parquet, .bin, .npy"
+_ABOUT_DATA = re.compile(r"readme.*|(dataset_infos?|meta|metadata|tokenizer|tokenizer_config)\.json")
+_C4_SPLITS = {"c4": "train", "c4_validation": "validation"}
+_C4_TEST = "tests/assets/c4_test"
 
 
 class Corpus(Protocol):
-    def read(self, epoch: int) -> Iterator[Piece]: ...
+    @property
+    def unordered(self) -> bool:
+        """Whether its shards take a new order in each epoch, shuffled or not."""
+
+    def shards(self, piece: int | None) -> list[Shard]:
+        """With a `piece`, cut finely for shuffling, and stored tokens into records of that many."""
 
 
-def open_corpus(section: str, dataset: str, path: str, text_key: str) -> Corpus:
+def open_corpus(section: str, dataset: str, path: str, keys: Torch5D, vocab_size: int) -> Corpus:
     """The corpus that `[section]` names. As in torchtitan, a path wins over a name."""
-    if path:
-        return Files(_files(f"{section}.dataset_path", path), text_key)
-    if not dataset.lower().startswith("pydoc"):
-        problem = (
-            f"{section}.dataset = {dataset!r} is not built in" if dataset else f"[{section}] has no data"
+    name, fields = dataset.strip().lower(), fields_of(keys)
+    split = keys.dataset_split if section == "training" else keys.validation_split
+    if name in _C4_SPLITS and (path in ("", "allenai/c4") or Path(path, "en").is_dir()):
+        return tables.Dataset(path or "allenai/c4", keys.dataset_config or "en", _C4_SPLITS[name], fields)
+    if name == "c4_test" and not path and not Path(path := _C4_TEST).is_dir():
+        raise InputError(
+            f"{section}.dataset = 'c4_test' is {_C4_TEST} in torchtitan's repository, which is not "
+            f"under {Path.cwd()}. Set {section}.dataset_path, or {section}.dataset = 'pydoc'."
         )
-        raise InputError(f"{problem}. Set {section}.dataset_path to a file, a folder or a glob.")
-    name = chosen(f"{section}.dataset", dataset, {name: name for name in ("pydoc", "pydoc_validation")})
-    return PythonDocs(held_out=name == "pydoc_validation")
+    if path and tables.is_saved_dataset(folder := Path(path).expanduser()):
+        return tables.Dataset(str(folder), "", split, fields)
+    if path:
+        return Files(_files(f"{section}.dataset_path", path), fields, keys.token_dtype, vocab_size)
+    if name in pydoc.NAMES:
+        return pydoc.PythonDocs(name)
+    local = Path(dataset).expanduser()
+    if dataset and (local.is_dir() or (re.fullmatch(r"\w[\w.-]*/[\w.-]+", dataset) and not local.exists())):
+        return tables.Dataset(str(local), keys.dataset_config, split, fields)
+    way_out = f"Set {section}.dataset_path to a file, a folder or a glob"
+    if not dataset:
+        raise InputError(f"[{section}] has no data. {way_out}.")
+    raise InputError(
+        f"{section}.dataset = {dataset!r} is not built in. "
+        f"{suggest(dataset, [*pydoc.NAMES, *_C4_SPLITS, 'c4_test'])} "
+        f"{way_out}, or name a Hugging Face data set as 'owner/name'."
+    )
 
 
 @dataclass(frozen=True)
 class Files:
-    """A text file is one document, and so is each line of a JSON Lines file."""
-
     paths: tuple[Path, ...]
-    text_key: str
+    fields: Collection[str]
+    token_dtype: str | None
+    vocab_size: int
+    unordered = False
 
-    def read(self, epoch: int) -> Iterator[Piece]:
-        for path in self.paths:
-            yield from _text(path) if _format(path) in _TEXT else _records(path, self.text_key)
+    @property
+    def tokenised(self) -> bool:
+        return all(lines.format_of(path) in arrays.ARRAYS for path in self.paths)
 
+    def shards(self, piece: int | None) -> list[Shard]:
+        try:
+            part = self._part() if piece else None
+            return [shard for path in self.paths for shard in self._shards_of(path, piece, part)]
+        except OSError as error:
+            raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
 
-@dataclass(frozen=True)
-class PythonDocs:
-    """The prose of `help()`'s topics, in documents of a few paragraphs. One in twenty is held out."""
+    def _part(self) -> int:
+        """A power of two, so that mending a line moves no other file's parts."""
+        total = sum(path.stat().st_size for path in self.paths)
+        return max(PART, 2 ** (total // MAX_PARTS).bit_length())
 
-    held_out: bool
-
-    def read(self, epoch: int) -> Iterator[Piece]:
-        from pydoc_data.topics import topics
-
-        # Topics quote each other at length, which would leak held-out text into training.
-        paragraphs = dict.fromkeys(
-            " ".join(paragraph.split()) for topic in topics.values() for paragraph in topic.split("\n\n")
-        )
-        documents = [""]
-        for paragraph in filter(_is_prose, paragraphs):
-            if len(documents[-1]) > 400:
-                documents.append("")
-            documents[-1] += f"{paragraph}\n"
-        share = [text for text in documents if (zlib.crc32(text.encode()) % 20 == 0) == self.held_out]
-        random.Random(epoch).shuffle(share)
-        return (Piece(text, "pydoc_data") for text in share)
-
-
-def _is_prose(paragraph: str) -> bool:
-    """Not a table, a heading, a grammar rule or code."""
-    return paragraph.endswith((".", ":")) and not any(mark in paragraph for mark in (">>>", "::=", "|"))
-
-
-def _format(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    def _shards_of(self, path: Path, piece: int | None, part: int | None) -> list[Shard]:
+        if lines.format_of(path) in tables.PARQUET:
+            return tables.parquet_shards(path, self.fields, by_group=part is not None)
+        if lines.format_of(path) in arrays.ARRAYS:
+            return arrays.shards(path, self.token_dtype, self.vocab_size, piece, part)
+        return lines.shards(path, part)
 
 
 def _files(key: str, pattern: str) -> tuple[Path, ...]:
     root = Path(pattern).expanduser()
     matches = [root] if root.exists() else [Path(name) for name in glob.glob(str(root), recursive=True)]
+    # Megatron names a pair of files by what their names share.
+    matches = matches or [path for path in [Path(f"{root}.bin")] if path.is_file()]
     if not matches:
         raise InputError(f"{key} = {pattern!r} matches no file (looked from {Path.cwd()}).")
     found = set()
     for match in matches:
         if match.is_dir():
-            inside = (match / name for name in glob.glob("**", root_dir=match, recursive=True))
-            found |= {path for path in inside if not path.is_dir() and _is_data(path)}
-        elif _format(match) in _TEXT + _JSON_LINES:
+            found.update(_inside(match))
+        elif match.suffix == ".idx" and match.with_suffix(".bin").is_file():
+            found.add(match.with_suffix(".bin"))
+        elif _is_readable(match):
             found.add(match)
         else:
             raise InputError(f"{key}: {match} is of no format that we read ({_FORMATS}).")
@@ -110,65 +116,14 @@ def _files(key: str, pattern: str) -> tuple[Path, ...]:
     return tuple(sorted(found))
 
 
-def _is_data(path: Path) -> bool:
-    return _format(path) in _TEXT + _JSON_LINES and not path.name.lower().startswith("readme")
+def _inside(folder: Path) -> list[Path]:
+    """Its text, else its tokens, which beside text are that text again."""
+    paths = [folder / name for name in glob.glob("**", root_dir=folder, recursive=True)]
+    data = [
+        p for p in paths if _is_readable(p) and not p.is_dir() and not _ABOUT_DATA.fullmatch(p.name.lower())
+    ]
+    return [path for path in data if lines.format_of(path) not in arrays.ARRAYS] or data
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        # Strict decoding would fail a whole buffer at a time, and not tell which line.
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), start=1):
-                if len(line) > MAX_LINE:
-                    raise InputError(f"{path}:{number}: a line has at most {MAX_LINE:,} characters.")
-                if "\0" in line:
-                    raise InputError(f"{path}:{number}: a NUL, as in UTF-16 or binary data. Use UTF-8 text.")
-                if not _is_unicode(line):
-                    raise InputError(f"{path}:{number}: this is not UTF-8 text. Save the file as UTF-8.")
-                yield number, line
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path} cannot be read: {error}.") from None
-
-
-def _is_unicode(text: str) -> bool:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return False
-    return True
-
-
-def _text(path: Path) -> Iterator[Piece]:
-    held: list[str] = []
-    size, start = 0, 1
-    for number, line in _lines(path):
-        if size >= PIECE:
-            yield Piece("".join(held), f"{path}, from line {start}", first=start == 1, last=False)
-            held, size, start = [], 0, number
-        held.append(line)
-        size += len(line)
-    if start > 1 or any(map(str.strip, held)):
-        yield Piece("".join(held), f"{path}, from line {start}", first=start == 1)
-
-
-def _records(path: Path, key: str) -> Iterator[Piece]:
-    for number, line in _lines(path):
-        if line.strip() and (text := _field(line, key, f"{path}:{number}")):
-            yield Piece(text, f"{path}:{number}")
-
-
-def _field(line: str, key: str, where: str) -> str:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        reason = f"{error.msg}: column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        raise InputError(f"{where}: not JSON ({reason}). Each line must be one whole object.") from None
-    if not isinstance(record, dict):
-        raise InputError(f'{where}: each line must be one object, such as {{"{key}": "..."}}.')
-    if key not in record:
-        names = list(itertools.islice(record, 8))
-        raise InputError(f"{where}: no {key!r} among {names}. Name the text's key in torch_5d.text_key.")
-    if not isinstance(record[key], str) or not _is_unicode(record[key]):
-        raise InputError(f"{where}: {key!r} must be Unicode text, not {json.dumps(record[key])[:40]}.")
-    return record[key]
+def _is_readable(path: Path) -> bool:
+    return lines.format_of(path) in _LINES or path.suffix.lower() in _ALL

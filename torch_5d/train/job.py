@@ -1,6 +1,7 @@
 """Everything about a run that can be checked before a rank starts."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -8,16 +9,19 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from torch_5d.train import architecture, tokenizer, unhonoured
-from torch_5d.train.corpus import Corpus, open_corpus
+from torch_5d.train import architecture, optimizer, order, tokenizer, unhonoured
+from torch_5d.train.batch_size import check_warmup
+from torch_5d.train.corpus import Corpus, Files, open_corpus
 from torch_5d.train.data import Data
+from torch_5d.train.encoder import Encoder
 from torch_5d.train.errors import InputError
 from torch_5d.train.layout import Layout, lay_out
 from torch_5d.train.metrics import flops_per_token
-from torch_5d.train.recipe import Recipe
+from torch_5d.train.recipe import Recipe, Torch5D
 from torch_5d.train.sample import MAX_PARAMETERS
 
 CHECKED_TOKENS = 2**18
+EXPORT = "hf"  # In the dump folder.
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,12 @@ class Job:
     training: Data
     validation: Data | None
     prompt: list[int]  # Empty for no sample.
-    board: Path | None  # TensorBoard's folder.
+    undecayed: frozenset[str]
+    # Folders, each None if the run has no use for it.
+    board: Path | None
+    checkpoints: Path | None
+    export: Path | None
+    traces: Path | None
     warnings: list[str]
 
 
@@ -41,10 +50,12 @@ def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str) 
     unhonoured.refuse_decisive(left)
     warnings = unhonoured.warnings(left)
     layout = lay_out(recipe, world_size)
+    check_warmup(layout.rows * layout.data_size, recipe.torch_5d)
     config = architecture.config_of(recipe)
+    warnings += architecture.notes(recipe)
     weights = architecture.weights_of(recipe)
     model = architecture.empty_model(config, recipe.training.dtype)
-    training, validation = _data(recipe, config.get_text_config().vocab_size)
+    training, validation = _data(recipe, config.get_text_config())
     for data in filter(None, (training, validation)):
         warnings += _check_length(data, config)
         data.check(CHECKED_TOKENS)
@@ -52,6 +63,7 @@ def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str) 
     if prompt and model.num_parameters() > MAX_PARAMETERS:
         warnings.append(f"No sample is drawn from a model of more than {MAX_PARAMETERS:,} parameters.")
         prompt = []
+    traced = recipe.profiling
     return Job(
         recipe=recipe,
         device=device,
@@ -63,28 +75,62 @@ def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str) 
         training=training,
         validation=validation,
         prompt=prompt,
+        undecayed=optimizer.undecayed(model, recipe.torch_5d.no_weight_decay),
         board=_board(recipe),
+        checkpoints=_checkpoints(recipe),
+        export=_folder(recipe, EXPORT, "The export") if recipe.checkpoint.last_save_in_hf else None,
+        traces=_folder(recipe, traced.save_traces_folder, "Traces") if traced.enable_profiling else None,
         warnings=warnings,
     )
 
 
-def _data(recipe: Recipe, vocab_size: int) -> tuple[Data, Data | None]:
-    training, validation, key = recipe.training, recipe.validation, recipe.torch_5d.text_key
-    corpus = open_corpus("training", training.dataset, training.dataset_path, key)
-    tokens = _tokenizer(recipe, vocab_size, corpus)
-    data = Data("training", corpus, tokens, vocab_size, training.seq_len, repeat=True)
-    if not validation.enable:
-        return data, None
-    held_out = open_corpus("validation", validation.dataset, validation.dataset_path, key)
+def _data(recipe: Recipe, config: PreTrainedConfig) -> tuple[Data, Data | None]:
+    training, validation, ours = recipe.training, recipe.validation, recipe.torch_5d
+    corpus = open_corpus("training", training.dataset, training.dataset_path, ours, config.vocab_size)
+    held_out = None
+    if validation.enable:
+        held_out = open_corpus(
+            "validation", validation.dataset, validation.dataset_path, ours, config.vocab_size
+        )
+    encoder = _encoder(recipe, config, corpus, held_out)
+    seed = recipe.debug.seed if ours.shuffle else None
+    data = Data("training", corpus, encoder, training.seq_len, repeat=True, seed=seed)
     length = validation.seq_len or training.seq_len
-    return data, Data("validation", held_out, tokens, vocab_size, length, repeat=False)
+    return data, held_out and Data("validation", held_out, encoder, length, repeat=False)
 
 
-def _tokenizer(recipe: Recipe, vocab_size: int, corpus: Corpus) -> tokenizer.Tokenizer:
-    kind, assets = recipe.torch_5d.tokenizer, architecture.assets_of(recipe)
-    if kind is None and assets:
-        return tokenizer.pretrained(assets)
-    return tokenizer.byte_level(vocab_size, corpus) if kind == "bpe" else tokenizer.byte_level()
+def _encoder(recipe: Recipe, config: PreTrainedConfig, corpus: Corpus, held_out: Corpus | None) -> Encoder:
+    ours, assets = recipe.torch_5d, architecture.assets_of(recipe)
+    tokenised = all(isinstance(x, Files) and x.tokenised for x in (corpus, held_out) if x)
+    tokens = None
+    if ours.tokenizer == "bpe":
+        tokens = tokenizer.byte_level(config.vocab_size, _texts(corpus, ours, config.vocab_size))
+    elif ours.tokenizer is None and assets:
+        try:
+            tokens = tokenizer.pretrained(assets)
+        except InputError:
+            if not tokenised or ours.sample_prompt:
+                raise
+    elif ours.tokenizer or not tokenised:
+        tokens = tokenizer.byte_level()
+    if tokens:
+        return Encoder(tokens, config.vocab_size, ours, tokens.end)
+    if ours.sample_prompt:
+        raise InputError("torch_5d.sample_prompt needs the data's tokenizer. Set model.hf_assets_path.")
+    # A config class's own default would be some other token in this data.
+    ends = config.eos_token_id if "model_type" not in ours.config else ours.config.get("eos_token_id")
+    ends = () if ends is None else (ends,) if isinstance(ends, int) else tuple(ends)
+    return Encoder(tokenizer.byte_level(), config.vocab_size, ours, ends, needs_tokenizer=False)
+
+
+def _texts(corpus: Corpus, keys: Torch5D, vocab_size: int) -> Iterator[str]:
+    """The start of the corpus, from which byte pairs are learnt."""
+    plain = Encoder(tokenizer.byte_level(), vocab_size, keys, ())
+    shards = corpus.shards(None)
+    for record, _ in order.records(
+        shards, order.Place(), seed=None, unordered=corpus.unordered, repeat=False
+    ):
+        yield plain.tokenizer.decode(plain(record).ids.tolist())
 
 
 def _check_length(data: Data, config: PreTrainedConfig) -> list[str]:
@@ -114,11 +160,33 @@ def _prompt(text: str, data: Data) -> list[int]:
 def _board(recipe: Recipe) -> Path | None:
     if not recipe.metrics.enable_tensorboard:
         return None
-    folder = Path(recipe.job.dump_folder, recipe.metrics.save_tb_folder).expanduser()
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        raise InputError(f"TensorBoard's files cannot be written under {existing}. Change job.dump_folder.")
+    folder = _folder(recipe, recipe.metrics.save_tb_folder, "TensorBoard's files")
     # Imported here so that forked ranks share the import, and a missing package is found now.
     import torch.utils.tensorboard  # noqa: F401
 
     return folder / f"{datetime.now():%Y%m%d-%H%M%S}"
+
+
+def _checkpoints(recipe: Recipe) -> Path | None:
+    keys = recipe.checkpoint
+    if keys.initial_load_path and not keys.initial_load_in_hf:
+        start = Path(keys.initial_load_path).expanduser()
+        if (start / "config.json").is_file() or not start.is_dir():
+            raise InputError(
+                f"checkpoint.initial_load_path = {keys.initial_load_path!r} is no checkpoint's folder. For a "
+                "model in Hugging Face's format, set checkpoint.initial_load_in_hf = true."
+            )
+    if not keys.enable:
+        if keys.load_step != -1:
+            raise InputError("checkpoint.load_step needs checkpoint.enable = true.")
+        return None
+    return _folder(recipe, keys.folder, None if keys.load_only else "Checkpoints")
+
+
+def _folder(recipe: Recipe, name: str, written: str | None) -> Path:
+    """A folder in the dump folder, and what will be written there."""
+    folder = Path(recipe.job.dump_folder, name).expanduser()
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if written and not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise InputError(f"{written} cannot be written under {existing}. Change job.dump_folder.")
+    return folder

@@ -1,88 +1,164 @@
-"""The training loop of one rank, written against the public interface."""
+"""The training loop of one rank."""
 
+import functools
 import itertools
 import math
+import os
 import time
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from torch_5d import full_state_dict, init_mesh, parallelize  # Before ranks fork, so that they share it.
-from torch_5d.train import recipe as keys
+from torch_5d.core import collectives
+from torch_5d.core.mesh import world
+from torch_5d.core.rendezvous import start_world
+from torch_5d.train import optimizer as optimizers
 from torch_5d.train.architecture import empty_model
+from torch_5d.train.batch_size import rows_at
+from torch_5d.train.checkpoints import Checkpoints
+from torch_5d.train.data import Stream, Team
 from torch_5d.train.errors import RunError
 from torch_5d.train.job import Job
+from torch_5d.train.profiling import profiled
 from torch_5d.train.rate import rate_factor
 from torch_5d.train.report import Report
 from torch_5d.train.sample import sample
+from torch_5d.train.stopping import deferring_sigterm
+
+_CALMER = "Try a lower optimizer.lr or a longer warm-up."
 
 
 def train(job: Job) -> dict[str, Any]:
-    """Runs the job, and returns its summary."""
-    recipe, steps = job.recipe, job.recipe.training.steps
+    """Runs the job, from its newest checkpoint if it has one, and returns its summary."""
+    recipe = job.recipe
+    if recipe.debug.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # torch refuses to multiply without it.
+        torch.use_deterministic_algorithms(True, warn_only=recipe.debug.deterministic_warn_only)
+    if "WORLD_SIZE" in os.environ and not dist.is_initialized():
+        seconds = recipe.comm.init_timeout_seconds
+        start_world(
+            dist.get_default_backend_for_device(job.device), timedelta(seconds=seconds) if seconds else None
+        )
     mesh = init_mesh(**job.layout.mesh, device=job.device)
     empty = empty_model(job.config, recipe.training.dtype)
-    model = parallelize(empty, mesh, job.layout.plan, weights=job.weights)
-    optimizer = _optimizer(model, recipe.optimizer)
-    batches = job.training.batches(job.layout.rows, model.data_rank, model.data_size)
-    report = Report(job, torch.device(job.device))
-
-    with report.running(model):
-        _validate(model, job, report, step=0)
-        for step in range(1, steps + 1):
-            loss = model.forward_backward(next(batches))
-            norm = model.clip_grad_norm_(recipe.training.max_norm)
-            _require_finite(step, {"loss": float(loss), "gradient norm": float(norm)})
-            lr = recipe.optimizer.lr * rate_factor(step, steps, recipe.lr_scheduler)
-            optimizer.param_groups[0]["lr"] = lr
-            optimizer.step()
-            optimizer.zero_grad()
-            report.step(step, float(loss), float(norm), lr)
-            if step % recipe.validation.freq == 0 or step == steps:
-                _validate(model, job, report, step)
-    return report.finish(_sample(model, job))
+    return Trainer(job, parallelize(empty, mesh, job.layout.plan, weights=job.weights)).run()
 
 
-def _optimizer(model: torch.nn.Module, settings: keys.Optimizer) -> torch.optim.Optimizer:
-    return getattr(torch.optim, settings.name)(
-        model.parameters(),
-        lr=settings.lr,
-        betas=(settings.beta1, settings.beta2),
-        eps=settings.eps,
-        weight_decay=settings.weight_decay,
-        fused=settings.implementation == "fused",
-        foreach=settings.implementation == "foreach",
-    )
+class Trainer:
+    """What decides a branch here is the same on every rank, so all stop, skip and save together."""
+
+    def __init__(self, job: Job, model: Any) -> None:
+        self.job, self.recipe, self.model = job, job.recipe, model
+        device = torch.device(job.device)
+        self.team = Team(dist.get_rank(), dist.get_world_size(), functools.partial(_total, device))
+        self.report = Report(job, device)
+        self.optimizer = optimizers.build(model, job.recipe.optimizer, job.undecayed)
+        self.checkpoints = Checkpoints(job, model, self.optimizer, self.report)
+        self.progress = self.checkpoints.resume()
+        optimizers.configure(self.optimizer, job.recipe.optimizer)
+        self.stream = Stream(job.training, self.team, self.progress.data)
+        self.skipped = 0  # Steps in a row.
+        self.diverged = False  # Whether the last loss was not finite, which broken weights may have caused.
+
+    def run(self) -> dict[str, Any]:
+        job, first = self.job, self.progress.step + 1
+        steps = range(first, self.recipe.training.steps + 1)
+        with self.report.running(self.model, first), deferring_sigterm(self.checkpoints.saves) as signalled:
+            if first == 1 or not steps:
+                self._validate()
+            with profiled(self.recipe.profiling, job.traces, steps) as stepped:
+                for step in steps:
+                    self._step()
+                    stepped()
+                    if step % self.recipe.validation.freq == 0 or step == steps[-1]:
+                        self._validate()
+                    self._save_or_stop(signalled(), last=step == steps[-1])
+            self.checkpoints.finish()
+        return self.report.finish(self.progress, self._sample())
+
+    def _step(self) -> None:
+        recipe, model, progress = self.recipe, self.model, self.progress
+        progress.step += 1
+        progress.rate_step += 1
+        rows = rows_at(progress.step, self.job.layout.rows * model.data_size, recipe.torch_5d)
+        progress.rows += rows
+        batch = self.stream.take(rows, model.data_rank, model.data_size)
+        loss = model.forward_backward(batch, loss_fn=_loss_fn(recipe.torch_5d.z_loss))
+        norm = float(model.clip_grad_norm_(recipe.training.max_norm))
+        lr = recipe.optimizer.lr * rate_factor(progress.rate_step, recipe.training.steps, recipe.lr_scheduler)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        if math.isfinite(norm):
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        self._judge(float(loss), norm)
+        self.report.step(progress.step, rows, {"loss": float(loss), "grad_norm": norm, "lr": lr})
+
+    def _judge(self, loss: float, norm: float) -> None:
+        step, self.diverged = self.progress.step, not math.isfinite(loss)
+        self.skipped = 0 if math.isfinite(norm) else self.skipped + 1
+        problem = f"The loss is {loss}" if self.diverged else f"The gradient norm is {norm}"
+        last = step == self.recipe.training.steps
+        if self.skipped > self.recipe.torch_5d.max_skipped_steps or (last and self.diverged):
+            self.checkpoints.settle()
+            in_a_row = f", after {self.skipped - 1} skipped in a row" if self.skipped > 1 else ""
+            raise RunError(f"{problem} at step {step}{in_a_row}. {_CALMER}")
+        if self.skipped:
+            self.report.skipped(step, problem)
+
+    def _save_or_stop(self, signalled: bool, last: bool) -> None:
+        checkpoints, step = self.checkpoints, self.progress.step
+        if not checkpoints.saves:
+            return
+        stopping, writing = self.team.total([signalled, checkpoints.writing])
+        if not writing:
+            checkpoints.settle()
+        if (stopping or last or checkpoints.is_due(step)) and not self.diverged:
+            self.progress.data = self.stream.state()
+            checkpoints.save(self.progress)
+        if stopping and not last:
+            checkpoints.settle()
+            kept = f"{checkpoints.newest} is saved" if checkpoints.newest else "Nothing is saved"
+            raise RunError(f"Stopped by SIGTERM after step {step}. {kept}. The same command goes on.")
+
+    def _validate(self) -> None:
+        data, model, step = self.job.validation, self.model, self.progress.step
+        if data is None:
+            return
+        settings, start = self.recipe.validation, time.perf_counter()
+        batches = data.batches(settings.local_batch_size, model.data_rank, model.data_size, self.team)
+        total, tokens = 0.0, 0
+        for batch in itertools.islice(batches, None if settings.steps == -1 else settings.steps):
+            loss = float(model.evaluate(batch))
+            counted = int(model.metrics["tokens"])
+            total, tokens = total + loss * counted, tokens + counted
+        if not math.isfinite(total):
+            self.checkpoints.settle()
+            raise RunError(f"The held-out loss is {total} at step {step}. {_CALMER}")
+        self.report.validation(step, total / max(tokens, 1), time.perf_counter() - start)
+
+    def _sample(self) -> str | None:
+        job = self.job
+        if not job.prompt:
+            return None
+        weights = full_state_dict(self.model)
+        if dist.get_rank() != 0:
+            return None
+        return sample(job.config, weights, job.prompt, job.training, job.recipe.debug.seed)
 
 
-def _validate(model: Any, job: Job, report: Report, step: int) -> None:
-    if job.validation is None:
-        return
-    settings, start = job.recipe.validation, time.perf_counter()
-    batches = job.validation.batches(settings.local_batch_size, model.data_rank, model.data_size)
-    total, tokens = 0.0, 0
-    for batch in itertools.islice(batches, None if settings.steps == -1 else settings.steps):
-        loss = float(model.evaluate(batch))
-        counted = int(model.metrics["tokens"])
-        total, tokens = total + loss * counted, tokens + counted
-    _require_finite(step, {"held-out loss": total})
-    report.validation(step, total / max(tokens, 1), time.perf_counter() - start)
+def _total(device: torch.device, numbers: list[int]) -> list[int]:
+    if dist.get_world_size() == 1:
+        return numbers
+    return collectives.all_reduce(torch.tensor(numbers, dtype=torch.long, device=device), world()).tolist()
 
 
-def _require_finite(step: int, values: dict[str, float]) -> None:
-    """The values are the same on every rank, so all stop together."""
-    for name, value in values.items():
-        if not math.isfinite(value):
-            raise RunError(
-                f"The {name} is {value} at step {step}. Try a lower optimizer.lr or a longer warm-up."
-            )
-
-
-def _sample(model: Any, job: Job) -> str | None:
-    if not job.prompt:
+def _loss_fn(z_loss: float) -> Any:
+    if not z_loss:
         return None
-    weights = full_state_dict(model)
-    if dist.get_rank() != 0:
-        return None
-    return sample(job.config, weights, job.prompt, job.training, job.recipe.debug.seed)
+    from torch_5d.tensor.loss import ZLoss
+
+    return ZLoss(z_loss)

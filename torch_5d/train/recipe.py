@@ -120,7 +120,6 @@ class Checkpoint:
     initial_load_in_hf: bool = False
     initial_load_path: str = ""
     initial_load_model_only: bool = True
-    last_save_model_only: bool = False  # True in torchtitan, where a finished run cannot be made longer.
     last_save_in_hf: bool = False
     export_dtype: Literal["float16", "bfloat16", "float32"] | None = None
 
@@ -136,7 +135,7 @@ class Profiling:
 
 @dataclass(frozen=True)
 class Comm:
-    init_timeout_seconds: Count = 300
+    init_timeout_seconds: Count | None = None
     train_timeout_seconds: Count | None = None
 
 
@@ -161,6 +160,8 @@ class Validation:
 @dataclass(frozen=True)
 class Debug:
     seed: Annotated[int, Range(0, 2**63 - 1)] = 0
+    deterministic: bool = False
+    deterministic_warn_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -170,7 +171,7 @@ class Torch5D:
     text_key: str = "text"
     sample_prompt: str = ""
     # Data.
-    messages_key: str = "messages"
+    messages_key: str = ""
     dataset_config: str = ""
     dataset_split: str = "train"
     validation_split: str = "validation"

@@ -1,6 +1,7 @@
 """What a run tells: a progress bar or plain lines, TensorBoard, and the summary that `--json` prints."""
 
 import contextlib
+import math
 import sys
 import textwrap
 import time
@@ -13,12 +14,14 @@ from tqdm import tqdm
 
 from torch_5d.train import metrics
 from torch_5d.train.job import Job
+from torch_5d.train.progress import Progress
 
 # torchtitan's tags where it has the same quantity, so that runs of both share a chart.
 _TAGS = {
     "loss": "loss_metrics/global_avg_loss",
     "grad_norm": "grad_norm",
     "lr": "lr",
+    "batch_size": "batch_size",
     "tokens_per_second": "tokens_per_second",
     "mfu_percent": "mfu(%)",
     "memory_gib": "memory/peak(GiB)",
@@ -40,15 +43,20 @@ class Report:
             "peak_source": self.peak.source,
             "training": [],
             "validation": [],
+            "skipped": [],
             "sample": None,
+            "resumed_from": None,
+            "checkpoint": None,
+            "export": None,
         }
         self.board: Any = None
         self.bar: tqdm | None = None
-        self.since, self.steps = time.perf_counter(), 0
+        self.since, self.rows = time.perf_counter(), 0
+        self.first = 1
 
     @contextlib.contextmanager
-    def running(self, model: torch.nn.Module) -> Iterator[None]:
-        job, length = self.job, self.job.training.length
+    def running(self, model: torch.nn.Module, first: int) -> Iterator[None]:
+        job, length, self.first = self.job, self.job.training.length, first
         self.say(job.recipe.job.description, str(model))
         self.say(
             f"{job.parameters:,} parameters; {job.recipe.training.steps} steps of "
@@ -62,7 +70,8 @@ class Report:
                 self.board = stack.enter_context(SummaryWriter(str(job.board)))
                 self.say(f"TensorBoard: {job.board}")
             if self.speaks and sys.stdout.isatty():
-                bar = tqdm(total=job.recipe.training.steps, unit="step", file=sys.stdout, dynamic_ncols=True)
+                steps = job.recipe.training.steps
+                bar = tqdm(total=steps, initial=first - 1, unit="step", file=sys.stdout, dynamic_ncols=True)
                 self.bar = stack.enter_context(bar)
             self.since = time.perf_counter()
             yield
@@ -72,15 +81,26 @@ class Report:
             tqdm.write("\n".join(filter(None, lines)))
             sys.stdout.flush()
 
-    def step(self, step: int, loss: float, grad_norm: float, lr: float) -> None:
-        self.steps += 1
+    def warn(self, text: str) -> None:
+        if self.speaks:
+            tqdm.write(f"warning: {text}", file=sys.stderr)
+            sys.stderr.flush()
+
+    def skipped(self, step: int, problem: str) -> None:
+        self.summary["skipped"].append(step)
+        self.warn(f"{problem} at step {step}. The step is skipped.")
+
+    def step(self, step: int, rows: int, values: dict[str, float]) -> None:
+        self.rows += rows
         if self.bar is not None:
             self.bar.update()
         recipe = self.job.recipe
-        if step % recipe.metrics.log_freq and step not in (1, recipe.training.steps):
+        if step % recipe.metrics.log_freq and step not in (self.first, recipe.training.steps):
             return
-        values = {"loss": loss, "grad_norm": grad_norm, "lr": lr} | self._speed()
-        self.summary["training"].append({"step": step} | values)
+        loss, grad_norm, lr = values["loss"], values["grad_norm"], values["lr"]
+        values = values | {"batch_size": rows} | self._speed()
+        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        self.summary["training"].append({"step": step} | finite)  # JSON has no NaN.
         for name, value in values.items():
             self._plot(_TAGS[name], value, step)
         speed = "{tokens_per_second:,.0f} tokens/s  MFU {mfu_percent:.1f}%".format(**values)
@@ -98,22 +118,22 @@ class Report:
         self._plot("validation_metrics/loss", loss, step)
         self.say(f"step {step:>{len(str(self.job.recipe.training.steps))}}  held-out loss {loss:.4f}")
 
-    def finish(self, sample: str | None) -> dict[str, Any]:
-        if held_out := self.summary["validation"]:
+    def finish(self, progress: Progress, sample: str | None) -> dict[str, Any]:
+        if (held_out := self.summary["validation"]) and held_out[0]["step"] == 0:
             self.say(f"\nHeld-out loss: {held_out[0]['loss']:.4f} before, {held_out[-1]['loss']:.4f} after")
         if sample is not None:
             # A model may emit anything, a terminal's control codes included.
             shown = "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in sample)
             lines = [part for line in shown.splitlines() for part in textwrap.wrap(line, 96)]
             self.say("Sample:", textwrap.indent("\n".join(lines), "    "))
-        return self.summary | {"sample": sample}
+        return self.summary | {"sample": sample, "step": progress.step, "rows": progress.rows}
 
     def _speed(self) -> dict[str, float]:
         """Since the last logged step, over all ranks."""
         job, memory = self.job, metrics.peak_memory_gib(self.device)
         now = time.perf_counter()
-        rate = self.steps * job.layout.rows * job.layout.data_size * job.training.length / (now - self.since)
-        self.since, self.steps = now, 0
+        rate = self.rows * job.training.length / (now - self.since)
+        self.since, self.rows = now, 0
         mfu = 100 * rate * job.flops_per_token / self.peak.flops
         return {"tokens_per_second": rate, "mfu_percent": mfu, "memory_gib": memory}
 

@@ -18,7 +18,7 @@ _BY_SECTION = {
     "parallelism": """disable_loss_parallel enable_async_tensor_parallel
         pipeline_parallel_expert_parallel_overlap context_parallel_load_balancer
         context_parallel_rotate_method expert_parallel_comm_backend""",
-    "checkpoint": "enable_ft_dataloader_checkpoints",
+    "checkpoint": "enable_ft_dataloader_checkpoints last_save_model_only",
     "activation_checkpoint": """selective_ac_option per_op_sac_force_recompute_mm_shapes_by_fqns early_stop
         memory_budget visualize_memory_budget_pareto preserve_rng_state determinism_check debug""",
     "compile": "backend",
@@ -32,7 +32,6 @@ _BY_SECTION = {
     "memory_estimation": "disable_fake_mode",
     "fault_tolerance": """process_group process_group_timeout_ms replica_id group_size min_replica_size
         semi_sync_method""",
-    "debug": "deterministic deterministic_warn_only",
 }
 
 # The one value with which each of these leaves the result alone, and what another value asks for.
@@ -72,5 +71,5 @@ def _decisive(unhonoured: Mapping[str, Any]) -> dict[str, str]:
         key: f"{key} = {unhonoured[key]!r} asks for {wish}, which torch-5d train does not offer."
         for key, (harmless, wish) in _DECISIVE.items()
         # As text, since a value from the command line has no type.
-        if str(unhonoured.get(key, harmless)).lower() != str(harmless).lower()
+        if str(unhonoured.get(key, harmless)).lower() not in ("", str(harmless).lower())
     }
