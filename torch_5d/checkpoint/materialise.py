@@ -41,7 +41,7 @@ def take_first_ranks_values(tensors: Sequence[Tensor], device: torch.device) -> 
 
 def materialise(source: Source, store: Store, buffers: Sequence[Buffer]) -> None:
     rank, device = store.axes.pp.rank, store.axes.device
-    for weight in store.weights:
+    for weight in store.weights if device.type != "meta" else ():
         for piece in weight.layout.pieces if weight.parameter is not None else ():
             source.fill(weight.name, piece.original, weight.shard[piece.local])
     for buffer in buffers:

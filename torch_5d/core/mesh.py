@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError, divisors, nearest, suggest
+from torch_5d.core.rendezvous import start_world
 
 DIMENSIONS = ("pp", "dp_replicate", "dp", "cp", "tp")
 
@@ -82,7 +83,7 @@ def _start(device: str | torch.device | None) -> str:
     if not dist.is_initialized():
         backend = dist.get_default_backend_for_device(device)
         if "WORLD_SIZE" in os.environ:
-            dist.init_process_group(backend)
+            start_world(backend)
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     return device.type
@@ -160,7 +161,8 @@ class Grid:
         self.names = names + missing
         self.ranks = mesh.mesh.reshape(*mesh.shape, *[1] * len(missing))
         self.sizes = dict(zip(self.names, self.ranks.shape, strict=True))
-        self.device = torch.device(mesh.device_type)
+        self.is_meta = mesh.device_type == "meta"
+        self.device = torch.device("cpu" if self.is_meta else mesh.device_type)  # where trials have values
         if self.device.type != "cpu":
             self.device = torch.device(mesh.device_type, torch.accelerator.current_device_index())
         if self.merged(DIMENSIONS).flatten().tolist() != list(range(mesh.size())):
@@ -205,7 +207,8 @@ class Axes:
     """Every group that a step uses. All ranks make them together."""
 
     def __init__(self, grid: Grid, *, sharded: bool, ep: int, expert_tp: int) -> None:
-        self.device, self._grid, along = grid.device, grid, self.along
+        self.device = torch.device("meta") if grid.is_meta else grid.device
+        self._grid, along = grid, self.along
         self.pp, self.cp, self.tp = along("pp", "pp"), along("cp", "cp"), along("tp", "tp")
         if self.device.type != "cpu" and self.pp.size > 1:
             # NCCL needs all ranks in a group's first call, and a pipeline's messages have only two.
@@ -216,13 +219,13 @@ class Axes:
         self.data_rank, self.data_size = int((data == dist.get_rank()).nonzero()[0, 1]), data.size(1)
 
         dense = grid.merged(("dp_replicate",), ("dp", "cp"), ("tp",))
-        self.dense = _domain(dense, ("tp",), sharded, grid.device)
+        self.dense = _domain(dense, ("tp",), sharded, self.device)
         # These ranks hold the same shard of a weight that tp does not cut.
         self.copies = along("copies", "dp_replicate", "tp", *(() if sharded else ("dp", "cp")))
 
         folded = grid.merged(("dp_replicate",), ("dp", "cp", "tp")).unflatten(2, (-1, ep * expert_tp))
         self.dispatch = _axis("dispatch", folded, 3)
-        self.expert = _domain(folded.unflatten(3, (ep, expert_tp)), ("ep", "expert_tp"), sharded, grid.device)
+        self.expert = _domain(folded.unflatten(3, (ep, expert_tp)), ("ep", "expert_tp"), sharded, self.device)
 
     def along(self, purpose: str, *names: str) -> Axis:
         """The ranks that differ from this one only in these dimensions. All ranks call it together."""

@@ -35,7 +35,7 @@ class Routed:
             step_bias(bias, load[self.layer, : self.rule.experts], self.routing.bias_rate)
 
 
-class _WithLoss(torch.autograd.Function):
+class WithLoss(torch.autograd.Function):
     """Passes `x` on, and starts a backward pass through `loss` when one reaches `x`, on whatever stage."""
 
     @staticmethod
@@ -81,5 +81,5 @@ class Forward:
             loss = (each * here.counted).sum() * (routed.routing.balance_loss / self.repeats)
             if here.first:
                 here.tally.balance += loss.detach()
-            weights = _WithLoss.apply(weights, loss, here.scale)
+            weights = WithLoss.apply(weights, loss, here.scale)
         return logits, weights, index

@@ -57,8 +57,8 @@ class AllToAll:
         wanted = wanted.scatter_(1, self.owner[experts], True)[:, :-1].repeat_interleave(self.width, 1)
         return wanted.unflatten(1, (-1, self.per_node))
 
-    def _hops(self, experts: Tensor) -> tuple[list[Hop], int]:
-        """The sizes of every hop, from one exchange of counts and one wait for the device."""
+    def exchange_counts(self, experts: Tensor) -> Tensor:
+        """What this rank tells each other, and hears from it: [2, ranks, 2 + ranks in a node] on the host."""
         wanted, ones = self._wanted(experts), [1] * self.size
         pairs = count(self.owner[experts], self.places + 1)[:-1].repeat_interleave(self.width)
         by_node = torch.cat([wanted.any(2).sum(0)[:, None], wanted.sum(0)], 1)
@@ -67,7 +67,11 @@ class AllToAll:
         # No handover here: the other microbatch would start a transfer with nothing of ours to hide it.
         heard, pending = collectives.all_to_all(told, ones, ones, self.group)
         pending.wait()
-        told, heard = torch.stack([told, heard]).cpu().unflatten(1, (-1, self.per_node))
+        return torch.stack([told, heard]).cpu()
+
+    def _hops(self, experts: Tensor) -> tuple[list[Hop], int]:
+        """The sizes of every hop, from one exchange of counts and one wait for the device."""
+        told, heard = self.exchange_counts(experts).unflatten(1, (-1, self.per_node))
 
         def hop(sends: Tensor, receives: Tensor, ranks: Any) -> Hop:
             rows = told.new_zeros(2, *told.shape[:2])

@@ -84,13 +84,13 @@ def build(
     if name == "auto":
         return auto.search(placement, microbatches, costs, memory)
     table = Table(
-        _rows(name, ranks, microbatches, len(placement) // ranks, depth or ranks, costs), placement, costs
+        rows_of(name, ranks, microbatches, len(placement) // ranks, depth or ranks, costs), placement, costs
     )
     simulator.check_memory(table, memory)
     return table
 
 
-def _rows(name: str, p: int, m: int, v: int, depth: int, costs: Costs) -> Sequence[Sequence[Cell]]:
+def rows_of(name: str, p: int, m: int, v: int, depth: int, costs: Costs) -> Sequence[Sequence[Cell]]:
     match name:
         case "interleaved":
             return [straight.interleaved(rank, p, m, v, depth) for rank in range(p)]

@@ -1,7 +1,6 @@
 """The transformers model that a recipe describes, and where its weights are."""
 
 import copy
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,9 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTr
 from transformers.utils import cached_file
 
 from torch_5d.core.errors import suggest
+from torch_5d.train.described import base_values, is_local, uses_flavor
 from torch_5d.train.errors import InputError
-from torch_5d.train.flavors import HUB_CONFIGS, flavor_values
+from torch_5d.train.flavors import flavor_values
 from torch_5d.train.recipe import Recipe
 
 
@@ -34,21 +34,7 @@ def config_of(recipe: Recipe, *, download: bool = True) -> PreTrainedConfig:
         return config_from(ours, {})
     if "model_type" in ours:
         return config_from({}, ours)
-    if _uses_flavor(recipe, download):
-        return config_from(
-            flavor_values(recipe.model.name, recipe.model.flavor, recipe.training.seq_len), ours
-        )
-    known = None if download else HUB_CONFIGS.get(assets_of(recipe))
-    return config_from(known or _stored_config(assets_of(recipe)), ours)
-
-
-def _uses_flavor(recipe: Recipe, download: bool) -> bool:
-    model, path = recipe.model, Path(recipe.model.hf_assets_path).expanduser()
-    if not (model.name or model.flavor) or "model_type" in recipe.torch_5d.config:
-        return False
-    if not model.hf_assets_path or is_local(model.hf_assets_path):
-        return not (model.hf_assets_path and (path / "config.json").is_file())
-    return not download
+    return config_from(base_values(recipe, download) or _stored_config(assets_of(recipe)), ours)
 
 
 def notes(recipe: Recipe, *, download: bool = True) -> list[str]:
@@ -56,14 +42,12 @@ def notes(recipe: Recipe, *, download: bool = True) -> list[str]:
     model = recipe.model
     if not (model.name or model.flavor):
         return []
-    if not _uses_flavor(recipe, download):
+    if not uses_flavor(recipe, download):
         return ["The model is the one in config.json or [torch_5d.config], whatever its name and flavor."]
     values = flavor_values(model.name, model.flavor, recipe.training.seq_len)
     routed = any(key.endswith("_experts") for key in values) and recipe.torch_5d.bias_rate is None
-    return [
-        f"The model is transformers' {values['model_type']} in the sizes of that flavor, with its own initialiser"
-        + (" and router, and without torchtitan's balancing bias." if routed else ".")
-    ]
+    own = "initialiser and router, and without torchtitan's balancing bias" if routed else "initialiser"
+    return [f"The model is transformers' {values['model_type']} in that flavor's sizes, with its own {own}."]
 
 
 def config_from(stored: Mapping[str, Any], typed: Mapping[str, Any]) -> PreTrainedConfig:
@@ -109,11 +93,6 @@ def weights_of(recipe: Recipe) -> str | None:
     if not _file(source, "model.safetensors.index.json"):
         raise InputError(f"{source!r} has neither model.safetensors nor model.safetensors.index.json.")
     return source
-
-
-def is_local(source: str) -> bool:
-    exists = bool(source) and os.path.exists(os.path.expanduser(source))
-    return exists or source.startswith((".", "/", "~")) or source.count("/") > 1
 
 
 def _folder_or_name(key: str, source: str) -> str:

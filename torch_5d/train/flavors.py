@@ -84,6 +84,10 @@ def _deepseek(
         n_shared_experts=2,
         first_k_dense_replace=1,
         q_lora_rank=None,
+        kv_lora_rank=512,
+        qk_nope_head_dim=128,
+        qk_rope_head_dim=64,
+        v_head_dim=128,
         rms_norm_eps=1e-5,
         max_position_embeddings=40 * 4096 if stretched else 4096,
         rope_parameters=_rope(1e4, "yarn", mscale=mscale, mscale_all_dim=mscale, **yarn)
@@ -103,6 +107,7 @@ def _llama4(
         intermediate_size_mlp=widths[0],
         intermediate_size=widths[1],
         num_local_experts=experts,
+        num_experts_per_tok=1,
         interleave_moe_layer_step=every,
         use_qk_norm=False,
         attn_temperature_tuning=False,
@@ -115,7 +120,15 @@ def _llama4(
 
 
 def _gpt_oss(blocks: int, hidden: int, experts: int, length: int) -> Values:
-    return _sized("gpt_oss", (blocks, hidden, 64, 8, 201088), num_local_experts=experts)
+    return _sized(
+        "gpt_oss",
+        (blocks, hidden, 64, 8, 201088),
+        head_dim=64,
+        intermediate_size=2880,
+        num_local_experts=experts,
+        num_experts_per_tok=4,
+        sliding_window=128,
+    )
 
 
 _LLAMA4 = {
@@ -127,6 +140,7 @@ _LLAMA4 = {
 }
 _V2 = {"q_lora_rank": 1536, "n_group": 8, "topk_group": 3, "topk_method": "group_limited_greedy"}
 _V3 = {"model_type": "deepseek_v3", "q_lora_rank": 1536, "n_shared_experts": 1, "first_k_dense_replace": 3}
+_V3 |= {"n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "norm_topk_prob": True}
 
 # Each takes the run's `length`.
 FLAVORS: dict[str, dict[str, Callable[..., Values]]] = {
@@ -194,8 +208,8 @@ def flavor_values(name: str, flavor: str, length: int) -> Values:
     family = name.strip().lower().removesuffix("_ft") or "llama3"
     if family not in FLAVORS:
         raise InputError(
-            f"model.name = {name!r}: transformers has no such model among torchtitan's. "
-            f"{suggest(family, FLAVORS)} Any other model is given by model.hf_assets_path or [torch_5d.config]."
+            f"model.name = {name!r}: we know of no such model in transformers. "
+            f"{suggest(family, FLAVORS)} Or give model.hf_assets_path or [torch_5d.config]."
         )
     wanted = flavor.strip().lower() or "debugmodel"
     for suffix in _KERNELS:

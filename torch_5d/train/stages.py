@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch_5d.pipeline import schedules
 from torch_5d.pipeline.table import Table
+from torch_5d.train.described import config_values
 from torch_5d.train.errors import InputError
 from torch_5d.train.recipe import Recipe
 
@@ -30,17 +31,16 @@ def stage_layers(recipe: Recipe, schedule: str) -> tuple[int, ...] | None:
     ends = keys.pipeline_parallel_first_stage_less_layers, keys.pipeline_parallel_last_stage_less_layers
     if each is None and ends == (None, None):
         return None
-    from torch_5d.train.architecture import config_of  # It imports transformers.
-
     # The embedding and the head count as this many blocks each.
     first, last = (1 if weight is None else weight for weight in ends)
-    total = first + config_of(recipe).get_text_config().num_hidden_layers + last
+    total = first + _blocks(recipe) + last
     stages = math.ceil(total / each) if each else stage_count(schedule, ranks, recipe.torch_5d.chunks)
     if stages % ranks:
         working = [str(n) for n in range(1, total + 1) if math.ceil(total / n) % ranks == 0]
+        way_out = f"Use one of: {', '.join(working[:12])}" if working else "Remove the key"
         raise InputError(
             f"parallelism.pipeline_parallel_layers_per_stage = {each} makes {stages} stages, which {ranks} "
-            f"ranks cannot share. {f'Use one of: {_listed(working)}' if working else 'Remove the key'}."
+            f"ranks cannot share. {way_out}."
         )
     layers = [total // stages + (stage < total % stages) for stage in range(stages)]
     layers[0] -= first
@@ -53,5 +53,9 @@ def stage_layers(recipe: Recipe, schedule: str) -> tuple[int, ...] | None:
     return tuple(layers)
 
 
-def _listed(values: list[str]) -> str:
-    return ", ".join(values[:12])
+def _blocks(recipe: Recipe) -> int:
+    if type(blocks := (config_values(recipe) or {}).get("num_hidden_layers")) is int:
+        return blocks
+    from torch_5d.train.architecture import config_of  # It imports transformers.
+
+    return config_of(recipe).get_text_config().num_hidden_layers

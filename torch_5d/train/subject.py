@@ -9,6 +9,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from torch_5d.train import architecture, unhonoured
+from torch_5d.train.described import is_local
 from torch_5d.train.errors import InputError
 from torch_5d.train.flavors import HUB_CONFIGS
 from torch_5d.train.reader import MAX_BYTES, read_recipe, shipped
@@ -23,14 +24,14 @@ class Subject:
 
 
 def open_subject(source: str, overrides: Mapping[str, str] | None = None) -> Subject:
-    """A hub name, a folder, a config.json, a recipe's file or a shipped recipe's name. No code in it is run."""
+    """A hub name, a folder, a config.json, a recipe's file or a shipped name. No code in it is run."""
     path = Path(source).expanduser()
     is_config = path.suffix.lower() == ".json" or (path.is_dir() and (path / "config.json").is_file())
     if not is_config and (path.is_file() or path.suffix.lower() == ".toml" or source.lower() in shipped()):
         return open_recipe(source, overrides or {})
     if overrides:
         raise InputError(f"--{next(iter(overrides))} overrides a key of a recipe, and {source!r} is a model.")
-    if is_config or architecture.is_local(source):
+    if is_config or is_local(source):
         values = _read(path if path.suffix.lower() == ".json" else path / "config.json")
     else:
         values = HUB_CONFIGS.get(source) or _fetched(source)

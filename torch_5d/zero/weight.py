@@ -1,5 +1,6 @@
 """One of the model's parameters, as this rank has it."""
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -30,6 +31,7 @@ class Weight:
     dtype: torch.dtype
     trainable: bool
     lookup: bool  # used only as an embedding, whose backward pass does not read it
+    used: bool = True  # false if the model's forward never reads it, so that it gets no gradient
 
     shard: Tensor = field(init=False)
     accumulator: Accumulator = field(init=False)
@@ -60,9 +62,10 @@ class Weight:
         placements += [Shard(cut.dim) if cut else Replicate() for cut, size, _ in layout.cuts if size > 1]
         if self.domain.shards.size > 1:
             placements.append(Shard(layout.shard_dim) if layout.shards > 1 else Replicate())
-        like = torch.empty(layout.dtensor_shape, device="meta")
+        shape = torch.Size(layout.dtensor_shape)
+        stride = tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
         return DTensor.from_local(
-            shard, self.domain.mesh, placements or [Replicate()], shape=like.shape, stride=like.stride()
+            shard, self.domain.mesh, placements or [Replicate()], shape=shape, stride=stride
         )
 
     def compute_with(self, padded: Tensor) -> None:
@@ -85,7 +88,12 @@ class Weight:
 
     def deliver(self) -> None:
         """Adds this call's gradient to `.grad`."""
-        if self.parameter is None or self.reduced is None or not self.parameter.requires_grad:
+        if (
+            self.parameter is None
+            or self.reduced is None
+            or not self.parameter.requires_grad
+            or not self.used
+        ):
             return
         if self.parameter.grad is None:
             self.parameter.grad = self.as_dtensor(self.reduced.to(self.dtype))

@@ -1,0 +1,60 @@
+"""A dry run of a recipe, as the document that the command prints."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from torch_5d.dry.step import Step, dry_run
+from torch_5d.planner.cluster import Hardware
+from torch_5d.train import architecture, optimizer, unhonoured
+from torch_5d.train.layout import lay_out, world_of
+from torch_5d.train.loop import _loss_fn
+from torch_5d.train.recipe import Recipe
+
+GIB = 2**30
+_SHOWN = ("ep", "expert_tp", "zero", "schedule", "chunks", "stage_layers", "microbatches", "recompute")
+
+
+def warnings_about(recipe: Recipe, left: Mapping[str, Any]) -> list[str]:
+    found = unhonoured.warnings(left) + architecture.notes(recipe, download=False)
+    if recipe.compile.enable and "model" in recipe.compile.components:
+        found.append("A dry run does not compile. Compiled blocks usually keep fewer activations.")
+    return found
+
+
+def step_of(recipe: Recipe, world_size: int | None = None) -> Step:
+    layout = lay_out(recipe, world_size or world_of(recipe))
+    config = architecture.config_of(recipe, download=False)
+    build = partial(architecture.empty_model, config, recipe.training.dtype)
+    return Step(
+        build,
+        layout.mesh,
+        layout.plan,
+        layout.rows,
+        recipe.training.seq_len,
+        optimizer=partial(optimizer.build, settings=recipe.optimizer, exempt=()),
+        loss_fn=_loss_fn(recipe.torch_5d.z_loss),
+    )
+
+
+def dry_run_recipe(recipe: Recipe, world_size: int | None = None, rank: int | None = None) -> dict[str, Any]:
+    step = step_of(recipe, world_size)
+    gpu = Hardware.load(recipe.torch_5d.gpu) if recipe.torch_5d.gpu else None
+    report = dry_run(step, rank)
+    measured, plan = report.measured, report.plan
+    return {
+        "parameters": report.parameters,
+        "world_size": step.world_size,
+        "rank": report.rank,
+        "mesh": dict(step.mesh),
+        "plan": {name: getattr(plan, name) for name in _SHOWN},
+        "memory_gib": measured.memory / GIB,
+        "memory_items_gib": {item: size / GIB for item, size in measured.items.items()},
+        "gpu": gpu and gpu.name,
+        "usable_gib": gpu and gpu.usable_gib,
+        "fits": gpu and measured.memory / GIB <= gpu.usable_gib,
+        "collective_bytes": measured.sent_by("collective"),
+        "dimension_bytes": measured.sent_by("dimension"),
+        "collectives": [asdict(line) for line in measured.collectives],
+    }

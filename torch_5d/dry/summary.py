@@ -1,0 +1,50 @@
+"""A dry run's document as text."""
+
+from typing import Any
+
+_ITEMS = {
+    "weights": "weights",
+    "optimizer": "optimizer state",
+    "gradients": "gradients",
+    "compute_weights": "weights as computed with",
+    "staging": "ZeRO's buffers",
+    "activations": "activations and temporaries",
+}
+
+
+def as_text(document: dict[str, Any]) -> str:
+    plan = document["plan"]
+    sizes = document["mesh"] | {name: plan[name] for name in ("ep", "expert_tp")}
+    settings = [f"{name}={size}" for name, size in sizes.items() if size > 1]
+    settings += [f"schedule={plan['schedule']}"] * (sizes["pp"] > 1)
+    settings += [f"{name}={plan[name]}" for name in ("zero", "microbatches", "recompute")]
+    lines = [
+        f"{document['parameters']:,} parameters on {document['world_size']:,} ranks: {', '.join(settings)}",
+        "",
+        _memory(document),
+        *(f"  {_ITEMS[item]:<30}{gib:>10,.2f}" for item, gib in document["memory_items_gib"].items()),
+    ]
+    if document["collectives"]:
+        lines += ["", f"{'It sends in a step':<18}{'over':<14}{'ranks':>10}{'calls':>10}{'bytes':>14}"]
+    lines += [
+        f"  {one['collective']:<16}{one['dimension']:<14}{one['ranks']:>10,}{one['calls']:>10,}"
+        f"{_size(one['bytes']):>14}"
+        for one in document["collectives"]
+    ]
+    return "\n".join(lines)
+
+
+def _memory(document: dict[str, Any]) -> str:
+    line = f"Rank {document['rank']:,} peaks at {document['memory_gib']:,.2f} GiB"
+    if document["gpu"] is None:
+        return line
+    verdict = "fits" if document["fits"] else "does not fit"
+    return f"{line}, which {verdict} the {document['usable_gib']:g} GiB usable on {document['gpu']}"
+
+
+def _size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.4g} {unit}"
+        size /= 1024
+    return f"{size:,.2f} GiB"

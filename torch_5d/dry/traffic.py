@@ -1,0 +1,56 @@
+"""The bytes that a rank sends, by collective and by the dimension that it runs over."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch_5d.core import compat
+from torch_5d.dry import private
+
+# For each c10d operator: its name, and the place of what it sends among its arguments.
+_OPERATORS = {
+    "allreduce_": ("all_reduce", 0),
+    "allreduce_coalesced_": ("all_reduce", 0),
+    "_allgather_base_": ("all_gather", 1),
+    "allgather_": ("all_gather", 1),
+    "_reduce_scatter_base_": ("reduce_scatter", 1),
+    "reduce_scatter_": ("reduce_scatter", 1),
+    "alltoall_base_": ("all_to_all", 1),
+    "broadcast_": ("broadcast", 0),
+    "send": ("send", 0),
+}
+_DIMENSIONS = {"dispatch": "ep", "default_pg": "world"}
+
+
+@dataclass
+class Line:
+    collective: str
+    dimension: str  # the purpose that its group was made for
+    ranks: int
+    calls: int = 0
+    bytes: int = 0
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self._lines: dict[tuple[str, str, int], Line] = {}
+
+    def add(self, op: Any, args: tuple[Any, ...]) -> None:
+        if (known := _OPERATORS.get(op.overloadpacket.__name__)) is None:
+            return
+        (name, place), group = known, private.group_among(args)
+        size, n = sum(x.nbytes for x in compat.tree_leaves(args[place])), group.size()
+        if n == 1:
+            return
+        if name == "all_to_all":
+            rows = args[4] or [1] * n
+            sent = size * (sum(rows) - rows[group.rank()]) // max(sum(rows), 1)
+        else:  # as a ring does it
+            parts = {"all_reduce": 2 * (n - 1), "all_gather": n * (n - 1), "reduce_scatter": n - 1}
+            sent = size * parts.get(name, n) // n
+        key = name, _DIMENSIONS.get(group.group_desc, group.group_desc), n
+        line = self._lines.setdefault(key, Line(*key))
+        line.calls, line.bytes = line.calls + 1, line.bytes + sent
+
+    def lines(self) -> list[Line]:
+        """The largest first."""
+        return sorted(self._lines.values(), key=lambda line: -line.bytes)

@@ -1,0 +1,37 @@
+"""What a recipe says of its model with no file read. It imports neither torch nor transformers."""
+
+import os
+from pathlib import Path
+
+from torch_5d.train.flavors import HUB_CONFIGS, Values, flavor_values
+from torch_5d.train.recipe import Recipe
+
+
+def is_local(source: str) -> bool:
+    """As against a name on the hub."""
+    exists = bool(source) and os.path.exists(os.path.expanduser(source))
+    return exists or source.startswith((".", "/", "~")) or source.count("/") > 1
+
+
+def uses_flavor(recipe: Recipe, download: bool) -> bool:
+    model, path = recipe.model, Path(recipe.model.hf_assets_path).expanduser()
+    if not (model.name or model.flavor) or "model_type" in recipe.torch_5d.config:
+        return False
+    if not model.hf_assets_path or is_local(model.hf_assets_path):
+        return not (model.hf_assets_path and (path / "config.json").is_file())
+    return not download
+
+
+def base_values(recipe: Recipe, download: bool) -> Values | None:
+    """What `[torch_5d.config]` lies over, or None if that is a config.json still to be read."""
+    model = recipe.model
+    if uses_flavor(recipe, download):
+        return flavor_values(model.name, model.flavor, recipe.training.seq_len)
+    return None if download or is_local(model.hf_assets_path) else HUB_CONFIGS.get(model.hf_assets_path)
+
+
+def config_values(recipe: Recipe) -> Values | None:
+    """The model's config as config.json would have it, less the defaults, or None if it is in such a file."""
+    ours = recipe.torch_5d.config
+    base = {} if "model_type" in ours else base_values(recipe, download=False)
+    return None if base is None else base | ours
