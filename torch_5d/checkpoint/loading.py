@@ -1,0 +1,102 @@
+"""`load`: every rank reads and checks its share, and only then does any of them change the model."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_5d.checkpoint import optimizers, origin, randomness, values
+from torch_5d.checkpoint.errors import CheckpointError, some
+from torch_5d.checkpoint.holdings import Holdings, as_module, holdings
+from torch_5d.checkpoint.reader import Order, Reader
+from torch_5d.checkpoint.team import as_path, begin
+from torch_5d.core import compat
+from torch_5d.expert.routing import BIAS
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) -> Any:
+    """Restores what `save` wrote, on any layout or into a plain model, and returns `extra`.
+
+    All ranks call it. If it raises `CheckpointError`, it does so on all of them, and has changed nothing.
+    """
+    model = as_module(model)
+    team, save_id = begin(model, "Loading", path), 0
+    with team:
+        reader, own = Reader(as_path(path)), holdings(model)
+        saved, order = reader.manifest, Order(reader)
+        steps, dropped = _weights(own, order)
+        steps += [] if optimizer is None else optimizers.restore(optimizer, own, order)
+        extra, save_id = values.decode(saved.extra, order.whole), int(saved.id, 16)
+    highest, lowest = team.agree(save_id, -save_id)
+    if highest != -lowest:
+        raise CheckpointError(
+            f"The ranks see different checkpoints at {path}. Pass all of them the same one."
+        )
+    with team:
+        for rank in range(team.rank, len(saved.files), team.size):
+            reader.check(rank)
+        order.fill()
+        states = randomness.read(reader, team.rank, team.size, own.data_rank)
+    team.decide()
+
+    if lost := [name for name, bias in dropped.items() if bias.any()]:
+        warnings.warn(
+            f"{path} has balancing biases that this model lacks ({some(lost)}), so it will route tokens "
+            "differently. Use Plan(routing=Routing(bias_rate=...)) to keep them.",
+            stacklevel=4,
+        )
+    randomness.restore(states, own.device)
+    while steps:  # Each one's host memory is freed as it is done.
+        steps.pop()()
+    if own.program is not None and (dropout := saved.random["dropout"]):
+        own.program.calls = dropout["calls"]
+        own.program.plan = dataclasses.replace(own.program.plan, seed=dropout["seed"])
+        vars(model)["plan"] = own.program.plan
+    return extra
+
+
+def _weights(own: Holdings, order: Order) -> tuple[list[Callable[[], None]], dict[str, Tensor]]:
+    """Orders this rank's shards, and the stored balancing biases that the model has no place for."""
+    reader = order.reader
+    first = reader.manifest.first_names()
+    names = dict.fromkeys(name for held in own.held for name in held.names)
+    # A Routing adds a bias to a router that has none, which is the same model as one with a bias of zero.
+    missing = [name for name in names if name not in first and not name.endswith(BIAS)]
+    unused = [name for name in first if name not in names]
+    if foreign := [name for name in unused if not name.endswith(BIAS)]:
+        lacks = f", and lacks {some(missing)}" if missing else ""
+        raise _another(reader, f"it has {some(foreign)}, which this model has not{lacks}")
+    if missing:
+        raise _another(reader, f"it lacks {some(missing)}")
+    steps: list[Callable[[], None]] = []
+    for held in own.held:
+        shard = torch.zeros((), device="cpu")
+        if held.name in first:
+            if apart := [name for name in held.names if first.get(name) != first[held.name]]:
+                raise _another(reader, f"this model ties {apart[0]} to {held.name}, and that one did not")
+            if (shape := reader.form(key := f"model.{held.name}")[1]) != held.layout.shape:
+                here = list(held.layout.shape)
+                raise _another(reader, f"{held.name} has shape {list(shape)} there, and {here} in this one")
+            shard = shard if held.tensor is None else held.order(order, key, held.dtype)
+        if held.tensor is not None:
+            steps.append(partial(_put, held.tensor, shard))
+    if difference := origin.difference(reader.manifest.origin, own.config):
+        raise _another(reader, difference)
+    return steps, {name: order.whole(f"model.{name}") for name in unused}
+
+
+def _put(tensor: Tensor, shard: Tensor) -> None:
+    compat.local(tensor).copy_(shard)
+
+
+def _another(reader: Reader, difference: str) -> CheckpointError:
+    return CheckpointError(
+        f"{reader.folder} is a checkpoint of another model: {difference}. Build the model as it was saved."
+    )

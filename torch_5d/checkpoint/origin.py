@@ -1,0 +1,58 @@
+"""What a checkpoint records of the model besides its tensors, so that it can be told apart and exported."""
+
+from typing import Any
+
+from torch_5d.checkpoint import values
+from torch_5d.checkpoint.holdings import Holdings
+from torch_5d.expert.routing import Router
+from torch_5d.models import hf_files, peft_files
+
+# With any of these changed, tensors of the same names and shapes mean something else.
+_MEANING = ("model_type", "num_attention_heads", "num_key_value_heads")
+
+
+def describe(own: Holdings) -> dict[str, Any]:
+    base = peft_files.base(own.module)
+    found: dict[str, Any] = {"class": type(base).__name__}
+    if hf_files.is_transformers(base):
+        found["meaning"] = _meaning(own.config)
+        found["config"] = _encoded(own.config.to_dict())
+        if (generation := getattr(base, "generation_config", None)) is not None:
+            found["generation_config"] = _encoded(generation.to_diff_dict())
+    if own.program is not None:
+        theirs = [x for x in own.program.routers if not x.own_choice and not isinstance(x.module, Router)]
+        for routed in theirs[:1]:
+            routing = routed.routing
+            found["routing"] = {"nodes": routing.nodes, "reach": routing.reach, "top_k": routed.rule.top_k}
+    if base is not own.module:
+        trained = [x.name for x in own.held if x.weight and x.weight.trainable]
+        trained += [x.name for x in own.held if x.tensor is not None and x.tensor.requires_grad]
+        forms = {name: (x.dtype, x.layout.shape) for x in own.held for name in x.names}
+        found["adapters"] = _encoded(peft_files.adapters(own.module, forms))
+        found["trained"] = sorted(set(trained))
+    return found
+
+
+def _encoded(settings: dict[str, Any]) -> Any:
+    """A setting that JSON cannot hold stops an export, and must not stop a checkpoint."""
+    try:
+        encoded = values.encode(settings, "config", tensors := dict[str, Any]())
+    except ValueError:
+        return None
+    return None if tensors else encoded
+
+
+def decoded(value: Any) -> Any:
+    return values.decode(value, dict[str, Any]().__getitem__)
+
+
+def _meaning(config: Any) -> dict[str, Any]:
+    return {key: x for key in _MEANING if isinstance(x := getattr(config, key, None), str | int)}
+
+
+def difference(saved: dict[str, Any], config: Any) -> str | None:
+    theirs = saved.get("meaning", {})
+    for key, value in _meaning(config).items():
+        if theirs.get(key, value) != value:
+            return f"it has {key}={theirs[key]!r}, and this model {value!r}"
+    return None

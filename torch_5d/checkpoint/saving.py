@@ -1,0 +1,105 @@
+"""`save`: every rank writes one file, and rank 0 then commits the manifest."""
+
+import logging
+import os
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Literal, overload
+
+import torch
+from torch import nn
+
+from torch_5d.checkpoint import manifest, shards, snapshot, writer
+from torch_5d.checkpoint.contents import Contents
+from torch_5d.checkpoint.holdings import as_module, holdings
+from torch_5d.checkpoint.staging import Staging
+from torch_5d.checkpoint.team import Background, Team, as_path, begin
+
+Where = str | os.PathLike[str]
+
+
+@overload
+def save(
+    path: Where, model: nn.Module, optimizer: Any = None, extra: Any = None, *, wait: Literal[True] = True
+) -> None: ...
+@overload
+def save(
+    path: Where, model: nn.Module, optimizer: Any = None, extra: Any = None, *, wait: Literal[False]
+) -> Future[None]: ...
+@overload
+def save(
+    path: Where, model: nn.Module, optimizer: Any = None, extra: Any = None, *, wait: bool
+) -> Future[None] | None: ...
+def save(
+    path: Where, model: nn.Module, optimizer: Any = None, extra: Any = None, *, wait: bool = True
+) -> Future[None] | None:
+    """Writes a checkpoint to the folder `path`: whole, or not at all. All ranks call it.
+
+    It holds the weights, buffers, optimizer state and settings, random state and `extra`, and loads on any
+    layout. `optimizer` may be a list. `extra` holds JSON values and tensors, the same on all ranks.
+    `wait=False` copies the state to host memory, and returns a future of the write.
+    """
+    model = as_module(model)
+    team, staging, mark = begin(model, "Saving", path), None, 0
+    with team, torch.inference_mode(False):
+        target, own = as_path(path), holdings(model)
+        contents = Contents(own, optimizer, extra, team.rank)
+        if not wait:
+            snapshot.take(contents.tensors, model, own.device)
+        staging, mark = Staging.make(target) if team.rank == 0 else None, contents.extra_mark
+    try:
+        token, highest, lowest = team.agree(staging.token if staging else 0, mark, -mark)
+        if highest != -lowest:
+            raise ValueError(
+                "extra differs between ranks. Pass the same on all, or gather their values first."
+            )
+    except BaseException:
+        if staging:
+            staging.close()
+        raise
+    work = partial(_write_and_commit, team, staging or Staging(target, token), contents)
+    if wait:
+        work()
+        return None
+    thread = Background(partial(_logged, work, team.rank))
+    thread.start()
+    return thread.future
+
+
+def write(team: Team, staging: Staging, contents: Contents, commit: bool) -> None:
+    """Makes the staging folder a whole checkpoint."""
+    report = None
+    with team:
+        if team.rank == 0:
+            staging.sweep()
+        staging.check_seen()
+        path = staging.folder / manifest.shard_name(team.rank, staging.id)
+        report = contents.report(writer.write(path, contents.tensors))
+
+    def finish(reports: list[Any]) -> None:
+        record = contents.manifest(staging.id, reports)
+        for rank in range(team.size):
+            record.checked_file(staging.folder, rank)
+        shards.write_file(staging.folder / manifest.NAME, [record.encode()])
+        if commit:
+            staging.commit(manifest.NAME, lambda name: bool(manifest.SHARD.fullmatch(name)))
+            staging.close()
+
+    team.decide(report, finish)
+
+
+def _write_and_commit(team: Team, staging: Staging, contents: Contents) -> None:
+    try:
+        write(team, staging, contents, commit=True)
+    finally:
+        staging.close()
+
+
+def _logged(work: partial[None], rank: int) -> None:
+    """The caller may never look at the future."""
+    try:
+        work()
+    except Exception as error:
+        if rank == 0:
+            logging.getLogger("torch_5d").error("A checkpoint was not saved. %s", error)
+        raise

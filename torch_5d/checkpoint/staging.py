@@ -1,0 +1,134 @@
+"""A hidden folder that files are written to, and that takes effect in one step or not at all."""
+
+import contextlib
+import os
+import re
+import secrets
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from torch_5d.checkpoint.errors import CheckpointError
+
+if sys.platform != "win32":
+    import fcntl
+
+PARTIAL = re.compile(r"\.(.*)\.partial-[0-9a-f]{12}", re.DOTALL)
+
+
+class Staging:
+    """One rank makes it, and the others find it by its `token`.
+
+    It lies inside a target that exists, which may be a mount point, and else beside it.
+    """
+
+    def __init__(self, target: Path, token: int) -> None:
+        self.target, self.token, self.id = target, token, f"{token >> 1:012x}"
+        self._inside = bool(token & 1)
+        hidden = f".{'' if self._inside else target.name}.partial-{self.id}"
+        self.folder = (target if self._inside else target.parent) / hidden
+        self._owned = contextlib.ExitStack()
+
+    @staticmethod
+    def make(target: Path) -> "Staging":
+        if os.path.lexists(target) and not target.is_dir():
+            raise CheckpointError(f"{target} is a file. Pass a folder, or a name that is free.")
+        staging = Staging(target, secrets.randbits(48) << 1 | target.is_dir())
+        staging.folder.mkdir(parents=True)
+        staging._owned.enter_context(_locked(staging.folder))
+        staging._owned.callback(shutil.rmtree, staging.folder, ignore_errors=True)
+        return staging
+
+    def close(self) -> None:
+        """On the rank that made it, removes whatever has not been committed."""
+        self._owned.close()
+
+    def check_seen(self) -> None:
+        if not self.folder.is_dir():
+            raise CheckpointError(
+                f"This rank does not see the folder that rank 0 made for {self.target}. "
+                "Pass one path on all ranks, on a file system that they share."
+            )
+
+    def sweep(self) -> None:
+        """Removes what killed writers left for this target."""
+        for folder, name in ((self.target, ""), (self.target.parent, self.target.name)):
+            with contextlib.suppress(OSError):
+                for path in folder.iterdir():
+                    if (match := PARTIAL.fullmatch(path.name)) and match[1] == name and path != self.folder:
+                        remove_if_abandoned(path)
+
+    def commit(self, last: str, replaces: Callable[[str], bool], *, withdraw: bool = False) -> None:
+        """Readers start from the file `last`. Once it is in place, files that it `replaces` are removed.
+
+        `withdraw` first removes the old `last`, for a reader that would not notice old and new files mixed.
+        """
+        _sync(self.folder)
+        if not self._inside:
+            try:
+                self.folder.rename(self.target)
+            except OSError:
+                if not self.target.is_dir():  # or else another writer has made it meanwhile
+                    raise
+            else:
+                return _sync(self.target.parent)
+        with _locked(self.target):
+            new = {path.name for path in self.folder.iterdir()}
+            if withdraw:
+                (self.target / last).unlink(missing_ok=True)
+            for name in new - {last}:
+                (self.folder / name).replace(self.target / name)
+            _sync(self.target)
+            (self.folder / last).replace(self.target / last)
+            _sync(self.target)
+            for path in list(self.target.iterdir()):
+                if path.name not in new and replaces(path.name):
+                    with contextlib.suppress(OSError):
+                        path.unlink()
+        return None
+
+
+def remove_if_abandoned(partial: Path) -> None:
+    with contextlib.suppress(OSError), _locked(partial, wait=False):
+        # Its writer locks a folder just after making it, and before writing to it.
+        if any(partial.iterdir()) or _age(partial) > 1:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def _age(path: Path) -> float:
+    return time.time() - path.stat().st_mtime
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, wait: bool = True) -> Iterator[None]:
+    """Against other writers of the same target, where the file system has locks."""
+    if sys.platform == "win32":
+        yield
+        return
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                fcntl.flock(handle, fcntl.LOCK_UN)  # Closing would not do: a forked child may share it.
+    finally:
+        os.close(handle)
+
+
+def _sync(folder: Path) -> None:
+    """Some file systems cannot sync a folder."""
+    with contextlib.suppress(OSError):
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
