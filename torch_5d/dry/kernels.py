@@ -28,12 +28,13 @@ class _Known(NamedTuple):
 
 
 def _key(x: Any, tensors: list[Tensor]) -> Any:
-    if isinstance(x, Tensor):
+    """By exact types, since `isinstance` on torch's classes is slow. 1, 1.0 and True must differ."""
+    if (kind := type(x)) is Tensor or kind is torch.nn.Parameter:
         tensors.append(x)
         return x.shape, x.stride(), x.dtype, x.is_meta
-    if isinstance(x, list | tuple):
-        return tuple([_key(y, tensors) for y in x])
-    return type(x) if isinstance(x, torch.Generator) else (type(x), x)
+    if kind is list or kind is tuple:
+        return tuple([y if type(y) is int else _key(y, tensors) for y in x])
+    return kind if kind is torch.Generator else (kind, x)
 
 
 def _maker(result: Any, tensors: list[Tensor]) -> Callable[[list[Tensor]], Any] | None:

@@ -31,6 +31,7 @@ class _Entry:
 class Ledger:
     def __init__(self) -> None:
         self.now = self.peak = 0
+        self.high = 0  # the highest since a caller last set it
         self._entries: dict[int, _Entry] = {}
         self._tick = self._peak_tick = 0
         self._gone: list[tuple[_Entry, int]] = []  # what was there at the peak, and has been freed since
@@ -61,6 +62,7 @@ class Ledger:
         self._tick += 1
         self.now += size - entry.size
         entry.size, entry.since = size, self._tick
+        self.high = max(self.high, self.now)
         if self.now > self.peak:
             self.peak, self._peak_tick = self.now, self._tick
             self._gone.clear()

@@ -90,7 +90,7 @@ class Meter(private.DispatchMode):
 
 @contextlib.contextmanager
 def measure(model: Any, optimizer: torch.optim.Optimizer | None = None) -> Iterator[Measured]:
-    """For a real model from `parallelize`. It must not be compiled. On a CPU the host's own tensors count too."""
+    """For a real model that is not compiled. On a CPU the host's own tensors count too."""
     with Meter() as meter, meter.measuring(model, optimizer) as measured:
         yield measured
 

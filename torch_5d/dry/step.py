@@ -15,6 +15,7 @@ from torch_5d.dry import worst
 from torch_5d.dry.device import fake_rank
 from torch_5d.dry.experts import evenly_loaded
 from torch_5d.dry.meter import Measured
+from torch_5d.dry.repeats import repeating_attention
 from torch_5d.model import program_of
 from torch_5d.plan import Plan
 from torch_5d.tensor.loss import LossFn
@@ -23,7 +24,7 @@ from torch_5d.transform import parallelize
 MAX_RANKS = 2**17
 MAX_PASSES = 2**14  # of a microbatch through a block, on one rank
 NODE = 8  # ranks, unless the plan says otherwise
-_TRIES = 3
+_TRIES, _MARGIN = 3, 0.005
 
 
 def _adamw(model: nn.Module) -> torch.optim.Optimizer:
@@ -69,7 +70,7 @@ def dry_run(step: Step, rank: int | None = None) -> Report:
     reports, stride = {0: (best := _run(step, 0))}, world_size // step.mesh.get("pp", 1)
     while len(reports) < _TRIES:
         more, stage = max(((x, -i) for i, x in enumerate(best.others) if i not in reports), default=(0, 0))
-        if more <= 0:
+        if more <= _MARGIN * best.measured.memory:
             break
         reports[-stage] = _run(step, -stage * stride)
         best = max(reports.values(), key=lambda report: report.measured.memory)
@@ -87,7 +88,11 @@ def _run(step: Step, rank: int) -> Report:
             _require_few_passes(model.plan, step)
             _make_state(model, optimizer)
             batch = {"input_ids": torch.zeros(step.rows, step.length, dtype=torch.long, device="cpu")}
-            with evenly_loaded(*_groups(model)), meter.measuring(model, optimizer) as measured:
+            with (
+                evenly_loaded(*_groups(model)),
+                repeating_attention(meter),
+                meter.measuring(model, optimizer) as measured,
+            ):
                 model.forward_backward(batch, loss_fn=step.loss_fn)
                 model.clip_grad_norm_(1.0)
                 optimizer.step()

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch_5d.core import compat
 from torch_5d.dry import private
 
 # For each c10d operator: its name, and the place of what it sends among its arguments.
@@ -38,7 +37,8 @@ class Traffic:
         if (known := _OPERATORS.get(op.overloadpacket.__name__)) is None:
             return
         (name, place), group = known, private.group_among(args)
-        size, n = sum(x.nbytes for x in compat.tree_leaves(args[place])), group.size()
+        tensors = args[place] if isinstance(args[place], list) else [args[place]]
+        size, n = sum(x.nbytes for x in tensors), group.size()
         if n == 1:
             return
         if name == "all_to_all":
@@ -47,9 +47,12 @@ class Traffic:
         else:  # as a ring does it
             parts = {"all_reduce": 2 * (n - 1), "all_gather": n * (n - 1), "reduce_scatter": n - 1}
             sent = size * parts.get(name, n) // n
-        key = name, _DIMENSIONS.get(group.group_desc, group.group_desc), n
+        self.count(Line(name, _DIMENSIONS.get(group.group_desc, group.group_desc), n, 1, sent))
+
+    def count(self, more: Line) -> None:
+        key = more.collective, more.dimension, more.ranks
         line = self._lines.setdefault(key, Line(*key))
-        line.calls, line.bytes = line.calls + 1, line.bytes + sent
+        line.calls, line.bytes = line.calls + more.calls, line.bytes + more.bytes
 
     def lines(self) -> list[Line]:
         """The largest first."""

@@ -1,20 +1,23 @@
 """Which pipeline rank needs the most memory, estimated from the run of one."""
 
 import math
-from itertools import accumulate
+from collections import Counter
 
 from torch_5d.dry import memory
 from torch_5d.dry.meter import Measured
 from torch_5d.step.program import Program
 
+_UNSHARED = 2 / 3  # of the linear layers' inputs and outputs, since several read one input
+
 
 def estimates(program: Program, measured: Measured, tokens: int) -> list[float]:
     """For each pipeline rank, bytes more than this one's. `tokens` are a microbatch's on a rank."""
     ranks, own = range(program.axes.pp.size), program.axes.pp.rank
-    flying = [_blocks_in_flight(program, rank) for rank in ranks]
-    # If this rank has no block, any that has one is worth a run.
-    each = measured.items[memory.ACTIVATIONS] / flying[own] if flying[own] else measured.memory
-    totals = [_state(program, rank) + each * flying[rank] for rank in ranks]
+    held, waiting = [_held(program, rank) for rank in ranks], _kept_for_weights(program, tokens)
+    activations = measured.items[memory.ACTIVATIONS]
+    # What a block keeps after its forward pass is the most that the measured peak allows.
+    each = max(0, min(((activations - i * waiting) / f for f, i in held[own] if f), default=measured.memory))
+    totals = [_state(program, rank) + max(f * each + i * waiting for f, i in held[rank]) for rank in ranks]
     # A chunk of logits in 16 and in 32 bits, and its gradient.
     logits = min(tokens, program.wiring.final.trailing[-1]) * program.limits.outputs / program.axes.tp.size
     for rank in program.stages.placement[-1]:
@@ -22,10 +25,26 @@ def estimates(program: Program, measured: Measured, tokens: int) -> list[float]:
     return [total - totals[own] for total in totals]
 
 
-def _blocks_in_flight(program: Program, rank: int) -> int:
-    stages, change = program.stages, {"F": 1, "I": 0, "B": -1, "W": -1}
-    actions = stages.table(program.plan.microbatches or 1).actions(rank)
-    return max(accumulate((change[a.kind] * len(stages.blocks(a.stage)) for a in actions), initial=0))
+def _held(program: Program, rank: int) -> set[tuple[int, int]]:
+    """At any time, the passes through a block that wait for their backward pass, and for their W."""
+    stages, states, forward, split = program.stages, {(0, 0)}, 0, 0
+    for action in stages.table(program.plan.microbatches or 1).actions(rank):
+        blocks = len(stages.blocks(action.stage))
+        forward += blocks * {"F": 1, "B": -1, "I": -1, "W": 0}[action.kind]
+        split += blocks * {"F": 0, "B": 0, "I": 1, "W": -1}[action.kind]
+        states.add((forward, split))
+    return states
+
+
+def _kept_for_weights(program: Program, tokens: int) -> float:
+    """Between I and W a block holds the input and the output's gradient of each linear layer."""
+    widths: Counter[int] = Counter()
+    for weight in program.store.everything:
+        if len(shape := weight.layout.part_shape) > 1:
+            copies = program.adapter.experts_per_token / program.axes.tp.size if len(shape) == 3 else 1
+            size = (program.plan.param_dtype or weight.dtype).itemsize
+            widths[program.parts.segment(weight.name)] += round(sum(shape[-2:]) * copies * size)
+    return _UNSHARED * tokens * widths[len(program.blocks)]
 
 
 def _state(program: Program, rank: int) -> int:
@@ -33,9 +52,9 @@ def _state(program: Program, rank: int) -> int:
     zero = plan.zero or 0
     for weight in program.store.everything:
         if rank in weight.holders:
-            part, stored = weight.layout.padded_shape, weight.dtype.itemsize
+            part, stored = math.prod(weight.layout.padded_shape), weight.dtype.itemsize
             whole = (plan.param_dtype or weight.dtype).itemsize * (zero < 3)
             whole += plan.reduce_dtype.itemsize * (zero < 2)
             sharded = stored * (1 + (zero >= 2) + 2 * (rank == weight.holders[0]))
-            total += math.prod(part) * whole + math.prod(part) * sharded // weight.layout.shards
+            total += part * whole + part * sharded // weight.layout.shards
     return total
