@@ -264,7 +264,7 @@ class TestResume(InvariantTest):
             if self.rank == 0:
                 flip(next(folder.glob("a/rank00003-*")), -9)
             dist.barrier()
-            with pytest.raises(DamageError, match="rank00003.* fail their checksum"):
+            with pytest.raises(DamageError, match=r"rank00003.* fail their checksum"):
                 t5.load(folder / "a", model, optimizer)
             assert_same(state(model), weights)
             assert {one["step"].item() for one in optimizer.state.values()} == {2}

@@ -12,7 +12,7 @@ from torch_5d.checkpoint.recorder import Recorder
 from torch_5d.checkpoint.stand_in import Cell, StandIn
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
-from torch_5d.models import hf_files
+from torch_5d.models import hf_files, peft_files
 
 _WAY_OUT = "build it on a real device, or pass weights= that hold it"
 
@@ -111,12 +111,12 @@ def _initialise(model: nn.Module) -> None:
 
     model.apply(reset)
     hf_files.initialise(model)
-    if hf_files.is_transformers(model):
-        return
-    if init_weights := _method(model, "init_weights"):
-        init_weights()
-    elif init_module := _method(model, "_init_weights"):
-        model.apply(init_module)
+    if not hf_files.is_transformers(base := peft_files.base(model)):
+        if init_weights := _method(base, "init_weights"):
+            init_weights()
+        elif init_module := _method(base, "_init_weights"):
+            base.apply(init_module)
+    peft_files.initialise(model)
 
 
 def _method(module: nn.Module, name: str) -> Callable[..., None] | None:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from torch_5d.checkpoint.boxes import extent
+from torch_5d.checkpoint.errors import some
 from torch_5d.checkpoint.files import list_tensors
 from torch_5d.checkpoint.stored import Stored
 from torch_5d.core.errors import PlanError
-from torch_5d.models import hf_files
+from torch_5d.models import hf_files, peft_files
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
@@ -19,30 +20,35 @@ _FLOATS = ("F16", "BF16", "F32", "F64")
 def match(
     model: nn.Module, tensors: Sequence[tuple[Tensor, list[str]]], weights: str | os.PathLike[str]
 ) -> dict[str, Stored]:
-    """What `weights` holds of `tensors`, each under the first of its names. Only buffers may be absent."""
-    stored = list_tensors(weights)
-    if hf_files.is_transformers(model):
-        stored = hf_files.convert(model, stored)
-    persistent = model.state_dict().keys()
+    """What `weights` holds of `tensors`, each under the first of its names.
+
+    Only buffers and PEFT's adapters may be absent.
+    """
+    stored, base, state = list_tensors(weights), peft_files.base(model), model.state_dict()
+    keys = {name: key for name in state if (key := peft_files.base_name(model, name))}
+    if hf_files.is_transformers(base):
+        stored = hf_files.convert(base, stored, {key: state[name] for name, key in keys.items()})
     found: dict[str, Stored] = {}
     missing = []
     for tensor, names in tensors:
-        copies = {name: stored.pop(name) for name in names if name in stored and name in persistent}
-        for name, copy in copies.items():
-            _check(name, tensor, copy, weights)
+        wanted = [keys[name] for name in names if name in keys]
+        copies = {key: stored[key] for key in wanted if key in stored}
+        for key, copy in copies.items():
+            _check(key, tensor, copy, weights)
         if copies:
             _check_tie(copies, weights)
             found[names[0]] = next(iter(copies.values()))
-        elif isinstance(tensor, nn.Parameter) and not hf_files.may_be_missing(model, names[0]):
-            missing.append(names[0])
-    unused = hf_files.unexpected(model, list(stored))
+        elif wanted and isinstance(tensor, nn.Parameter) and not hf_files.may_be_missing(base, wanted[0]):
+            missing.append(wanted[0])
+    used = set(keys.values())
+    unused = hf_files.unexpected(base, [key for key in stored if key not in used])
     if missing:
-        instead = f" It holds {_some(unused)} instead." if unused else ""
+        instead = f" It holds {some(unused)} instead." if unused else ""
         raise PlanError(
-            f"{weights} lacks {_some(missing)}.{instead} Build the model from the checkpoint's own config."
+            f"{weights} lacks {some(missing)}.{instead} Build the model from the checkpoint's own config."
         )
     if unused:
-        warnings.warn(f"{type(model).__name__} does not use {_some(unused)} of {weights}.", stacklevel=4)
+        warnings.warn(f"{type(model).__name__} does not use {some(unused)} of {weights}.", stacklevel=4)
     return found
 
 
@@ -74,7 +80,3 @@ def _check_tie(copies: dict[str, Stored], weights: object) -> None:
             raise PlanError(
                 f"The model ties {other} to {first}, but they differ in {weights}. Build the model untied."
             )
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

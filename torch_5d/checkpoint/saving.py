@@ -13,7 +13,7 @@ from torch_5d.checkpoint import manifest, shards, snapshot, writer
 from torch_5d.checkpoint.contents import Contents
 from torch_5d.checkpoint.holdings import as_module, holdings
 from torch_5d.checkpoint.staging import Staging
-from torch_5d.checkpoint.team import Background, Team, as_path, begin
+from torch_5d.checkpoint.team import Background, Team, begin
 
 Where = str | os.PathLike[str]
 
@@ -40,24 +40,17 @@ def save(
     `wait=False` copies the state to host memory, and returns a future of the write.
     """
     model = as_module(model)
-    team, staging, mark = begin(model, "Saving", path), None, 0
+    team, mark = begin(model, "Saving", path), 0
     with team, torch.inference_mode(False):
-        target, own = as_path(path), holdings(model)
-        contents = Contents(own, optimizer, extra, team.rank)
+        contents = Contents(own := holdings(model), optimizer, extra, team.rank)
+        mark = contents.extra_mark
         if not wait:
             snapshot.take(contents.tensors, model, own.device)
-        staging, mark = Staging.make(target) if team.rank == 0 else None, contents.extra_mark
-    try:
-        token, highest, lowest = team.agree(staging.token if staging else 0, mark, -mark)
-        if highest != -lowest:
-            raise ValueError(
-                "extra differs between ranks. Pass the same on all, or gather their values first."
-            )
-    except BaseException:
-        if staging:
-            staging.close()
-        raise
-    work = partial(_write_and_commit, team, staging or Staging(target, token), contents)
+    staging, (highest, lowest) = Staging.agreed(team, path, mark, -mark)
+    if highest != -lowest:
+        staging.close()
+        raise ValueError("extra differs between ranks. Pass the same on all, or gather their values first.")
+    work = partial(_write_and_commit, team, staging, contents)
     if wait:
         work()
         return None

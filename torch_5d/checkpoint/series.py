@@ -10,6 +10,7 @@ from pathlib import Path
 from torch_5d.checkpoint import manifest
 from torch_5d.checkpoint.errors import CheckpointError, DamageError
 from torch_5d.checkpoint.manifest import Manifest
+from torch_5d.checkpoint.reader import Reader
 from torch_5d.checkpoint.staging import PARTIAL, remove_if_abandoned
 
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
@@ -83,8 +84,6 @@ def _complete(path: Path) -> Manifest:
 
 
 def _reads_back(path: Path, record: Manifest) -> bool:
-    from torch_5d.checkpoint.reader import Reader  # It imports torch, which listing does without.
-
     if sum(size for size, _ in record.files) > _READ_BACK:
         return True
     try:

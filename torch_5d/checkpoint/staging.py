@@ -9,8 +9,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from torch_5d.checkpoint.errors import CheckpointError
+from torch_5d.checkpoint.team import Team, as_path
 
 if sys.platform != "win32":
     import fcntl
@@ -45,6 +47,21 @@ class Staging:
         """On the rank that made it, removes whatever has not been committed."""
         self._owned.close()
 
+    @staticmethod
+    def agreed(team: Team, path: Any, *numbers: int) -> tuple["Staging", list[int]]:
+        """`team.agree`, which also gives every rank the folder that rank 0 makes for `path`."""
+        made = None
+        with team:
+            target = as_path(path)
+            made = Staging.make(target) if team.rank == 0 and not team.fault else None
+        try:
+            token, *largest = team.agree(made.token if made else 0, *numbers)
+        except BaseException:
+            if made:
+                made.close()
+            raise
+        return made or Staging(target, token), largest
+
     def check_seen(self) -> None:
         if not self.folder.is_dir():
             raise CheckpointError(
@@ -75,14 +92,14 @@ class Staging:
             else:
                 return _sync(self.target.parent)
         with _locked(self.target):
-            new = {path.name for path in self.folder.iterdir()}
+            new = {str(path.relative_to(self.folder)) for path in self.folder.rglob("*") if path.is_file()}
             if withdraw:
                 (self.target / last).unlink(missing_ok=True)
-            for name in new - {last}:
-                (self.folder / name).replace(self.target / name)
-            _sync(self.target)
-            (self.folder / last).replace(self.target / last)
-            _sync(self.target)
+            for names in (new - {last}, [last]):
+                for name in names:
+                    (self.target / name).parent.mkdir(exist_ok=True)
+                    (self.folder / name).replace(self.target / name)
+                _sync(self.target)
             for path in list(self.target.iterdir()):
                 if path.name not in new and replaces(path.name):
                     with contextlib.suppress(OSError):

@@ -1,6 +1,7 @@
 """A tensor as pieces of the tensors in safetensors files."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -36,16 +37,29 @@ class Stored:
     def fill(self, box: Box, out: Tensor) -> None:
         # Files are mapped for one call only, so that the pages read do not add up in this process.
         with ExitStack() as stack:
-            files: dict[str, Any] = {}
-            for file, key, _, window, place in self.pieces:
-                if (wanted := overlap(place, box)) is None:
-                    continue
-                if file not in files:
-                    files[file] = stack.enter_context(safe_open(file, framework="pt"))
-                part = within(wanted, place)
-                source = window.to_base(part)
-                values = files[file].get_slice(key)[source] if source else files[file].get_tensor(key)
-                out[within(wanted, box)].copy_(window.show(values, part))
+            opened = functools.cache(lambda file: stack.enter_context(safe_open(file, framework="pt")))
+
+            def read(piece: Piece, source: Box) -> Tensor:
+                file = opened(piece.file)
+                return file.get_slice(piece.key)[source] if source else file.get_tensor(piece.key)
+
+            self.assemble(box, out, read)
+
+    def assemble(self, box: Box, out: Tensor, read: Callable[[Piece, Box], Tensor]) -> None:
+        """Writes `box` into `out`. `read` gives a box of the tensor that a piece is taken from."""
+        for piece in self.pieces:
+            if (wanted := overlap(piece.place, box)) is not None:
+                part = within(wanted, piece.place)
+                out[within(wanted, box)].copy_(
+                    piece.window.show(read(piece, piece.window.to_base(part)), part)
+                )
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def size(self, dim: int) -> int:
+        return self.shape[dim]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -95,6 +109,9 @@ class Stored:
         order: list[int | None] = list(range(len(self.shape)))
         order.insert(dim % (len(order) + 1), None)
         return self._arranged(order)
+
+    def squeeze(self, dim: int) -> "Stored":
+        return self._arranged([d for d in range(self.ndim) if d != dim % self.ndim or self.shape[d] != 1])
 
     def transpose(self, dim0: int, dim1: int) -> "Stored":
         order = list(range(len(self.shape)))

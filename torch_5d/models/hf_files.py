@@ -37,6 +37,11 @@ def tied_followers(model: nn.Module) -> set[str]:
     }
 
 
+def ties(model: Any) -> dict[str, str]:
+    """For each name that a transformers model ties to another, that other."""
+    return dict(getattr(model, "all_tied_weights_keys", None) or {})
+
+
 def initialise(model: nn.Module) -> None:
     """Runs transformers' initialisers, even on modules that they have already seen."""
     for _, part in _outermost(model):
@@ -45,8 +50,8 @@ def initialise(model: nn.Module) -> None:
         part.initialize_weights()
 
 
-def convert(model: Any, stored: dict[str, T]) -> dict[str, T]:
-    """Renames, merges and splits stored tensors as `from_pretrained` does, by the same mapping.
+def convert(model: Any, stored: dict[str, T], state: dict[str, Any]) -> dict[str, T]:
+    """Renames, merges and splits stored tensors into those of `state`, as `from_pretrained` does.
 
     The values need only act like tensors in the operations that the mapping uses.
     """
@@ -57,7 +62,7 @@ def convert(model: Any, stored: dict[str, T]) -> dict[str, T]:
     renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
     converters = [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    state, prefix = model.state_dict(), model.base_model_prefix
+    prefix = model.base_model_prefix
 
     converted: dict[str, T] = {}
     pending: dict[str, Any] = {}

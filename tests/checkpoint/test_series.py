@@ -1,0 +1,65 @@
+import os
+import shutil
+
+import pytest
+
+import torch_5d as t5
+from tests.checkpoint.runs import Small, flip
+from torch_5d.checkpoint import manifest, series
+
+
+def save(folder, *steps):
+    for step in steps:
+        t5.save(series.path_of(folder, step), Small(), extra=step)
+
+
+def steps(folder):
+    return [step for step, _ in series.whole(folder)]
+
+
+def test_newest_first_and_nothing_else(tmp_path):
+    assert series.whole(tmp_path / "none") == []
+    save(tmp_path, 9, 10, 2)
+    for name in ("step-11", "step-x", "logs"):
+        (tmp_path / name).mkdir()
+    assert series.whole(tmp_path) == [(n, tmp_path / f"step-{n}") for n in (10, 9, 2)]
+
+
+@pytest.mark.parametrize("pattern", [manifest.NAME, "*.safetensors"])
+@pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 200)], ids=["missing", "short"])
+def test_a_checkpoint_cut_short_is_passed_over_and_can_be_saved_again(tmp_path, pattern, harm):
+    save(tmp_path, 2, 4)
+    harm(next(series.path_of(tmp_path, 4).glob(pattern)))
+    series.prune(tmp_path, 1)
+    assert steps(tmp_path) == [2]
+    save(tmp_path, 4)
+    series.prune(tmp_path, 1)
+    assert os.listdir(tmp_path) == ["step-4"] and t5.load(tmp_path / "step-4", Small()) == 4
+
+
+def test_retention(tmp_path):
+    save(tmp_path, 1, 2, 3, 4)
+    (tmp_path / "step-0").mkdir()
+    shutil.copytree(tmp_path / "step-1", tmp_path / ".step-5.partial-0123456789ab")
+    series.prune(tmp_path, 0)
+    assert steps(tmp_path) == [4, 3, 2, 1]
+    series.prune(tmp_path, 2)
+    assert sorted(os.listdir(tmp_path)) == ["step-0", "step-3", "step-4"]
+
+
+def test_a_flipped_bit_does_not_cost_the_last_good_one(tmp_path, monkeypatch):
+    save(tmp_path, 2, 4)
+    flip(next(series.path_of(tmp_path, 4).glob("*.safetensors")))
+    series.prune(tmp_path, 1)
+    assert steps(tmp_path) == [4, 2]
+    monkeypatch.setattr(series, "_READ_BACK", 0)  # as for a large one, which the run has gone back behind
+    save(tmp_path, 3)
+    series.prune(tmp_path, 1)
+    assert steps(tmp_path) == [4, 3]
+
+
+def test_a_newer_format_is_listed_and_never_removed(tmp_path):
+    save(tmp_path, 1, 2, 3)
+    (tmp_path / "step-1" / manifest.NAME).write_text('{"format_version": 2}')
+    series.prune(tmp_path, 1)
+    assert steps(tmp_path) == [3, 1]

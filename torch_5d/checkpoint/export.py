@@ -1,0 +1,163 @@
+"""`export_hf`: a folder that `from_pretrained` loads.
+
+A parallel model's ranks first save their shards to a hidden folder, and then share out the files to write
+from there. So no rank ever holds more than a slab of one tensor.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_5d.checkpoint import manifest, origin, saving, shards
+from torch_5d.checkpoint.boxes import extent, overlap, within
+from torch_5d.checkpoint.contents import Contents
+from torch_5d.checkpoint.exported import INDEX, SINGLE, Exported, Output, Trained
+from torch_5d.checkpoint.holdings import Holdings, as_module, holdings
+from torch_5d.checkpoint.reader import Reader
+from torch_5d.checkpoint.staging import Staging
+from torch_5d.checkpoint.team import Team, as_path, begin
+from torch_5d.core.layout import Box
+from torch_5d.models import peft_files
+
+SHARD_BYTES = 5 * 10**9
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+@torch.no_grad()
+def export_hf(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    *,
+    dtype: torch.dtype | None = None,
+    max_shard_bytes: int = SHARD_BYTES,
+    force: bool = False,
+) -> None:
+    """Writes `model` as `save_pretrained` would, or a PEFT model's adapters. All ranks call it.
+
+    `dtype` casts the weights. If transformers could not compute what `model` does, as when a `Routing` has
+    added a balancing bias, it raises `CheckpointError` unless `force` is set.
+    """
+    model = as_module(model)
+    team = begin(model, "Exporting to", path)
+    with team:
+        _check(dtype, max_shard_bytes)
+        own = holdings(model)
+        contents = Contents(own, None, None, team.rank, _needed(own)) if team.size > 1 else None
+    staging, _ = Staging.agreed(team, path)
+    try:
+        if contents:
+            saving.write(team, staging, contents, commit=False)
+        with team:
+            trained = _in_checkpoint(Reader(staging.folder)) if contents else _in_memory(own)
+            trained.classes = type(peft_files.base(own.module)), type(own.config)
+            exported = Exported(trained, dtype, max_shard_bytes, force)
+        _write(team, staging, None if team.fault else exported)
+    finally:
+        staging.close()
+
+
+def export_checkpoint(
+    checkpoint: Path, path: Path, dtype: torch.dtype | None, max_shard_bytes: int, force: bool
+) -> Exported:
+    """The same from a checkpoint, in this process alone."""
+    team = Team(nn.Module(), f"Exporting {checkpoint} to {path}")
+    with team:
+        _check(dtype, max_shard_bytes)
+        reader = Reader(as_path(checkpoint))
+        for rank in range(len(reader.manifest.files)):
+            reader.manifest.checked_file(reader.folder, rank)
+        exported = Exported(_in_checkpoint(reader), dtype, max_shard_bytes, force)
+    staging, _ = Staging.agreed(team, path)
+    try:
+        _write(team, staging, exported)
+    finally:
+        staging.close()
+    return exported
+
+
+def _check(dtype: Any, max_shard_bytes: Any) -> None:
+    if dtype not in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        raise ValueError(f"dtype={dtype!r} is no type of weights. Use one such as torch.bfloat16, or None.")
+    if type(max_shard_bytes) is not int or max_shard_bytes < 1:
+        raise ValueError(f"max_shard_bytes={max_shard_bytes!r} is no size. Use a whole number from 1.")
+
+
+def _needed(own: Holdings) -> set[str] | None:
+    """An adapter's export needs nothing of the base model."""
+    if not peft_files.is_peft(own.module):
+        return None
+    adapters = origin.decoded(origin.describe(own)["adapters"])
+    names = {name for adapter in adapters.values() for name in adapter["tensors"].values()}
+    return {held.name for held in own.held if names.intersection(held.names)}
+
+
+def _in_checkpoint(reader: Reader) -> Trained:
+    def read(name: str, box: Box) -> Tensor:
+        out = torch.empty(extent(box), dtype=reader.form(key := f"model.{name}")[0], device="cpu")
+        reader.fill({key: [(box, out)]})
+        return out
+
+    saved = reader.manifest
+    return Trained(
+        saved.origin, saved.first_names(), set(saved.parameters), lambda x: reader.form(f"model.{x}"), read
+    )
+
+
+def _in_memory(own: Holdings) -> Trained:
+    """A rank that is alone holds every tensor whole, though a fused one perhaps in another order."""
+    tensors = {name: x.tiled(x.tensor) for x in own.held if x.tensor is not None for name in x.names}
+
+    def read(name: str, box: Box) -> Tensor:
+        out = torch.empty(extent(box), dtype=tensors[name].dtype, device="cpu")
+        for place, values in tensors[name].tiles:
+            if (both := overlap(place, box)) is not None:
+                out[within(both, box)] = values[within(both, place)].cpu()
+        return out
+
+    return Trained(
+        origin.describe(own),
+        {name: held.name for held in own.held for name in held.names},
+        {held.name for held in own.held if held.is_parameter},
+        lambda name: (tensors[name].dtype, tensors[name].shape),
+        read,
+    )
+
+
+def _write(team: Team, staging: Staging, exported: Exported | None) -> None:
+    """`exported` is None on a rank with a fault."""
+    files = list(exported.weights.items()) if exported else []
+    with team:
+        for number, (name, outputs) in enumerate(files):
+            if number * team.size // len(files) == team.rank:  # spread out, over as many machines as can be
+                (staging.folder / name).parent.mkdir(exist_ok=True)
+                shards.write_file(staging.folder / name, _parts(outputs))
+
+    def commit(reports: list[Any]) -> None:
+        assert exported is not None
+        staging.sweep()
+        for path in list(staging.folder.iterdir()):
+            if path.name == manifest.NAME or manifest.SHARD.fullmatch(path.name):
+                path.unlink()
+        for name, text in exported.texts.items():
+            shards.write_file(staging.folder / name, [text.encode()])
+        last = SINGLE if SINGLE in exported.weights else list(exported.texts)[-1]
+        whole_model = last in (SINGLE, INDEX)
+        staging.commit(
+            last, lambda name: whole_model and bool(_WEIGHTS.fullmatch(name)), withdraw=last == INDEX
+        )
+        staging.close()
+
+    team.decide(None, commit)
+
+
+def _parts(outputs: dict[str, Output]) -> Iterator[bytes | memoryview]:
+    # Otherwise in the model's order, so that neighbouring reads share blocks. Wide types first aligns them.
+    order = sorted(outputs, key=lambda key: -outputs[key].form[0].itemsize)
+    yield shards.header({key: outputs[key].form for key in order})
+    for key in order:
+        yield from map(shards.raw, outputs[key].slabs())

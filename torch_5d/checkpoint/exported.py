@@ -1,0 +1,204 @@
+"""Which files an export has, and where their tensors come from. No weight is read until it is written."""
+
+import functools
+import json
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_5d.checkpoint import origin, reader
+from torch_5d.checkpoint.boxes import extent, replaced
+from torch_5d.checkpoint.errors import CheckpointError, some
+from torch_5d.checkpoint.shards import Form, nbytes
+from torch_5d.checkpoint.stored import Stored
+from torch_5d.core.layout import Box, corner
+from torch_5d.expert.routing import BIAS
+from torch_5d.models import hf_export, hf_files
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+@dataclass
+class Trained:
+    """A model to export, in a checkpoint or in memory."""
+
+    origin: dict[str, Any]
+    first: dict[str, str]  # for every name, the first of those that it is tied to
+    parameters: set[str]
+    form: Callable[[str], Form]
+    read: Callable[[str, Box], Tensor]
+    classes: tuple[Any, Any] | None = None  # of the model and its config, where they are at hand
+
+    def whole(self, name: str) -> Tensor:
+        return self.read(name, corner(self.form(name)[1]))
+
+
+@dataclass
+class Output:
+    form: Form
+    slabs: Callable[[], Iterator[Tensor]]
+
+
+@dataclass
+class Exported:
+    """Files by name. Readers start from `SINGLE` if it is there, and else from the last of `texts`."""
+
+    model: Trained
+    dtype: torch.dtype | None
+    shard_bytes: int
+    force: bool
+    weights: dict[str, dict[str, Output]] = field(default_factory=dict)
+    texts: dict[str, str] = field(default_factory=dict)
+    _skeleton: Any = None
+
+    def __post_init__(self) -> None:
+        if "adapters" in self.model.origin:
+            self._add_adapters()
+        elif "config" in self.model.origin:
+            self._add_shards(self._transformers())
+        else:
+            self._add_shards(self._unconverted(self.model.first))
+
+    def _refuse(self, loss: str) -> None:
+        if not self.force:
+            raise CheckpointError(
+                f"The export would not be the model that was trained: {loss}. Force it (force=True, or "
+                "--force) to export it even so."
+            )
+
+    def _settings(self, key: str) -> dict[str, Any]:
+        if (settings := origin.decoded(self.model.origin[key])) is None:
+            raise CheckpointError(
+                f"The model's {key} held a value that JSON cannot. Remove it, and save again."
+            )
+        return settings
+
+    def _add_adapters(self) -> None:
+        adapters, first = self._settings("adapters"), self.model.first
+        kept = {first.get(name) for adapter in adapters.values() for name in adapter["tensors"].values()}
+        if None in kept:
+            raise CheckpointError("PEFT computes this kind of adapter's tensors as it saves them. Use LoRA.")
+        if lost := [name for name in self.model.origin["trained"] if name not in kept]:
+            self._refuse(f"an adapter's files have no place for {some(lost)}. Name those in modules_to_save")
+        for name, adapter in adapters.items():
+            if not name.strip(".") or any(character in name for character in "/\\:"):
+                raise CheckpointError(f"An adapter is called {name!r}, which is no folder's name. Rename it.")
+            folder = "" if name == "default" else f"{name}/"
+            outputs = {key: self._streamed(self._stored(ours)) for key, ours in adapter["tensors"].items()}
+            self.weights[f"{folder}adapter_model.safetensors"] = outputs
+            self.texts[f"{folder}adapter_config.json"] = _json(adapter["config"])
+
+    def _transformers(self) -> dict[str, Output]:
+        model, settings, name = self.model, self._settings("config"), self.model.origin["class"]
+        model_class, config_class = model.classes or hf_export.classes(name, settings.get("model_type"))
+        if "generation_config" in model.origin:
+            self.texts["generation_config.json"] = hf_export.generation_json(
+                self._settings("generation_config")
+            )
+        floats = (self._dtype(x) for x in model.first if x in model.parameters)
+        dtype = self.dtype or next((dtype for dtype in floats if dtype.is_floating_point), torch.float32)
+        settings |= {"architectures": [name], "dtype": str(dtype).removeprefix("torch.")}
+        if model_class is None:  # The user's own class loads its own names.
+            self.texts["config.json"] = _json(settings)
+            return self._unconverted(model.first)
+        config = hf_export.config_of(config_class, settings)
+        self._skeleton = hf_export.skeleton(model_class, hf_export.config_of(config_class, settings))
+        names = self._names(config)
+        if routing := model.origin.get("routing"):
+            has_bias = any(name.endswith(BIAS) for name in self._skeleton.state_dict())
+            if not hf_export.limit_nodes(config, has_bias=has_bias, **routing):
+                limit = f"Routing(nodes={routing['nodes']}, max_nodes={routing['reach']})"
+                self._refuse(f"{name} cannot choose experts as {limit} did")
+        self.texts["config.json"] = config.to_json_string()
+        outputs: dict[str, Output] = {}
+        for group in hf_export.conversion_groups(self._skeleton, names):
+            outputs |= self._converted(group)
+        return outputs
+
+    def _names(self, config: Any) -> list[str]:
+        """Those to write, given what transformers will look for."""
+        model, expected, kind = self.model, self._skeleton.state_dict(), type(self._skeleton).__name__
+        for name, tensor in expected.items():
+            if (shape := model.form(name)[1] if name in model.first else None) != tuple(tensor.shape):
+                has = "lacks it" if shape is None else f"has it as {list(shape)}"
+                self._refuse(f"its config asks for {name} as {list(tensor.shape)}, and the model {has}")
+        unknown = [name for name in model.first if name not in expected]
+        if biases := [name for name in unknown if name.endswith(BIAS) and model.whole(name).any()]:
+            self._refuse(f"{kind} has no place for the balancing biases ({some(biases)})")
+        if others := [name for name in unknown if not name.endswith(BIAS)]:
+            warnings.warn(f"{some(others)} will be in the export, but {kind} does not load it.", stacklevel=1)
+        ties = hf_files.ties(self._skeleton)
+        if any(model.first.get(follower) != model.first.get(leader) for follower, leader in ties.items()):
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+            ties = {}
+        names = [name for name in model.first if name not in ties and (name in expected or name in others)]
+        return [name for name in names if hf_export.is_saved(self._skeleton, name)]
+
+    def _converted(self, group: list[str]) -> dict[str, Output]:
+        try:
+            pieces = hf_export.revert(self._skeleton, {name: self._stored(name) for name in group})
+            return {key: self._streamed(stored) for key, stored in pieces.items()}
+        except (AttributeError, TypeError, NotImplementedError):  # It does more than cut, join and transpose.
+            forms = {name: (self._dtype(name), self.model.form(name)[1]) for name in group}
+
+        def compute(key: str) -> Iterator[Tensor]:
+            tensors = {name: self.model.whole(name).to(dtype) for name, (dtype, _) in forms.items()}
+            yield hf_export.revert(self._skeleton, tensors)[key]
+
+        likes = {
+            name: torch.empty(shape, dtype=dtype, device="meta") for name, (dtype, shape) in forms.items()
+        }
+        results = hf_export.revert(self._skeleton, likes)
+        return {
+            key: Output((x.dtype, x.shape), functools.partial(compute, key)) for key, x in results.items()
+        }
+
+    def _unconverted(self, names: Mapping[str, str]) -> dict[str, Output]:
+        return {name: self._streamed(self._stored(name)) for name in names}
+
+    def _dtype(self, name: str) -> torch.dtype:
+        dtype = self.model.form(name)[0]
+        is_weight = self.model.first[name] in self.model.parameters and dtype.is_floating_point
+        return (
+            self.dtype or dtype if is_weight and not hf_export.stays_in_fp32(self._skeleton, name) else dtype
+        )
+
+    def _stored(self, name: str) -> Stored:
+        return Stored.of("", name, "", self.model.form(name)[1])
+
+    def _streamed(self, stored: Stored) -> Output:
+        dtype, shape = self._dtype(stored.pieces[0].key) if stored.pieces else torch.float32, stored.shape
+
+        def slabs() -> Iterator[Tensor]:
+            step = max(reader.SLAB // max(nbytes((dtype, shape[1:])), 1), 1)
+            for start in range(0, shape[0] if shape else 1, step) if math.prod(shape) else ():
+                box = replaced(corner(shape), 0, start, min(start + step, shape[0])) if shape else ()
+                out = torch.empty(extent(box), dtype=dtype, device="cpu")
+                stored.assemble(box, out, lambda piece, source: self.model.read(piece.key, source))
+                yield out
+
+        return Output((dtype, shape), slabs)
+
+    def _add_shards(self, outputs: dict[str, Output]) -> None:
+        shards, room = list[dict[str, Output]](), -1
+        for key, output in outputs.items():
+            if (size := nbytes(output.form)) > room:
+                shards.append({})
+                room = self.shard_bytes
+            shards[-1][key], room = output, room - size
+        if len(shards) <= 1:
+            self.weights[SINGLE] = outputs
+            return
+        self.weights = {f"model-{i:05d}-of-{len(shards):05d}.safetensors": x for i, x in enumerate(shards, 1)}
+        total = sum(nbytes(output.form) for output in outputs.values())
+        places = {key: file for file, shard in self.weights.items() for key in shard}
+        self.texts[INDEX] = _json({"metadata": {"total_size": total}, "weight_map": places})
+
+
+def _json(content: dict[str, Any]) -> str:
+    return json.dumps(content, indent=2, default=str) + "\n"

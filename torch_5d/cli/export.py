@@ -1,0 +1,102 @@
+"""`torch-5d export`."""
+
+import argparse
+import json
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+from torch_5d.checkpoint import manifest
+from torch_5d.checkpoint.errors import CheckpointError
+
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "export",
+        help="turn a checkpoint into a Hugging Face folder",
+        description="Turn a checkpoint of any layout into a folder that from_pretrained loads.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a run's folder for its newest"
+    )
+    parser.add_argument("out", metavar="OUT", help="the folder to write")
+    parser.add_argument(
+        "--dtype",
+        type=lambda name: _DTYPES.get(name.lower(), name.lower()),
+        choices=list(_DTYPES.values()),
+        help="cast the weights (default: as saved)",
+    )
+    parser.add_argument(
+        "--max-shard-gb", type=_size, default=5.0, metavar="GB", help="of a file (default: 5)"
+    )
+    parser.add_argument(
+        "--force", action="store_true", help="even if transformers cannot hold all of the model"
+    )
+    parser.add_argument("--json", action="store_true", help="print a JSON summary")
+    parser.set_defaults(run=run)
+
+
+def _size(text: str) -> float:
+    try:
+        if 0 < (size := float(text)) < 1e9:
+            return size
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is no size. Use a number of GB above 0.")
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        document, status = _export(args), 0
+    except (CheckpointError, ValueError, OSError) as error:
+        document, status = {"error": str(error)}, 1 if isinstance(error.__cause__, OSError) else 2
+        print(f"error: {error}", file=sys.stderr)
+    if args.json:
+        print(json.dumps(document, indent=2))
+    elif status == 0:
+        size = f"{document['bytes'] / 1e6:,.1f} MB"
+        print(
+            f"Exported {document['checkpoint']} to {document['out']}: {document['tensors']} tensors, {size}."
+        )
+    return status
+
+
+def _export(args: argparse.Namespace) -> dict[str, Any]:
+    if not (args.checkpoint and args.out):
+        raise ValueError("CHECKPOINT and OUT must be names of folders, and one is empty.")
+    checkpoint = Path(args.checkpoint).expanduser()
+    if not checkpoint.is_dir():
+        manifest.Manifest.read(checkpoint)  # It says what is wrong, without the wait for torch.
+
+    import torch
+
+    from torch_5d.checkpoint import shards
+    from torch_5d.checkpoint.export import export_checkpoint
+
+    checkpoint, dtype = _newest(checkpoint), args.dtype and getattr(torch, args.dtype)
+    exported = export_checkpoint(
+        checkpoint, Path(args.out), dtype, math.ceil(args.max_shard_gb * 1e9), args.force
+    )
+    outputs = [output for file in exported.weights.values() for output in file.values()]
+    return {
+        "checkpoint": str(checkpoint),
+        "out": args.out,
+        "files": sorted([*exported.weights, *exported.texts]),
+        "tensors": len(outputs),
+        "bytes": sum(shards.nbytes(output.form) for output in outputs),
+    }
+
+
+def _newest(folder: Path) -> Path:
+    from torch_5d.checkpoint import series
+
+    for run in () if (folder / manifest.NAME).exists() else (folder, folder / "checkpoint"):
+        if found := series.whole(run):
+            if (newest := series.steps(run)[0][1]) != found[0][1]:
+                print(f"warning: {newest} is not whole, and is passed over.", file=sys.stderr)
+            return found[0][1]
+    return folder
