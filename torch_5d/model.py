@@ -1,6 +1,7 @@
 """What `parallelize` returns."""
 
 import contextlib
+import dataclasses
 import os
 import warnings
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
 from torch_5d.describe import describe
+from torch_5d.health.monitor import Monitor
 from torch_5d.pipeline.trace import Trace
 from torch_5d.plan import Plan
 from torch_5d.step import attached
@@ -47,13 +49,17 @@ class ParallelModel(nn.Module):
         self.training = model.training
         self.config = program.adapter.config
         self.mesh = mesh
-        self.plan: Plan = program.plan
+        self._monitor = Monitor(program)
+        self.plan: Plan = dataclasses.replace(program.plan, timeout=self._monitor.timeout)
         self.data_rank, self.data_size = program.axes.data_rank, program.axes.data_size
-        self.metrics: dict[str, Any] = {}
         self._program = program
         nothing = DTensor.from_local(torch.empty(0, device=program.axes.device), program.axes.dense.mesh)
         self._stand_in = [nn.Parameter(nothing)]
         self._trace: Trace | None = None
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return self._monitor.metrics
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         """A rank that owns no weight yields an empty stand-in, since optimizers refuse to get none."""
@@ -67,7 +73,7 @@ class ParallelModel(nn.Module):
         self, batch: Batch, loss_fn: LossFn | None = None, tokens: Any = None, whole: bool = False
     ) -> Call:
         return Call(
-            self._program,
+            self._monitor,
             batch,
             self._program.calls,
             1 if whole else self.plan.microbatches or 1,
@@ -88,30 +94,33 @@ class ParallelModel(nn.Module):
             warnings.warn(
                 "The model is in eval mode, so its dropout is off. Call model.train().", stacklevel=2
             )
-        call = self._call(batch, loss_fn, tokens)
-        call.run(Loss(call.outcome, loss_fn, call.scale, fused=True), backward=True, trace=self._trace)
+        with self._monitor.during(f"forward_backward (call {self._program.calls + 1})"):
+            self._monitor.compare_if_due()
+            call = self._call(batch, loss_fn, tokens)
+            call.run(Loss(call.outcome, loss_fn, call.scale, fused=True), backward=True, trace=self._trace)
         self._program.calls += 1
-        self.metrics = call.metrics
+        self._monitor.metrics = call.metrics | {"skipped": False}
         return call.loss
 
     def evaluate(
         self, batch: Batch, *, loss_fn: LossFn | None = None, tokens: float | Tensor | None = None
     ) -> Tensor:
         """The loss of `forward_backward`, with no dropout, no gradients and no change of state."""
-        call = self._call(batch, loss_fn, tokens)
-        with self._evaluating():
+        with self._monitor.during("evaluate"), self._evaluating():
+            call = self._call(batch, loss_fn, tokens)
             call.run(Loss(call.outcome, loss_fn, call.scale, fused=False), backward=False)
-        self.metrics = call.metrics
+        self._monitor.metrics = call.metrics
         return call.loss
 
     def log_probs(self, batch: Batch) -> Tensor | list[Tensor]:
         """Each label's log-probability as [rows, length], 0 where ignored. A list of batches gives a list."""
-        call = self._call(batch)
-        ending = LogProbs(call.micros, self._program.axes)
-        with self._evaluating():
+        with self._monitor.during("log_probs"), self._evaluating():
+            call = self._call(batch)
+            ending = LogProbs(call.micros, self._program.axes)
             call.run(ending, backward=False)
-        self.metrics = call.metrics
-        found = [x if micro.real else None for x, micro in zip(ending.results(), call.micros, strict=True)]
+            results = ending.results()
+        self._monitor.metrics = call.metrics
+        found = [x if micro.real else None for x, micro in zip(results, call.micros, strict=True)]
         if isinstance(batch, list | tuple):
             return [self._no_rows(one) if x is None else x for x, one in zip(found, batch, strict=True)]
         return torch.cat([self._no_rows(batch), *(x for x in found if x is not None)])
@@ -120,10 +129,16 @@ class ParallelModel(nn.Module):
         return torch.zeros(0, batch["input_ids"].size(1), device=self._program.axes.device)
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """Scales the gradients to at most `max_norm`, and returns the whole model's norm before that."""
+        """Scales the gradients to at most `max_norm`, and returns the whole model's norm before that.
+
+        If that is not finite it drops them on every rank, so that the optimizer's step does nothing.
+        """
         if not max_norm >= 0:
             raise ValueError(f"max_norm={max_norm} is no norm. Use float('inf') to measure without clipping.")
-        return clip_(self._program.store, max_norm)
+        with self._monitor.during(f"clip_grad_norm_ (call {self._program.calls})"):
+            norm = clip_(self._program.store, max_norm)
+            self._monitor.clipped(norm)
+        return norm
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """As the original model: `.loss` with `labels`, and else whole logits. Not under a pipeline."""
@@ -136,10 +151,12 @@ class ParallelModel(nn.Module):
         batch = {key: x for key, x in given.items() if x is not None and _IDLE.get(key) is not x}
         if program.adapter.arguments[0] in batch:
             batch["input_ids"] = batch.pop(program.adapter.arguments[0])
-        call, labelled = self._call(batch, whole=True), "labels" in batch
-        result = attached.run(call, labelled)
+        with self._monitor.during(f"forward (call {program.calls + 1})"):
+            self._monitor.compare_if_due()
+            call, labelled = self._call(batch, whole=True), "labels" in batch
+            result = attached.run(call, labelled)
         self._program.calls += self.training
-        self.metrics = call.metrics
+        self._monitor.metrics = call.metrics
         if labelled:
             return program.adapter.output(program.wiring.output, result, None)
         if not call.micros[0].real:
@@ -180,3 +197,9 @@ def program_of(model: Any) -> Program:
     if not isinstance(model, ParallelModel):
         raise ValueError(f"Pass the model that parallelize returned, not a {type(model).__name__}.")
     return model._program
+
+
+def watched(model: Any, what: str) -> contextlib.AbstractContextManager[None]:
+    """Around collectives outside the model's methods, so that a rank that is lost in them is named too."""
+    program_of(model)
+    return model._monitor.during(what)

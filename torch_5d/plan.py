@@ -18,7 +18,6 @@ _CHOICES = {
     "recompute": ("none", "selective", "full"),
 }
 _FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-TIMEOUT = 600.0
 COMPARE_EVERY = 100
 
 
@@ -46,6 +45,7 @@ class Plan:
     seed: int = 0
     timeout: float | None = None
     compare_every: int | None = None
+    skip_nonfinite: bool = True
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -77,7 +77,7 @@ def _way_out(name: str, value: Any) -> str | None:
         case "stage_layers":
             fine = isinstance(value, list | tuple) and all(type(n) is int and n >= 0 for n in value)
             way = "Use a list with the number of blocks in each stage."
-        case "sequence_parallel" | "compile":
+        case "sequence_parallel" | "compile" | "skip_nonfinite":
             fine, way = type(value) is bool, "Use True or False."
         case "param_dtype" | "reduce_dtype":
             fine, way = value in _FLOATS, f"Use one of: {', '.join(map(str, _FLOATS))}."
@@ -89,7 +89,7 @@ def _way_out(name: str, value: Any) -> str | None:
 
 
 def resolve(plan: Plan, sizes: dict[str, int], ranks_per_node: int) -> Plan:
-    """The plan with our choices filled in, but for those that need the model."""
+    """The plan with our choices filled in, but for those that need the model or the process group."""
     folded = sizes["dp"] * sizes["cp"] * sizes["tp"]
     if folded % (plan.ep * plan.expert_tp):
         room = f"dp x cp x tp = {sizes['dp']} x {sizes['cp']} x {sizes['tp']} = {folded}"
@@ -109,7 +109,6 @@ def resolve(plan: Plan, sizes: dict[str, int], ranks_per_node: int) -> Plan:
         "schedule": "interleaved" if (chunks or 1) > 1 else "zb-h1" if pipelined else "1f1b",
         "chunks": chunks,
         "ranks_per_node": ranks_per_node,
-        "timeout": TIMEOUT,
         "compare_every": COMPARE_EVERY,
     }
     return dataclasses.replace(plan, **{k: v for k, v in ours.items() if getattr(plan, k) is None})

@@ -163,7 +163,28 @@ class TestCalls(InvariantTest):
 LlamaForCausalLM on 4 cpu ranks: pp=2 x dp_replicate=1 x dp=2 x cp=1 x tp=1
   plan: zero=1, microbatches=8, schedule=zb-h1, chunks=1, stage_layers=(2, 1)
   stage 0 on pp rank 0: embedding, blocks 0-1
-  stage 1 on pp rank 1: block 2, head""",
+  stage 1 on pp rank 1: block 2, head
+
+  weight                                          shape     pp ranks  placement
+  model.embed_tokens.weight                       [37, 16]  0         Shard(0) over 2 ZeRO ranks
+  model.layers.*.self_attn.q_proj.weight          [16, 16]  0-1       Shard(0) over 2 ZeRO ranks
+  model.layers.*.self_attn.k_proj.weight          [8, 16]   0-1       Shard(0) over 2 ZeRO ranks
+  model.layers.*.self_attn.v_proj.weight          [8, 16]   0-1       Shard(0) over 2 ZeRO ranks
+  model.layers.*.self_attn.o_proj.weight          [16, 16]  0-1       Shard(0) over 2 ZeRO ranks
+  model.layers.*.mlp.gate_proj.weight             [24, 16]  0-1       Shard(0) over 2 ZeRO ranks
+  model.layers.*.mlp.up_proj.weight               [24, 16]  0-1       Shard(0) over 2 ZeRO ranks
+  model.layers.*.mlp.down_proj.weight             [16, 24]  0-1       Shard(0) over 2 ZeRO ranks
+  model.layers.*.input_layernorm.weight           [16]      0-1       Shard(0) over 2 ZeRO ranks
+  model.layers.*.post_attention_layernorm.weight  [16]      0-1       Shard(0) over 2 ZeRO ranks
+  model.norm.weight                               [16]      1         Shard(0) over 2 ZeRO ranks
+  lm_head.weight                                  [37, 16]  1         Shard(0) over 2 ZeRO ranks
+
+  memory of each rank, without activations:
+  ranks  pp rank  parameters  weights  gradients     AdamW  gathered     total
+  0      0             2,256  8.8 KiB    8.8 KiB  17.6 KiB  35.1 KiB  70.4 KiB
+  1      0             2,240  8.8 KiB    8.8 KiB  17.5 KiB  35.1 KiB  70.1 KiB
+  2      1             1,288  5.0 KiB    5.0 KiB  10.1 KiB  20.0 KiB  40.1 KiB
+  3      1             1,272  5.0 KiB    5.0 KiB   9.9 KiB  20.0 KiB  39.9 KiB""",
         )
 
 

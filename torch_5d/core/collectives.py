@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from torch_5d.core.waits import Wait
+
 Message = tuple[int, Tensor]  # (peer, contiguous tensor)
 
 # torch 2.13 renamed both.
@@ -21,21 +23,44 @@ _scatter_from = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scat
 class Pending:
     """Messages in flight. It keeps their tensors alive until `wait`."""
 
-    def __init__(self, works: Iterable[dist.Work] = (), tensors: object = None) -> None:
+    def __init__(
+        self, works: Iterable[dist.Work] = (), tensors: object = None, mark: Wait | None = None
+    ) -> None:
         self._works = list(works)
         self._tensors = tensors
+        self._mark = mark or Wait("collective", None)
 
     def wait(self) -> None:
-        for work in self._works:
-            work.wait()
+        if self._works:
+            with self._mark as mark:
+                # gloo has a handle for each message, and NCCL one for the batch.
+                each = mark.peers if len(mark.peers) == len(self._works) else ()
+                for index, work in enumerate(self._works):
+                    mark.peers = each[index : index + 1] or mark.peers
+                    work.wait()
         self._works, self._tensors = [], None
 
 
-def exchange(sends: Sequence[Message], receives: Sequence[Message], group: ProcessGroup) -> Pending:
-    """Starts the messages as one batch, so that their order within it cannot deadlock."""
+def exchange(
+    sends: Sequence[Message], receives: Sequence[Message], group: ProcessGroup, what: str | None = None
+) -> Pending:
+    """Starts the messages as one batch, so that their order within it cannot deadlock.
+
+    `what` is the collective that they stand for.
+    """
     ops = [dist.P2POp(dist.irecv, x, group=group, group_peer=peer) for peer, x in receives if x.numel()]
     ops += [dist.P2POp(dist.isend, x, group=group, group_peer=peer) for peer, x in sends if x.numel()]
-    return Pending(dist.batch_isend_irecv(ops), ops) if ops else Pending()
+    if not ops:
+        return Pending()
+    what = what or ("exchange" if sends and receives else "send" if sends else "receive")
+    with Wait(what, group, [op.group_peer for op in ops]) as mark:  # NCCL connects two ranks here
+        return Pending(dist.batch_isend_irecv(ops), ops, mark)
+
+
+def start_sum(tensors: Sequence[Tensor], group: ProcessGroup) -> Pending:
+    """Starts to all-reduce each tensor in place."""
+    works = [dist.all_reduce(x, group=group, async_op=True) for x in tensors] if group.size() > 1 else []
+    return Pending(works, tensors, Wait("all-reduce", group))
 
 
 def by_messages(x: Tensor, group: ProcessGroup) -> bool:
@@ -52,11 +77,13 @@ def all_gather(x: Tensor, dim: int, group: ProcessGroup) -> Tensor:
     x = x.contiguous()
     parts = x.new_empty(group.size(), *x.shape)
     if by_messages(x, group):
-        pending = exchange([(p, x) for p in peers(group)], [(p, parts[p]) for p in peers(group)], group)
+        others = peers(group)
+        pending = exchange([(p, x) for p in others], [(p, parts[p]) for p in others], group, "all-gather")
         parts[group.rank()] = x
         pending.wait()
     else:
-        _gather_into(parts.view(-1), x.view(-1), group=group)
+        with Wait("all-gather", group):
+            _gather_into(parts.view(-1), x.view(-1), group=group)
     return parts.movedim(0, dim % x.ndim).flatten(dim % x.ndim, dim % x.ndim + 1)
 
 
@@ -66,10 +93,11 @@ def reduce_scatter(x: Tensor, dim: int, group: ProcessGroup) -> Tensor:
     if not by_messages(x, group):
         total = x.new_empty(parts[0].shape)
         stacked = x.contiguous() if dim % x.ndim == 0 else torch.stack(parts)
-        _scatter_from(total.view(-1), stacked.view(-1), group=group)
+        with Wait("reduce-scatter", group):
+            _scatter_from(total.view(-1), stacked.view(-1), group=group)
         return total
     receives = [(p, x.new_empty(parts[0].shape)) for p in peers(group)]
-    exchange([(p, parts[p].contiguous()) for p in peers(group)], receives, group).wait()
+    exchange([(p, parts[p].contiguous()) for p in peers(group)], receives, group, "reduce-scatter").wait()
     total, *others = [part for _, part in receives] + [parts[group.rank()]]
     for other in others:
         total += other
@@ -81,11 +109,12 @@ def all_reduce(x: Tensor, group: ProcessGroup) -> Tensor:
     if group.size() == 2 and by_messages(x, group):
         (peer,) = peers(group)
         total = x.new_empty(x.shape)
-        exchange([(peer, x.contiguous())], [(peer, total)], group).wait()
+        exchange([(peer, x.contiguous())], [(peer, total)], group, "all-reduce").wait()
         return total.add_(x)
     total = x.clone(memory_format=torch.contiguous_format)
     if group.size() > 1:
-        dist.all_reduce(total, group=group)
+        with Wait("all-reduce", group):
+            dist.all_reduce(total, group=group)
     return total
 
 
@@ -97,8 +126,11 @@ def all_to_all(
     out = x.new_empty(sum(receive_rows), *x.shape[1:])
     if not by_messages(x, group):
         work = dist.all_to_all_single(out, x, list(receive_rows), list(send_rows), group=group, async_op=True)
-        return out, Pending([work], x)
+        return out, Pending([work], x, Wait("all-to-all", group))
     sends, receives = x.split(list(send_rows)), out.split(list(receive_rows))
-    pending = exchange([(p, sends[p]) for p in peers(group)], [(p, receives[p]) for p in peers(group)], group)
+    others = peers(group)
+    pending = exchange(
+        [(p, sends[p]) for p in others], [(p, receives[p]) for p in others], group, "all-to-all"
+    )
     receives[group.rank()].copy_(sends[group.rank()])
     return out, pending

@@ -1,12 +1,34 @@
 """Errors that only some ranks can see, raised on all of them so that none is left waiting."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch.distributed as dist
 
 from torch_5d.core.errors import PlanError
+
+
+class RankError(RuntimeError):
+    """A rank has died, is stuck, or holds a damaged copy of a weight. The job cannot go on."""
+
+
+def has_peers() -> bool:
+    """Whether there are other ranks, and real ones."""
+    return dist.is_initialized() and dist.get_world_size() > 1 and dist.get_backend() != "fake"
+
+
+def named(ranks: Iterable[int], most: int = 6) -> str:
+    """As "rank 3" or "ranks 0-3, 8", with at most `most` runs spelt out."""
+    runs: list[list[int]] = []
+    for rank in (ranks := sorted(set(ranks))):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    shown = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:most])
+    more = sum(map(len, runs[most:]))
+    return f"rank{'s' * (len(ranks) > 1)} {shown}" + (f" and {more} more" if more else "")
 
 
 def raise_everywhere(fault: Exception | None, kind: type[Exception] = ValueError) -> None:

@@ -8,19 +8,24 @@ and everyone hears of it with the loss, before any gradient is kept.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_5d.core import collectives
+from torch_5d.core import collectives, mesh
 from torch_5d.core.collectives import Pending
 from torch_5d.core.layout import even
 from torch_5d.core.mesh import Axes
 from torch_5d.core.together import raise_everywhere
 from torch_5d.expert.visit import Tally
+from torch_5d.health.fingerprint import sampled
+from torch_5d.health.pace import StageTimes
 from torch_5d.step.batch import IGNORED, Rows, blank
+
+_MICRO = 10**6
+_TIMES = len(StageTimes._fields)
 
 
 @dataclass
@@ -29,19 +34,26 @@ class Agreed:
     real: list[bool]  # false for blank ones
     tokens: int  # counted, in the global batch
     longest: int  # its largest position
+    times: StageTimes
     fault: Exception | None = None
     sent: list[Pending] = field(default_factory=list)
 
 
-def agree(read: Callable[[], Rows | list[Rows]], most: int, least: int, axes: Axes) -> Agreed:
-    """Cuts this rank's batch into `least` to `most` microbatches, as many as every other rank has."""
+def agree(
+    read: Callable[[], Rows | list[Rows]], most: int, least: int, axes: Axes, divisor: object, busy: float
+) -> Agreed:
+    """Cuts this rank's batch into `least` to `most` microbatches, as many as every other rank has.
+
+    `divisor` is the user's `tokens`, and `busy` this rank's seconds of work since the last call.
+    """
     fault: Exception | None = None
     try:
         given = read()
     except ValueError as error:
         given, fault = blank(1, 1), error
     listed = given if isinstance(given, list) else [given]
-    checksum = hash(tuple(rows.checksum() for rows in listed))
+    divisor = -1 if divisor is None or fault else float(cast(float, divisor))
+    checksum = hash((*map(_checksum, listed), divisor))
     mine = [
         fault is not None,
         axes.data_rank,
@@ -50,12 +62,14 @@ def agree(read: Callable[[], Rows | list[Rows]], most: int, least: int, axes: Ax
         len(listed[0]),
         sum(int((rows.targets != IGNORED).sum()) for rows in listed),
         max(int(rows.positions.max()) if len(rows) else 0 for rows in listed),
+        int(busy * _MICRO),
+        dist.get_rank(),
     ]
     table = torch.tensor([mine], device=axes.device)
-    everyone = (collectives.all_gather(table, 0, axes.stage.group) if axes.stage.size > 1 else table).tolist()
-    bad, ranks, checksums, lists, rows, tokens, longest = zip(*everyone, strict=True)
+    table = collectives.all_gather(table, 0, axes.stage.group) if axes.stage.size > 1 else table
+    bad, ranks, checksums, lists, rows, tokens, longest, micros, who = zip(*table.tolist(), strict=True)
     if not any(bad):
-        fault = _disagreement(ranks, checksums, lists)
+        fault = _disagreement(who, ranks, checksums, lists)
     if not isinstance(given, list):
         count = max(least, min(most, max(rows)))
         listed = [given[r.start : r.stop] for r in (even(len(given), count, i) for i in range(count))]
@@ -64,27 +78,36 @@ def agree(read: Callable[[], Rows | list[Rows]], most: int, least: int, axes: Ax
         [len(rows) > 0 for rows in listed],
         sum(dict(zip(ranks, tokens, strict=True)).values()),
         max(longest),
+        StageTimes.of([x / _MICRO for x in micros], who),
         fault,
     )
     _follow_first_stage(agreed, any(bad) or fault is not None, checksum, axes)
     return agreed
 
 
+def _checksum(rows: Rows) -> int:
+    scaling = [rows.weights, *(rows.extras[key] for key in sorted(rows.extras))]
+    return hash((rows.checksum(), *(sampled(x) for x in scaling if x is not None)))
+
+
 def _disagreement(
-    ranks: tuple[int, ...], checksums: tuple[int, ...], lists: tuple[int, ...]
+    who: tuple[int, ...], ranks: tuple[int, ...], checksums: tuple[int, ...], lists: tuple[int, ...]
 ) -> Exception | None:
     if len(set(lists)) > 1:
         found = ", ".join(f"a list of {n}" if n else "a dict" for n in sorted(set(lists)))
         return ValueError(f"Ranks passed {found}. Pass lists that are equally long on all ranks.")
-    if len(set(zip(ranks, checksums, strict=True))) > len(set(ranks)):
-        return _different()
+    first: dict[int, tuple[int, int]] = {}
+    for rank, data_rank, checksum in zip(who, ranks, checksums, strict=True):
+        other, theirs = first.setdefault(data_rank, (rank, checksum))
+        if checksum != theirs:
+            return _different(other, rank)
     return None
 
 
-def _different() -> Exception:
+def _different(one: int, other: int) -> Exception:
     return ValueError(
-        "Ranks with the same data_rank passed different batches. Choose the data by model.data_rank and "
-        "model.data_size, and seed any shuffle alike on all ranks."
+        f"Ranks with the same data_rank passed different batches: ranks {one} and {other}. Choose the data by "
+        "model.data_rank and model.data_size, and seed any shuffle alike on all ranks."
     )
 
 
@@ -104,7 +127,8 @@ def _follow_first_stage(agreed: Agreed, stopped: bool, checksum: int, axes: Axes
             pending.wait()
         raise_everywhere(agreed.fault)
     if stopped or (count, first_checksum) != (len(agreed.microbatches), checksum):
-        agreed.fault = agreed.fault or (None if stopped else _different())
+        if not stopped:
+            agreed.fault = _different(dist.get_global_rank(pp.group, 0), dist.get_rank())
         agreed.microbatches = [blank(*shape) for shape in shapes.tolist()]
         agreed.real = [False] * count
 
@@ -117,23 +141,36 @@ class Outcome:
         self.loss = torch.zeros((), dtype=torch.float64, device=axes.device)
         self.tally = Tally(*experts, axes.device)
         self.fault = agreed.fault
-        self._sum: tuple[Tensor, Any] | None = None
+        self.times = [agreed.times]  # of every pipeline rank, after `finish`
+        self._sum: tuple[Tensor, Pending] | None = None
 
     def start(self) -> None:
         """Called once this rank has no more to add, and has sent the other stages all they need."""
         if self._sum is None:
             failed = self.loss.new_full((1,), self.fault is not None)
-            flat = torch.cat([failed, self.loss[None], self.tally.flatten()])
-            self._sum = flat, dist.all_reduce(flat, async_op=True) if dist.get_world_size() > 1 else None
+            times, pp = [0.0] * self._timed, self.axes.pp
+            if times and self.axes.stage.rank == 0:
+                times[_TIMES * pp.rank : _TIMES * (pp.rank + 1)] = self.agreed.times
+            flat = torch.cat([failed, self.loss.new_tensor(times), self.loss[None], self.tally.flatten()])
+            self._sum = flat, collectives.start_sum([flat], mesh.world())
+
+    @property
+    def _timed(self) -> int:
+        return _TIMES * self.axes.pp.size if self.axes.pp.size > 1 else 0
 
     def finish(self, may_fail: bool) -> None:
         """Raises if any rank failed. Looking costs a wait for the device, so it is done only if one may."""
         self.start()
         assert self._sum is not None
-        flat, work = self._sum
-        for pending in (*self.agreed.sent, *([work] if work else [])):
+        flat, summing = self._sum
+        for pending in (*self.agreed.sent, summing):
             pending.wait()
-        if (may_fail or self.axes.pp.size > 1) and flat[0] > 0:
-            raise_everywhere(self.fault)
-        self.loss = flat[1]
-        self.tally.take(flat[2:])
+        head = 1 + self._timed
+        if may_fail or self.axes.pp.size > 1:
+            failed, *times = flat[:head].tolist()
+            if failed:
+                raise_everywhere(self.fault)
+            if times:
+                self.times = [StageTimes(*times[i : i + _TIMES]) for i in range(0, len(times), _TIMES)]
+        self.loss = flat[head]
+        self.tally.take(flat[head + 1 :])

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_5d.health.monitor import Monitor
 from torch_5d.pipeline import executor
 from torch_5d.pipeline.trace import Trace
 from torch_5d.step import agreement
 from torch_5d.step.batch import Batch, Rows, read
 from torch_5d.step.endings import Ending
 from torch_5d.step.microbatch import Microbatch
-from torch_5d.step.program import Program
 from torch_5d.step.stage import Context, Stage
 
 
@@ -24,17 +24,20 @@ class Call:
     @torch.inference_mode(False)
     def __init__(
         self,
-        program: Program,
+        monitor: Monitor,
         batch: Batch,
         number: int,
         microbatches: int,
         loss_fn: Any = None,
         tokens: Any = None,
     ) -> None:
-        self.program, self.loss_fn = program, loss_fn
+        program = monitor.program
+        self.program, self.monitor, self.loss_fn = program, monitor, loss_fn
         plan, axes = program.plan, program.axes
         least = microbatches if program.stages.own else 1
-        agreed = agreement.agree(lambda: self._read(batch, tokens), microbatches, least, axes)
+        busy = monitor.pace.busy() if monitor.pace else 0.0
+        agreed = agreement.agree(lambda: self._read(batch, tokens), microbatches, least, axes, tokens, busy)
+        self.slow_rank: int | None = None
         self.tokens, listed = agreed.tokens, isinstance(batch, list | tuple)
         divisor = agreed.tokens if tokens is None or agreed.fault else float(tokens)
         self.scale = 1 / divisor if divisor else 0.0
@@ -86,12 +89,15 @@ class Call:
         passes = {s: count for stage, count in backwards.items() for s in program.stages.segments(stage)}
         devices = [] if device.type == "cpu" else [device]
         with (
+            self.monitor.during("backward"),  # if the user's autograd calls, and not one of our methods
             torch.inference_mode(False),
             torch.no_grad(),
             torch.random.fork_rng(devices),
             program.store.call(passes),
         ):
             yield
+            if backwards and self.monitor.guard:
+                self.monitor.guard.start()
 
     def run(self, ending: Ending, *, backward: bool, trace: Trace | None = None) -> None:
         program = self.program
@@ -107,11 +113,15 @@ class Call:
             self.finish()
             if backward:
                 program.store.deliver()
-                for routed in program.routers:
-                    routed.update_bias(self.outcome.tally.load)
+        guard = self.monitor.guard
+        if backward and (guard is None or guard.may_move_biases()):
+            for routed in program.routers:
+                routed.update_bias(self.outcome.tally.load)
 
     def finish(self) -> None:
         self.outcome.finish(may_fail=self.loss_fn is not None)
+        if self.monitor.pace:
+            self.slow_rank = self.monitor.pace.judge(self.outcome.times)
 
     @property
     def loss(self) -> Tensor:
@@ -120,6 +130,6 @@ class Call:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        return {"tokens": self.tokens, "microbatches": len(self.micros)} | self.outcome.tally.metrics(
-            self.scale
-        )
+        found = {"tokens": self.tokens, "microbatches": len(self.micros)}
+        slow = {} if self.slow_rank is None else {"slow_rank": self.slow_rank}
+        return found | slow | self.outcome.tally.metrics(self.scale)

@@ -1,10 +1,9 @@
 """The norm of the whole model's gradient, each number counted once."""
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from torch_5d.core import compat
+from torch_5d.core import collectives, compat, mesh
 from torch_5d.zero.store import Store
 
 _RUN = 2**16  # The CPU kernel sums in one fp32 pass, and is 0.1% off on a tensor of some millions.
@@ -23,8 +22,7 @@ def clip_(store: Store, max_norm: float) -> Tensor:
     total = torch.zeros((), dtype=torch.float64, device=store.axes.device)
     if counted:
         total += torch.stack(compat.norms(counted, dtype)).double().square().sum()
-    if dist.get_world_size() > 1:
-        dist.all_reduce(total)
+    collectives.start_sum([total], mesh.world()).wait()
     norm = total.sqrt().to(dtype)
     if grads and max_norm != float("inf"):
         compat.scale_(grads, (max_norm / (norm + 1e-6)).clamp(max=1.0))

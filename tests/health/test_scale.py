@@ -1,0 +1,96 @@
+"""The protocols with thousands of ranks, played in one process over one store."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from expecttest import assert_expected_inline
+
+from torch_5d.core.meeting import Meeting
+from torch_5d.health import whereabouts
+from torch_5d.health.pace import StageTimes, slowest
+from torch_5d.health.roll import Roll
+from torch_5d.health.whereabouts import Note
+
+
+class Counting:
+    def __init__(self, store):
+        self.store, self.requests = store, 0
+
+    def __getattr__(self, name):
+        self.requests += 1
+        return getattr(self.store, name)
+
+
+def note(rank):
+    stage, place = rank // 512, "in forward_backward (call 9), stage {}, microbatch 3 (forward)"
+    if rank // 8 == 2001 // 8:
+        return Note(rank, place.format(stage), "all-gather over tp", [2001], idle=600)
+    return Note(rank, place.format(stage), "receive over pp", [(rank + 512) % 2048], idle=600)
+
+
+def test_a_roll_call_of_2048_ranks():
+    store = dist.HashStore()
+    rolls = [Roll(store, rank, 2048) for rank in range(2048) if rank != 2001]
+    for roll in rolls:
+        roll.store = Counting(roll.store)
+    assert 2048 / rolls[0].period <= 1000
+    answered, sleep = threading.Event(), threading.Event().wait
+    with mock.patch("time.sleep", lambda _: answered.wait()), ThreadPoolExecutor() as pool:
+        asking = pool.submit(rolls[0].ask, lambda: note(0), "Cause.", 600)
+        while not rolls[1].store.store.check(["news/0"]):
+            sleep(0.01)
+        for roll in rolls[1:]:
+            roll.listen(lambda roll=roll: note(roll.rank))
+            roll.ask(lambda roll=roll: note(roll.rank), "Cause.", 600)
+        answered.set()
+        asking.result()
+    (text,) = {roll.listen(None)["text"] for roll in rolls}
+    assert max(roll.store.requests for roll in rolls[1:]) <= 7
+    assert_expected_inline(
+        text,
+        """\
+Rank 2001 does not answer: dead, stopped by a signal, or cut off. Cause.
+  ranks 2000, 2002-2007 in forward_backward (call 9), stage 3, microbatch 3 (forward): all-gather over tp, waiting for rank 2001
+  ranks 1024-1535 in forward_backward (call 9), stage 2, microbatch 3 (forward): receive over pp, waiting for ranks 1536-2047
+  ranks 1536-1999, 2008-2047 in forward_backward (call 9), stage 3, microbatch 3 (forward): receive over pp, waiting for ranks 0-463, 472-511
+  ranks 0-511 in forward_backward (call 9), stage 0, microbatch 3 (forward): receive over pp, waiting for ranks 512-1023
+  ranks 512-1023 in forward_backward (call 9), stage 1, microbatch 3 (forward): receive over pp, waiting for ranks 1024-1535""",
+    )
+
+
+def test_a_meeting_of_300_ranks():
+    store = dist.HashStore()
+
+    def attend(rank):
+        facts = {"plan.seed": str(int(rank % 20 == 7)), "plan.ep": "1"}
+        return Meeting(store, "parallelize", rank, 300, facts).attend("", 60)
+
+    with ThreadPoolExecutor(300) as pool:
+        (text,) = set(pool.map(attend, range(300)))
+    assert_expected_inline(
+        text,
+        """Ranks called parallelize with different arguments: plan.seed is 0 on ranks 0-6, 8-26, 28-46, 48-66, 68-86, 88-106 and 183 more but 1 on ranks 7, 27, 47, 67, 87, 107 and 9 more. Pass the same on all ranks.""",
+    )
+
+
+def test_slow_ranks_among_stages_of_different_costs():
+    even = [StageTimes(1.0, 1.1, 0), StageTimes(3.0, 3.2, 9), StageTimes(1.0, 1.0, 17)]
+    assert slowest(even, [1, 3, 1]) is None
+    assert slowest(even, [1, 1, 1]) == (9, 3.2, 1.0)
+    assert slowest([*even, StageTimes(1.0, 1.6, 30)], [1, 3, 1, 1]) == (30, 1.6, 1.0)
+    assert slowest([StageTimes(0.01, 0.09, 1)], [1]) is None
+
+
+def test_an_accelerators_wait_is_named_by_the_flight_recorder():
+    entries = [
+        {"profiling_name": "nccl:all_gather", "process_group": ["3", "tp"], "retired": True},
+        {"profiling_name": "nccl:all_reduce", "process_group": ["0", "default_pg"], "retired": False},
+    ]
+    assert whereabouts.on_device() == "a kernel"
+    dump = mock.Mock(return_value=json.dumps({"entries": entries}).encode())
+    with mock.patch.object(torch._C._distributed_c10d, "_dump_nccl_trace_json", dump, create=True):
+        assert whereabouts.on_device() == "nccl:all_reduce over all ranks"

@@ -1,0 +1,68 @@
+"""Marks where a rank waits for others, so that a hang has a name and a slow rank can be told from the rest."""
+
+import time
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.distributed import ProcessGroup
+
+
+class Waits:
+    """A rank's record. Another thread may read `now` and `count` at any time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.now: Wait | None = None
+        self.failed: Wait | None = None
+        self.count = 0  # grows whenever the rank advances
+        self.spans: list[tuple[Any, Any]] = []
+        self._seconds = 0.0
+
+    def stamp(self) -> Any:
+        """An accelerator's waits hold up its stream and not the host, so they are timed there."""
+        if self.device.type == "cpu":
+            return time.perf_counter()
+        event = torch.Event(self.device, enable_timing=True)
+        event.record()
+        return event
+
+    def seconds(self) -> float:
+        """Spent waiting so far. It waits for the device."""
+        spans, self.spans = self.spans, []
+        for start, end in spans:
+            if isinstance(end, float):
+                self._seconds += end - start
+            else:
+                end.synchronize()
+                self._seconds += start.elapsed_time(end) / 1000
+        return self._seconds
+
+
+RECORD: ContextVar[Waits | None] = ContextVar("waits", default=None)
+
+
+class Wait:
+    """`with Wait("all-reduce", group):` around what may block. `peers` are ranks within the group."""
+
+    def __init__(self, what: str, group: ProcessGroup | None, peers: Sequence[int] = ()) -> None:
+        self.what, self.group, self.peers = what, group, peers
+
+    def __enter__(self) -> "Wait":
+        self._record = record = RECORD.get()
+        if record:
+            self._outer, record.now, record.failed = record.now, self, None
+            self._start = None if self._outer else record.stamp()
+            record.count += 1
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if record := self._record:
+            record.now, self._outer = self._outer, None
+            if kind:
+                record.failed = record.failed or self
+                return
+            record.count += 1
+            if self._start is not None:
+                record.spans.append((self._start, record.stamp()))

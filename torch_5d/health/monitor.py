@@ -1,0 +1,117 @@
+"""All of a model's checks, and what ties its parameters to the optimizers that step them."""
+
+import contextlib
+import functools
+import math
+import weakref
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from torch_5d.core import compat, mesh
+from torch_5d.core.together import has_peers
+from torch_5d.health import copies
+from torch_5d.health.finite import Guard
+from torch_5d.health.pace import Pace
+from torch_5d.health.watch import watch_of_world
+from torch_5d.optim.stock import refuse_if_wrong
+from torch_5d.step.program import Program
+from torch_5d.zero.weight import Weight
+
+# An optimizer is given only parameters. They can carry nothing, since they are pickled and swapped.
+_MONITORS: "weakref.WeakSet[Monitor]" = weakref.WeakSet()
+
+
+class Monitor:
+    def __init__(self, program: Program) -> None:
+        self.program, plan = program, program.plan
+        self.metrics: dict[str, Any] = {}
+        self.watch = watch_of_world(program.axes.device)
+        self.timeout = _timeout(program, self.watch.roll.grace if self.watch else 0.0)
+        self.pace = Pace(self.watch.waits, _costs(program)) if self.watch else None
+        # A fake group leaves whatever was in memory where its messages should have come.
+        self.guard = Guard(program) if plan.skip_nonfinite and dist.get_backend() != "fake" else None
+        self.weights = {id(w.parameter): w for w in program.store.weights if w.parameter is not None}
+        self._compared = 0
+        _MONITORS.add(self)
+        _hook_optimizers()
+
+    def during(self, call: str) -> contextlib.AbstractContextManager[None]:
+        """Around anything that waits for other ranks."""
+        return self.watch.during(call, self.timeout) if self.watch else contextlib.nullcontext()
+
+    def compare_if_due(self) -> None:
+        every, calls = self.program.plan.compare_every, self.program.calls
+        if every and calls % every == 0 and calls != self._compared and has_peers():
+            copies.compare(self.program)
+            self._compared = calls
+
+    def clipped(self, norm: Tensor) -> None:
+        if self.guard:
+            self.guard.settle(not math.isfinite(float(norm)), self.metrics)
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """It starts no collective, since ranks may have different optimizers."""
+        own = [
+            w for group in optimizer.param_groups for p in group["params"] if (w := self.weights.get(id(p)))
+        ]
+        refuse_if_wrong(optimizer, own)
+        stand_in = not self.weights and not any(
+            p.numel() for g in optimizer.param_groups for p in g["params"]
+        )
+        if self.guard and self.guard.open and (own or stand_in):
+            with self.during("optimizer.step"):
+                self.guard.settle(self.guard.spoilt(), self.metrics)
+
+
+def owner_of(parameter: Tensor) -> tuple[Monitor, Weight] | None:
+    return next(((m, m.weights[id(parameter)]) for m in list(_MONITORS) if id(parameter) in m.weights), None)
+
+
+@functools.cache
+def _hook_optimizers() -> None:
+    @torch.compiler.disable
+    def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for monitor in list(_MONITORS):
+            monitor.before_step(optimizer)
+
+    register_optimizer_step_pre_hook(before_step)
+
+
+def _costs(program: Program) -> list[float]:
+    """Each pipeline rank's work."""
+    stages, costs = program.stages, [0.0] * program.axes.pp.size
+    cost = stages.costs.by_kind(len(stages.placement))
+    for stage, ranks in enumerate(stages.placement):
+        for rank in ranks:
+            costs[rank] += (cost["F"][stage] + cost["B"][stage]) / len(ranks)
+    return costs
+
+
+def _timeout(program: Program, grace: float) -> float:
+    """Ours must end before the backend's, which names nobody."""
+    wanted, limit = program.plan.timeout, compat.timeout(mesh.world()) if grace else None
+    if limit is None or wanted == math.inf:
+        return wanted or math.inf
+    seconds = limit.total_seconds()
+    margin = max(4 * grace, 0.05 * (wanted or seconds))
+    if wanted is None:
+        return max(seconds - margin, seconds / 2)
+    if wanted + margin > seconds:
+        for group in _groups(program):
+            group.set_timeout(timedelta(seconds=min(wanted + margin, 1e8)))
+    return wanted
+
+
+def _groups(program: Program) -> Iterator[dist.ProcessGroup]:
+    yield mesh.world()
+    for value in vars(program.axes).values():
+        if isinstance(value, mesh.Domain):
+            yield from (axis.group for axis in (value.replicas, *value.cuts, value.shards))
+        elif isinstance(value, mesh.Axis):
+            yield value.group

@@ -1,0 +1,1 @@
+"""Optimizers that look at a whole matrix, on weights that are cut."""
