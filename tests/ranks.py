@@ -13,7 +13,7 @@ class RanksTest(MultiProcContinuousTest):
     timeout = timedelta(seconds=60)
 
     @classmethod
-    def backend_str(cls):
+    def backend_str(cls, device=None):
         return "gloo"
 
     @classmethod

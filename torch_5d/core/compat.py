@@ -84,7 +84,10 @@ def fsdp_reduce(module: Any, grads: list[Tensor | None]) -> None:
     """Starts the reduce-scatter of these gradients, one for each parameter. It empties the list."""
     group = _fsdp_group(module)
     for parameter in group.fsdp_params:
-        parameter.unsharded_accumulated_grad = grads.pop(0)
+        if isinstance(getattr(type(parameter), "unsharded_accumulated_grad", None), property):  # from 2.15
+            parameter.unsharded_param.grad = grads.pop(0)
+        else:
+            parameter.unsharded_accumulated_grad = grads.pop(0)
     group.post_backward()
     group._training_state = type(group._training_state).IDLE
 

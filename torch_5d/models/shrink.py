@@ -39,7 +39,8 @@ _LIMITS = {
     r"linear_num_key_heads|n_groups|o_groups|\w*window_pattern|\w+_(period|interval|every_n_layers)": 2,
     r"layer_group_size|(num_)?encoder_layers|num_layers_per_stack|n_\w+_layers|split_ngram_parts": 2,
     r"first_k_dense_replace|num_dense_layers|\w+_layer_offset|max_window_layers|moe_layer_start_index": 1,
-    r"num_kv_shared_layers|loop_layer_index_start": 1,
+    r"num_kv_shared_layers|loop_layer_index_start|n_layers_per_attn_res_block": 1,
+    r"nemo_conv_channels|ext_pw_out_channel|depthwise_separable_out_channel": 32,
     r"\w+_vocab(_size)?(_base)?|num_centroids": 96,
 }
 _PLACES = r"max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions|context_length"
@@ -115,6 +116,9 @@ class _Sizes:
     def _one(self, key: str, value: Any) -> Any:
         if type(value) is int:
             return self.number(key, value) if value > 0 else value
+        if key == "per_layer_config" and value:
+            own = {int(layer): self.of(settings) for layer, settings in value.items()}
+            return {new: own[old] for new, old in enumerate(self.kept) if old in own}
         if isinstance(value, dict):
             return self.of(value)
         if _names_layers(key, value):
@@ -154,6 +158,10 @@ def _follow(values: dict[str, Any], kept: Sequence[int]) -> None:
         values |= {key: size for key, size in states.items() if key in values}
     if "qk_rope_head_dim" in values and "head_dim" in values and "kv_lora_rank" in values:
         values["head_dim"] = values["qk_rope_head_dim"]
+    if "attention_head_dim" in values:  # Zamba attends to a block's input and the embeddings, side by side.
+        values |= {"attention_hidden_size": 2 * hidden, "attention_head_dim": 2 * HEAD}
+    if "n_recurrent_layers" in values:
+        values |= {"n_input_layers": 1, "n_recurrent_layers": len(kept) - 2, "n_output_layers": 1}
     if "attention_types" in values:
         values["attention_types"] = [[values["attention_layers"], 1]]
     if "kv_source_layers" in values:

@@ -10,7 +10,7 @@ from torch_5d.core import collectives
 from torch_5d.core.mesh import Axes
 from torch_5d.step.agreement import Outcome
 from torch_5d.step.microbatch import Microbatch
-from torch_5d.tensor.loss import Head, LossFn, Targets
+from torch_5d.tensor.loss import Head, LossFn, Targets, ZLoss
 
 
 class Ending(Protocol):
@@ -30,7 +30,7 @@ class Loss:
 
     def __init__(self, outcome: Outcome, loss_fn: LossFn | None, scale: float | Tensor, fused: bool) -> None:
         self.outcome, self.scale, self.fused = outcome, scale, fused
-        self.loss_fn = self._guarded(loss_fn) if loss_fn else None
+        self.loss_fn = loss_fn if isinstance(loss_fn, ZLoss | None) else self._guarded(loss_fn)
 
     def _guarded(self, loss_fn: LossFn) -> LossFn:
         """Only the last stage calls it, so its errors wait for the outcome, or the others would hang."""

@@ -32,6 +32,18 @@ def gather_vocabulary(logits: Tensor, sizes: Sequence[int], group: ProcessGroup)
     return torch.cat([part[..., :size] for part, size in zip(parts, sizes, strict=True)], dim=-1)
 
 
+@dataclass(frozen=True)
+class ZLoss:
+    """Cross-entropy plus `weight` x logsumexp(logits)^2. As a `loss_fn`, it needs no whole vocabulary."""
+
+    weight: float
+
+    def __call__(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return (
+            F.cross_entropy(logits, targets, reduction="none") + self.weight * logits.logsumexp(-1).square()
+        )
+
+
 @dataclass
 class Targets:
     ids: Tensor  # [n]
@@ -80,7 +92,9 @@ class Head:
             total.add_product(grad.T, hidden)
         return grad @ self.weight
 
-    def _cross_entropy(self, logits: Tensor, ids: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _cross_entropy(
+        self, logits: Tensor, ids: Tensor, weights: Tensor | None, z: float
+    ) -> tuple[Tensor, Tensor]:
         """The losses, and their weighted gradient in the place of `logits`."""
         column = (ids - self._range.start)[:, None]
         mine = (column >= 0) & (column < logits.size(1))
@@ -92,9 +106,9 @@ class Head:
             both = collectives.all_gather(torch.stack([lse, picked])[None], 0, self.tp.group)
             lse, picked = both[:, 0].logsumexp(0), both[:, 1].sum(0)
         if weights is not None:
-            logits.mul_((top - lse).exp_() * weights[:, None])
+            logits.mul_((top - lse).exp_() * weights[:, None] * (1 + 2 * z * lse if z else 1))
             logits.scatter_add_(1, column, -weights[:, None].to(logits.dtype) * mine)
-        return (lse - picked)[:, 0], logits
+        return (lse - picked + z * lse.square() if z else lse - picked)[:, 0], logits
 
     def _custom(self, logits: Tensor, chunk: Targets, weights: Tensor | None) -> tuple[Tensor, Tensor]:
         assert chunk.loss_fn is not None
@@ -112,7 +126,8 @@ class Head:
         self, hidden: Tensor, targets: Targets, weights: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         """Each token's loss. With `weights`, also the backward pass of their weighted sum."""
-        tokens = hidden.size(0)
+        tokens, stock = hidden.size(0), isinstance(targets.loss_fn, ZLoss | None)
+        z = targets.loss_fn.weight if isinstance(targets.loss_fn, ZLoss) else 0.0
         chunks = -(-tokens // max(hidden.size(1), _SMALL // max(self.sizes)))
         losses = hidden.new_empty(tokens, dtype=torch.promote_types(hidden.dtype, torch.float32))
         dhidden = None if weights is None else torch.empty_like(hidden)
@@ -120,13 +135,13 @@ class Head:
         for span in (even(tokens, chunks, i) for i in range(chunks)):
             rows = slice(span.start, span.stop)
             out = buffer[: len(span) * len(self.weight)].view(len(span), -1)
-            if hidden.is_cpu and targets.loss_fn is None:
+            if hidden.is_cpu and stock:
                 out = out.view(-1, len(span)).T  # A CPU's matmuls are a tenth quicker this way round.
             logits = self._logits(hidden[rows], out)
             own = None if weights is None else weights[rows]
             slope = self._slope(logits)
-            if targets.loss_fn is None:
-                losses[rows], grad = self._cross_entropy(logits, targets.ids[rows], own)
+            if stock:
+                losses[rows], grad = self._cross_entropy(logits, targets.ids[rows], own, z)
             else:
                 extras = {key: value[rows] for key, value in targets.extras.items()}
                 losses[rows], grad = self._custom(
