@@ -62,8 +62,9 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "check",
         help="check on CPU that a layout computes what one process computes",
-        description="Train a shrunk copy of a model for two steps on local CPU ranks, and compare its loss, raw "
-        "gradients and norm with one process. Exits with 0 if they match, 1 if not, and 2 for a refused layout.",
+        description="Train a shrunk copy of a model for two steps on local CPU ranks, and compare its "
+        "loss, raw gradients and norm with one process. Exits with 0 if they match, 1 if not, and 2 for a "
+        "refused layout.",
         epilog="Flags replace a recipe's own layout, and --section.key VALUE any of its keys.",
         allow_abbrev=False,
     )
@@ -155,4 +156,6 @@ def _layout(args: argparse.Namespace, recipe: Any) -> tuple[dict[str, int], Any]
 
 
 def _loss_fn(recipe: Any) -> Any:
-    return None
+    from torch_5d.tensor.loss import ZLoss
+
+    return ZLoss(recipe.torch_5d.z_loss) if recipe and recipe.torch_5d.z_loss else None

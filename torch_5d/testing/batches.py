@@ -18,6 +18,7 @@ _LENGTHS = (23, 13, 7)  # The shorter are for a short table of positions.
 class Sample:
     about: str
     batch: Any
+    tokens: int | None = None  # If known, the layout accumulates it over two calls.
 
 
 class Draws:
@@ -70,11 +71,12 @@ class Draws:
         kinds = [(short, length - short), (length - 2 * short, short, short), (length - short, short)]
         rows = [torch.cat([torch.arange(n) for n in kinds[row % 3]]) for row in range(self.rows)]
         batch = {"input_ids": self._ids(length), "position_ids": torch.stack(rows)}
-        return Sample(f"{self.rows} x {length} tokens in packed documents", batch)
+        counted = int(batch["position_ids"].count_nonzero())
+        return Sample(f"{self.rows} x {length} tokens in packed documents", batch, counted)
 
     def _full(self, length: int) -> Sample:
         about = f"{self.rows} x {length} tokens (the model takes no packed documents)"
-        return Sample(about, {"input_ids": self._ids(length)})
+        return Sample(about, {"input_ids": self._ids(length)}, self.rows * (length - 1))
 
     def _encoded(self, length: int) -> Sample:
         name, config = type(self.model).__name__, self.model.config
@@ -94,8 +96,7 @@ class Draws:
         return Sample(f"{self.rows} x {length} tokens, padded on the right", batch)
 
     def _classes(self) -> Tensor:
-        count = self.model.config.num_labels
-        return self._below(count) if count > 1 else self._below(9) / 8
+        return self._below(self.model.config.num_labels)
 
 
 def _first(samples: Iterable[Sample], takes: Callable[[Any], bool]) -> Sample:

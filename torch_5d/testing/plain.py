@@ -42,21 +42,15 @@ def loss(model: nn.Module, batch: Any, loss_fn: LossFn | None) -> Tensor:
     losses, each = [], _next_tokens if is_causal(model) else _own_labels
     for one in batch if isinstance(batch, list | tuple) else [batch]:
         for logits, targets, weights, extras in each(model, one):
-            if loss_fn:
-                losses.append(loss_fn(logits.float(), targets, **extras) * weights)
-            else:
-                losses.append(_stock(logits.float(), targets) * weights)
-    if not sum(map(len, losses)):
+            if len(targets):
+                losses.append((loss_fn or _cross_entropy)(logits.float(), targets, **extras) * weights)
+    if not losses:
         raise PlanError("The batch has no label that counts, so there is no gradient to compare.")
     return torch.cat(losses).mean()
 
 
-def _stock(logits: Tensor, targets: Tensor) -> Tensor:
-    """transformers' choice: classes, one number to regress on, or several labels at once."""
-    if not targets.is_floating_point():
-        return F.cross_entropy(logits, targets, reduction="none")
-    distance = F.mse_loss if logits.size(-1) == 1 else F.binary_cross_entropy_with_logits
-    return distance(logits, targets.view_as(logits), reduction="none").mean(-1)
+def _cross_entropy(logits: Tensor, targets: Tensor, **_: Tensor) -> Tensor:
+    return F.cross_entropy(logits, targets, reduction="none")
 
 
 def _logits(model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
@@ -67,7 +61,7 @@ def _logits(model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _counted(logits: Tensor, labels: Tensor, about: Mapping[str, Any]) -> tuple[Any, ...]:
-    counted = torch.ones(len(labels), dtype=torch.bool) if labels.is_floating_point() else labels != IGNORED
+    counted = labels != IGNORED
     weights = about.get("loss_weights")
     extras = {key: x[counted] for key, x in (about.get("extras") or {}).items()}
     return logits[counted], labels[counted], 1.0 if weights is None else weights[counted], extras

@@ -8,7 +8,7 @@ from torch.distributed import distributed_c10d
 
 
 def forget_process_groups() -> None:
-    """In a forked child. The groups are never freed, which would wait for threads that the fork left behind."""
+    """In a forked child. The groups are kept alive: freeing one waits for threads that the fork lacks."""
     if not dist.is_initialized():
         return
     world = distributed_c10d._world

@@ -120,8 +120,8 @@ def in_fresh_process(work: Callable[[], T]) -> T:
         sent = pickler.dumps(work)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise PlanError(
-            "This process has started autograd's GPU threads, so the check needs a fresh one, and cannot send "
-            f"the model there: {error}. Install cloudpickle, or run the check before any backward pass."
+            "This process has started autograd's GPU threads, so the check needs a fresh one, and cannot "
+            f"send the model there: {error}. Install cloudpickle, or run the check before any backward pass."
         ) from None
     with tempfile.TemporaryDirectory(prefix="torch-5d-check-") as folder:
         (path := Path(folder, "work")).write_bytes(sent)

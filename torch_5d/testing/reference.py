@@ -4,6 +4,7 @@ The noise is measured: the reference is run again in the precision under test, w
 about a rounding, so that each run rounds differently.
 """
 
+import contextlib
 import math
 import warnings
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ from torch_5d.testing.steps import Step, Subject
 MARGIN = 3  # An error of this many times the largest noise is a fault.
 OWN, WHOLE = 1e-4, 1e-6  # The invariant always allows this much of a gradient's norm, and of the whole norm.
 _DRAWS = 4
+# Of `parallelize` on one rank, these are failures and no refusals. The layout meets and reports them.
+_CRASHES = (RuntimeError, LookupError, TypeError, AssertionError)
 _BLIND = 0.05  # With more noise than this in fp32, passing would mean nothing.
 
 
@@ -37,15 +40,18 @@ def samples(subject: Subject, plan: Plan, batch: Any, rows: int) -> list[Sample]
     """The batches of the two steps. Refuses a model or a batch that cannot run even on one rank."""
     warnings.simplefilter("ignore")
     model = subject.drawn(plan.seed)
-    parallel = steps.laid_out(subject.drawn(plan.seed), _alone(routing=plan.routing), subject.spec)
-    errors = []
+    errors, parallel = [], None
+    with contextlib.suppress(*_CRASHES):
+        parallel = steps.laid_out(subject.drawn(plan.seed), _alone(routing=plan.routing), subject.spec)
 
     def takes(batch: Any) -> bool:
         try:
-            parallel.evaluate(batch, loss_fn=subject.loss_fn)
+            with contextlib.suppress(*_CRASHES):
+                if parallel is not None:
+                    parallel.evaluate(batch, loss_fn=subject.loss_fn)
             with torch.no_grad():
                 plain.loss(model, batch, subject.loss_fn)
-        except ValueError as error:
+        except Exception as error:  # A plain model refuses a long row in its own way.
             errors.append(error)
             return False
         return True
@@ -54,7 +60,7 @@ def samples(subject: Subject, plan: Plan, batch: Any, rows: int) -> list[Sample]
     given = [Sample("the given batch", batch)] * 2
     found = Draws(model, subject.spec, rows, plan.seed).steps(takes) if batch is None else given
     if not all(takes(sample.batch) for sample in found):
-        raise PlanError(str(errors[-1]))
+        raise PlanError(str(errors[-1])) if isinstance(errors[-1], ValueError) else errors[-1]
     return found
 
 
@@ -114,15 +120,15 @@ def _size(step: Step, name: str) -> float:
 
 
 def _errors(step: Step, right: Step) -> dict[str, float]:
-    """A gradient that is missing, extra or misshapen is infinitely wrong."""
+    """A missing gradient is one of zeros. An extra or misshapen one is infinitely wrong."""
     errors = dict.fromkeys([*right.gradients, *step.gradients], math.inf)
     for name, expected in right.gradients.items():
-        if (found := step.gradients.get(name)) is not None and found.shape == expected.shape:
+        if (found := step.gradients.get(name, torch.zeros_like(expected))).shape == expected.shape:
             errors[name] = float((found.double() - expected.double()).norm())
     return errors
 
 
-def _balances(model: nn.Module, plan: Plan) -> bool:
+def balances(model: nn.Module, plan: Plan) -> bool:
     """Whether it has routing that only `parallelize` adds, which is then the reference, on one rank."""
     routings = [module.routing for module in model.modules() if isinstance(module, Router)]
     asked = getattr(getattr(model, "config", None), "output_router_logits", False)
@@ -139,7 +145,7 @@ def _measure(
         size = sign * torch.finfo(dtype).eps * (0.25 if narrow else 8)
         for x in model.parameters():
             x.data *= 1 + size * (2 * torch.rand(x.shape, generator=generator) - 1)
-        if _balances(model, plan):
+        if balances(model, plan):
             return steps.parallel_steps(
                 model, samples, subject, _alone(routing=plan.routing, param_dtype=dtype)
             )
@@ -168,7 +174,7 @@ def measure(
         )
     if dtype.itemsize > 2 and best.noise > _BLIND:
         raise PlanError(
-            f"In one process the gradients move by {best.noise:.0%} from run to run, which would hide a fault. "
-            "Turn off what is random in eval mode, or use fewer blocks."
+            f"In one process the gradients move by {best.noise:.0%} from run to run, which would hide a "
+            "fault. Turn off what is random in eval mode, or use fewer blocks."
         )
     return best

@@ -37,12 +37,15 @@ class Subject:
     def drawn(self, seed: int) -> Any:
         """A copy with every weight random. Norms of ones and biases of zeros would hide a missing sum."""
         model, generator = copy.deepcopy(self.model), torch.Generator().manual_seed(seed % 2**63)
+        tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
         for name, x in model.named_parameters():
             values = torch.randn(x.shape, generator=generator)
             if x.ndim < 2:
                 x.data = values / 4 + ("bias" not in name)
             else:
-                x.data = values * max(x[0].numel() if x.ndim > 3 else x.size(-1), 16) ** -0.5
+                # Blocks that drown the embeddings would amplify rounding, and so hide small faults.
+                inputs = max(x.shape[1:].numel() if x.ndim > 3 else x.size(-1), 16)
+                x.data = values * (1.5 if id(x) in tables else 0.6) / inputs**0.5
         for x in model.buffers():
             if x.is_floating_point() and x.ndim == 1 and not x.any():  # as a router's bias
                 x.copy_(torch.randn(x.shape, generator=generator) / 16)
@@ -98,7 +101,8 @@ def parallel_steps(
         optimizer = torch.optim.SGD(parallel.parameters(), lr=RATE)
         for sample in samples:
             share = _share(sample.batch, parallel.data_rank, parallel.data_size)
-            loss = parallel.forward_backward(share, loss_fn=subject.loss_fn)
+            calls = [2 * sample.tokens] * 2 if sample.tokens else [None]
+            loss = sum(parallel.forward_backward(share, loss_fn=subject.loss_fn, tokens=n) for n in calls)
             grads, digests = full_state_dict(parallel, grads=True), _digests(parallel)
             norm = float(parallel.clip_grad_norm_(MAX_NORM))
             steps.append(Step(float(loss), norm, {} if dist.get_rank() else grads, digests, notes))

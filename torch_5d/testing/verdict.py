@@ -77,6 +77,8 @@ def _prepare(model: Any, spec: ModelSpec | None, loss_fn: LossFn | None, asked: 
     if layout.plan.compile:
         notes.append("Blocks are traced by torch.compile, and run without its generated kernels.")
     small, layout = subjects.shrunk(model, spec, stages, layout) if is_config else (model, layout)
+    if reference.balances(small, layout.plan):
+        notes.append("The plain model has no such routing, so the reference is parallelize on one rank.")
     about = f"{type(core(small)).__name__} with {subjects.count(small):,} parameters, all random"
     about += f", shrunk from {subjects.count(whole):,}" if is_config else ""
 

@@ -1,0 +1,58 @@
+import copy
+import re
+import runpy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from transformers import ByT5Tokenizer
+
+import torch_5d as t5
+from tests.docs.programs import ROOT, run
+from tests.invariant import InvariantTest, Layout, assert_same_gradients, gradients, layouts, share
+from tests.tiny import batch, tiny
+
+EXAMPLES = ROOT / "examples"
+pytestmark = pytest.mark.slow
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"step \d+: loss (\S+)", output)]
+
+
+def test_the_gpt_passes_the_check(tmp_path):
+    output = run(EXAMPLES / "gpt.py", tmp_path, arguments=["--check"])
+    assert "in packed documents" in output
+    assert "PASSED" in output
+
+
+def test_the_gpt_learns(tmp_path):
+    first, *_, last = losses(run(EXAMPLES / "gpt.py", tmp_path, ranks=4))
+    assert last < first - 1
+
+
+def test_dpo_starts_at_log_2_and_falls(tmp_path):
+    tiny("llama", vocab_size=384).save_pretrained(tmp_path / "model")
+    ByT5Tokenizer().save_pretrained(tmp_path / "model")
+    first, second, third = losses(run(EXAMPLES / "dpo.py", tmp_path, ranks=2, arguments=["model"]))
+    assert 0.6931 == first > second > third
+
+
+class TestDpo(InvariantTest):
+    world_size = 4
+
+    @layouts(Layout(pp=2, microbatches=3), Layout(cp=2, tp=2))
+    def test_gradients_are_those_of_plain_dpo(self, layout):
+        dpo_backward = runpy.run_path(str(EXAMPLES / "dpo.py"))["dpo_backward"]
+        plain, pairs = tiny("llama"), batch(rows=8)
+        reference = torch.linspace(-30, -5, 8)[torch.tensor([0, 3, 7, 2, 5, 4, 1, 6])]
+
+        logits = plain(pairs["input_ids"]).logits[:, :-1].transpose(1, 2)
+        gain = -F.cross_entropy(logits, pairs["labels"][:, 1:], reduction="none").sum(1) - reference
+        expected = -F.logsigmoid(0.1 * (gain[0::2] - gain[1::2]))
+        model = layout.apply(copy.deepcopy(plain))
+        expected.mean().backward()
+
+        own = share({"reference": reference, "losses": expected.detach()}, model)
+        self.assertEqual(dpo_backward(model, share(pairs, model), own["reference"], pairs=4), own["losses"])
+        assert_same_gradients(t5.full_state_dict(model, grads=True), gradients(plain))
