@@ -126,8 +126,6 @@ class ScheduleTable(PipelineScheduleMulti):
     ) -> Any:
         m, criterion = table.microbatches, self._criterion
         self._prepare_mirrors(table.trains)
-        arg_parts, kwarg_parts = self._split(args, kwargs)
-        announces, told = self._agree(table.trains, arg_parts, kwarg_parts)
         targets = [None] * m if target is None else target.tensor_split(m)
 
         def loss(output: Any, microbatch: int) -> Tensor:
@@ -135,18 +133,32 @@ class ScheduleTable(PipelineScheduleMulti):
             return criterion(output, targets[microbatch], **loss_kwargs)
 
         scored = criterion is not None and (table.trains or target is not None)
-        scale, shapes = 1 / m if self.scale_grads else 1.0, self._seen[table.trains][1]
-        call = Call(
-            table, arg_parts, kwarg_parts, loss if scored else None, scale, return_outputs, announces, shapes
+        scale = 1 / m if self.scale_grads else 1.0
+        call = self._execute(
+            table, *self._split(args, kwargs), loss if scored else None, scale, return_outputs
         )
+        for stage, peer in self._mirrors.items() if table.trains else ():
+            mirror.sum_gradients(self._adapters[stage].module, peer, self._group)
+        return self._results(call, losses) if table.stages - 1 in self._adapters else None
+
+    def _execute(
+        self,
+        table: Table,
+        args: list[Any],
+        kwargs: list[Any],
+        loss: Callable[[Any, int], Tensor] | None,
+        scale: float,
+        keeps_outputs: bool,
+    ) -> Call:
+        """Runs the table on arguments that are cut into microbatches. `scale` multiplies the gradients."""
+        announces, told = self._agree(table.trains, args, kwargs)
+        call = Call(table, args, kwargs, loss, scale, keeps_outputs, announces, self._seen[table.trains][1])
         with torch.set_grad_enabled(table.trains), contextlib.ExitStack() as stack:
             for adapter in self._adapters.values():
                 stack.enter_context(adapter.running(call))
             executor.run(table, self._adapters, self._group, trace=self.trace)
         told.wait()
-        for stage, peer in self._mirrors.items() if table.trains else ():
-            mirror.sum_gradients(self._adapters[stage].module, peer, self._group)
-        return self._results(call, losses) if table.stages - 1 in self._adapters else None
+        return call
 
     def _prepare_mirrors(self, trains: bool) -> None:
         for stage, peer in self._mirrors.items():

@@ -1,7 +1,7 @@
 """The split of a backward pass for a module that we did not build: its linear layers' weights wait for W."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -10,27 +10,32 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_5d.core.linear import is_plain
+from torch_5d.core.patch import Change, patched
+
+Work = Callable[[], None]
+
+
+class Defers:
+    """An attribute of a module that makes its own weight gradients, and hands that work to `later`."""
+
+    def later(self, work: Work) -> None:
+        work()
 
 
 class Deferral:
     """While `installed`, the module's linear layers put their weight gradients on `queue`, if it is set."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.queue: list[Callable[[], None]] | None = None
+        self.queue: list[Work] | None = None
         # Made once, so that a compiled module meets the same functions on every step.
         self.forwards = {
             layer: partial(self._forward, layer) for layer in module.modules() if is_plain(layer)
         }
+        self.others = [x for m in module.modules() for x in vars(m).values() if isinstance(x, Defers)]
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        for layer, forward in self.forwards.items():
-            vars(layer)["forward"] = forward
-        try:
-            yield
-        finally:
-            for layer in self.forwards:
-                del vars(layer)["forward"]
+    def installed(self) -> AbstractContextManager[None]:
+        changes: list[Change] = [(vars(layer), "forward", f) for layer, f in self.forwards.items()]
+        return patched(changes + [(vars(other), "later", self._put) for other in self.others])
 
     def _forward(self, layer: Any, input: Tensor) -> Tensor:
         weight = layer.weight
@@ -45,6 +50,9 @@ class Deferral:
             rows = x.reshape(-1, x.size(-1)).to(dy.dtype)
             weight.backward((dy.reshape(-1, dy.size(-1)).T @ rows).to(weight.dtype))
 
+        self._put(work)
+
+    def _put(self, work: Work) -> None:
         if self.queue is None:
             work()
         else:
