@@ -1,25 +1,20 @@
-import contextlib
+# ruff: noqa: F811  (the fixture is imported)
 import json
-import multiprocessing
 import os
 import signal
 import subprocess
 import sys
-import time
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM
 
+from tests.train.command import PATIENCE, train  # noqa: F401
 from tests.train.tiny import job_of, numbers_of, plain_run, write_recipe
 from torch_5d.cli import main, split_overrides
-from torch_5d.train import job as jobs
 from torch_5d.train.errors import InputError
-
-PATIENCE = 120  # Seconds after which a command counts as hung.
 
 
 @pytest.fixture(scope="module")
@@ -30,56 +25,6 @@ def recipe(tmp_path_factory):
 @pytest.fixture(scope="module")
 def plain(recipe):
     return pytest.approx(plain_run(recipe), rel=1e-4)
-
-
-def _main(argv, folder):
-    os.setsid()  # A job of its own, as under a shell.
-    for descriptor, name in ((1, "out"), (2, "err")):
-        os.dup2(os.open(folder / name, os.O_WRONLY), descriptor)
-    jobs.CHECKED_TOKENS = 1  # So that a small file can have a line that only the ranks reach.
-    sys.exit(main(["train", "--device", "cpu", *argv]))
-
-
-class Command:
-    """`torch-5d train` in a process from the fork server, which has made the imports."""
-
-    def __init__(self, folder, argv):
-        self.out, self.err = folder / "out", folder / "err"
-        self.out.write_text("")
-        self.err.write_text("")
-        self.process = multiprocessing.Process(target=_main, args=(argv, folder))
-        self.process.start()
-
-    def result(self):
-        self.process.join(PATIENCE)
-        return self.process.exitcode, self.out.read_text(), self.err.read_text()
-
-    def summary(self):
-        status, out, err = self.result()
-        assert status == 0, err
-        return json.loads(out)
-
-    def ranks_once_training(self):
-        deadline = time.monotonic() + PATIENCE
-        while "norm" not in self.out.read_text():
-            assert self.process.is_alive() and time.monotonic() < deadline, self.err.read_text()
-            time.sleep(0.1)
-        children = psutil.Process(self.process.pid).children()
-        return [child for child in children if "resource_tracker" not in " ".join(child.cmdline())]
-
-
-@pytest.fixture
-def train(tmp_path):
-    started = []
-
-    def train(*argv):
-        started.append(Command(tmp_path, argv))
-        return started[-1]
-
-    yield train
-    for command in started:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(command.process.pid, signal.SIGKILL)
 
 
 def test_overrides_stand_anywhere():
@@ -95,6 +40,8 @@ def test_overrides_stand_anywhere():
         (["demo", "--nproc", "0"], "at least 1"),
         (["demo", "--nproc", "4096"], "at most 64"),
         (["demo", "--training.step", "1"], "Did you mean 'training.steps'?"),
+        (["demo", "--shrink", "--nproc", "3"], "multiple of 8"),
+        (["demo", "--shrink", "--trainer", "TorchTitan"], "our own trainer"),
         (["none.toml"], "neither a file nor a shipped recipe"),
     ],
 )
@@ -131,6 +78,29 @@ def test_a_pipeline_rank_may_own_no_parameter(train, recipe, plain):
     assert numbers_of(train(recipe, "--json", "--nproc", "3", *layout).summary()) == plain
 
 
+@pytest.mark.slow
+def test_z_loss_decay_groups_and_batch_warm_up_are_those_of_a_plain_loop(train, recipe, tmp_path):
+    keys = ["--torch_5d.z_loss=0.05", "--torch_5d.no_weight_decay=norms,embeddings"]
+    keys += ["--torch_5d.batch_warmup_steps=2", "--torch_5d.batch_warmup_start=1"]
+    keys += ["--profiling.enable_profiling", "--profiling.profile_freq=2", f"--job.dump_folder={tmp_path}"]
+    summary = train(recipe, "--json", "--nproc=4", "--parallelism.tensor_parallel_degree=2", *keys).summary()
+    assert [step["batch_size"] for step in summary["training"]] == [1, 2, 4]
+    wanted = plain_run(recipe, rows=(1, 2, 4), z_loss=0.05, undecayed=("norm", "embed"))
+    assert numbers_of(summary) == pytest.approx(wanted, rel=1e-4)
+    traces = sorted((tmp_path / "profile_traces").glob("*/*"))
+    assert traces == [tmp_path / f"profile_traces/iteration_2/rank{rank}_trace.json" for rank in range(4)]
+    assert "aten::mm" in {event.get("name") for event in json.loads(traces[3].read_text())["traceEvents"]}
+
+
+@pytest.mark.slow
+def test_shrink_starts_its_ranks_and_keeps_the_overrides(train, tmp_path):
+    keys = ["--training.steps=5", "--training.dataset=pydoc_chat", f"--job.dump_folder={tmp_path}"]
+    summary = train("smollm2-135m", "--shrink", "--json", *keys).summary()
+    assert summary["mesh"] == {"pp": 2, "dp_replicate": 1, "dp": 1, "cp": 1, "tp": 2}
+    assert summary["step"] == 5 and summary["parameters"] < 10**6
+    assert summary["training"][-1]["loss"] < summary["training"][0]["loss"]
+
+
 def test_it_joins_torchrun(recipe, plain):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -141,10 +111,13 @@ def test_it_joins_torchrun(recipe, plain):
     assert (summary["world_size"], numbers_of(summary)) == (2, plain)
 
 
-def test_a_loss_that_is_not_finite_fails_the_run(train, recipe):
-    status, _, err = train(recipe, "--nproc", "2", "--optimizer.lr", "1e30").result()
-    assert status == 1
-    assert "is nan at step" in err and "Traceback" not in err
+def test_a_loss_that_is_not_finite_fails_the_run(train, recipe, tmp_path):
+    keys = ["--optimizer.lr=1e30", "--training.steps=20", "--validation.freq=20", "--checkpoint.enable"]
+    keys += ["--checkpoint.interval=1", "--torch_5d.max_skipped_steps=2", f"--job.dump_folder={tmp_path}"]
+    status, _, err = train(recipe, "--nproc", "2", *keys).result()
+    assert status == 1 and "Traceback" not in err
+    assert err.count("The step is skipped.") == 2 and "after 2 skipped in a row" in err
+    assert len(list((tmp_path / "checkpoint").iterdir())) <= 2  # Broken weights push no checkpoint out.
 
 
 def test_bad_input_that_only_the_ranks_meet(train, recipe, tmp_path):

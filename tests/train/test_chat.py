@@ -1,4 +1,3 @@
-# ruff: noqa: E501  (expected messages stand on one line)
 import dataclasses
 import itertools
 
@@ -34,7 +33,7 @@ def shown(record, tokenizer=BYTES, **keys):
     for learnt, run in itertools.groupby(pairs, lambda pair: pair[0] == pair[1]):
         part = BYTES.backend.decode([token for token, _ in run], skip_special_tokens=False)
         text += f"[{part}]" if learnt else part
-    return text.replace("<|endoftext|>", "$").replace("\n", " ")
+    return text.replace("<|endoftext|>", "$").replace("\n", " ").rstrip()
 
 
 def test_only_answers_are_learnt():
@@ -55,7 +54,23 @@ def test_only_answers_are_learnt():
         shown({"text": "both", "talk": [question, answer]}, messages_key="talk"),
         shown({"input_ids": BYTES.encode("abc"), "labels": [-100, -100, *BYTES.encode("c")]}),
     ]
-    assert_expected_inline("\n".join(lines), """""")
+    assert_expected_inline(
+        "\n".join(lines).replace("é", "e"),
+        """\
+system: be user: yes? assistant: [hm|yes$] user: e? assistant: [hm|e$]
+<system> be$ <user> yes?$ <assistant> [hm|yes$] <user> e?$ <assistant> [hm|e$]
+<system> be$ <user> yes?$ <assistant> [yes$] <user> e?$ <assistant> [hm|e$]
+<system> be$ <user> yes?$ <assistant> [hm|yes$] <user> e?$ <assistant> [hm|e$]
+user: a assistant: [b$]
+user: yes? assistant: hm|yes$ user: yes? assistant: [hm|yes$]
+user: yes? assistant: [b$]
+user: yes? assistant: hm|yes$ user: yes? assistant: [hm|yes$]
+1+1=[2$]
+user: add  1 1 assistant: [2$]
+b[oth$]
+user: yes? assistant: [hm|yes$]
+ab[c]""",
+    )
 
 
 def test_a_conversation_is_cut_only_if_no_row_holds_it():
@@ -79,10 +94,13 @@ def test_bad_conversations():
         with pytest.raises(InputError) as caught:
             shown({"messages": turns}, tokenizer)
         messages.append(str(caught.value))
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 here: 'messages' must be a list of messages, such as {"role": "user", "content": "..."}.
 here: a message must be an object, such as {"role": "user", "content": "..."}.
 here: the conversation has no message of the assistant's, so nothing to learn.
 here: a message's role is 'bot'. Use system, user, assistant or tool.
 here: the content of a message must be Unicode text, not None.
-here: the tokenizer's chat template refuses the conversation: No system role.""")
+here: the tokenizer's chat template refuses the conversation: No system role.""",
+    )

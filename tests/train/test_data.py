@@ -106,6 +106,7 @@ def test_bad_data(tmp_path, monkeypatch):
     for name, content in {
         "cut.jsonl": good + b'{"text": "a\n',
         "array.json": b'[{"text": "a"}]',
+        "string.jsonl": b'"a"',
         "key.jsonl": good + b'{"content": "a"}',
         "null.jsonl": good + b'{"text": null}',
         "surrogate.jsonl": good + rb'{"text": "\ud800"}',
@@ -125,7 +126,8 @@ def test_bad_data(tmp_path, monkeypatch):
         "\n".join(messages),
         """\
 cut.jsonl:3: not JSON (Invalid control character at: column 12). Each line must be one whole object.
-array.json:1: each line must be one object, such as {"text": "..."}.
+array.json:1: a JSON array, where each line must be one object. `jq -c '.[]'` converts a file.
+string.jsonl:1: each line must be one object, such as {"text": "..."}.
 key.jsonl:3: no 'text' among ['content']. Name the text's key in torch_5d.text_key.
 null.jsonl:3: 'text' must be Unicode text, not null.
 surrogate.jsonl:3: 'text' must be Unicode text, not "\\ud800".

@@ -123,9 +123,12 @@ def test_a_torchtitan_key_is_set_aside_and_refused_if_it_decides_the_result(read
     )
     _, left = read("[metrics]\nenable_wandb = true", {"fault_tolerance.enable": "true"})
     assert "fault_tolerance.enable" in refusal(unhonoured.refuse_decisive, left)
-    assert_expected_inline("\n".join(unhonoured.warnings(left)), """\
+    assert_expected_inline(
+        "\n".join(unhonoured.warnings(left)),
+        """\
 These torchtitan keys have no effect here: metrics.enable_wandb.
-fault_tolerance.enable = 'true' asks for TorchFT, which torch-5d train does not offer. It is left out.""")
+fault_tolerance.enable = 'true' asks for TorchFT, which torch-5d train does not offer. It is left out.""",
+    )
 
 
 def test_no_switches_a_key_off(read):

@@ -65,18 +65,28 @@ def job_of(recipe, overrides=None, world_size=1):
     return prepare(*read_recipe(recipe, overrides or {}), world_size, "cpu")
 
 
-def plain_run(recipe):
+def plain_run(recipe, rows=(4, 4, 4), z_loss=0.0, undecayed=()):
     """Each step's loss and gradient norm, then the held-out loss before and after."""
     job = job_of(recipe)
     model = AutoModelForCausalLM.from_pretrained(job.weights)
-    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), eps=1e-3, weight_decay=0.1)
+    groups = [
+        {"params": [weight], "weight_decay": 0.0 if any(word in name for word in undecayed) else 0.1}
+        for name, weight in model.named_parameters()
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-3)
     (held_out,) = job.validation.batches(5)
     before, numbers = model(**held_out, use_cache=False).loss.item(), []
-    for lr, batch in zip([0.005, 0.01, 0.01], job.training.batches(4), strict=False):
-        loss = model(**batch, use_cache=False).loss
+    whole = {key: x.split(rows) for key, x in next(job.training.batches(sum(rows))).items()}
+    for step, lr in enumerate([0.005, 0.01, 0.01]):
+        batch = {key: parts[step] for key, parts in whole.items()}
+        out = model(**batch, use_cache=False)
+        loss = (
+            out.loss + z_loss * out.logits[:, :-1].logsumexp(-1)[batch["labels"][:, 1:] >= 0].square().mean()
+        )
         loss.backward()
         numbers += [loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item()]
-        optimizer.param_groups[0]["lr"] = lr
+        for group in optimizer.param_groups:
+            group["lr"] = lr
         optimizer.step()
         optimizer.zero_grad()
     return [*numbers, before, model(**held_out, use_cache=False).loss.item()]

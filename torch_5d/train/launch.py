@@ -12,7 +12,7 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.queues import SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -130,8 +130,9 @@ def _cause(failed: ChildFailedError, failures: "SimpleQueue[Exception]") -> Exce
     if failure.exitcode < 0:
         hint = " It may have run out of memory." if failure.exitcode == -signal.SIGKILL else ""
         return Interruption(f"Rank {rank} was ended by {failure.signal_name()}.{hint}")
-    return (
-        Interruption(f"Rank {rank} exited with status {failure.exitcode}.")
-        if failures.empty()
-        else failures.get()
-    )
+    if not failures.empty():
+        return failures.get()
+    # A rank that gives up on a hung job leaves the reason in the agent's error file.
+    recorded: Any = failure.message
+    reason = f" {recorded['message']}" if isinstance(recorded, dict) else ""
+    return Interruption(f"Rank {rank} exited with status {failure.exitcode}.{reason}")

@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import time
+import warnings
 from datetime import timedelta
 from typing import Any
 
@@ -15,12 +16,15 @@ from torch_5d import full_state_dict, init_mesh, parallelize  # Before ranks for
 from torch_5d.core import collectives
 from torch_5d.core.mesh import world
 from torch_5d.core.rendezvous import start_world
+from torch_5d.core.together import RankError
+from torch_5d.model import watched
+from torch_5d.tensor.loss import ZLoss
 from torch_5d.train import optimizer as optimizers
 from torch_5d.train.architecture import empty_model
 from torch_5d.train.batch_size import rows_at
 from torch_5d.train.checkpoints import Checkpoints
 from torch_5d.train.data import Stream, Team
-from torch_5d.train.errors import RunError
+from torch_5d.train.errors import Interruption, RunError
 from torch_5d.train.job import Job
 from torch_5d.train.profiling import profiled
 from torch_5d.train.rate import rate_factor
@@ -43,8 +47,14 @@ def train(job: Job) -> dict[str, Any]:
             dist.get_default_backend_for_device(job.device), timedelta(seconds=seconds) if seconds else None
         )
     mesh = init_mesh(**job.layout.mesh, device=job.device)
+    warnings.filterwarnings("ignore", "The gradient is not finite")  # The report names the step, once.
+    if dist.get_rank():
+        warnings.filterwarnings("ignore", r"Rank \d+ is slow")
     empty = empty_model(job.config, recipe.training.dtype)
-    return Trainer(job, parallelize(empty, mesh, job.layout.plan, weights=job.weights)).run()
+    try:
+        return Trainer(job, parallelize(empty, mesh, job.layout.plan, weights=job.weights)).run()
+    except RankError as error:
+        raise Interruption(str(error)) from None
 
 
 class Trainer:
@@ -53,7 +63,7 @@ class Trainer:
     def __init__(self, job: Job, model: Any) -> None:
         self.job, self.recipe, self.model = job, job.recipe, model
         device = torch.device(job.device)
-        self.team = Team(dist.get_rank(), dist.get_world_size(), functools.partial(_total, device))
+        self.team = Team(dist.get_rank(), dist.get_world_size(), functools.partial(_total, model, device))
         self.report = Report(job, device)
         self.optimizer = optimizers.build(model, job.recipe.optimizer, job.undecayed)
         self.checkpoints = Checkpoints(job, model, self.optimizer, self.report)
@@ -61,12 +71,13 @@ class Trainer:
         optimizers.configure(self.optimizer, job.recipe.optimizer)
         self.stream = Stream(job.training, self.team, self.progress.data)
         self.skipped = 0  # Steps in a row.
-        self.diverged = False  # Whether the last loss was not finite, which broken weights may have caused.
+        self.diverged = False  # Whether the last loss was not finite.
+        self.save_due = False
 
     def run(self) -> dict[str, Any]:
         job, first = self.job, self.progress.step + 1
         steps = range(first, self.recipe.training.steps + 1)
-        with self.report.running(self.model, first), deferring_sigterm(self.checkpoints.saves) as signalled:
+        with deferring_sigterm(self.checkpoints.saves) as signalled, self.report.running(self.model, first):
             if first == 1 or not steps:
                 self._validate()
             with profiled(self.recipe.profiling, job.traces, steps) as stepped:
@@ -86,7 +97,8 @@ class Trainer:
         rows = rows_at(progress.step, self.job.layout.rows * model.data_size, recipe.torch_5d)
         progress.rows += rows
         batch = self.stream.take(rows, model.data_rank, model.data_size)
-        loss = model.forward_backward(batch, loss_fn=_loss_fn(recipe.torch_5d.z_loss))
+        z_loss = recipe.torch_5d.z_loss
+        loss = model.forward_backward(batch, loss_fn=ZLoss(z_loss) if z_loss else None)
         norm = float(model.clip_grad_norm_(recipe.training.max_norm))
         lr = recipe.optimizer.lr * rate_factor(progress.rate_step, recipe.training.steps, recipe.lr_scheduler)
         for group in self.optimizer.param_groups:
@@ -95,7 +107,8 @@ class Trainer:
             self.optimizer.step()
         self.optimizer.zero_grad()
         self._judge(float(loss), norm)
-        self.report.step(progress.step, rows, {"loss": float(loss), "grad_norm": norm, "lr": lr})
+        with watched(model, "the training loop"):
+            self.report.step(progress.step, rows, {"loss": float(loss), "grad_norm": norm, "lr": lr})
 
     def _judge(self, loss: float, norm: float) -> None:
         step, self.diverged = self.progress.step, not math.isfinite(loss)
@@ -116,7 +129,10 @@ class Trainer:
         stopping, writing = self.team.total([signalled, checkpoints.writing])
         if not writing:
             checkpoints.settle()
-        if (stopping or last or checkpoints.is_due(step)) and not self.diverged:
+        # Steps may be skipped because the weights are broken, and then must not push good checkpoints out.
+        self.save_due |= checkpoints.is_due(step)
+        if (self.save_due and not self.skipped) or ((stopping or last) and not self.diverged):
+            self.save_due = False
             self.progress.data = self.stream.state()
             checkpoints.save(self.progress)
         if stopping and not last:
@@ -150,15 +166,9 @@ class Trainer:
         return sample(job.config, weights, job.prompt, job.training, job.recipe.debug.seed)
 
 
-def _total(device: torch.device, numbers: list[int]) -> list[int]:
+def _total(model: Any, device: torch.device, numbers: list[int]) -> list[int]:
     if dist.get_world_size() == 1:
         return numbers
-    return collectives.all_reduce(torch.tensor(numbers, dtype=torch.long, device=device), world()).tolist()
-
-
-def _loss_fn(z_loss: float) -> Any:
-    if not z_loss:
-        return None
-    from torch_5d.tensor.loss import ZLoss
-
-    return ZLoss(z_loss)
+    with watched(model, "the training loop"):
+        own = torch.tensor(numbers, dtype=torch.long, device=device)
+        return collectives.all_reduce(own, world()).tolist()

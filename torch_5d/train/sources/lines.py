@@ -134,6 +134,8 @@ def _problem(line: str) -> str | None:
 
 
 def _parsed(line: str) -> dict[str, Any]:
+    if line.lstrip().startswith("["):
+        raise BadRecord("a JSON array, where each line must be one object. `jq -c '.[]'` converts a file.")
     try:
         fields = json.loads(line)
     except (ValueError, RecursionError) as error:

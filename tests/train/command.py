@@ -1,0 +1,67 @@
+"""Runs `torch-5d train` as a user does, without paying for the imports."""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+
+from torch_5d.cli import main
+from torch_5d.train import job as jobs
+
+PATIENCE = 120  # Seconds after which a command counts as hung.
+
+
+def _main(argv, folder):
+    os.setsid()  # A job of its own, as under a shell.
+    for descriptor, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(folder / name, os.O_WRONLY), descriptor)
+    jobs.CHECKED_TOKENS = 1  # So that a small file can have a line that only the ranks reach.
+    sys.exit(main(["train", "--device", "cpu", *argv]))
+
+
+class Command:
+    """`torch-5d train` in a process from the fork server, which has made the imports."""
+
+    def __init__(self, folder, argv):
+        self.out, self.err = folder / "out", folder / "err"
+        self.out.write_text("")
+        self.err.write_text("")
+        self.process = multiprocessing.Process(target=_main, args=(argv, folder))
+        self.process.start()
+
+    def result(self):
+        self.process.join(PATIENCE)
+        return self.process.exitcode, self.out.read_text(), self.err.read_text()
+
+    def summary(self):
+        status, out, err = self.result()
+        assert status == 0, err
+        return json.loads(out)
+
+    def ranks_once_training(self):
+        deadline = time.monotonic() + PATIENCE
+        while "  loss " not in self.out.read_text() + self.err.read_text():
+            assert self.process.is_alive() and time.monotonic() < deadline, self.err.read_text()
+            time.sleep(0.01)
+        children = psutil.Process(self.process.pid).children()
+        return [child for child in children if "resource_tracker" not in " ".join(child.cmdline())]
+
+
+@pytest.fixture
+def train(tmp_path):
+    started = []
+
+    def train(*argv):
+        started.append(Command(tmp_path, argv))
+        return started[-1]
+
+    yield train
+    for command in started:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(command.process.pid, signal.SIGKILL)
