@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError, divisors, nearest, suggest
+from torch_5d.core.meeting import alike
 from torch_5d.core.rendezvous import start_world
 
 DIMENSIONS = ("pp", "dp_replicate", "dp", "cp", "tp")
@@ -39,7 +40,8 @@ def init_mesh(
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     sizes = fit(dict(zip(DIMENSIONS, (pp, dp_replicate, dp, cp, tp), strict=True)), world)
     device_type = _start(device)
-    ranks = torch.arange(world, device="cpu").view(*sizes.values())
+    with alike("init_mesh", {name: str(size) for name, size in sizes.items()}):  # Or making groups hangs.
+        ranks = torch.arange(world, device="cpu").view(*sizes.values())
     groups = [_group(name, ranks, dim) for dim, name in enumerate(DIMENSIONS)]
     return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=DIMENSIONS)
 

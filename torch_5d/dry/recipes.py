@@ -7,9 +7,9 @@ from typing import Any
 
 from torch_5d.dry.step import Step, dry_run
 from torch_5d.planner.cluster import Hardware
+from torch_5d.tensor.loss import ZLoss
 from torch_5d.train import architecture, optimizer, unhonoured
 from torch_5d.train.layout import lay_out, world_of
-from torch_5d.train.loop import _loss_fn
 from torch_5d.train.recipe import Recipe
 
 GIB = 2**30
@@ -34,7 +34,7 @@ def step_of(recipe: Recipe, world_size: int | None = None) -> Step:
         layout.rows,
         recipe.training.seq_len,
         optimizer=partial(optimizer.build, settings=recipe.optimizer, exempt=()),
-        loss_fn=_loss_fn(recipe.torch_5d.z_loss),
+        loss_fn=ZLoss(weight) if (weight := recipe.torch_5d.z_loss) else None,
     )
 
 

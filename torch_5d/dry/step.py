@@ -79,13 +79,13 @@ def dry_run(step: Step, rank: int | None = None) -> Report:
 
 def _run(step: Step, rank: int) -> Report:
     plan, empty = _as_run(step.plan), step.build()
+    _require_few_passes(step, empty)
     parameters = sum(weight.numel() for weight in empty.parameters())
     with fake_rank(rank, step.world_size) as meter:
         mesh = init_mesh(**step.mesh, device="meta")
         with meter:
             model = parallelize(empty.train(), mesh, plan)
             program, optimizer = program_of(model), step.optimizer(model)
-            _require_few_passes(model.plan, step)
             _make_state(model, optimizer)
             batch = {"input_ids": torch.zeros(step.rows, step.length, dtype=torch.long, device="cpu")}
             with (
@@ -108,8 +108,9 @@ def _as_run(plan: Plan) -> Plan:
     )
 
 
-def _require_few_passes(plan: Plan, step: Step) -> None:
-    microbatches, blocks = min(plan.microbatches or 1, step.rows), sum(plan.stage_layers or ())
+def _require_few_passes(step: Step, model: nn.Module) -> None:
+    microbatches = min(step.plan.microbatches or 1, step.rows)
+    blocks = max((len(x) for x in model.modules() if isinstance(x, nn.ModuleList)), default=1)
     if (passes := microbatches * blocks // step.mesh.get("pp", 1)) > MAX_PASSES:
         raise PlanError(
             f"{microbatches:,} microbatches make {passes:,} passes through a block on each rank, and a dry "

@@ -16,6 +16,7 @@ from torch.distributed.tensor import Shard
 
 from torch_5d.core import collectives, compat, memory
 from torch_5d.core.layout import corner
+from torch_5d.core.waits import Wait
 from torch_5d.zero.messages import Buffers, GatherByMessages, ReduceByMessages
 from torch_5d.zero.weight import Weight
 
@@ -122,7 +123,8 @@ class ShardedUnit:
             if weight.part is not None and self.messages:
                 weight.part.untyped_storage().resize_(size)  # as FSDP2 is about to
                 memory.prefer_huge_pages(weight.part)
-        self.gathering.wait()
+        with Wait("all-gather", self.weights[0].domain.shards.group):
+            self.gathering.wait()
         self.gathering, self.gathered = None, True
         for key, weight in zip(self.keys, self.weights, strict=True):
             if weight.part is None:
@@ -143,7 +145,8 @@ class ShardedUnit:
         compat.fsdp_reduce(self.holder, [w.accumulator.take() if w.trainable else None for w in self.weights])
 
     def settle(self) -> None:
-        compat.fsdp_wait(self.holder)
+        with Wait("reduce-scatter", self.weights[0].domain.shards.group):
+            compat.fsdp_wait(self.holder)
         if self.messages:
             self.messages.wait()
         for weight, parameter in zip(self.weights, self.sharded, strict=True):

@@ -1,0 +1,166 @@
+"""Every shipped recipe, shrunk: a step of its run against the plain model in one process."""
+
+import contextlib
+import io
+import json
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+from torch.testing._internal.common_utils import parametrize
+from transformers import AutoModelForCausalLM
+
+import torch_5d as t5
+from tests.expert.test_balance import with_balance_loss
+from tests.expert.test_model import routers
+from tests.invariant import (
+    InvariantTest,
+    assert_copies_identical,
+    assert_same_gradients,
+    gradients,
+    plain_loss,
+    share,
+)
+from torch_5d.expert.routing import Rule
+from torch_5d.train.architecture import config_of, empty_model
+from torch_5d.train.job import prepare
+from torch_5d.train.layout import lay_out, world_of
+from torch_5d.train.loop import Trainer
+from torch_5d.train.reader import read_recipe, shipped
+from torch_5d.train.shrink import shrink
+
+BY_RANKS = {
+    2: "llama3-8b olmo-7b",
+    4: "llama3-8b-128k llama3-8b-1m mixtral-8x7b smollm2-135m",
+    8: "deepseek-llm-67b deepseek-v3 gemma2-27b gpt-175b gpt-1t llama3-405b llama3-70b llama3-70b-128k "
+    "yi-34b yi-lightning",
+    16: "demo llama3-405b-128k",
+}
+
+
+def recipes_on(ranks):
+    return parametrize("name", BY_RANKS[ranks].split(), name_fn=lambda name: name.replace("-", "_"))
+
+
+def test_shrinking_keeps_every_dimension_and_feature():
+    ranks_of = {name: ranks for ranks, names in BY_RANKS.items() for name in names.split()}
+    assert ranks_of.keys() == shipped().keys()
+    for name, expected in ranks_of.items():
+        recipe, _ = read_recipe(name, {})
+        small, ranks = shrink(recipe)
+        features = []
+        for one, world in ((recipe, world_of(recipe)), (small, ranks)):
+            layout = lay_out(one, world)
+            plan, routing = layout.plan, layout.plan.routing
+            features.append(
+                [
+                    {dimension for dimension, size in (layout.mesh | {"ep": plan.ep}).items() if size > 1},
+                    (plan.schedule, plan.zero, plan.context, plan.recompute, plan.sequence_parallel),
+                    routing and (routing.reach / routing.nodes, routing.balance_loss, routing.bias_rate),
+                    one.torch_5d.batch_warmup_steps > 0,
+                    config_of(one, download=False).model_type,
+                ]
+            )
+        assert (ranks, features[1]) == (expected, features[0]), name
+
+
+def reference_of(job, weights):
+    plain = AutoModelForCausalLM.from_config(
+        job.config, attn_implementation="eager", experts_implementation="eager"
+    )
+    plain.load_state_dict(weights)
+    if (
+        routing := job.layout.plan.routing
+    ) and routing.nodes > 1:  # The model's own router scores nodes otherwise.
+        config = job.config
+        rule = Rule(config.n_routed_experts, config.num_experts_per_tok, "sigmoid", True, 2.5)
+        for r in routers(plain):
+            r.forward = lambda x, r=r: rule.route(
+                x.flatten(0, -2), r.weight, r.e_score_correction_bias, routing
+            )
+    return plain
+
+
+def job_of(name, folder):
+    """One step, on a text that is quick to check."""
+    recipe, left = read_recipe(name, {"job.dump_folder": str(folder), "metrics.enable_tensorboard": "false"})
+    recipe, ranks = shrink(recipe)
+    lines = [json.dumps({"text": f"line {7**i}"}) for i in range(5, 70)]
+    (folder / "text.jsonl").write_text("\n".join(lines))
+    recipe = replace(
+        recipe,
+        training=replace(recipe.training, steps=1, dataset_path=str(folder / "text.jsonl")),
+        validation=replace(recipe.validation, enable=False),
+        torch_5d=replace(recipe.torch_5d, sample_prompt=""),
+    )
+    return prepare(recipe, left, ranks, "cpu")
+
+
+class Shrunk(InvariantTest):
+    def assert_trains(self, name):
+        with self.folder() as folder:
+            jobs = [job_of(name, folder) if self.rank == 0 else None]
+            dist.broadcast_object_list(jobs)
+            (job,), grads = jobs, {}
+            empty = empty_model(job.config, "float32")
+            model = t5.parallelize(empty, t5.init_mesh(**job.layout.mesh), job.layout.plan)
+            start = t5.full_state_dict(model)
+
+            def clip(max_norm, inner=model.clip_grad_norm_):
+                grads.update(t5.full_state_dict(model, grads=True))
+                return inner(max_norm)
+
+            with contextlib.redirect_stdout(io.StringIO()), mock.patch.object(model, "clip_grad_norm_", clip):
+                summary = Trainer(job, model).run()
+            batch = next(job.training.batches(summary["rows"]))
+            after = float(model.evaluate(share(batch, model)))
+            assert_copies_identical(model)
+        if self.rank == 0:
+            (step,) = summary["training"]
+            plain = reference_of(job, start)
+            if routing := job.layout.plan.routing:
+                loss, balance, _ = with_balance_loss(plain, batch, routing.balance_loss)
+            else:
+                loss, balance = plain_loss(plain, batch), 0
+            (loss + balance).backward()
+            norm = assert_same_gradients(grads, gradients(plain))
+            self.assertEqual(step["grad_norm"], norm.item(), rtol=1e-4, atol=0)
+            self.assertEqual(step["loss"], loss.item(), rtol=1e-5, atol=0)
+            self.assertLess(after, step["loss"] - 0.02)
+
+
+@pytest.mark.slow
+class TestOnTwo(Shrunk):
+    world_size = 2
+
+    @recipes_on(2)
+    def test_recipe(self, name):
+        self.assert_trains(name)
+
+
+@pytest.mark.slow
+class TestOnFour(Shrunk):
+    world_size = 4
+
+    @recipes_on(4)
+    def test_recipe(self, name):
+        self.assert_trains(name)
+
+
+@pytest.mark.slow
+class TestOnEight(Shrunk):
+    world_size = 8
+
+    @recipes_on(8)
+    def test_recipe(self, name):
+        self.assert_trains(name)
+
+
+@pytest.mark.slow
+class TestOnSixteen(Shrunk):
+    world_size = 16
+
+    @recipes_on(16)
+    def test_recipe(self, name):
+        self.assert_trains(name)
