@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from torch_5d.core import collectives
@@ -25,11 +24,10 @@ class Sum:
                 small[x.dtype].append(x)
         self.buckets = [(torch.cat([x.flatten() for x in parts]), parts) for parts in small.values()]
         messages = [x for x in tensors if x.numel() >= _BUCKETED] + [flat for flat, _ in self.buckets]
-        self.works = [dist.all_reduce(x, group=axis.group, async_op=True) for x in messages]
+        self.pending = collectives.start_sum(messages, axis.group)
 
     def wait(self) -> None:
-        for work in self.works:
-            work.wait()
+        self.pending.wait()
         for flat, parts in self.buckets:
             for x, total in zip(parts, flat.split([x.numel() for x in parts]), strict=True):
                 x.copy_(total.view_as(x))

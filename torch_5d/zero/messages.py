@@ -55,7 +55,7 @@ class GatherByMessages:
     ) -> dist.Work:
         parts = output_tensor.view(group.size(), -1)  # FSDP2 has put this rank's own in place
         sends, receives = [(p, input_tensor) for p in peers(group)], [(p, parts[p]) for p in peers(group)]
-        pending = collectives.exchange(sends, receives, group)
+        pending = collectives.exchange(sends, receives, group, "all-gather")
 
         def finish() -> None:
             pending.wait()
@@ -87,7 +87,7 @@ class ReduceByMessages:
         parts, others = input_tensor.view(group.size(), -1), peers(group)
         spare = [self.buffers.take(parts.size(1), parts.dtype) for _ in others[1:]]
         receives = list(zip(others, [output_tensor, *spare], strict=True))
-        pending = collectives.exchange([(p, parts[p]) for p in others], receives, group)
+        pending = collectives.exchange([(p, parts[p]) for p in others], receives, group, "reduce-scatter")
         self._started = pending, output_tensor, [parts[group.rank()], *spare], [input_tensor, *spare]
         self._input_next = True
         if not self.lazy:
