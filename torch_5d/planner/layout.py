@@ -1,0 +1,99 @@
+"""What is to be trained, and one way to lay it over the GPUs."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch_5d.planner.cluster import DTYPE_BYTES, Hardware
+from torch_5d.planner.links import Group
+from torch_5d.planner.shape import Shape, ceil_div
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """All that a search leaves as it is."""
+
+    shape: Shape
+    hardware: Hardware
+    gpus: int
+    seq_len: int
+    global_batch: int
+    dtype: str = "float32"  # of the weights that the optimizer sees
+    param_dtype: str = "bfloat16"
+    reduce_dtype: str = "float32"
+    sequence_parallel: bool = True
+    context: str = "ring"
+    whole_logits: bool = False  # whether a `loss_fn` gets each chunk's logits for the whole vocabulary
+    stage_layers: tuple[int, ...] | None = None
+    schedule_depth: int | None = None
+    schedule_memory: float | None = None
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """The bytes of a stored weight, of a number in a block, and of a gradient."""
+        return DTYPE_BYTES[self.dtype], DTYPE_BYTES[self.param_dtype], DTYPE_BYTES[self.reduce_dtype]
+
+
+class Slice(NamedTuple):
+    """The choices that decide what a block computes and keeps on one rank."""
+
+    cp: int
+    tp: int
+    ep: int
+    expert_tp: int
+    micro_batch: int
+    recompute: str
+
+    def length(self, work: Workload) -> int:
+        """A rank's share of a row, with its padding."""
+        multiple = self.tp if work.sequence_parallel else 1
+        step = multiple if self.cp == 1 else math.lcm(2, multiple)
+        return ceil_div(work.seq_len, self.cp * step) * step
+
+    def tokens(self, work: Workload) -> tuple[int, int]:
+        """Of a microbatch: those that attention and MLPs see, and those that a rank holds between them."""
+        tokens = self.micro_batch * self.length(work)
+        return tokens, tokens // self.tp if work.sequence_parallel else tokens
+
+    @property
+    def dispatch(self) -> Group:
+        return Group(self.ep * self.expert_tp, 1)
+
+
+class Layout(NamedTuple):
+    """`dp` counts all data ranks. `dp_replicate` is a factor of it, over which ZeRO does not shard."""
+
+    pp: int
+    dp: int
+    cp: int
+    tp: int
+    ep: int
+    zero: int
+    schedule: str
+    chunks: int
+    micro_batch: int
+    recompute: str
+    microbatches: int
+    dp_replicate: int = 1
+    expert_tp: int = 1
+
+    @property
+    def slice(self) -> Slice:
+        return Slice(self.cp, self.tp, self.ep, self.expert_tp, self.micro_batch, self.recompute)
+
+    @property
+    def stage_ranks(self) -> int:
+        return self.dp * self.cp * self.tp
+
+    @property
+    def joins_ends(self) -> bool:
+        """Whether the embedding and the head are on the same ranks."""
+        return self.pp == 1 or (self.chunks % 2 == 0 and self.schedule != "interleaved")
+
+    def copies(self, expert: bool) -> tuple[Group, Group]:
+        """For dense or expert weights: the ranks that ZeRO shards over, and those with the same shard."""
+        cut = self.ep * self.expert_tp if expert else self.tp
+        pod = self.stage_ranks // self.dp_replicate
+        if self.zero == 0:
+            return Group(1, cut), Group(self.stage_ranks // cut, cut)
+        return Group(pod // cut, cut), Group(self.dp_replicate, pod)

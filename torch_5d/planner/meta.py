@@ -1,0 +1,96 @@
+"""The `Shape` of a family that has no formulas, from its model on the meta device."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from torch_5d.core.errors import PlanError
+from torch_5d.planner import families
+from torch_5d.planner.shape import Block, Experts, Shape
+from torch_5d.train import architecture
+
+_GATES = re.compile(r"gate_proj|gate_up_proj|\.w3\.|input_linear")
+_CHOSEN = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts", "num_selected_experts", "moe_top_k")
+_READ = ("num_attention_heads", "num_key_value_heads", "head_dim", "sliding_window")
+_LATENT = ("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
+
+
+def shape_of(values: Mapping[str, Any], name: str) -> Shape:
+    config = architecture.config_from(values, {})
+    model = architecture.empty_model(config, "float32")
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    if not lists:
+        raise PlanError(f"This {config.model_type} has no list of blocks, so it cannot be cut into stages.")
+    blocks, text = max(lists, key=_size), config.get_text_config()
+    shape = _outline(model, text, blocks, name)
+    shape = _filled(shape, text, blocks)
+    other = max(_size(model) - shape.parameters, 0) // len(blocks)
+    return dataclasses.replace(shape, other=other, refused=_refused(config))
+
+
+def _size(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def _outline(model: Any, config: Any, blocks: nn.ModuleList, name: str) -> Shape:
+    """All but the MLPs."""
+    embedding = model.get_input_embeddings()
+    values = {key: found for key in _READ + _LATENT if type(found := getattr(config, key, None)) is int}
+    values.setdefault("num_attention_heads", 1)
+    if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", False):
+        values["num_key_value_heads"] = 1
+    if values["num_attention_heads"] % values.get("num_key_value_heads", 1):
+        del values["num_key_value_heads"]
+    values |= {
+        "layer_types": list(getattr(config, "layer_types", None) or ()),
+        "num_hidden_layers": len(blocks),
+        "hidden_size": embedding.embedding_dim,
+        "vocab_size": embedding.num_embeddings,
+        "tie_word_embeddings": getattr(model.get_output_embeddings(), "weight", None) is embedding.weight,
+        "hidden_act": getattr(config, "hidden_act", None) or getattr(config, "activation_function", None),
+    }
+    norms = {key: module for key, module in blocks[-1].named_modules() if "Norm" in type(module).__name__}
+    tables = [m for m in model.modules() if isinstance(m, nn.Embedding) and m.weight is not embedding.weight]
+    return families.shape_of(
+        values,
+        name,
+        norm="rms" if any("RMS" in type(norm).__name__ for norm in norms.values()) else "layer",
+        norms=max(sum("." not in key for key in norms), 1),
+        head_norms=any(key.endswith("q_norm") for key in norms),
+        gated=any(_GATES.search(key) for key, _ in blocks.named_parameters()),
+        positions=sum(table.weight.numel() for table in tables) // embedding.embedding_dim,
+    )
+
+
+def _filled(shape: Shape, config: Any, blocks: nn.ModuleList) -> Shape:
+    """With MLPs and experts as wide as the blocks' parameters allow."""
+    stacks = [
+        [w for key, w in block.named_parameters() if w.ndim == 3 and "expert" in key] for block in blocks
+    ]
+    kinds = tuple(Block(bool(stack), kind.window) for stack, kind in zip(stacks, shape.blocks, strict=True))
+    routed = [sum(weight.numel() for weight in stack) for stack in stacks]
+    total = max((len(stack[0]) for stack in stacks if stack), default=0)
+
+    def width(sparse: bool) -> int:
+        sizes = [
+            _size(b) - n for b, n, kind in zip(blocks, routed, kinds, strict=True) if kind.sparse == sparse
+        ]
+        known = sum(x.parameters for x in shape.attention(1)) + shape.small_parameters(Block())
+        left = sum(sizes) // max(len(sizes), 1) - known - total * shape.hidden * sparse
+        return max(left // ((2 + shape.gated) * shape.hidden), 0)
+
+    experts = None
+    if total:
+        chosen = next((n for key in _CHOSEN if type(n := getattr(config, key, None)) is int), 1)
+        shared = width(True) if width(True) >= 16 else 0  # Less than that is biases.
+        experts = Experts(
+            total, min(chosen, total), max(max(routed) // (3 * total * shape.hidden), 1), shared
+        )
+    return dataclasses.replace(shape, blocks=kinds, ffn=width(False), experts=experts)
+
+
+def _refused(config: Any) -> tuple[tuple[str, str], ...]:
+    return ()

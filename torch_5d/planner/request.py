@@ -1,0 +1,94 @@
+"""From a user's arguments and a recipe's keys to a workload and its pins."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch_5d.core.errors import PlanError, suggest
+from torch_5d.pipeline import schedules
+from torch_5d.planner import families
+from torch_5d.planner.cluster import DTYPE_BYTES, Hardware
+from torch_5d.planner.layout import Workload
+from torch_5d.planner.space import MAX_GPUS, Pins, require
+from torch_5d.planner.subject import Subject
+from torch_5d.train import settings
+from torch_5d.train.errors import InputError
+from torch_5d.train.recipe import Recipe
+
+DEFAULT_GPU = "h100"
+CONTEXTS = ("ring", "all-gather", "ulysses", "ulysses-ring")
+_LIMITS = {"gpus": MAX_GPUS, "seq_len": 2**24, "global_batch": 2**24}
+_CUTS = ("stage_layers", "schedule_depth", "schedule_memory")
+
+Values = dict[str, Any]
+
+
+def resolve(subject: Subject, given: Mapping[str, Any], search: bool) -> tuple[Workload, Pins]:
+    """`given` lies over the recipe. A recipe's layout is pinned, unless `search`."""
+    values, shape = {key: value for key, value in given.items() if value is not None}, subject.shape
+    for key in _LIMITS.keys() & values.keys():
+        require(key, values[key], 1, _LIMITS[key])
+    Pins(**_only(values, Pins))
+    if recipe := subject.recipe:
+        try:
+            values = _of_recipe(recipe, values, search) | values
+        except InputError as error:
+            raise PlanError(str(error)) from None
+        if shape.experts and (routing := values.get("routing")):
+            nodes = routing.get("nodes", 1)
+            experts = families.routed(shape.experts, nodes, routing.get("max_nodes", nodes))
+            shape = dataclasses.replace(shape, experts=experts)
+    if missing := [key for key in _LIMITS if key not in values]:
+        flags = ", ".join(f"--{key.replace('_', '-')}" for key in missing)
+        raise PlanError(f"A model needs {flags}. Only a recipe has its own.")
+    require("gpus", values["gpus"], 1, MAX_GPUS)
+    gpu = values.get("gpu") or DEFAULT_GPU
+    hardware = gpu if isinstance(gpu, Hardware) else Hardware.load(gpu)
+    values["param_dtype"] = str(values.get("param_dtype", hardware.dtype)).removeprefix("torch.")
+    for key, choices in (("param_dtype", tuple(DTYPE_BYTES)), ("context", CONTEXTS)):
+        if values.get(key, choices[0]) not in choices:
+            raise PlanError(f"There is no {key}={values[key]!r:.60}. {suggest(str(values[key]), choices)}")
+    return Workload(shape=shape, hardware=hardware, **_only(values, Workload)), Pins(**_only(values, Pins))
+
+
+def _only(values: Values, kind: Any) -> Values:
+    return {field.name: values[field.name] for field in dataclasses.fields(kind) if field.name in values}
+
+
+def _of_recipe(recipe: Recipe, given: Values, search: bool) -> Values:
+    training, mesh = recipe.training, settings.degrees_of(recipe)
+    gpus = given.get("gpus", settings.world_of(recipe))
+    cut = math.prod(given.get(name, mesh[name]) for name in ("pp", "cp", "tp"))
+    dp = given.get("dp", max(gpus // cut, 1))
+    batch = training.local_batch_size * dp if training.global_batch_size == -1 else training.global_batch_size
+    rows = -(-given.get("global_batch", batch) // dp)
+    plan = settings.plan_fields(recipe, rows)
+    values = {
+        key: plan[key] for key in ("routing", "sequence_parallel", "context", "param_dtype", "reduce_dtype")
+    }
+    values |= {"gpus": gpus, "gpu": recipe.torch_5d.gpu, "seq_len": training.seq_len, "global_batch": batch}
+    values |= {"dtype": training.dtype, "whole_logits": recipe.torch_5d.z_loss > 0}
+    if search:
+        return values
+    values |= {key: mesh[key] for key in ("pp", "cp", "tp", "dp_replicate")}
+    values |= {key: plan[key] for key in ("ep", "expert_tp", "recompute")}
+    values["zero"] = plan["zero"] if plan["zero"] is not None else 1 if given.get("pp", mesh["pp"]) > 1 else 3
+    values["micro_batch"] = -(-rows // plan["microbatches"])
+    return values | ({"dp": dp} if gpus % cut == 0 else {}) | _pipeline(plan, mesh["pp"], given)
+
+
+def _pipeline(plan: Values, pp: int, given: Values) -> Values:
+    """The recipe's schedule and stages, as far as the other pins leave them any meaning."""
+    schedule, layers = plan.get("schedule", "1f1b"), plan.get("stage_layers")
+    if given.get("pp", pp) != pp or given.get("schedule", schedule) != schedule:
+        return {}
+    if schedule not in schedules.NAMES:
+        raise PlanError(f"The planner takes a schedule by name, not {schedule}. Use --schedule, or --search.")
+    chunks = plan.get("chunks") or (
+        len(layers) // pp if layers and schedule in ("interleaved", "auto") else None
+    )
+    chunks = sum(0 in holders for holders in schedules.layout(schedule, pp, chunks))
+    if given.get("chunks", chunks) != chunks:
+        return {}
+    return {"schedule": schedule, "chunks": chunks} | {key: plan.get(key) for key in _CUTS}

@@ -1,0 +1,151 @@
+"""A model as the planner sees it: sizes, and no weights."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+
+class Block(NamedTuple):
+    sparse: bool = False  # whether it has experts in place of its MLP
+    window: int | None = None
+
+
+class Experts(NamedTuple):
+    total: int
+    chosen: int  # by each token
+    width: int
+    shared: int = 0  # the width of the experts that every token takes
+    nodes: int = 1  # routing's groups of experts
+    max_nodes: int = 1
+    wide_router: bool = False  # whether the router works on fp32 copies
+
+
+class Latent(NamedTuple):
+    """The ranks of multi-head latent attention. `query` is 0 if queries are not compressed."""
+
+    query: int
+    kv: int
+    rotary: int
+
+
+class Linear(NamedTuple):
+    """One tensor rank's part of a linear layer. A "whole" one is not cut."""
+
+    inputs: int
+    outputs: int
+    cut: Literal["column", "row", "whole"]
+    bias: bool = False
+
+    @property
+    def parameters(self) -> int:
+        return (self.inputs + self.bias) * self.outputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    name: str
+    blocks: tuple[Block, ...]
+    hidden: int
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+    ffn: int
+    vocabulary: int
+    gated: bool = True
+    tied: bool = False
+    positions: int = 0  # rows of a learned table
+    norm: Literal["rms", "rms-fp32", "layer", "layer-fp32"] = "rms"
+    norms: int = 2  # in a block
+    head_norms: bool = False  # on queries and keys
+    biases: tuple[str, ...] = ()  # of "qkv", "out" and "mlp"
+    fused: bool = False  # whether queries, keys and values come from one layer
+    activation: str = "silu"
+    dropout: bool = False  # on a block's two residuals
+    stored_scores: bool = False  # a soft cap or dropout keeps attention off the fused kernels
+    capped_logits: bool = False
+    experts: Experts | None = None
+    latent: Latent | None = None
+    other: int = 0  # a block's parameters beyond those described here
+    refused: tuple[tuple[str, str], ...] = ()  # the dimensions that `parallelize` refuses, and why
+
+    @cached_property
+    def kinds(self) -> Counter[Block]:
+        return Counter(self.blocks)
+
+    @property
+    def rotary_size(self) -> int:
+        return self.latent.rotary if self.latent else self.key_size
+
+    def local_heads(self, tp: int) -> tuple[int, int]:
+        """The query and KV heads of the tensor rank that has most."""
+        group = self.heads // self.kv_heads
+        if self.kv_heads >= tp:
+            return group * ceil_div(self.kv_heads, tp), ceil_div(self.kv_heads, tp)
+        return ceil_div(group, tp // self.kv_heads), 1
+
+    def attention(self, tp: int) -> list[Linear]:
+        (heads, kv_heads), h, bias = self.local_heads(tp), self.hidden, "qkv" in self.biases
+        query, out = heads * self.key_size, Linear(heads * self.value_size, h, "row", "out" in self.biases)
+        if latent := self.latent:
+            both = heads * (self.key_size - latent.rotary + self.value_size)
+            down = [Linear(h, n, "whole", bias) for n in (latent.query, latent.kv + latent.rotary) if n]
+            return [*down, Linear(latent.query or h, query, "column"), Linear(latent.kv, both, "column"), out]
+        widths = [query, kv_heads * self.key_size, kv_heads * self.value_size]
+        return [*(Linear(h, n, "column", bias) for n in ([sum(widths)] if self.fused else widths)), out]
+
+    def mlp_width(self, block: Block, tp: int) -> int:
+        """Of a block's MLP, or of its shared experts."""
+        return ceil_div(self.experts.shared if self.experts and block.sparse else self.ffn, tp)
+
+    def mlp(self, block: Block, tp: int) -> list[Linear]:
+        if not (width := self.mlp_width(block, tp)):
+            return []
+        up = Linear(self.hidden, width, "column", "mlp" in self.biases)
+        return [up] * (1 + self.gated) + [Linear(width, self.hidden, "row", up.bias)]
+
+    @property
+    def norm_parameters(self) -> int:
+        return self.hidden * {"layer": 2, "layer-fp32": 0}.get(self.norm, 1)
+
+    def small_parameters(self, block: Block) -> int:
+        """A block's norms and router."""
+        norms = self.norms * self.norm_parameters + 2 * self.key_size * self.head_norms
+        latents = self.latent.query + self.latent.kv if self.latent else 0
+        return norms + latents + (self.experts.total * self.hidden if self.experts and block.sparse else 0)
+
+    def dense_parameters(self, block: Block, tp: int = 1) -> int:
+        linears = self.attention(tp) + self.mlp(block, tp)
+        return sum(x.parameters for x in linears) + self.small_parameters(block) + self.other // tp
+
+    def expert_parameters(self, block: Block) -> int:
+        """Of one routed expert."""
+        return 3 * self.hidden * self.experts.width if self.experts and block.sparse else 0
+
+    def active_parameters(self, block: Block) -> int:
+        chosen = self.experts.chosen if self.experts else 0
+        return self.dense_parameters(block) + chosen * self.expert_parameters(block)
+
+    @cached_property
+    def parameters(self) -> int:
+        experts = self.experts.total if self.experts else 0
+        blocks = sum(
+            n * (self.dense_parameters(block) + experts * self.expert_parameters(block))
+            for block, n in self.kinds.items()
+        )
+        tables = (2 - self.tied) * self.vocabulary + self.positions
+        return blocks + tables * self.hidden + self.norm_parameters
+
+    def flops_per_token(self, length: int) -> int:
+        """Forward and backward: 6 for each weight that a token meets, and attention not halved."""
+        both = self.heads * (self.key_size + self.value_size)
+        blocks = sum(
+            n * (self.active_parameters(block) + both * min(block.window or length, length))
+            for block, n in self.kinds.items()
+        )
+        return 6 * (blocks + self.vocabulary * self.hidden + self.norm_parameters)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,234 @@
+"""The bytes that each segment keeps for a microbatch: what transformers' blocks save under our layers."""
+
+from typing import NamedTuple
+
+from torch_5d.planner import dispatch
+from torch_5d.planner.layout import Slice, Workload
+from torch_5d.planner.shape import Block, Linear, Shape, ceil_div
+
+# Tensors of an MLP's width that its activation function saves, its result included.
+_SAVED = {"gelu_new": 5, "gelu_fast": 8, "gelu_python": 4, "quick_gelu": 3, "relu": 1}
+_NORM_BACKWARD = {"rms": 12, "rms-fp32": 12, "layer": 4, "layer-fp32": 8}  # bytes a number, at the most
+_CUSTOM = 4  # tensors as large as the logits that cross-entropy with a z-loss needs under autograd
+_SMALL_LOGITS = 2**20  # as in the fused loss
+_SCORE_TILE = 1024, 2048  # queries and keys, where attention stores its scores
+
+
+class Sizes(NamedTuple):
+    """A segment on one rank. The first four count parameters, and the others bytes."""
+
+    dense: int = 0
+    expert: int = 0
+    copied: int = 0  # of `dense`, those whose gradients are summed over tp
+    spread: int = 0  # what copied KV heads add to that sum, whose buffer has a row for each tensor rank
+    held: float = 0.0  # from F until B or I
+    graph: float = 0.0  # when its backward pass starts, after any recomputation
+    running: float = 0.0  # the most during its I
+    moments: tuple[tuple[float, float], ...] = ()  # of a block's B: bytes, and the share of gradients made
+    deferred: float = 0.0  # from I until W
+    product: float = 0.0  # a weight gradient on its way to the accumulator
+    by_experts: float = 0.0  # the part of `deferred` that is theirs
+    returning: float = 0.0  # while the gradients of its experts' tokens travel, `by_experts` left out
+    logits: float = 0.0
+
+
+class _Routed(NamedTuple):
+    """Bytes for a layer's router and experts."""
+
+    parameters: int = 0
+    graph: float = 0.0
+    taped: float = 0.0
+    deferred: float = 0.0
+    product: float = 0.0
+    working: float = 0.0  # beside `graph`, in the activation function's backward pass
+    freed: float = 0.0  # by then, unless weight gradients are deferred
+    rows: float = 0.0  # the gradients of the tokens that arrived
+    returned: float = 0.0  # those of their copies for each expert
+
+
+def boundary(work: Workload, part: Slice) -> int:
+    """The bytes that one block hands to the next."""
+    return part.tokens(work)[1] * work.shape.hidden * work.widths[1]
+
+
+def entry(work: Workload, part: Slice) -> Sizes:
+    shape, (tokens, _), (_, c, r) = work.shape, part.tokens(work), work.widths
+    positions = shape.positions * shape.hidden
+    table = ceil_div(shape.vocabulary, part.tp) * shape.hidden
+    running = tokens * shape.hidden * (c * (1 + (part.tp > 1)) + r * (r != c))
+    return Sizes(table + positions, copied=positions, running=running)
+
+
+def head(work: Workload, part: Slice) -> Sizes:
+    shape, (tokens, own), (_, c, r) = work.shape, part.tokens(work), work.widths
+    h, entries = shape.hidden, ceil_div(shape.vocabulary, part.tp)
+    chunks = ceil_div(tokens, max(h, _SMALL_LOGITS // entries))
+    chunk, wide, cast = ceil_div(tokens, chunks) * entries, max(c, 4), c * (c < 4)
+    slope, later = wide * shape.capped_logits, chunks > 1
+    # Beside a chunk's logits: their gradient on its way to 16 bits, the head's, or the next chunk's logits.
+    beside = [
+        chunk * (slope + cast) - entries * h * r * (not later),
+        chunk * cast + entries * h * c * (c != r),
+    ]
+    beside.append(chunk * (wide * bool(cast) + slope) * later)
+    beside.append(chunk * wide * part.tp * (_CUSTOM + (part.tp > 1)) * work.whole_logits)
+    running = own * h * (c + _norm(shape, c, alias=True)) + 3 * tokens * h * c
+    return Sizes(
+        entries * h + shape.norm_parameters,
+        copied=shape.norm_parameters,
+        held=own * h * c,
+        running=running,
+        logits=chunk * (cast + wide + slope) + max(beside),
+    )
+
+
+def block(work: Workload, part: Slice, kind: Block) -> Sizes:
+    shape, (tokens, own), (_, c, r) = work.shape, part.tokens(work), work.widths
+    attention, mlp = shape.attention(part.tp), shape.mlp(kind, part.tp)
+    linears, routed = attention + mlp, _routed(work, part) if kind.sparse else _Routed()
+    # The hidden state between regions and inside one, and a tensor as wide as the MLP.
+    edge, row = own * shape.hidden * c, tokens * shape.hidden * c
+    wide, gathered = tokens * shape.mlp_width(kind, part.tp) * c, row * (own < tokens)
+
+    # What the graph holds, up to each point of the forward pass.
+    norm, first_norm = (own * shape.hidden * _norm(shape, c, alias) for alias in (False, True))
+    attended = edge + first_norm + row + tokens * _attention(work, part)
+    normed = attended + shape.norms // 2 * norm + edge * shape.dropout
+    saved = _SAVED.get(shape.activation, 2) + 2 * shape.gated
+    mixed = normed + bool(mlp) * (row + wide * saved) + routed.graph
+    graph = mixed + max(shape.norms - 1 - shape.norms // 2, 0) * norm + edge * shape.dropout
+    results = c * sum(x.outputs * (own if x.cut == "row" else tokens) for x in linears)
+    taped = edge + results + tokens * _attention_results(work, part) + routed.taped
+
+    # The Columns of a region share their input, and a Row's gradient is gathered.
+    operands = [x.outputs + x.inputs * (x.cut == "row" or x.inputs != shape.hidden) for x in linears]
+    by_mlp = bool(mlp) * row + tokens * c * sum(operands[len(attention) :]) + routed.deferred
+    deferred = by_mlp + row + tokens * c * sum(operands[: len(attention)])
+    product, dense = (
+        max(x.inputs * x.outputs for x in linears) * c * (c != r),
+        shape.dense_parameters(kind, part.tp),
+    )
+
+    # The backward pass, throughout which the block's result and its gradient are alive.
+    unnorming = own * shape.hidden * _NORM_BACKWARD[shape.norm]
+    regrouped = gathered * (
+        1 + (part.micro_batch > 1)
+    )  # Several rows are copied to be gathered or scattered.
+    closing = graph + max(unnorming * (shape.norms > 2), regrouped * bool(mlp))
+    attending = edge + attended + max(_attention_backward(work, part, kind), regrouped - gathered)
+    leaving = [normed + edge + unnorming, attending, 3 * edge + first_norm + max(unnorming, 2 * gathered)]
+    returning = mixed - routed.graph + routed.rows
+    late = 1 - sum(x.parameters for x in attention) / (dense + routed.parameters)
+    moments = [
+        (closing, 0.0),
+        (
+            mixed + max(gathered + wide + product, 2 * wide, routed.working - routed.freed),
+            late / (2 + shape.gated),
+        ),
+        (
+            normed
+            + bool(mlp) * (row * (2 + shape.gated) + wide + product)
+            + routed.returned
+            + routed.product,
+            late,
+        ),
+        *zip(leaving, (late, (1 + late) / 2, 1.0), strict=True),
+        (edge + attended + regrouped, late),
+    ]
+    splitting = [
+        closing,
+        mixed + gathered * bool(mlp) + max(3 * wide, routed.working),
+        returning + routed.deferred + routed.returned,
+        by_mlp + max(normed + row * (1 + 2 * shape.gated) * bool(mlp), leaving[0], attending + gathered),
+        deferred + max(leaving[2], edge + first_norm + 3 * row + gathered),
+    ]
+    return Sizes(
+        dense,
+        routed.parameters,
+        *_copied(shape, kind, linears, part.tp),
+        held={"none": graph, "selective": taped, "full": edge}[part.recompute],
+        graph=2 * edge + graph,
+        running=2 * edge + max(splitting),
+        moments=tuple((2 * edge + size, share) for size, share in moments),
+        deferred=deferred,
+        product=max(product, routed.product),
+        by_experts=routed.deferred,
+        returning=2 * edge + returning,
+    )
+
+
+def _copied(shape: Shape, kind: Block, linears: list[Linear], tp: int) -> tuple[int, int]:
+    whole = sum(
+        x.parameters if x.cut == "whole" else x.outputs * (x.bias and x.cut == "row") for x in linears
+    )
+    shared = sum(x.parameters for x in (linears[:1] if shape.fused else linears[1:3])) * (shape.kv_heads < tp)
+    return shape.small_parameters(kind) + whole + shared, shared * (tp - 1)
+
+
+def _norm(shape: Shape, c: int, alias: bool) -> int:
+    """Bytes for each number that a norm takes. With `alias`, its input is counted elsewhere."""
+    kept = {"rms": 4 + c, "rms-fp32": 8, "layer": c, "layer-fp32": 4}[shape.norm]
+    return kept - c * (alias and (c == 4 or shape.norm == "layer"))
+
+
+def _attention(work: Workload, part: Slice) -> int:
+    """Bytes that attention saves for a token, after its input."""
+    shape, c = work.shape, work.widths[1]
+    heads, kv_heads = shape.local_heads(part.tp)
+    rotated, values = (heads + kv_heads) * shape.key_size, kv_heads * shape.value_size
+    saved = c * (rotated + values) + (4 + c) * rotated * shape.head_norms
+    if latent := shape.latent:
+        # The values are a view of the product that also held the keys.
+        saved += c * heads * (shape.key_size - latent.rotary) + (4 + 2 * c) * (latent.query + latent.kv)
+    elif shape.fused and not shape.positions:
+        saved += c * rotated
+    return saved + heads * (shape.value_size * c * (1 + _trades(work, part)) + 4)
+
+
+def _attention_results(work: Workload, part: Slice) -> int:
+    """Bytes for a token on the tape of selective recomputation."""
+    shape, c = work.shape, work.widths[1]
+    heads, kv_heads = shape.local_heads(part.tp)
+    traded = (heads + kv_heads) * (shape.key_size + shape.value_size) * _trades(work, part)
+    return heads * (shape.value_size * c + 4) + traded * c
+
+
+def _trades(work: Workload, part: Slice) -> bool:
+    return part.cp > 1 and work.context.startswith("ulysses")
+
+
+def _attention_backward(work: Workload, part: Slice, kind: Block) -> float:
+    shape, (tokens, _), c = work.shape, part.tokens(work), work.widths[1]
+    (heads, kv_heads), both = shape.local_heads(part.tp), shape.key_size + shape.value_size
+    queries, keys = tokens * heads * shape.key_size, tokens * kv_heads * both
+    total = c * (tokens * heads * shape.value_size + queries + keys)
+    if part.cp > 1 or shape.stored_scores or (kind.window or work.seq_len) < work.seq_len:
+        total += 4 * (queries + keys)
+    if part.cp > 1:
+        total += keys * ((c + 8) * part.cp if work.context == "all-gather" else 4 + 4 * c)
+    if shape.stored_scores:
+        span = part.length(work) // (1 + (part.cp > 1))
+        total += 13 * part.micro_batch * heads * min(span, _SCORE_TILE[0]) * min(span, _SCORE_TILE[1])
+    return total
+
+
+def _routed(work: Workload, part: Slice) -> _Routed:
+    shape, c, flow = work.shape, work.widths[1], dispatch.flow(work, part)
+    experts, h, width, own = shape.experts, shape.hidden, flow.width, part.tokens(work)[1]
+    assert experts is not None
+    router = 4 * h * (own + experts.total) if experts.wide_router and c < 4 else own * h * c
+    held = router + own * (4 * experts.total + 24 * experts.chosen) + flow.pairs * (c * (h + 5 * width) + 36)
+    rows = flow.hops[-1] if flow.hops else flow.tokens
+    ways = sum(flow.hops) + sum(flow.hops[:-1]) + flow.tokens * bool(flow.hops)
+    taped = c * (flow.pairs * 2 * width + h * (rows + ways)) + 8 * experts.chosen * sum(flow.hops)
+    return _Routed(
+        flow.experts * 3 * h * width,
+        held,
+        taped,
+        deferred=flow.pairs * c * (2 * h + 3 * width),
+        product=flow.experts * 2 * width * h * c,
+        working=flow.pairs * (h * c + width * (c + 12 if c < 4 else 3 * c)),
+        freed=flow.pairs * c * (h + width),
+        rows=rows * h * c,
+        returned=flow.pairs * h * c,
+    )

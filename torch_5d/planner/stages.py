@@ -1,0 +1,100 @@
+"""The stages that `parallelize` would cut, and their schedule for a number of microbatches."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from torch_5d.core.errors import PlanError
+from torch_5d.pipeline import schedules
+from torch_5d.pipeline.balance import balance
+from torch_5d.pipeline.costs import Costs
+from torch_5d.pipeline.table import Action, Placement, Table, parts
+from torch_5d.planner.layout import Workload
+from torch_5d.planner.segments import ENTRY, HEAD, Kind
+from torch_5d.planner.shape import ceil_div
+
+_LEAST = 0.01  # of a block: what `parallelize` charges any stage when it orders a table
+
+
+class Stages:
+    def __init__(self, work: Workload, schedule: str, placement: Placement, layers: Sequence[int]) -> None:
+        self.work, self.schedule, self.placement, self.layers = work, schedule, placement, tuple(layers)
+        self.ranks = 1 + max(map(max, placement))
+        self.chunks = sum(0 in holders for holders in placement)
+        spans, (body, head) = list(pairwise(accumulate(layers, initial=0))), _weights(work)
+        self.kinds: list[list[Kind]] = [list(work.shape.blocks[a:b]) for a, b in spans]
+        self.kinds[0].insert(0, ENTRY)
+        self.kinds[-1].append(HEAD)
+        load = tuple(_LEAST + sum(body[a:b]) for a, b in spans)
+        ordered_by_cost = schedule in ("v-half", "v-min", "auto")
+        self._costs = Costs(load, (*load[:-1], load[-1] + 3 * head), load) if ordered_by_cost else Costs()
+        self._rows: dict[int, list[list[Action]]] = {}
+
+    def of_rank(self, rank: int) -> list[int]:
+        return [stage for stage, holders in enumerate(self.placement) if rank in holders]
+
+    def round(self, microbatches: int) -> int:
+        """The microbatches after which the schedule repeats itself: all of them, if it does not."""
+        if self.schedule in ("gpipe", "auto"):
+            return microbatches
+        depth = self.work.schedule_depth or self.ranks
+        return (
+            ceil_div(microbatches, max(microbatches // depth, 1)) if self.schedule == "interleaved" else depth
+        )
+
+    def table(self, microbatches: int) -> Table:
+        options = {
+            "costs": self._costs,
+            "memory": self.work.schedule_memory,
+            "depth": self.work.schedule_depth,
+        }
+        return schedules.build(self.schedule, self.ranks, microbatches, self.chunks, **options)  # type: ignore[arg-type]
+
+    def rows(self, microbatches: int) -> list[list[Action]]:
+        """Each rank's actions in a step that is long enough to hold the most, without a table's checks."""
+        count = min(microbatches, 3 * self.round(microbatches))
+        if count not in self._rows:
+            if self.schedule == "auto":
+                rows = self.table(count).rows
+            else:
+                depth = self.work.schedule_depth or self.ranks
+                rows = schedules.rows_of(self.schedule, self.ranks, count, self.chunks, depth, self._costs)
+            self._rows[count] = [[action for cell in row for action in parts(cell)] for row in rows]
+        return self._rows[count]
+
+
+class Cutter:
+    """Remembers its cuts, which schedules with the same placement share."""
+
+    def __init__(self, work: Workload) -> None:
+        self.work = work
+        self._layers: dict[Placement, Sequence[int]] = {}
+        self._stages: dict[tuple[str, int, int], Stages] = {}
+
+    def __call__(self, schedule: str, ranks: int, chunks: int) -> Stages:
+        if (key := (schedule, ranks, chunks)) not in self._stages:
+            placement = schedules.layout(*key)
+            if placement not in self._layers:
+                self._layers[placement] = self._cut(placement)
+            self._stages[key] = Stages(self.work, schedule, placement, self._layers[placement])
+        return self._stages[key]
+
+    def _cut(self, placement: Placement) -> Sequence[int]:
+        layers, blocks = self.work.stage_layers, len(self.work.shape.blocks)
+        if layers is None:
+            body, head = _weights(self.work)
+            return balance(body, 0.0, head, placement)
+        if len(layers) != len(placement) or sum(layers) != blocks:
+            raise PlanError(
+                f"stage_layers has {sum(layers)} blocks in {len(layers)} stages, but the model has {blocks} "
+                f"and the schedule {len(placement)}."
+            )
+        return layers
+
+
+def _weights(work: Workload) -> tuple[list[float], float]:
+    """The weights that a token meets in each block and in the head, as multiples of the average block's."""
+    shape = work.shape
+    active = {kind: shape.active_parameters(kind) for kind in shape.kinds}
+    unit = sum(active[kind] for kind in shape.blocks) / len(shape.blocks)
+    head = shape.vocabulary * shape.hidden + shape.norm_parameters
+    return [active[kind] / unit for kind in shape.blocks], head / unit

@@ -1,0 +1,98 @@
+"""What is planned for: a model or a recipe, read without torch or transformers wherever that can be done."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch_5d.core.errors import PlanError
+from torch_5d.planner import families
+from torch_5d.planner.shape import Shape
+from torch_5d.train import described, subject, unhonoured
+from torch_5d.train.errors import InputError
+from torch_5d.train.reader import read_recipe
+from torch_5d.train.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Subject:
+    shape: Shape
+    values: Mapping[str, Any]  # as in config.json
+    source: str = ""  # the model's folder, file or hub name
+    recipe: Recipe | None = None
+    unhonoured: Mapping[str, Any] = field(default_factory=dict)  # torchtitan's other keys in the recipe
+
+    @property
+    def warnings(self) -> list[str]:
+        found = unhonoured.warnings(self.unhonoured)
+        if (family := self.values.get("model_type")) not in families.FAMILIES:
+            found.append(
+                f"The planner has no formulas for {family}. Its parameters are counted, and its activations "
+                "and FLOPs are those of a Llama block with as many. torch-5d dry-run measures the memory."
+            )
+        if self.recipe and self.recipe.compile.enable and "model" in self.recipe.compile.components:
+            found.append("Memory is that of blocks that are not compiled. Compiled ones usually keep less.")
+        return found
+
+
+def read(model: Any, overrides: Mapping[str, str]) -> Subject:
+    """`model` is a MODEL or RECIPE argument, a config's values, or a transformers config or model."""
+    try:
+        return _read(model, overrides)
+    except InputError as error:
+        raise PlanError(str(error)) from None
+    except ModuleNotFoundError as error:
+        raise PlanError(f"Reading this model needs {error.name}. Install torch-5d[transformers].") from None
+
+
+def _read(model: Any, overrides: Mapping[str, str]) -> Subject:
+    source = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
+    if source and subject.is_recipe(source):
+        recipe, left = read_recipe(source, overrides)
+        values = _of_recipe(recipe)
+        return Subject(_shape(values, source), values, recipe=recipe, unhonoured=left)
+    if overrides:
+        raise PlanError(f"--{next(iter(overrides))} overrides a key of a recipe, and this is a model.")
+    config = getattr(model, "config", model)
+    given = (
+        subject.model_values(source) if source else config.to_dict() if hasattr(config, "to_dict") else config
+    )
+    if not isinstance(given, Mapping) or "model_type" not in given:
+        raise PlanError(
+            f"Cannot plan for {model!r:.80}. Pass a hub name, a folder, a config.json, a recipe, "
+            "a transformers config, or a dict with a model_type."
+        )
+    return Subject(_shape(given, source or str(given["model_type"])), given, source)
+
+
+def _of_recipe(recipe: Recipe) -> Mapping[str, Any]:
+    values, typed, assets = (
+        described.config_values(recipe),
+        recipe.torch_5d.config,
+        recipe.model.hf_assets_path,
+    )
+    if values is None and assets and described.is_local(assets):
+        values = subject.model_values(assets) | typed
+    # Only transformers knows all of a family's keys. It is asked if one looks like a misspelt size.
+    misspelt = any(
+        key not in families.KEYS and difflib.get_close_matches(key, families.KEYS, 1, 0.8) for key in typed
+    )
+    if values is not None and not misspelt:
+        return values
+    from torch_5d.train.architecture import config_of
+
+    return config_of(recipe, download=False).to_dict()
+
+
+def _shape(values: Mapping[str, Any], name: str) -> Shape:
+    if values.get("quantization_config"):
+        raise PlanError(
+            "The config is of a quantised model, which cannot be trained. Remove quantization_config."
+        )
+    if values.get("model_type") in families.FAMILIES:
+        return families.shape_of(values, name)
+    families.require_sane(values)
+    from torch_5d.planner import meta
+
+    return meta.shape_of(values, name)
