@@ -1,5 +1,8 @@
 """`torch-5d train --trainer torchtitan`, torchtitan's own launcher, and what they refuse."""
 
+# Whole messages, as users see them.
+# ruff: noqa: E501
+
 import json
 import os
 import subprocess
@@ -76,11 +79,24 @@ def test_a_diverging_run_fails():
     assert json.loads(out)["error"].startswith("Step ")
 
 
-def test_a_bad_line_of_data(tmp_path):
-    Path(tmp_path, "train.jsonl").write_text('{"text": "w1"}\n{"text": \n')
+def test_one_file_of_data_with_a_bom(tmp_path):
+    lines = (assets() / "data/train.jsonl").read_text()
+    (tmp_path / "notes.jsonl").write_text("\ufeff" + lines.replace("\n", "\r\n\r\n"), encoding="utf-8")
+    keys = keys_of(
+        "llama3/tiny", training__dataset="c4", training__dataset_path=str(tmp_path / "notes.jsonl")
+    )
+    status, out, err = train(recipe(keys), "--json")
+    assert status == 0, err
+    want = alone("llama3/tiny")["metrics"]["loss_metrics/global_avg_loss 3"]
+    assert json.loads(out)["training"][-1]["loss"] == pytest.approx(want, rel=1e-4)
+
+
+@pytest.mark.parametrize("lines", ['{"text": "w1"}\n{"text": \n', '{"body": "w1"}\n', ""], ids=range(3))
+def test_bad_data(lines, tmp_path):
+    Path(tmp_path, "train.jsonl").write_text(lines)
     status, _, err = train(recipe(keys_of("llama3/tiny", training__dataset_path=str(tmp_path))))
     assert status == 2, err
-    assert f"error: torchtitan cannot read the data set {tmp_path}" in err
+    assert f"error: training.dataset_path = {tmp_path}" in err
     assert "Traceback" not in err
 
 
@@ -107,4 +123,27 @@ def test_refusals():
         refusal("deepseek_v3/tiny", routing_nodes=4, routing_max_nodes=1),
         refusal("deepseek_v3/tiny", parallelism__expert_parallel_comm_backend="deepep"),
     ]
-    assert_expected_inline("\n".join(messages), """""")
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
+error: model.name cannot be 'llama4'. Did you mean 'llama3'?
+error: model.flavor cannot be '7B'. Did you mean '70b'?
+error: Unknown key 'training.stepz'. Did you mean 'training.steps'?
+error: training.steps must be from 1 to 2147483648, not 0.
+error: torch_5d.z_loss is a key of our own trainer, and torchtitan's would ignore it. Remove it, or leave out --trainer torchtitan.
+error: llama3 tiny has no experts. Remove torch_5d.routing_nodes.
+error: model.hf_assets_path = 'ASSETS/none' must be a folder with a tokenizer: Tokenizer path 'ASSETS/none' does not exist
+error: There is no ASSETS/none. Set training.dataset_path to a file or folder of JSON Lines.
+error: torchtitan loads initial weights only with checkpoint.enable. Set it.
+error: A mesh of tp=2 does not match the world of 3. Either start a multiple of 2 ranks, or use tp=1 or tp=3.
+error: tensor_parallel_degree=4 does not divide the 2 KV heads. Use tensor_parallel_degree=2.
+error: training.seq_len=16 must be a multiple of 2 x cp x tp = 6. Use training.seq_len=12 or training.seq_len=18.
+error: dualpipe needs an even number of pipeline ranks, not 3. Use 2 or 4, or the schedule dualpipe-v.
+error: There is no schedule 'dualpip'. Did you mean 'dualpipe'?
+error: training.local_batch_size=8 must be a multiple of pipeline_parallel_microbatch_size=3. Use training.local_batch_size=6 or training.local_batch_size=9.
+error: stage_layers=[3, 2] has 5 blocks, and the model 6.
+error: The model is cut into 3 stages, and the schedule has 2 on 2 ranks. Change the schedule, or the key that cuts the stages.
+error: expert_parallel_degree=4 must divide the 8 experts and dp x cp x tp / etp = 2. Use expert_parallel_degree=2.
+error: max_nodes=1 of nodes=4 reaches 2 experts, but a token takes 3. Use max_nodes=2 or more.
+error: The plug-in brings its own dispatch. Remove expert_parallel_comm_backend.""",
+    )

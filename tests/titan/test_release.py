@@ -8,7 +8,7 @@ import pytest
 _PRETEND = """
 import importlib.metadata as m, sys
 def version(name, real=m.version):
-    if name == "torchtitan" and {found!r} is None:
+    if name == "torchtitan" and not {found!r}:
         raise m.PackageNotFoundError(name)
     return {found!r} if name == "torchtitan" else real(name)
 m.version = version

@@ -10,10 +10,9 @@ from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from torchtitan.config import ConfigManager, JobConfig
-from torchtitan.hf_datasets.text_datasets import DATASETS
 
 from torch_5d.titan import v0_2
-from torch_5d.titan.v0_2 import checks, specs
+from torch_5d.titan.v0_2 import checks, data, specs
 from torch_5d.titan.v0_2.families import FAMILIES, family_of
 from torch_5d.train.errors import InputError
 from torch_5d.train.reader import KEYS, read_keys
@@ -21,8 +20,8 @@ from torch_5d.train.recipe import Torch5D
 from torch_5d.train.values import Typed, checked, chosen
 
 # Our trainer's keys that leave the result as it is. Its others are refused, unless at their defaults.
-_HARMLESS = ("sample_prompt", "max_restarts", "max_skipped_steps", "gpu", "world_size", "compare_every")
-_HARMLESS += ("zero", "sequence_parallel")
+_HARMLESS = {"sample_prompt", "max_restarts", "max_skipped_steps", "gpu", "world_size", "compare_every"}
+_HARMLESS |= {"zero", "sequence_parallel"}
 _RESHARD = {2: "never", 3: "always"}
 
 
@@ -121,17 +120,8 @@ def check(job: Any, world_size: int) -> None:
             f"{job.model.flavor} has {args.vocab_size:,}. Use the model's own tokenizer."
         )
     for name in ["training"] + ["validation"] * job.validation.enable:
-        _check_data(name, getattr(job, name))
+        data.choose(name, getattr(job, name))
     _check_checkpoints(job.checkpoint, world_size)
-
-
-def _check_data(name: str, section: Any) -> None:
-    section.dataset = chosen(f"{name}.dataset", section.dataset, {known: known for known in DATASETS})
-    path = section.dataset_path or DATASETS[section.dataset].path
-    if section.dataset == "c4_test" and not os.path.isdir(path):
-        raise InputError(
-            f"{path} is no folder. Set {name}.dataset_path to a folder of JSON Lines files with a text field."
-        )
 
 
 def _check_checkpoints(keys: Any, world_size: int) -> None:

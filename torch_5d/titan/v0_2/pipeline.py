@@ -81,8 +81,8 @@ class Schedule(Pipeline):
                 f"The step has {tokens} labels, not {self.expected}. Under a pipeline, torch_5d.balance_loss "
                 "needs a label for every token. Remove that key, or the pipeline."
             )
-        for weight in (p for part in self.owns for p in part.parameters() if p.grad is not None):
-            compat.local(weight.grad).detach().mul_(self.expected / max(tokens, 1))
+        for grad in (p.grad for part in self.owns for p in part.parameters() if p.grad is not None):
+            compat.local(grad).detach().mul_(self.expected / max(tokens, 1))
 
 
 class Parts(list[nn.Module]):

@@ -4,19 +4,17 @@ import contextlib
 import logging
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
-from datasets.exceptions import DatasetsError
 from torchtitan.tools.logging import init_logger, logger
 from torchtitan.train import Trainer
 
 from torch_5d.titan import release
-from torch_5d.titan.v0_2 import checks, config
+from torch_5d.titan.v0_2 import checks, config, data
 from torch_5d.train import command
-from torch_5d.train.errors import InputError, RunError
+from torch_5d.train.errors import RunError
 
 _NAMES = {"loss": "loss_metrics/global_avg_loss", "grad_norm": "grad_norm", "lr": "lr"}
 
@@ -49,15 +47,16 @@ def train(recipe: Path, overrides: dict[str, str], device: str) -> dict[str, Any
     if device == "cpu":
         release.use_cpu()
     job, _ = config.read(recipe, overrides)
-    config.check(job, int(os.environ.get("WORLD_SIZE", 1)))
+    config.check(job, ranks := int(os.environ.get("WORLD_SIZE", 1)))
+    mesh = checks.mesh_of(job, ranks)
     init_logger()
     logger.setLevel(logging.INFO if command.is_first_rank() else logging.ERROR)
     if not command.is_joined():
         os.environ["LOCAL_RANK"] = "0"
         dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
-    with _naming_the_data(job):
-        trainer = Trainer(job)
-    ranks = dist.get_world_size()
+    for name in ["training"] + ["validation"] * job.validation.enable:
+        data.check(name, getattr(job, name), mesh["dp_replicate"] * mesh["dp"])
+    trainer = Trainer(job)
     record = trainer.metrics_processor.logger = _Record(trainer.metrics_processor.logger, ranks)
     with contextlib.closing(trainer):
         if job.checkpoint.create_seed_checkpoint:
@@ -67,18 +66,7 @@ def train(recipe: Path, overrides: dict[str, str], device: str) -> dict[str, Any
     return {
         "trainer": f"torchtitan {release.installed()}",
         "world_size": ranks,
-        "mesh": checks.mesh_of(job, ranks),
+        "mesh": mesh,
         "training": record.training,
         "validation": record.validation,
     }
-
-
-@contextlib.contextmanager
-def _naming_the_data(job: Any) -> Iterator[None]:
-    try:
-        yield
-    except DatasetsError as error:
-        cause = str(error.__cause__ or error).partition("\n")[0]
-        raise InputError(
-            f"torchtitan cannot read the data set {job.training.dataset_path}: {cause}"
-        ) from None

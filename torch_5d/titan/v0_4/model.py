@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -35,7 +36,7 @@ def _extended(base: Any) -> Any:
 
         def parallelize(self, *, parallelism_context: Any, whole: Any = None, **options: Any) -> Any:
             if release.device_type() == "cpu" and dist.get_world_size() > 1:
-                vars(self)["whole"] = whole or copy.deepcopy(self)  # Not as a submodule.
+                self.whole = [whole or copy.deepcopy(self)]  # In a list, or it would be a submodule.
             with parallelism_context.activate_spmd():
                 for module in self.modules():
                     if isinstance(module, moe.Dispatched):
@@ -48,9 +49,9 @@ def _extended(base: Any) -> Any:
 
         def init_weights(self, **options: Any) -> None:
             super().init_weights(**options)
-            if (whole := vars(self).pop("whole", None)) is not None:
+            for whole in getattr(self, "whole", ()):
                 weights.initialise_as_one_process(
-                    self, lambda: _initialised(whole), self.config.torch_5d.seed
+                    self, partial(_initialised, whole), self.config.torch_5d.seed
                 )
 
         def pipeline(self, *, device: Any, model_config: Any, loss_fn: Any, **options: Any) -> Any:
