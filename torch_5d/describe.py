@@ -136,7 +136,7 @@ def _bytes(program: Program, pp_rank: int) -> list[list[int]]:
 
 
 def _memory(program: Program, mesh: DeviceMesh) -> list[str]:
-    rows = [("ranks", "pp rank", "parameters", "weights", "gradients", "AdamW", "gathered", "total")]
+    rows = [["ranks", "pp rank", "parameters", "weights", "gradients", "AdamW", "gathered", "total"]]
     for pp_rank, ranks in enumerate(Grid(mesh).merged(("pp",)).T.tolist()):
         alike = defaultdict(list)
         for rank, totals in zip(sorted(ranks), _bytes(program, pp_rank), strict=True):
@@ -145,7 +145,7 @@ def _memory(program: Program, mesh: DeviceMesh) -> list[str]:
             alike = defaultdict(list, {max(alike, key=lambda totals: sum(totals[1:])): ranks})
         for (count, *sizes), holders in alike.items():
             who = named(holders, most=_LISTED if mesh.size() <= _LISTED else 2).partition(" ")[2]
-            rows.append((who, str(pp_rank), f"{count:,}", *map(_amount, (*sizes, sum(sizes)))))
+            rows.append([who, str(pp_rank), f"{count:,}", *map(_amount, (*sizes, sum(sizes)))])
     whose = "each rank" if mesh.size() <= _LISTED else "the fullest rank in each row"
     return [f"  memory of {whose}, without activations:", *_table(rows, left=2)]
 

@@ -142,7 +142,15 @@ class ParallelModel(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """As the original model: `.loss` with `labels`, and else whole logits. Not under a pipeline."""
+        return self._forward(args, kwargs, torch.compiler.is_compiling())
+
+    @torch.compiler.disable
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], traced: bool) -> Any:
         program = self._program
+        if traced:
+            warnings.warn(
+                "torch.compile leaves a parallel model as it is. Use Plan(compile=True).", stacklevel=2
+            )
         if program.axes.pp.size > 1:
             raise PlanError(
                 "A pipelined model cannot be called. Use forward_backward, evaluate or log_probs."

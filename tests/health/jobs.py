@@ -64,7 +64,7 @@ def train(layout, *, family="llama", between=None, within=None, block=0, steps=3
         now[:] = step, 0
         if between:
             between(step)
-        model.forward_backward(share(batch(step), model))
+        model.forward_backward(share(batch(step, rows=16), model))
         model.clip_grad_norm_(1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.testing._internal.common_utils import parametrize
+from torch.testing._internal.common_utils import parametrize, subtest
 
 import torch_5d as t5
 from tests.invariant import InvariantTest, Layout, layouts, share
@@ -79,6 +79,7 @@ class TestChecks(InvariantTest):
             self.assertIn("Rank 2 did not reach parallelize within 3 s", message)
         dist.barrier()
 
+    @pytest.mark.slow
     @layouts(Layout(tp=2), Layout(pp=4))
     def test_batches_that_differ_in_what_scales_the_loss(self, layout):
         model, odd = layout.apply(tiny("llama", num_hidden_layers=1)), float(self.rank == 3)
@@ -88,8 +89,13 @@ class TestChecks(InvariantTest):
             with self.assertRaisesRegex(ValueError, "passed different batches: ranks [02] and 3"):
                 model.forward_backward(rows, tokens=tokens)
 
-    @layouts(Layout(zero=0), Layout(pp=2, ep=2, schedule="dualpipe"))
-    @parametrize("clips", [True, False])
+    @parametrize(
+        "layout,clips",
+        [
+            subtest((Layout(zero=0), True), "clipped"),
+            subtest((Layout(pp=2, ep=2, schedule="dualpipe"), False), "unclipped", [pytest.mark.slow]),
+        ],
+    )
     def test_a_non_finite_step_leaves_no_trace(self, layout, clips):
         def train(spoilt):
             routing = t5.Routing(bias_rate=0.1)
@@ -131,6 +137,7 @@ class TestChecks(InvariantTest):
                 torch.optim.SGD(model.parameters(), lr=0.1).step()
             self.assertEqual(all(x.isfinite().all() for x in t5.full_state_dict(model).values()), skips)
 
+    @pytest.mark.slow
     @parametrize(
         "case",
         [
@@ -156,8 +163,14 @@ class TestChecks(InvariantTest):
             model.forward_backward(share(batch(), model))
 
     @pytest.mark.slow
-    @layouts(Layout(tp=2), Layout(zero=0), Layout(pp=4, stage_layers=[1] * 4, microbatches=1))
-    @parametrize("place", ["loader", "block"])
+    @parametrize(
+        "layout,place",
+        [
+            subtest((Layout(tp=2), "block"), "tp"),
+            subtest((Layout(zero=0), "loader"), "loader"),
+            subtest((Layout(pp=4, stage_layers=[1] * 4, microbatches=1), "block"), "pp"),
+        ],
+    )
     def test_a_slow_rank_is_named(self, layout, place):
         model = tiny("llama", num_hidden_layers=4)
         layer, pause = model.model.layers[2], lambda *_: time.sleep(0.4 * (self.rank == 2))

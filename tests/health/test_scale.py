@@ -1,5 +1,7 @@
 """The protocols with thousands of ranks, played in one process over one store."""
 
+# ruff: noqa: E501
+
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor

@@ -1,18 +1,22 @@
 """Jobs with a dead or stuck rank end, and say which it is. Healthy ones are left alone."""
 
 import functools
+import multiprocessing
 import os
 import queue
 import re
 import signal
-import subprocess
-import sys
 import time
+import warnings
 
 import pytest
 import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from tests.health.jobs import free_port, run, train
+import torch_5d as t5
+from tests.health.jobs import run, train
 
 slow = pytest.mark.slow
 GONE = "does not answer: dead, stopped by a signal, or cut off."
@@ -55,7 +59,7 @@ def test_a_rank_stuck_in_its_data_loader(tmp_path):
 
 @slow
 def test_a_rank_stuck_in_a_block(tmp_path):
-    layout = {"pp": 2, "tp": 2, "microbatches": 4, "stage_layers": [2, 2], "schedule": "1f1b", "timeout": 3}
+    layout = {"pp": 2, "tp": 2, "microbatches": 4, "stage_layers": [2, 2], "schedule": "1f1b", "timeout": 2}
     statuses, logs = run(functools.partial(in_microbatch_2, load_data, 3, layout, 2, "llama"), 4, tmp_path)
     assert statuses == [1] * 4, logs
     place = "in forward_backward (call 2), stage 1, microbatch 2 (forward)"
@@ -66,9 +70,15 @@ def test_a_rank_stuck_in_a_block(tmp_path):
 
 @slow
 def test_a_rank_stuck_under_dualpipe_with_experts(tmp_path):
-    layout = {"pp": 2, "ep": 2, "microbatches": 4, "schedule": "dualpipe", "timeout": 3}
-    statuses, logs = run(functools.partial(in_microbatch_2, load_data, 1, layout, 0, "mixtral"), 4, tmp_path)
+    layout = {"pp": 2, "ep": 2, "microbatches": 8, "schedule": "dualpipe", "timeout": 2}
+    statuses, logs = run(functools.partial(in_microbatch_2, load_data, 1, layout, 3, "mixtral"), 4, tmp_path)
     assert statuses == [1] * 4, logs
+    assert re.search(r"Rank 1 is stuck .* stage 1, microbatch \d \(forward\), at .* in load_data", logs[0]), (
+        logs
+    )
+    assert re.search(r"rank 0 .* microbatch .*: all-\S+ over dispatch, waiting for rank 1", "".join(logs)), (
+        logs
+    )
 
 
 @slow
@@ -88,7 +98,7 @@ def test_a_killed_rank_is_named_also_by_those_that_never_talk_to_it(tmp_path):
 def test_a_stopped_rank_is_named_and_ends_too(tmp_path):
     statuses, logs = run(functools.partial(between_steps, stop, 2, {"timeout": 2}), 3, tmp_path)
     assert statuses == [1, 1, 1], logs
-    assert all(f"Rank 2 {GONE}" in log for log in logs[:2]), logs
+    assert all(f"Rank 2 {GONE}" in log for log in logs), logs
 
 
 @slow
@@ -131,13 +141,13 @@ def test_the_process_groups_timeout_is_the_default(tmp_path):
 
 def healthy(rank):
     def within(step, microbatch):
-        time.sleep(1.2 * (step == 1))  # The first rank waits three times as long for its gradient.
+        time.sleep(1.0 * (step == 1))  # The first rank waits three times as long for its gradient.
 
-    layout = {"pp": 4, "microbatches": 1, "stage_layers": [1] * 4, "timeout": 2.5}
-    train(layout, between=lambda step: time.sleep(3.5 * (step == 2)), within=within, block=rank)
-    time.sleep(3.5 * (rank == 0))
+    layout = {"pp": 4, "microbatches": 1, "stage_layers": [1] * 4, "timeout": 2}
+    train(layout, between=lambda step: time.sleep(2.7 * (step == 2)), within=within, block=rank)
+    time.sleep(2.7 * (rank == 0))
     dist.barrier()
-    time.sleep(3.5 * (rank == 1))
+    time.sleep(1.0 * (rank == 1))
 
 
 @slow
@@ -146,32 +156,34 @@ def test_long_pipelines_pauses_and_work_after_training_are_no_faults(tmp_path):
 
 
 def outwait_the_backend(rank):
-    train({"timeout": 60}, between=lambda step: time.sleep(6 * ((rank, step) == (1, 1))))
+    train({"timeout": 60}, between=lambda step: time.sleep(4 * ((rank, step) == (1, 1))))
 
 
 @slow
 def test_a_timeout_longer_than_the_process_groups(tmp_path):
-    assert run(outwait_the_backend, 2, tmp_path, seconds=5) == ([0] * 2, [""] * 2)
+    assert run(outwait_the_backend, 2, tmp_path, seconds=3) == ([0] * 2, [""] * 2)
 
 
-PROGRAM = """
-import os, time, torch, torch_5d as t5
-from tests import plain
-model = t5.parallelize(plain.Net(), t5.init_mesh(device="cpu"), t5.Plan(timeout=2), spec=plain.spec())
-for step in range(3):
-    time.sleep(600 * ((os.environ["RANK"], step) == ("1", 1)))
-    model.forward_backward({"input_ids": torch.zeros(2, 8, dtype=torch.long)})
-"""
+def joined():
+    warnings.simplefilter("ignore")
+    t5.init_mesh(device="cpu")
+    between_steps(load_data, 1, {"timeout": 2}, dist.get_rank())
+
+
+def agent(folder):
+    config = LaunchConfig(1, 1, 2, DefaultLogsSpecs(str(folder)), "test", max_restarts=0, start_method="fork")
+    config.rdzv_backend, config.rdzv_endpoint, config.local_addr = "c10d", "127.0.0.1:0", "127.0.0.1"
+    try:
+        elastic_launch(config, joined)()
+    except ChildFailedError as error:
+        (folder / "summary").write_text(str(error))
 
 
 @slow
-def test_under_torchrun():
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--no-python"]
-    address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
-    command = [*torchrun, *address, sys.executable, "-c", PROGRAM]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    summary = ended.stderr.partition("Root Cause")[2]
-    assert ended.returncode == 1
-    assert "RankError: Rank 1 is stuck after forward_backward (call 1), at <string>:6" in summary, (
-        ended.stderr
-    )
+def test_torchruns_summary_has_the_verdict(tmp_path):
+    process = multiprocessing.Process(target=agent, args=(tmp_path,))
+    process.start()
+    process.join(60)
+    process.terminate()
+    cause = (tmp_path / "summary").read_text().partition("Root Cause")[2]
+    assert "RankError: Rank 1 is stuck after clip_grad_norm_ (call 1), at test_watch.py" in cause

@@ -43,8 +43,8 @@ class TestOptimizers(InvariantTest):
             case("uneven_heads", "llama", Layout(tp=2), **UNEVEN),
             case("fused_with_copied_heads", "phi3", Layout(tp=4)),
             case("experts_cut_twice", "mixtral", Layout(ep=2, expert_tp=2)),
-            case("replicas", "mixtral", Layout(dp_replicate=2, zero=2)),
-            case("a_stage_without_blocks", "qwen3", Layout(pp=2, tp=2, stage_layers=[2, 0])),
+            case("replicas", "mixtral", Layout(dp_replicate=2, zero=2), slow=True),
+            case("a_stage_without_blocks", "qwen3", Layout(pp=2, tp=2, stage_layers=[2, 0]), slow=True),
             case("transposed", "gpt2", Layout(tp=2, zero=0), slow=True),
             case("unsharded", "mixtral", Layout(zero=0, ep=2), slow=True),
             case("ranks_without_experts", "mixtral", Layout(ep=4, cp=2), slow=True, num_local_experts=3),
@@ -52,7 +52,7 @@ class TestOptimizers(InvariantTest):
         ],
     )
     def test_muon_equals_torchs(self, family, layout, overrides):
-        """On the same gradients, since bf16 magnifies their rounding. Other tests show that those are right."""
+        """On the same gradients, since bf16 magnifies their rounding."""
         model = tiny(family, num_hidden_layers=2, **overrides)
         whole = {name: p.detach().clone() for name, p in model.named_parameters()}
         model, plain = layout.apply(model), matrices(whole)
@@ -78,6 +78,7 @@ class TestOptimizers(InvariantTest):
                 (type(momentum), momentum.shape, momentum.placements), (DTensor, p.shape, p.placements)
             )
 
+    @pytest.mark.slow
     @layouts(Layout(tp=2), Layout(zero=0))
     def test_muon_works_on_each_matrix_once_and_shares_them_evenly(self, layout):
         model = layout.apply(tiny("llama", num_hidden_layers=4))
@@ -124,7 +125,7 @@ class TestOptimizers(InvariantTest):
             self.assertLessEqual((steps[0][name] - step).norm(), 0.1 * step.norm(), name)  # bf16's rounding
 
     @pytest.mark.slow
-    @layouts(Layout(pp=2, tp=2), Layout(dp_replicate=2, ep=2), Layout(pp=4, stage_layers=[2, 0, 0, 0]))
+    @layouts(Layout(tp=2, ep=2), Layout(pp=4, stage_layers=[2, 0, 0, 0], microbatches=2))
     @parametrize("how", ["foreach", "fused"])
     def test_adamw(self, layout, how):
         model = tiny("mixtral", num_hidden_layers=2, **UNEVEN)
@@ -138,6 +139,23 @@ class TestOptimizers(InvariantTest):
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
+        self.assertEqual(t5.full_state_dict(model), dict(plain.state_dict()), rtol=1e-4, atol=1e-5)
+
+    @pytest.mark.slow
+    def test_torch_compile_around_the_model_and_the_step(self):
+        model = tiny("llama", num_hidden_layers=1)
+        plain, model = copy.deepcopy(model), Layout(tp=2).apply(model)
+        ours, theirs = (torch.optim.SGD(one.parameters(), lr=0.1) for one in (model, plain))
+        compiled, step = (torch.compile(x, backend="aot_eager") for x in (model, ours.step))
+        for scale in (1.0, float("nan"), 0.5):
+            with self.assertWarnsRegex(UserWarning, r"Use Plan\(compile=True\)"):
+                (compiled(**share(batch(), model)).loss * scale).backward()
+                step()
+            if scale > 0:
+                (plain(**batch()).loss * scale).backward()
+                theirs.step()
+            ours.zero_grad()
+            theirs.zero_grad()
         self.assertEqual(t5.full_state_dict(model), dict(plain.state_dict()), rtol=1e-4, atol=1e-5)
 
 

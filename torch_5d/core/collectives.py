@@ -35,9 +35,10 @@ class Pending:
             with self._mark as mark:
                 # gloo has a handle for each message, and NCCL one for the batch.
                 each = mark.peers if len(mark.peers) == len(self._works) else ()
+                limit = [mark.limit] if mark.limit else []
                 for index, work in enumerate(self._works):
                     mark.peers = each[index : index + 1] or mark.peers
-                    work.wait()
+                    work.wait(*limit)
         self._works, self._tensors = [], None
 
 

@@ -25,6 +25,7 @@ Facts = Mapping[str, str]
 
 PATIENCE = 5.0  # seconds that a rank with an error waits for the others, and they for its return
 REQUESTS = 1000  # a second, from all ranks that poll the store
+prefixed: Any = dist.PrefixStore  # Its type stub lacks `append`.
 
 
 def job_store() -> Any:
@@ -68,8 +69,9 @@ def alike(function: str, facts: Facts, timeout: float | None = None) -> Iterator
 class Meeting:
     def __init__(self, store: Any, function: str, rank: int, size: int, facts: Facts) -> None:
         self.function, self.rank, self.size, self.facts = function, rank, size, facts
-        self._rounds = dist.PrefixStore(f"torch_5d/{function}", store)
-        self.store: Any = dist.PrefixStore(str(self._rounds.add(f"rounds/{rank}", 1)), self._rounds)
+        self._rounds = prefixed(f"torch_5d/{function}", store)
+        number = self._rounds.add(f"rounds/{rank}", 1)
+        self.store = prefixed(str(number), self._rounds)
         self.digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
         if self.store.add(f"seen/{self.digest}", 1) == 1:
             self.store.append("kinds", json.dumps([self.digest, rank, facts]) + "\n")
@@ -170,7 +172,7 @@ def differences(kinds: list[tuple[Facts, list[int]]], most: int = 3) -> str:
     """The first facts that differ, each with its values and their ranks."""
     found = []
     for key in dict.fromkeys(key for facts, _ in kinds for key in facts):
-        values = defaultdict(list)
+        values: dict[str, list[int]] = defaultdict(list)
         for facts, ranks in kinds:
             values[facts.get(key, "absent")] += ranks
         if len(values) > 1:

@@ -1,8 +1,9 @@
-"""Marks where a rank waits for others, so that a hang has a name and a slow rank can be told from the rest."""
+"""Marks where a rank waits for others, so that a hang has a name and a slow rank stands out."""
 
 import time
 from collections.abc import Sequence
 from contextvars import ContextVar
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ class Waits:
         self.now: Wait | None = None
         self.failed: Wait | None = None
         self.count = 0  # grows whenever the rank advances
+        self.limit: timedelta | None = None  # for gloo's sends and receives, if not their group's first
         self.spans: list[tuple[Any, Any]] = []
         self._seconds = 0.0
 
@@ -48,6 +50,10 @@ class Wait:
 
     def __init__(self, what: str, group: ProcessGroup | None, peers: Sequence[int] = ()) -> None:
         self.what, self.group, self.peers = what, group, peers
+
+    @property
+    def limit(self) -> timedelta | None:
+        return self._record.limit if self._record else None
 
     def __enter__(self) -> "Wait":
         self._record = record = RECORD.get()

@@ -24,7 +24,7 @@ from torch_5d.zero.weight import Weight
 
 
 class _Copy(NamedTuple):
-    index: int  # among the weights, and then the buffers
+    number: int  # among the weights, and then the buffers
     where: str  # in the original
     values: Tensor
     holders: int
@@ -64,12 +64,12 @@ def compare(program: Program) -> None:
     totals = torch.zeros(len(names), dtype=torch.long, device=program.axes.device)
     marks = [(copy, fingerprint(copy.values)) for copy in _copies(program)]
     for copy, mark in marks:
-        totals[copy.index] += mark * (1 - copy.holders if copy.first else 1)
+        totals[copy.number] += mark * (1 - copy.holders if copy.first else 1)
     damaged = collectives.all_reduce(totals, mesh.world()).nonzero().flatten().tolist()
     if not damaged:
         return
     everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, {copy.where: int(x) for copy, x in marks if copy.index == damaged[0]})
+    dist.all_gather_object(everyone, {copy.where: int(x) for copy, x in marks if copy.number == damaged[0]})
     more = f" So do those of {len(damaged) - 1} more." if len(damaged) > 1 else ""
     raise RankError(
         f"The copies of {names[damaged[0]]} differ after {program.calls} calls: {_odd_ones(everyone)}.{more} "

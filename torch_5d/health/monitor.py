@@ -18,7 +18,7 @@ from torch_5d.core.together import has_peers
 from torch_5d.health import copies
 from torch_5d.health.finite import Guard
 from torch_5d.health.pace import Pace
-from torch_5d.health.watch import watch_of_world
+from torch_5d.health.watch import Watch, watch_of_world
 from torch_5d.optim.stock import refuse_if_wrong
 from torch_5d.step.program import Program
 from torch_5d.zero.weight import Weight
@@ -32,7 +32,7 @@ class Monitor:
         self.program, plan = program, program.plan
         self.metrics: dict[str, Any] = {}
         self.watch = watch_of_world(program.axes.device)
-        self.timeout = _timeout(program, self.watch.roll.grace if self.watch else 0.0)
+        self.timeout = _timeout(program, self.watch)
         self.pace = Pace(self.watch.waits, _costs(program)) if self.watch else None
         # A fake group leaves whatever was in memory where its messages should have come.
         self.guard = Guard(program) if plan.skip_nonfinite and dist.get_backend() != "fake" else None
@@ -93,18 +93,19 @@ def _costs(program: Program) -> list[float]:
     return costs
 
 
-def _timeout(program: Program, grace: float) -> float:
+def _timeout(program: Program, watch: Watch | None) -> float:
     """Ours must end before the backend's, which names nobody."""
-    wanted, limit = program.plan.timeout, compat.timeout(mesh.world()) if grace else None
-    if limit is None or wanted == math.inf:
-        return wanted or math.inf
-    seconds = limit.total_seconds()
-    margin = max(4 * grace, 0.05 * (wanted or seconds))
+    wanted = program.plan.timeout
+    seconds = (compat.timeout(mesh.world()) or dist.default_pg_timeout).total_seconds()
+    margin = max(4 * watch.roll.grace if watch else 0.0, 0.05 * (wanted or seconds))
     if wanted is None:
         return max(seconds - margin, seconds / 2)
-    if wanted + margin > seconds:
+    if watch and seconds < wanted + margin < math.inf:
+        longer = timedelta(seconds=min(wanted + margin, 1e6))
         for group in _groups(program):
-            group.set_timeout(timedelta(seconds=min(wanted + margin, 1e8)))
+            group.set_timeout(longer)
+        if program.axes.device.type == "cpu":  # That does not reach gloo's sends and receives.
+            watch.waits.limit = longer
     return wanted
 
 

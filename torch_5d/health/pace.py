@@ -65,8 +65,8 @@ class Pace:
         if rank not in self._named:
             self._named.add(rank)
             warnings.warn(
-                f"Rank {rank} is slow, and the others wait for it: it works for {seconds:.2f} s a call, where "
-                f"{usual:.2f} s is usual. Look at its device, its data loader and the size of its batches.",
+                f"Rank {rank} is slow, and the others wait for it: it works for {seconds:.2f} s a call, "
+                f"where {usual:.2f} s is usual. Look at its device, its data loader and its batches' size.",
                 stacklevel=5,
             )
         return rank

@@ -83,10 +83,12 @@ class Roll:
                 _wake(*json.loads(self.store.get(f"process/{rank}")))
         self.store.add("left", 1)
         deadline = time.monotonic() + self.grace
+        time.sleep(self.period + 0.25)
         while self.rank == 0 and self.store.add("left", 0) < news["present"] and time.monotonic() < deadline:
             time.sleep(0.02)
 
     def close(self) -> None:
+        self.store = None
         if self._line:
             self._line.close()
 

@@ -4,7 +4,7 @@ A job hangs when a rank has waited for others in one of our calls for the timeou
 meanwhile. So neither a pause on all ranks nor work after training is a hang.
 
 Each rank has two threads. The clock looks at the rank and never blocks. The courier talks to the store,
-which may block for ever, and only while no call has ended since it last woke: a quick step costs nothing.
+which may block for ever, and only if no call has ended since it last woke.
 """
 
 import atexit
@@ -59,6 +59,7 @@ class Watch:
         self._store_gone = False
         self._failure: Note | None = None  # where a collective raised
         self._verdict: str | None = None
+        self._ending = False
         self._stop, self._wake, self._judged = threading.Event(), threading.Event(), threading.Event()
         self._threads = [
             threading.Thread(target=target, name="torch-5d watch", daemon=True)
@@ -87,20 +88,22 @@ class Watch:
         self._inside, self._device_work = True, stream
         self.waits.count += 1
         token = RECORD.set(self.waits)
+        event = None
         try:
             yield
-            self._device_work = stream and stream.record_event()
+            event = None if stream is None else stream.record_event()
         except RuntimeError as error:
-            self._device_work = None
             if isinstance(error, dist.DistError) or _GLOO.search(str(error)):
                 raise RankError(self._explain(error)) from error
             raise
         finally:
             RECORD.reset(token)
-            self._inside, self._ended = False, self._ended + 1
+            self._inside, self._device_work, self._ended = False, event, self._ended + 1
             self.waits.count += 1
 
     def _explain(self, error: Exception) -> str:
+        if self._ending:  # Another rank has read the verdict and ended first.
+            self._judged.wait()
         if self._failure is None:
             frames, trace = list[FrameType](), error.__traceback__
             while trace:
@@ -154,7 +157,8 @@ class Watch:
             asking = self._asking
             blocked = asking is not None and self._clock - asking > 2.5 * self.roll.grace
             if self._overdue and (self._store_gone or blocked) and self._failure is None:
-                _end(self._without_store(self._cause()))
+                _say(text := self._without_store(self._cause()))
+                _end(text)
 
     def _keep_in_touch(self) -> None:
         if self.waits.device.type != "cpu":
@@ -174,8 +178,8 @@ class Watch:
         except (RuntimeError, OSError):
             self._store_gone = True
         finally:
-            self.roll.close()
             self._judged.set()
+            self.roll.close()
 
     def _poll(self) -> None:
         news = self.roll.listen(self._note)
@@ -184,13 +188,14 @@ class Watch:
             news = self.roll.listen(self._note)
         if news is None:
             return
+        self._ending, judge = self._failure is None, news["judge"] == self.roll.rank
         self._verdict = text = news["text"]
-        if (judge := news["judge"] == self.roll.rank) and not self._failure:
-            _say(text)  # Before any rank ends, and its launcher ends this one.
+        if self._ending:  # Before any rank ends, and its launcher ends this one.
+            _say(text if judge else text.partition("\n")[0])
         with contextlib.suppress(RuntimeError):
             self.roll.leave(news)
-        if not self._failure:
-            _end(text, "" if judge else text.partition("\n")[0])
+        if self._ending:
+            _end(text)
 
     def _cause(self) -> str:
         if self._failure:
@@ -210,11 +215,9 @@ def _say(text: str) -> None:
         os.write(2, f"torch-5d: {text}\n".encode(errors="replace"))
 
 
-def _end(verdict: str, shown: str | None = None) -> None:
+def _end(verdict: str) -> None:
     """Nothing can raise an exception in a thread that waits inside a collective."""
     try:
-        if shown != "":
-            _say(shown or verdict)
         if os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun shows it in its summary
             try:
                 raise RankError(verdict)

@@ -153,7 +153,7 @@ class Sharing:
         for (_, x), into in zip(sends, flat.split([x.numel() for _, x in sends]), strict=True):
             into.view(x.shape).copy_(x)
         if len(self.peers) > 1:
-            flat, pending = collectives.all_to_all(flat, *counts, self.stage.group)
+            flat, pending = collectives.all_to_all(flat, counts[0], counts[1], self.stage.group)
             pending.wait()
         for (_, into), x in zip(receives, flat.split([x.numel() for _, x in receives]), strict=True):
             into.copy_(x.view(into.shape))

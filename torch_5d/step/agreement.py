@@ -106,8 +106,8 @@ def _disagreement(
 
 def _different(one: int, other: int) -> Exception:
     return ValueError(
-        f"Ranks with the same data_rank passed different batches: ranks {one} and {other}. Choose the data by "
-        "model.data_rank and model.data_size, and seed any shuffle alike on all ranks."
+        f"Ranks with the same data_rank passed different batches: ranks {one} and {other}. Choose the data "
+        "by model.data_rank and model.data_size, and seed any shuffle alike on all ranks."
     )
 
 
