@@ -128,7 +128,7 @@ def _check(args: argparse.Namespace) -> Any:
         return mismatch.report
 
 
-def _layout(args: argparse.Namespace, recipe: Any) -> tuple[dict[str, int], Any]:
+def _layout(args: argparse.Namespace, recipe: Any) -> tuple[dict[str, Any], Any]:
     import torch
 
     from torch_5d.core.mesh import fit

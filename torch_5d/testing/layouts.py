@@ -64,9 +64,18 @@ class Layout:
         return less.replace(dp=math.lcm(mesh["dp"], spread // math.gcd(spread, mesh["cp"] * mesh["tp"])))
 
     def shrunk(self) -> "Layout":
-        """On at most `MAX_RANKS` ranks. Only a mesh with all five dimensions loses one."""
-        if self.ranks <= MAX_RANKS:
-            return self
+        """On at most `MAX_RANKS` ranks, and with few more microbatches than fill the pipeline twice."""
+        small = self._on_fewer_ranks() if self.ranks > MAX_RANKS else self
+        plan, pp = small.plan, small.mesh["pp"]
+        most = max(4, 2 * pp) if small.ranks > 4 else max(8, 4 * pp)
+        if plan.schedule not in (None, *schedules.NAMES) or (plan.microbatches or 4 * pp) <= most:
+            return small
+        return small.replace(
+            microbatches=most, schedule_depth=plan.schedule_depth and min(plan.schedule_depth, most)
+        )
+
+    def _on_fewer_ranks(self) -> "Layout":
+        """Only a mesh with all five dimensions loses one."""
         mesh, plan = dict(self.mesh), self.plan
         while math.prod(mesh.values()) > MAX_RANKS:
             largest = max(("dp_replicate", "dp", "cp", "pp", "tp"), key=mesh.__getitem__)

@@ -29,11 +29,7 @@ _TORCHRUNS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 class RankError(RuntimeError):
-    """A rank raised something other than a `PlanError`, or died."""
-
-
-class Hang(RankError):
-    pass
+    """A rank raised something other than a `PlanError`, died or hung."""
 
 
 def on_ranks(ranks: int, work: Callable[[], T], seconds: float) -> list[T]:
@@ -60,14 +56,14 @@ def _join(processes: list[Any], folder: Path, seconds: float) -> None:
     running, deadline = {p.sentinel: rank for rank, p in enumerate(processes)}, time.monotonic() + seconds
     while running:
         if time.monotonic() > deadline:
-            raise Hang(f"Ranks {sorted(running.values())} had not finished after {seconds:g} seconds.")
-        ended = [running.pop(sentinel) for sentinel in wait(list(running), timeout=1)]  # type: ignore[arg-type]
+            raise RankError(f"Ranks {sorted(running.values())} had not finished after {seconds:g} seconds.")
+        ended = [running.pop(sentinel) for sentinel in wait(list(running), timeout=1)]
         for rank in ended:
             processes[rank].join()
         if failed := {rank: code for rank in ended if (code := processes[rank].exitcode)}:
             rank = min(failed, key=failed.__getitem__)
             if failed[rank] < 0 or not (errors := sorted(folder.glob("error-*"))):
-                raise RankError(f"Rank {rank} died with status {failed[rank]}.")
+                raise RankError(f"Rank {rank} died with status {failed[rank]}. See its output on stderr.")
             raise pickle.loads(errors[0].read_bytes())  # Later ones are its peers, losing their connection.
 
 

@@ -46,9 +46,9 @@ class Subject:
                 # Blocks that drown the embeddings would amplify rounding, and so hide small faults.
                 inputs = max(x.shape[1:].numel() if x.ndim > 3 else x.size(-1), 16)
                 x.data = values * (1.5 if id(x) in tables else 0.6) / inputs**0.5
-        for x in model.buffers():
-            if x.is_floating_point() and x.ndim == 1 and not x.any():  # as a router's bias
-                x.copy_(torch.randn(x.shape, generator=generator) / 16)
+        for state in model.buffers():
+            if state.is_floating_point() and state.ndim == 1 and not state.any():  # as a router's bias
+                state.copy_(torch.randn(state.shape, generator=generator) / 16)
         return model
 
 

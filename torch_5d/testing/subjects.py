@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 from torch_5d import inventory
 from torch_5d.core.errors import PlanError
+from torch_5d.expert.routing import Routing
 from torch_5d.models.parts import Parts
 from torch_5d.models.shrink import shrink
 from torch_5d.models.spec import ModelSpec
@@ -72,7 +74,9 @@ def shrunk(config: Any, spec: ModelSpec | None, stages: Stages, layout: Layout) 
     uneven = layout.mesh["pp"] * (stages.plan.chunks or 1) + 1
     blocks = sum(layers) or min(uneven, MAX_BLOCKS, stages.edges[-1])
     vocabulary = 96 + (getattr(config.get_text_config(), "vocab_size", 0) or 0) % tp
-    model = build(shrink(config, blocks=blocks, tp=tp, ep=plan.ep, vocabulary=vocabulary), "cpu")
+    routing = plan.routing or Routing()  # Its nodes must divide the experts, and leave a token two.
+    groups = math.lcm(plan.ep, routing.nodes * (2 if routing.reach == 1 < routing.nodes else 1))
+    model = build(shrink(config, blocks=blocks, tp=tp, ep=groups, vocabulary=vocabulary), "cpu")
     if layers:  # The copy has a block of each kind, which may be more than was asked for.
         layers[layers.index(max(layers))] += len(Parts(model, spec).blocks) - blocks
         layout = layout.replace(stage_layers=layers)

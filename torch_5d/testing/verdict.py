@@ -18,13 +18,14 @@ from torch_5d.testing import reference, steps, subjects
 from torch_5d.testing.batches import Sample
 from torch_5d.testing.layouts import MAX_RANKS, Layout
 from torch_5d.testing.plain import core
-from torch_5d.testing.ranks import Hang, RankError, can_fork, in_fresh_process, on_ranks
+from torch_5d.testing.ranks import RankError, can_fork, in_fresh_process, on_ranks
 from torch_5d.testing.reference import Reference
 from torch_5d.testing.report import Comparison, Mismatch, Report
 from torch_5d.testing.steps import Step, Subject
 
 MAX_ROWS = 65
-SECONDS, SECONDS_TO_COMPILE = 120.0, 900.0
+PATIENCE, PATIENCE_TO_COMPILE = 30.0, 600.0  # seconds that a rank waits for another
+_WAITS = 10  # A whole run may take this many times as long.
 
 
 def check(
@@ -69,8 +70,10 @@ def _prepare(model: Any, spec: ModelSpec | None, loss_fn: LossFn | None, asked: 
     whole = subjects.build(model, "meta") if is_config else model
     stages, layout = subjects.stages_of(whole, spec, asked), asked.shrunk()
     notes = []
-    if layout is not asked:
-        notes.append(f"{asked} takes {asked.ranks:,} ranks, so it is shrunk to at most {MAX_RANKS}.")
+    if layout.ranks < asked.ranks:
+        notes.append(f"The layout is shrunk from {asked.ranks:,} ranks: {asked.replace(stage_layers=None)}.")
+    elif layout != asked:
+        notes.append(f"{layout.plan.microbatches} microbatches run in place of {stages.plan.microbatches}.")
     if layout.plan.routing and layout.plan.routing.capacity_factor:
         layout = subjects.without_capacity(layout)
         notes.append("capacity_factor is left out: which tokens it drops depends on the layout.")
@@ -97,7 +100,7 @@ def _prepare(model: Any, spec: ModelSpec | None, loss_fn: LossFn | None, asked: 
 class _Outcome:
     comparisons: list[Comparison]
     failure: str | None = None
-    hung: bool = False
+    hung: bool = False  # Finding the cause would then wait as long for each setting.
 
     @property
     def passed(self) -> bool:
@@ -113,8 +116,8 @@ class _Trial:
     samples: list[Sample] = dataclasses.field(default_factory=list)
 
     @property
-    def seconds(self) -> float:
-        return self.layout.plan.timeout or (SECONDS_TO_COMPILE if self.layout.plan.compile else SECONDS)
+    def patience(self) -> float:
+        return self.layout.plan.timeout or (PATIENCE_TO_COMPILE if self.layout.plan.compile else PATIENCE)
 
     def run(self, batch: Any) -> Report:
         """A plan in 16 bits runs in fp32 first, where a fault a thousand times smaller shows."""
@@ -131,7 +134,7 @@ class _Trial:
 
     def _alone(self, work: Any, *args: Any) -> Any:
         try:
-            return on_ranks(1, lambda: work(self.subject, self.layout.plan, *args), SECONDS_TO_COMPILE)[0]
+            return on_ranks(1, lambda: work(self.subject, self.layout.plan, *args), _WAITS * PATIENCE)[0]
         except RankError as error:
             cause = "\n".join(str(error).splitlines()[-4:])
             raise PlanError(f"The model fails in one process, before any layout:\n{cause}") from error
@@ -155,19 +158,15 @@ class _Trial:
 
     def _outcome(self, layout: Layout, right: Reference) -> _Outcome:
         def work() -> list[Step]:
+            model, timed = self.subject.drawn(right.seed), layout.replace(timeout=self.patience)
             with steps.choices_held(right.holds_choices):
-                return steps.parallel_steps(
-                    self.subject.drawn(right.seed), self.samples, self.subject, layout
-                )
+                return steps.parallel_steps(model, self.samples, self.subject, timed)
 
         began = time.monotonic()
         try:
-            # Where the plan has a timeout, its own message comes first, and says who waits for whom.
-            ranks = on_ranks(layout.ranks, work, self.seconds * (3 if layout.plan.timeout else 1))
+            ranks = on_ranks(layout.ranks, work, _WAITS * max(self.patience, PATIENCE))
         except RankError as error:
-            return _Outcome(
-                [], str(error), isinstance(error, Hang) or time.monotonic() - began > self.seconds
-            )
+            return _Outcome([], str(error), hung=time.monotonic() - began > self.patience)
         self.report.notes += ranks[0][0].notes
         return _Outcome(right.compare(ranks, self.samples))
 
