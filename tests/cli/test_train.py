@@ -42,6 +42,8 @@ def test_overrides_stand_anywhere():
         (["demo", "--training.step", "1"], "Did you mean 'training.steps'?"),
         (["demo", "--shrink", "--nproc", "3"], "multiple of 8"),
         (["demo", "--shrink", "--trainer", "TorchTitan"], "our own trainer"),
+        (["demo", "--nproc=16", "--torch_5d.config.hidden_size=4000000"], "Try --shrink"),
+        (["demo", "--nproc=16", "--torch_5d.config.num_hidden_layers=1000000"], "the limit is 4,096"),
         (["none.toml"], "neither a file nor a shipped recipe"),
     ],
 )
@@ -123,9 +125,12 @@ def test_a_loss_that_is_not_finite_fails_the_run(train, recipe, tmp_path):
 def test_bad_input_that_only_the_ranks_meet(train, recipe, tmp_path):
     data = tmp_path / "late.jsonl"
     data.write_text('{"text": "some words"}\n' * 8 + "oops\n")
-    status, out, err = train(recipe, "--nproc", "2", "--training.dataset_path", str(data)).result()
+    keys = [f"--training.dataset_path={data}", "--checkpoint.enable", f"--job.dump_folder={tmp_path}"]
+    status, out, err = train(recipe, "--nproc", "2", *keys).result()
     assert status == 2 and "step 1  loss" in out
     assert err.count(f"{data}:9: not JSON") == 1 and "Traceback" not in err
+    data.write_text(data.read_text().replace("oops", '{"text": "mended"}'))
+    assert [step["step"] for step in train(recipe, "--json", *keys).summary()["training"]] == [2, 3]
 
 
 def test_ctrl_c_ends_every_rank(train, recipe):

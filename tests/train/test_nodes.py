@@ -28,8 +28,8 @@ unshare --net sleep 600 > /dev/null 2>&1 &
 other=$!
 while [ "$(readlink /proc/$other/ns/net)" = "$(readlink /proc/$$/ns/net)" ]; do sleep 0.01; done
 there() { nsenter --target $other --net "$@"; }
-ip link add cable type veth peer name cable netns $other
-up='ip link set lo up; ip link set cable up; ip address add $0/24 dev cable'
+ip link add name cable type veth peer name cable netns $other
+up='ip link set lo up; ip link set dev cable up; ip address add $0/24 dev cable'
 sh -ec "$up" 192.0.2.1
 there sh -ec "$up" 192.0.2.2
 there "$0" 1 2 192.0.2.1 "$@" &
@@ -67,7 +67,7 @@ def test_slurm_starts_one_torchrun_a_node(tmp_path):
 
 @pytest.mark.slow
 def test_two_nodes_train_as_one_process_and_survive_a_dead_rank(tmp_path):
-    probe = "unshare --map-root-user --net ip link add a type veth peer name b && command -v nsenter"
+    probe = "unshare --map-root-user --net ip link add name x0 type veth peer name x1 && command -v nsenter"
     if (tried := subprocess.run(probe, shell=True, capture_output=True, text=True)).returncode:
         pytest.skip(f"Network namespaces cannot be made here: {tried.stderr.strip()}")
     recipe, out, err = write_recipe(tmp_path), tmp_path / "out", tmp_path / "err"

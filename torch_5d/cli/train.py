@@ -19,8 +19,17 @@ from torch_5d.train.recipe import Recipe
 _EXTRAS = dict.fromkeys(("transformers", "tokenizers", "tqdm", "tensorboard", "numpy", "jinja2"), "train")
 _EXTRAS |= dict.fromkeys(("datasets", "pyarrow"), "datasets")
 # Overrides of the model and its layout say what is to be shrunk. Others hold for the shrunk run too.
-_SHRUNK = ("model.", "parallelism.", "job.dump_folder", "torch_5d.config.", "torch_5d.world_size")
-_SHRUNK += ("torch_5d.chunks", "torch_5d.stage_layers", "torch_5d.routing_", "torch_5d.ranks_per_node")
+_SHRUNK = (
+    "model.",
+    "parallelism.",
+    "job.dump_folder",
+    "torch_5d.config.",
+    "torch_5d.world_size",
+    "torch_5d.chunks",
+    "torch_5d.stage_layers",
+    "torch_5d.routing_",
+    "torch_5d.ranks_per_node",
+)
 
 
 def add_parser(subparsers: Any) -> None:
@@ -80,7 +89,7 @@ def _train(args: argparse.Namespace) -> dict[str, Any]:
         if args.shrink:
             recipe, world_size = _shrunk(recipe, args.overrides, world_size if joined else args.nproc)
             local_ranks = local_ranks if joined else world_size
-        job = prepare(recipe, left, world_size, launch.choose_device(args.device, local_ranks))
+        job = prepare(recipe, left, world_size, launch.choose_device(args.device, local_ranks), local_ranks)
     if command.is_first_rank():
         for warning in job.warnings:
             print(f"warning: {warning}", file=sys.stderr)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torch_5d.train import chat
-from torch_5d.train.errors import InputError
+from torch_5d.train.errors import RecordError
 from torch_5d.train.recipe import Torch5D
 from torch_5d.train.sources import BadRecord, Record
 from torch_5d.train.sources.arrays import Stored
@@ -44,7 +44,7 @@ class Encoder:
         try:
             tokens = self._encoded(record, alone)
         except BadRecord as problem:
-            raise InputError(f"{record.where()}: {problem}") from None
+            raise RecordError(f"{record.where()}: {problem}") from None
         tokens.ends[-1:] |= alone
         return tokens
 

@@ -5,6 +5,10 @@ class InputError(ValueError):
     """The recipe, or something that it names, is wrong."""
 
 
+class RecordError(InputError):
+    """A line or row of the data is wrong. All ranks meet it in the same step."""
+
+
 class RunError(RuntimeError):
     """A run that began well has failed."""
 

@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from torch_5d.train import architecture, optimizer, order, tokenizer, unhonoured
 from torch_5d.train.batch_size import check_warmup
@@ -21,6 +21,7 @@ from torch_5d.train.recipe import Recipe, Torch5D
 from torch_5d.train.sample import MAX_PARAMETERS
 
 CHECKED_TOKENS = 2**18
+MAX_BLOCKS = 4096
 EXPORT = "hf"  # In the dump folder.
 
 
@@ -45,7 +46,7 @@ class Job:
     warnings: list[str]
 
 
-def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str) -> Job:
+def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str, local_ranks: int = 0) -> Job:
     """Checks the recipe against the world, the model and the start of the data. `left` is not honoured."""
     unhonoured.refuse_decisive(left)
     warnings = unhonoured.warnings(left)
@@ -54,7 +55,11 @@ def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str) 
     config = architecture.config_of(recipe)
     warnings += architecture.notes(recipe)
     weights = architecture.weights_of(recipe)
+    if (blocks := getattr(config.get_text_config(), "num_hidden_layers", 0)) > MAX_BLOCKS:
+        raise InputError(f"The model has {blocks:,} layers, and the limit is {MAX_BLOCKS:,}.")
     model = architecture.empty_model(config, recipe.training.dtype)
+    if device == "cpu":
+        _check_memory(model, local_ranks / world_size)
     training, validation = _data(recipe, config.get_text_config())
     for data in filter(None, (training, validation)):
         warnings += _check_length(data, config)
@@ -84,6 +89,16 @@ def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str) 
     )
 
 
+def _check_memory(model: PreTrainedModel, share: float) -> None:
+    """At the least, this machine holds its `share` of the weights, their gradients and two moments."""
+    needed = 4 * share * sum(weight.nbytes for weight in model.parameters())
+    if needed > (present := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise InputError(
+            f"Training {model.num_parameters():,} parameters takes at least {needed / 2**30:,.0f} GiB here, "
+            f"and the machine has {present / 2**30:,.0f}. Try --shrink, or torch-5d dry-run."
+        )
+
+
 def _data(recipe: Recipe, config: PreTrainedConfig) -> tuple[Data, Data | None]:
     training, validation, ours = recipe.training, recipe.validation, recipe.torch_5d
     corpus = open_corpus("training", training.dataset, training.dataset_path, ours, config.vocab_size)
@@ -96,7 +111,7 @@ def _data(recipe: Recipe, config: PreTrainedConfig) -> tuple[Data, Data | None]:
     seed = recipe.debug.seed if ours.shuffle else None
     data = Data("training", corpus, encoder, training.seq_len, repeat=True, seed=seed)
     length = validation.seq_len or training.seq_len
-    return data, held_out and Data("validation", held_out, encoder, length, repeat=False)
+    return data, Data("validation", held_out, encoder, length, repeat=False) if held_out else None
 
 
 def _encoder(recipe: Recipe, config: PreTrainedConfig, corpus: Corpus, held_out: Corpus | None) -> Encoder:

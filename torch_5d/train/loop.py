@@ -23,8 +23,8 @@ from torch_5d.train import optimizer as optimizers
 from torch_5d.train.architecture import empty_model
 from torch_5d.train.batch_size import rows_at
 from torch_5d.train.checkpoints import Checkpoints
-from torch_5d.train.data import Stream, Team
-from torch_5d.train.errors import Interruption, RunError
+from torch_5d.train.data import Batch, Stream, Team
+from torch_5d.train.errors import Interruption, RecordError, RunError
 from torch_5d.train.job import Job
 from torch_5d.train.profiling import profiled
 from torch_5d.train.rate import rate_factor
@@ -92,11 +92,9 @@ class Trainer:
 
     def _step(self) -> None:
         recipe, model, progress = self.recipe, self.model, self.progress
-        progress.step += 1
-        progress.rate_step += 1
-        rows = rows_at(progress.step, self.job.layout.rows * model.data_size, recipe.torch_5d)
-        progress.rows += rows
-        batch = self.stream.take(rows, model.data_rank, model.data_size)
+        rows = rows_at(progress.step + 1, self.job.layout.rows * model.data_size, recipe.torch_5d)
+        batch = self._batch(rows)
+        progress.advance(rows, self.stream.state())
         z_loss = recipe.torch_5d.z_loss
         loss = model.forward_backward(batch, loss_fn=ZLoss(z_loss) if z_loss else None)
         norm = float(model.clip_grad_norm_(recipe.training.max_norm))
@@ -109,6 +107,16 @@ class Trainer:
         self._judge(float(loss), norm)
         with watched(model, "the training loop"):
             self.report.step(progress.step, rows, {"loss": float(loss), "grad_norm": norm, "lr": lr})
+
+    def _batch(self, rows: int) -> Batch | None:
+        """A bad line costs no training: the run goes on from here once it is mended."""
+        try:
+            return self.stream.take(rows, self.model.data_rank, self.model.data_size)
+        except RecordError:
+            if self.checkpoints.saves and self.progress.step and not self.skipped:
+                self.checkpoints.save(self.progress)
+                self.checkpoints.settle()
+            raise
 
     def _judge(self, loss: float, norm: float) -> None:
         step, self.diverged = self.progress.step, not math.isfinite(loss)
@@ -133,7 +141,6 @@ class Trainer:
         self.save_due |= checkpoints.is_due(step)
         if (self.save_due and not self.skipped) or ((stopping or last) and not self.diverged):
             self.save_due = False
-            self.progress.data = self.stream.state()
             checkpoints.save(self.progress)
         if stopping and not last:
             checkpoints.settle()

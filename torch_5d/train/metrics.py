@@ -1,5 +1,6 @@
 """Model FLOPs, the hardware's peak, and memory."""
 
+import re
 import resource
 import sys
 import time
@@ -9,8 +10,7 @@ import torch
 import torch.distributed as dist
 from transformers import PreTrainedModel
 
-# Dense bf16 TFLOP/s. The first name found in the device's wins; variants set to None are measured.
-_GPU_PEAKS = {"A100": 312, "PCIe": None, "NVL": None, "H100": 989, "H800": 989, "H200": 989, " B200": 2250}
+from torch_5d.planner.cluster import Hardware, presets
 
 
 class Peak(NamedTuple):
@@ -36,8 +36,10 @@ def flops_per_token(model: PreTrainedModel, length: int) -> int:
 
 
 def listed_peak(device_name: str) -> float | None:
-    tera = next((tera for name, tera in _GPU_PEAKS.items() if name in device_name), None)
-    return tera and tera * 1e12
+    words = set(re.split(r"[ -]", device_name.lower()))
+    if words & {"pcie", "nvl"} and "a100" not in words:  # These have fewer or slower cores.
+        return None
+    return next((Hardware.load(name).peak_tflops * 1e12 for name in presets() if name in words), None)
 
 
 def peak(device: torch.device, dtype: torch.dtype) -> Peak:

@@ -16,6 +16,12 @@ class Progress:
     rows: int = 0  # Trained on so far.
     data: dict[str, Any] | None = None  # The stream's state.
 
+    def advance(self, rows: int, data: dict[str, Any] | None) -> None:
+        self.step += 1
+        self.rate_step += 1
+        self.rows += rows
+        self.data = data
+
     def as_extra(self) -> dict[str, Any]:
         return {_KEY: asdict(self)}
 

@@ -39,7 +39,7 @@ def read_keys(path: Path) -> dict[str, Any]:
 
 def _typed(overrides: Mapping[str, str]) -> dict[str, Typed]:
     """torchtitan switches a key off with `--section.no_key`."""
-    typed = {}
+    typed: dict[str, Typed] = {}
     for key, value in overrides.items():
         plain = key.replace(".no_", ".")
         off = key not in KEYS and plain != key and (plain in KEYS or plain in unhonoured.KEYS)

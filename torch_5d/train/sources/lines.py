@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from torch_5d.train.errors import InputError
+from torch_5d.train.errors import InputError, RecordError
 from torch_5d.train.sources import START, BadRecord, Mark, Record, Shard
 
 MAX_LINE = 2**24  # Characters.
@@ -86,7 +86,7 @@ class _Range:
         for line, after in _raw_lines(self.path, offset, self.stop):
             number += 1
             if problem := _problem(line):
-                raise InputError(f"{self._where(number)}: {problem}")
+                raise RecordError(f"{self._where(number)}: {problem}")
             if line.endswith(("\r", "\r\n")):
                 line = line.rstrip("\r\n") + "\n"
             # Files that were joined with `cat` have a BOM on later lines too.
