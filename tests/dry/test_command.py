@@ -22,7 +22,24 @@ def test_the_text(capfd):
         "2",
     ]
     assert main(["dry-run", "llama3-8b", "--world-size", "8", *sizes]) == 0
-    assert_expected_inline(capfd.readouterr().out, """""")
+    lines = capfd.readouterr().out.splitlines()
+    assert_expected_inline(
+        "\n".join(line for line in lines if not line.endswith(" B")),
+        """\
+1,486,901,248 parameters on 8 ranks: dp=8, zero=3, microbatches=1, recompute=selective
+
+Rank 0 peaks at 11.31 GiB, which fits the 77 GiB usable on H100
+  weights                             0.69
+  optimizer state                     1.38
+  gradients                           1.96
+  weights as computed with            0.98
+  ZeRO's buffers                      0.41
+  activations and temporaries         5.89
+
+Sent in a step    over               ranks     calls         bytes
+  reduce_scatter  dp                     8         4      4.85 GiB
+  all_gather      dp                     8         6      3.13 GiB""",
+    )
 
 
 def test_a_torchtitan_recipe_needs_no_assets(tmp_path, capfd):
@@ -52,11 +69,29 @@ def test_bad_input(capfd):
             "--training.seq_len",
             "2",
         ],
-        ["llama3-8b", "--world-size", "1", "--training.global_batch_size", "1024"],
+        [
+            "llama3-70b",
+            "--world-size",
+            "64",
+            "--training.global_batch_size",
+            "1024",
+            "--parallelism.pipeline_parallel_schedule",
+            "gpipe",
+        ],
         ["llama3-8b", "--torch_5d.gpu", "h10"],
     ]:
         assert main(["dry-run", *argv]) == 2
-    assert_expected_inline(capfd.readouterr().err, """""")
+    assert_expected_inline(
+        capfd.readouterr().err,
+        """\
+error: The recipe needs a multiple of pp x dp_replicate x cp x tp = 8 x 1 x 1 x 8 = 64 ranks, and the run has 100. Start 128 (--world-size 128), or change [parallelism].
+error: --world-size must be at least 1, not 0.
+error: There is no rank 1024 in a world of 1024. Use 0 to 1023.
+error: A dry run takes at most 131,072 ranks, not 1,048,576.
+error: 1,024 microbatches make 10,240 passes through a block on each rank, and under this schedule a dry run takes at most 8,192. Use a smaller batch, or more ranks.
+error: There is no GPU or hardware file 'h10'. Did you mean 'h100'?
+""",
+    )
 
 
 @pytest.mark.slow

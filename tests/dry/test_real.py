@@ -25,8 +25,9 @@ def really(step):
 @pytest.mark.slow
 @pytest.mark.parametrize("mesh", [{"pp": 2, "tp": 2, "dp": 1}, {"cp": 2, "dp": 2}], ids=["pp_tp", "cp_dp"])
 def test_traffic_is_the_same_and_memory_is_near(mesh):
+    unwatched = {"compare_every": 0, "skip_nonfinite": False}  # A dry run has no values to check.
     step = step_of(
-        config_of(), mesh, rows=4, length=256, param_dtype=None, zero=1, microbatches=2, compare_every=0
+        config_of(), mesh, rows=4, length=256, param_dtype=None, zero=1, microbatches=2, **unwatched
     )
     real = on_ranks(4, lambda: really(step), 60)
     for rank in (0, 3):

@@ -67,6 +67,17 @@ def test_repeating_attention_changes_no_figure(context):
     assert dry_run(step, 1).measured == whole.measured
 
 
+@pytest.mark.slow
+def test_extrapolating_changes_no_figure():
+    step = step_of(config_of(), {"pp": 2, "dp": 2}, rows=52, schedule="dualpipe", microbatches=26, zero=2)
+    with mock.patch.object(steps, "WHOLE_PASSES", 0):
+        short = dry_run(step, 2)
+    whole = dry_run(step, 2)
+    assert (short.extrapolated, whole.extrapolated) == (True, False)
+    assert short.measured.memory == pytest.approx(whole.measured.memory, rel=0.01)
+    assert short.measured.sent_by("dimension") == pytest.approx(whole.measured.sent_by("dimension"), abs=1)
+
+
 def test_a_token_crosses_to_no_more_nodes_than_it_may():
     """Each token takes both experts of one node of four: a hop to the node, and one to its ranks."""
     config = config_of("mixtral", num_hidden_layers=1, num_local_experts=8, num_experts_per_tok=2)

@@ -137,8 +137,8 @@ def test_messages(read, tmp_path):
     assert_expected_inline(
         "\n".join(messages),
         """\
-model.name = 'flux': we know of no such model in transformers. Use one of: llama3, qwen3, deepseek_v3, llama4, gpt_oss. Or give model.hf_assets_path or [torch_5d.config].
-model.name = 'lama3': we know of no such model in transformers. Did you mean 'llama3'? Or give model.hf_assets_path or [torch_5d.config].
+model.name = 'flux': transformers has no such model under a name of torchtitan's. Use one of: llama3, qwen3, deepseek_v3, llama4, gpt_oss. Or give model.hf_assets_path or [torch_5d.config].
+model.name = 'lama3': transformers has no such model under a name of torchtitan's. Did you mean 'llama3'? Or give model.hf_assets_path or [torch_5d.config].
 llama3 has no model.flavor '7B'. Use one of: debugmodel, 8B, 70B, 405B.
 parallelism.pipeline_parallel_layers_per_stage = 12 makes 3 stages, which 2 ranks cannot share. Use one of: 1, 3, 6, 9, 10, 11, 17, 18, 19, 20, 21, 22.
 The first and last stage cannot have 40 and 1 layers less than 36. Lower parallelism.pipeline_parallel_first_stage_less_layers or its twin, or use fewer stages.

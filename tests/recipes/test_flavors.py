@@ -18,9 +18,8 @@ def test_every_flavor_has_torchtitans_parameters(name):
     release.binding()
     spec = importlib.import_module(f"torchtitan.models.{name}").get_train_spec()
     for flavor, arguments in spec.model_args.items():
+        arguments.moe_impl = "standard"  # torchtitan's trainer sets it.
         with torch.device("meta"):
             theirs = sum(weight.numel() for weight in spec.model_cls(arguments).parameters())
-        if getattr(arguments, "enable_weight_tying", False):  # torchtitan ties them later.
-            theirs -= arguments.vocab_size * arguments.dim
         ours = empty_model(config_from(flavor_values(name, flavor, 4096), {}), "float32")
         assert ours.num_parameters() == theirs, flavor

@@ -24,7 +24,7 @@ def warnings_about(recipe: Recipe, left: Mapping[str, Any]) -> list[str]:
 
 
 def step_of(recipe: Recipe, world_size: int | None = None) -> Step:
-    layout = lay_out(recipe, world_size or world_of(recipe))
+    layout = lay_out(recipe, world_size or world_of(recipe), "--world-size")
     config = architecture.config_of(recipe, download=False)
     build = partial(architecture.empty_model, config, recipe.training.dtype)
     return Step(
@@ -49,6 +49,7 @@ def dry_run_recipe(recipe: Recipe, world_size: int | None = None, rank: int | No
         "rank": report.rank,
         "mesh": dict(step.mesh),
         "plan": {name: getattr(plan, name) for name in _SHOWN},
+        "extrapolated": report.extrapolated,
         "memory_gib": measured.memory / GIB,
         "memory_items_gib": {item: size / GIB for item, size in measured.items.items()},
         "gpu": gpu and gpu.name,

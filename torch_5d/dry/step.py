@@ -1,9 +1,8 @@
 """One rank's step: `parallelize`, `forward_backward`, clipping and the optimizer."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,13 +15,17 @@ from torch_5d.dry.device import fake_rank
 from torch_5d.dry.experts import evenly_loaded
 from torch_5d.dry.meter import Measured
 from torch_5d.dry.repeats import repeating_attention
+from torch_5d.dry.traffic import Traffic
 from torch_5d.model import program_of
+from torch_5d.pipeline import schedules
 from torch_5d.plan import Plan
 from torch_5d.tensor.loss import LossFn
 from torch_5d.transform import parallelize
 
 MAX_RANKS = 2**17
-MAX_PASSES = 2**14  # of a microbatch through a block, on one rank
+# Passes of a microbatch through a block, on one rank: the most that are all run, and that may have to be.
+WHOLE_PASSES, MAX_PASSES = 2**10, 2**13
+_PERIODIC = {None, *schedules.NAMES} - {"gpipe", "auto"}
 NODE = 8  # ranks, unless the plan says otherwise
 _TRIES, _MARGIN = 3, 0.005
 
@@ -47,6 +50,14 @@ class Step:
     def world_size(self) -> int:
         return math.prod(self.mesh.values())
 
+    @property
+    def microbatches(self) -> int:
+        return min(self.plan.microbatches or 1, self.rows)
+
+    def shortened(self, microbatches: int) -> "Step":
+        rows = microbatches * math.ceil(self.rows / self.microbatches)
+        return replace(self, rows=rows, plan=replace(self.plan, microbatches=microbatches))
+
 
 @dataclass
 class Report:
@@ -55,19 +66,39 @@ class Report:
     plan: Plan  # with our choices filled in
     measured: Measured
     others: list[float]  # for each pipeline rank, the bytes that it is estimated to need more
+    extrapolated: bool = False
 
 
 def dry_run(step: Step, rank: int | None = None) -> Report:
-    """With no `rank`, that which needs the most memory: pipeline ranks are run while one may need more."""
-    world_size = step.world_size
+    """With no `rank`, that which needs the most memory."""
+    world_size, microbatches = step.world_size, step.microbatches
     if world_size > MAX_RANKS:
         raise PlanError(f"A dry run takes at most {MAX_RANKS:,} ranks, not {world_size:,}.")
-    if rank is not None:
-        if not 0 <= rank < world_size:
-            raise PlanError(f"There is no rank {rank} in a world of {world_size}. Use 0 to {world_size - 1}.")
-        return _run(step, rank)
-    # Of a stage's ranks the first has the largest share of whatever does not divide.
-    reports, stride = {0: (best := _run(step, 0))}, world_size // step.mesh.get("pp", 1)
+    if rank is not None and not 0 <= rank < world_size:
+        raise PlanError(f"There is no rank {rank} in a world of {world_size}. Use 0 to {world_size - 1}.")
+    depth = step.mesh.get("pp", 1)
+    blocks = max((len(x) for x in step.build().modules() if isinstance(x, nn.ModuleList)), default=1)
+    passes = microbatches * blocks // depth
+    periodic = step.plan.schedule in _PERIODIC and step.plan.schedule_depth is None
+    if not periodic and passes > MAX_PASSES:
+        raise PlanError(
+            f"{microbatches:,} microbatches make {passes:,} passes through a block on each rank, and under "
+            f"this schedule a dry run takes at most {MAX_PASSES:,}. Use a smaller batch, or more ranks."
+        )
+    if rank is None and depth > 1:
+        short = step.shortened(2 * depth) if periodic and microbatches >= 6 * depth else step
+        found = _worst(short)
+        if short is step:
+            return found
+        rank = found.rank
+    if periodic and passes > WHOLE_PASSES and microbatches > 12 * depth:
+        return _extrapolated(step, rank or 0, 4 * depth, 6 * depth)
+    return _run(step, rank or 0)
+
+
+def _worst(step: Step) -> Report:
+    """Runs pipeline ranks while another may need more. A stage's first rank has the largest shares."""
+    reports, stride = {0: (best := _run(step, 0))}, step.world_size // step.mesh["pp"]
     while len(reports) < _TRIES:
         more, stage = max(((x, -i) for i, x in enumerate(best.others) if i not in reports), default=(0, 0))
         if more <= _MARGIN * best.measured.memory:
@@ -77,9 +108,24 @@ def dry_run(step: Step, rank: int | None = None) -> Report:
     return best
 
 
+def _extrapolated(step: Step, rank: int, few: int, more: int) -> Report:
+    """Once the pipeline is full, memory stays as it is, and every microbatch adds the same traffic."""
+    first, second = (_run(step.shortened(count), rank) for count in (few, more))
+    times = (step.rows / step.shortened(1).rows - more) / (more - few)
+    lines = Traffic()
+    for weight, report in ((1 + times, second), (-times, first)):
+        for line in report.measured.collectives:
+            lines.count(replace(line, calls=round(weight * line.calls), bytes=round(weight * line.bytes)))
+    return replace(
+        second,
+        plan=replace(second.plan, microbatches=step.microbatches),
+        measured=replace(second.measured, collectives=lines.lines()),
+        extrapolated=True,
+    )
+
+
 def _run(step: Step, rank: int) -> Report:
     plan, empty = _as_run(step.plan), step.build()
-    _require_few_passes(step, empty)
     parameters = sum(weight.numel() for weight in empty.parameters())
     with fake_rank(rank, step.world_size) as meter:
         mesh = init_mesh(**step.mesh, device="meta")
@@ -102,21 +148,8 @@ def _run(step: Step, rank: int) -> Report:
 
 def _as_run(plan: Plan) -> Plan:
     """A compiler cannot run without data, and an even load drops no token."""
-    routing = plan.routing and dataclasses.replace(plan.routing, capacity_factor=None)
-    return dataclasses.replace(
-        plan, compile=False, routing=routing, ranks_per_node=plan.ranks_per_node or NODE
-    )
-
-
-def _require_few_passes(step: Step, model: nn.Module) -> None:
-    microbatches = min(step.plan.microbatches or 1, step.rows)
-    blocks = max((len(x) for x in model.modules() if isinstance(x, nn.ModuleList)), default=1)
-    if (passes := microbatches * blocks // step.mesh.get("pp", 1)) > MAX_PASSES:
-        raise PlanError(
-            f"{microbatches:,} microbatches make {passes:,} passes through a block on each rank, and a dry "
-            f"run takes at most {MAX_PASSES:,}. Use a smaller batch or more ranks: memory stops growing once "
-            "the pipeline is full."
-        )
+    routing = plan.routing and replace(plan.routing, capacity_factor=None)
+    return replace(plan, compile=False, routing=routing, ranks_per_node=plan.ranks_per_node or NODE)
 
 
 def _make_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:

@@ -25,12 +25,14 @@ def as_text(document: dict[str, Any]) -> str:
         *(f"  {_ITEMS[item]:<30}{gib:>10,.2f}" for item, gib in document["memory_items_gib"].items()),
     ]
     if document["collectives"]:
-        lines += ["", f"{'It sends in a step':<18}{'over':<14}{'ranks':>10}{'calls':>10}{'bytes':>14}"]
+        lines += ["", f"{'Sent in a step':<18}{'over':<14}{'ranks':>10}{'calls':>10}{'bytes':>14}"]
     lines += [
         f"  {one['collective']:<16}{one['dimension']:<14}{one['ranks']:>10,}{one['calls']:>10,}"
         f"{_size(one['bytes']):>14}"
         for one in document["collectives"]
     ]
+    if document["extrapolated"]:
+        lines += ["", "These figures are extrapolated from two steps with fewer microbatches."]
     return "\n".join(lines)
 
 

@@ -208,7 +208,7 @@ def flavor_values(name: str, flavor: str, length: int) -> Values:
     family = name.strip().lower().removesuffix("_ft") or "llama3"
     if family not in FLAVORS:
         raise InputError(
-            f"model.name = {name!r}: we know of no such model in transformers. "
+            f"model.name = {name!r}: transformers has no such model under a name of torchtitan's. "
             f"{suggest(family, FLAVORS)} Or give model.hf_assets_path or [torch_5d.config]."
         )
     wanted = flavor.strip().lower() or "debugmodel"

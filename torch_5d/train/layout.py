@@ -28,8 +28,9 @@ class Layout:
         return self.mesh["dp_replicate"] * self.mesh["dp"]
 
 
-def lay_out(recipe: Recipe, world_size: int) -> Layout:
-    mesh = _mesh(recipe, world_size)
+def lay_out(recipe: Recipe, world_size: int, flag: str = "--nproc") -> Layout:
+    """`flag` is the command's option for the number of ranks."""
+    mesh = _mesh(recipe, world_size, flag)
     rows = rows_of(recipe, mesh["dp_replicate"] * mesh["dp"])
     fields = plan_fields(recipe, rows)
     fields |= {name: getattr(torch, fields[name]) for name in ("param_dtype", "reduce_dtype")}
@@ -41,7 +42,7 @@ def lay_out(recipe: Recipe, world_size: int) -> Layout:
     return Layout(mesh, plan, rows)
 
 
-def _mesh(recipe: Recipe, world_size: int) -> dict[str, int]:
+def _mesh(recipe: Recipe, world_size: int, flag: str) -> dict[str, int]:
     mesh = degrees_of(recipe)
     try:
         return fit(mesh, world_size)
@@ -52,5 +53,5 @@ def _mesh(recipe: Recipe, world_size: int) -> dict[str, int]:
         working = math.ceil(world_size / needed) * needed if free else needed
         raise InputError(
             f"The recipe needs {'a multiple of ' if free else ''}{product} ranks, and the run has "
-            f"{world_size}. Start {working} (--nproc {working}), or change [parallelism]."
+            f"{world_size}. Start {working} ({flag} {working}), or change [parallelism]."
         ) from None
