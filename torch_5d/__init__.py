@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from torch_5d.core.versions import require
+
 if TYPE_CHECKING:
     from torch_5d import context, pipeline, planner, tensor, testing
     from torch_5d.checkpoint.errors import CheckpointError
@@ -13,9 +15,10 @@ if TYPE_CHECKING:
     from torch_5d.context import ring_attention
     from torch_5d.core.errors import PlanError
     from torch_5d.core.mesh import init_mesh
+    from torch_5d.core.together import RankError
     from torch_5d.expert.routing import Router, Routing
     from torch_5d.expert.style import ExpertParallel
-    from torch_5d.models.parts import sharding_plan
+    from torch_5d.models.analysis import sharding_plan
     from torch_5d.models.spec import ModelSpec, register
     from torch_5d.optim.muon import Muon
     from torch_5d.plan import Plan
@@ -28,6 +31,7 @@ __all__ = [
     "Muon",
     "Plan",
     "PlanError",
+    "RankError",
     "Router",
     "Routing",
     "context",
@@ -54,6 +58,7 @@ _HOMES = {
     "load": "checkpoint.loading",
     "save": "checkpoint.saving",
     "ExpertParallel": "expert.style",
+    "RankError": "core.together",
     "Router": "expert.routing",
     "Routing": "expert.routing",
     "ModelSpec": "models.spec",
@@ -64,13 +69,14 @@ _HOMES = {
     "parallelize": "transform",
     "register": "models.spec",
     "ring_attention": "context",
-    "sharding_plan": "models.parts",
+    "sharding_plan": "models.analysis",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'torch_5d' has no attribute {name!r}")
+    require("torch")
     module = importlib.import_module(f"torch_5d.{_HOMES.get(name, name)}")
     return getattr(module, name) if name in _HOMES else module
 

@@ -12,7 +12,8 @@ from torch_5d.core.layout import Cut, Layout
 from torch_5d.core.mesh import Axes
 from torch_5d.core.patch import Slot, parameter_slots
 from torch_5d.core.segments import ENTRY
-from torch_5d.expert import layer
+from torch_5d.expert import form
+from torch_5d.models import lora
 from torch_5d.models.parts import Parts
 from torch_5d.plan import Plan
 from torch_5d.zero.weight import Weight
@@ -42,17 +43,26 @@ class Buffer:
 def parameters(parts: Parts, tensor_cuts: Mapping[Slot, Cut], plan: Plan) -> list[Entry]:
     cuts: dict[Slot, tuple[Cut | None, ...]] = {slot: (cut,) for slot, cut in tensor_cuts.items()}
     if plan.ep * plan.expert_tp > 1 and not parts.experts:
+        own = any("expert" in name for name, _ in parts.container.named_modules())
+        stacked = " in the stacked form that we can spread" if own else ""
         raise PlanError(
-            f"ep={plan.ep}, expert_tp={plan.expert_tp}: the model has no experts. Leave both at 1."
+            f"ep={plan.ep}, expert_tp={plan.expert_tp}: the model has no experts{stacked}. Leave both at 1."
         )
-    for module in parts.experts.values():
-        cuts |= {(module, key): both for key, both in layer.cuts(module, plan.ep, plan.expert_tp).items()}
+    for name, module in parts.experts.items():
+        if plan.expert_tp > 1 and lora.around(parts.model, name)[1]:
+            raise PlanError(
+                f"expert_tp={plan.expert_tp} cannot cut experts that have adapters. Use ep alone."
+            )
+        cuts |= form.cuts(module, plan.ep, plan.expert_tp)
     entries: dict[int, Entry] = {}
     for name, slot, tensor in parameter_slots(parts.model):
         if not tensor.is_floating_point():
             raise PlanError(f"{name} has the dtype {tensor.dtype}. Load the model without quantisation.")
-        entry = entries.setdefault(id(tensor), Entry(tensor, [], [], cuts.get(slot, (None,))))
-        if entry.cuts != cuts.get(slot, (None,)):
+        own = cuts.get(slot, (None,))
+        entry = entries.setdefault(id(tensor), Entry(tensor, [], [], own))
+        if parts.unused.issuperset(entry.names):  # Where nothing reads it, it may have any shape.
+            entry.cuts = own
+        elif entry.cuts != own and name not in parts.unused:
             raise PlanError(
                 f"{entry.names[0]} and {name} are one weight, but are cut differently. Cut them alike."
             )
@@ -66,8 +76,9 @@ def weights(
 ) -> list[Weight]:
     found = []
     for entry in entries:
-        domain = axes.expert if entry.slots[0][0] in parts.experts.values() else axes.dense
-        segments = sorted({parts.segment(name) for name in entry.names})
+        domain = axes.expert if len(entry.cuts) == 2 else axes.dense
+        used = [name for name in entry.names if name not in parts.unused]
+        segments = sorted({parts.segment(name) for name in used or entry.names})
         cuts = tuple((cut, axis.size, axis.rank) for cut, axis in zip(entry.cuts, domain.cuts, strict=True))
         # FSDP2 cannot shard a scalar.
         shards = (domain.shards.size, domain.shards.rank) if entry.tensor.ndim else (1, 0)
@@ -81,6 +92,7 @@ def weights(
             dtype=entry.tensor.dtype,
             trainable=entry.tensor.requires_grad,
             lookup=not lookups.isdisjoint(entry.names),
+            used=bool(used),
         )
         found.append(weight)
     return found

@@ -1,10 +1,14 @@
 """From a model, a mesh and a plan to a parallel model."""
 
 import dataclasses
+import math
 import os
 import warnings
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -12,21 +16,51 @@ from torch_5d import inventory
 from torch_5d.checkpoint.materialise import materialise, take_first_ranks_values
 from torch_5d.checkpoint.sources import open_source
 from torch_5d.core.errors import PlanError
-from torch_5d.core.mesh import Axes, Grid, ranks_per_node
-from torch_5d.core.patch import commit, patched
-from torch_5d.core.together import together
+from torch_5d.core.mesh import DIMENSIONS, Axes, Grid, ranks_per_node
+from torch_5d.core.patch import commit
 from torch_5d.expert import apply as experts
+from torch_5d.health.arguments import same_everywhere
 from torch_5d.model import ParallelModel
-from torch_5d.models import trials
+from torch_5d.models import tail
+from torch_5d.models.analysis import Analysis, analyse, warn_of_repeats
 from torch_5d.models.mixtures import mixtures
 from torch_5d.models.parts import Parts
-from torch_5d.models.probe import probe
 from torch_5d.models.spec import ModelSpec
 from torch_5d.plan import Plan, resolve
 from torch_5d.step.batch import Limits
 from torch_5d.step.program import Program
-from torch_5d.step.staging import cut_stages
+from torch_5d.step.staging import Stages, cut_stages
 from torch_5d.zero.store import Store
+
+
+class Vetted(NamedTuple):
+    parts: Parts
+    analysis: Analysis
+    stages: Stages
+    entries: list[inventory.Entry]
+    mixtures: list[experts.Mixture]
+
+
+def vet(
+    model: nn.Module,
+    sizes: Mapping[str, int],
+    plan: Plan | None,
+    spec: ModelSpec | None = None,
+    device: torch.device | None = None,
+) -> Vetted:
+    """Raises what `parallelize` would for a mesh of these sizes. It needs no ranks, and changes nothing."""
+    if not isinstance(plan, Plan | None):
+        raise PlanError(f"plan is a {type(plan).__name__}, not a Plan.")
+    parts, sizes = Parts(model, spec), dict.fromkeys(DIMENSIONS, 1) | dict(sizes)
+    plan = resolve(
+        plan or Plan(), sizes, ranks_per_node() if dist.is_initialized() else math.prod(sizes.values())
+    )
+    found = analyse(parts, plan, sizes, device or torch.device("cpu"))
+    if found.adapter.recomputes and plan.recompute == "none":
+        plan = dataclasses.replace(plan, recompute="full")
+    stages = cut_stages(plan, sizes["pp"], parts.costs(found.adapter.experts_per_token), len(parts.blocks))
+    entries = inventory.parameters(parts, parts.tensor.cuts(sizes["tp"]), stages.plan)
+    return Vetted(parts, found, stages, entries, mixtures(parts, plan.routing))
 
 
 def parallelize(
@@ -43,26 +77,19 @@ def parallelize(
     or else from its own initialiser. What cannot run raises `PlanError`, and leaves the model as it was.
     """
     # First all that can fail, with no collective and no change to the model.
-    if not isinstance(plan, Plan | None):
-        raise PlanError(f"plan is a {type(plan).__name__}, not a Plan.")
-    grid, parts = Grid(mesh), Parts(model, spec)
-    sizes, adapter = grid.sizes, parts.adapter()
-    plan = resolve(plan or Plan(), sizes, ranks_per_node())
-    if adapter.recomputes and plan.recompute == "none":
-        plan = dataclasses.replace(plan, recompute="full")
-    stages = cut_stages(plan, sizes["pp"], parts.costs(adapter.experts_per_token), len(parts.blocks))
-    plan, cuts = stages.plan, parts.tensor.cuts(sizes["tp"])
-    entries, mixed = inventory.parameters(parts, cuts, plan), mixtures(parts, plan.routing)
-    with patched(attention := adapter.changes()):
-        wiring = probe(parts, adapter, plan.param_dtype, grid.device)
-        maskable = trials.check(parts, adapter, wiring, cuts, plan, grid)
-    _warn_of_16_bits(entries)
-    with together(weights is not None):  # A file may be missing on only some machines.
+    with same_everywhere(model, mesh, plan, weights):
+        grid = Grid(mesh)
+        parts, found, stages, entries, mixed = vet(model, grid.sizes, plan, spec, grid.device)
+        plan, sizes, wiring = stages.plan, grid.sizes, found.wiring
+        limits = Limits.of(parts, found.adapter, wiring, found.maskable)
         source = open_source(model, weights, plan.seed)
+    warn_of_repeats(parts, sizes)
+    _warn_of_16_bits(entries)
 
     axes = Axes(grid, sharded=plan.zero != 0, ep=plan.ep, expert_tp=plan.expert_tp)
     if weights is None:
         take_first_ranks_values([*model.parameters(), *model.buffers()], grid.device)
+    zeros = tail.entry_zeros(parts, plan.param_dtype, axes.device)
     holders, routers = stages.holders(), [mixture.routed for mixture in mixed if mixture.routed]
     for routed in routers:
         routed.add_bias()
@@ -71,15 +98,16 @@ def parallelize(
 
     # Context, tensor and experts change what modules do. None touches a weight, so ZeRO can then allocate
     # just the shards, and compilation sees blocks as they will run. Stages recompute blocks themselves.
-    commit(attention)
+    commit(found.changes)
     parts.tensor.apply(axes.tp, plan.sequence_parallel)
     experts.apply(mixed, axes, plan.ranks_per_node or 1, plan.sequence_parallel)
     blocks = [torch.compile(block) if plan.compile else block for block in parts.blocks.values()]
     store = Store(placed, axes, plan.zero or 0, plan.param_dtype, plan.reduce_dtype)
     materialise(source, store, buffers)
 
-    limits = Limits.of(parts, adapter, wiring, maskable)
-    program = Program(parts, adapter, wiring, limits, stages, axes, store, buffers, blocks, routers)
+    program = Program(
+        parts, found.adapter, wiring, limits, stages, axes, store, buffers, blocks, routers, zeros
+    )
     return ParallelModel(program, mesh)
 
 

@@ -11,7 +11,7 @@ _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _INDEXER = {
     "indexer_n_heads": 4,
     "indexer_kv_heads": 1,
-    "indexer_head_dim": 8,
+    "indexer_head_dim": 256,
     "indexer_budget": 2048,
     "indexer_compress_ratio": 4,
 }

@@ -112,6 +112,9 @@ def thread_modes() -> tuple[list[Any], list[Any]]:
     )
 
 
+without_top_function_mode = torch.overrides._pop_mode_temporarily
+
+
 def push_modes(modes: tuple[list[Any], list[Any]]) -> None:
     """Puts another thread's modes on this one, without entering them a second time."""
     for mode in modes[0]:

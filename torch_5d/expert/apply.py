@@ -1,9 +1,9 @@
 """Has a model's routers and experts run over the mesh."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from torch import nn
+from torch import Tensor, nn
 
 from torch_5d.core.mesh import Axes
 from torch_5d.expert import balance, layer
@@ -17,6 +17,7 @@ class Mixture:
     experts: nn.Module
     shared: nn.Module | None  # known to be called next, on the same tokens
     routed: Routed | None  # None if its router needs nothing of us
+    factors: Callable[[str], list[tuple[Tensor, Tensor, float]]] | None = None  # of low-rank updates
 
 
 def apply(mixtures: Sequence[Mixture], axes: Axes, ranks_per_node: int, sequence_parallel: bool) -> None:
@@ -41,4 +42,5 @@ def apply(mixtures: Sequence[Mixture], axes: Axes, ranks_per_node: int, sequence
             repeated=repeated,
             capacity_factor=routed.routing.capacity_factor if routed else None,
             shared=shared,
+            factors=mixture.factors,
         )

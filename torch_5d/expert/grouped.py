@@ -44,12 +44,15 @@ def _weight_gradient(x: Tensor, dy: Tensor, ends: Tensor, fused: bool) -> Tensor
 
 class _Grouped(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor, then: Transfer | None) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, ends: Tensor, then: Transfer | None, transposed: bool
+    ) -> Tensor:
         ctx.save_for_backward(x, weight, ends)
+        ctx.transposed = transposed
         ctx.accumulator, ctx.fused, ctx.then = accumulator_of(weight), _fused(x, weight), then
 
         def compute() -> Tensor:
-            y = _product(x, weight.mT, ends, ctx.fused)
+            y = _product(x, weight if transposed else weight.mT, ends, ctx.fused)
             return then.forward(y) if then else y
 
         return remember(compute).detach()
@@ -59,15 +62,22 @@ class _Grouped(torch.autograd.Function):
         x, weight, ends = ctx.saved_tensors
         x, accumulator, fused = x.detach(), ctx.accumulator, ctx.fused
         dy = (ctx.then.backward(dy) if ctx.then else dy).contiguous()
-        dx = _product(dy, weight, ends, fused) if ctx.needs_input_grad[0] else None
+        dx = (
+            _product(dy, weight.mT if ctx.transposed else weight, ends, fused)
+            if ctx.needs_input_grad[0]
+            else None
+        )
+        x, dy = (dy, x) if ctx.transposed else (x, dy)
         dweight = None
         if ctx.needs_input_grad[1] and accumulator is None:
             dweight = _weight_gradient(x, dy, ends, fused)
         elif ctx.needs_input_grad[1]:
             accumulator.later(lambda: accumulator.add(_weight_gradient(x, dy, ends, fused)))
-        return dx, dweight, None, None
+        return dx, dweight, None, None, None
 
 
-def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor, then: Transfer | None = None) -> Tensor:
+def grouped_linear(
+    x: Tensor, weight: Tensor, ends: Tensor, then: Transfer | None = None, transposed: bool = False
+) -> Tensor:
     """[n, inputs] x [experts, outputs, inputs] -> [n, outputs]. Expert e's rows end at `ends[e]`."""
-    return _Grouped.apply(x.contiguous(), weight, ends, then)
+    return _Grouped.apply(x.contiguous(), weight, ends, then, transposed)

@@ -1,7 +1,6 @@
 """A module of stacked experts, computed where its weights are.
 
-The module is called as `experts(tokens [n, h], top_k_index [n, k], top_k_weights [n, k])`, and has
-`gate_up_proj` [experts, 2 x width, h], `down_proj` [experts, h, width] and `act_fn`.
+The module is called as `experts(tokens [n, h], top_k_index [n, k], top_k_weights [n, k])`.
 """
 
 from collections.abc import Callable
@@ -14,41 +13,14 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from torch_5d.core import differentiable
-from torch_5d.core.errors import PlanError
-from torch_5d.core.layout import Cut, chunk
+from torch_5d.core.differentiable import Transfer
+from torch_5d.core.layout import chunk
 from torch_5d.core.mesh import Axis
 from torch_5d.expert import visit
 from torch_5d.expert.dispatch import AllToAll, Dispatch
+from torch_5d.expert.form import Form
 from torch_5d.expert.grouped import grouped_linear
 from torch_5d.expert.rows import count, spread
-
-
-def expert_count(module: Any, name: str) -> int:
-    shapes = {key: tuple(weight.shape) for key, weight in module.named_parameters()}
-    match shapes:
-        case {"gate_up_proj": (e, both, h), "down_proj": down, **rest}:
-            gated = not hasattr(module, "_apply_gate") or module._apply_gate.__name__ == "_default_apply_gate"
-            if not rest and down == (e, h, both / 2) and callable(getattr(module, "act_fn", None)) and gated:
-                return e
-    raise PlanError(
-        f"{name} has the parameters {shapes}. A module of experts needs gate_up_proj [experts, 2 x width, "
-        "hidden], down_proj [experts, hidden, width] and nothing else, and must compute act_fn(gate) * up."
-    )
-
-
-def cuts(module: Any, ep: int, expert_tp: int) -> dict[str, tuple[Cut, Cut]]:
-    """Each weight's cuts over ep and expert_tp. A rank may be left with no expert."""
-    experts, _, width = module.down_proj.shape
-    if not chunk(width, expert_tp, expert_tp - 1):
-        raise PlanError(
-            f"expert_tp={expert_tp} is too many for experts of width {width}. Use a divisor of it."
-        )
-    spread_out = Cut(0, tuple((chunk(experts, ep, rank),) for rank in range(ep)))
-    own = [chunk(width, expert_tp, rank) for rank in range(expert_tp)]
-    return {
-        "gate_up_proj": (spread_out, Cut(1, tuple((r, range(width + r.start, width + r.stop)) for r in own))),
-        "down_proj": (spread_out, Cut(2, tuple((r,) for r in own))),
-    }
 
 
 @dataclass
@@ -77,8 +49,12 @@ class Forward:
     repeated: Axis | None = None  # the tensor axis, if each of its ranks has every token
     capacity_factor: float | None = None
     shared: Shared | None = None
+    factors: Callable[[str], list[tuple[Tensor, Tensor, float]]] | None = (
+        None  # of a weight's low-rank updates
+    )
 
     def __post_init__(self) -> None:
+        self.form = Form.of(self.module)
         self.experts, ep = len(self.module.down_proj), self.group.size() // self.expert_tp
         self.own = chunk(self.experts, ep, self.group.rank() // self.expert_tp)
         owner = torch.arange(self.experts, device=self.device) // len(chunk(self.experts, ep, 0))
@@ -88,16 +64,30 @@ class Forward:
 
     def _compute(self, x: Tensor, experts: Tensor, weights: Tensor, pairs: int | None) -> Tensor:
         """Each token's weighted sum over those of its experts that are here."""
-        module, here = self.module, len(self.own)
+        module, form, here = self.module, self.form, len(self.own)
         local = experts.flatten() - self.own.start
         local = local.masked_fill((local < 0) | (local >= here), here)
         order = local.argsort(stable=True)[:pairs]
         ends = count(local, here + 1)[:-1].cumsum(0, dtype=torch.int32)
         copies = spread(order // experts.size(1), len(x))
-        gate, up = grouped_linear(copies(x), module.gate_up_proj, ends).chunk(2, dim=-1)
-        # Weighting before the second matmul spares keeping its output for the router's gradient.
-        hidden = (module.act_fn(gate) * up * weights.flatten()[order, None]).to(x.dtype)
-        return grouped_linear(hidden, module.down_proj, ends, then=copies.adjoint)
+        hidden, weights = self._linear(copies(x), form.up, ends), weights.flatten()[order, None]
+        if form.biased:
+            hidden = hidden + getattr(module, f"{form.up}_bias")[local[order]]
+        hidden = form.activate(module, hidden)
+        if not (form.biased or form.normed):
+            # Weighting before the second matmul spares keeping its output for the router's gradient.
+            return self._linear((hidden * weights).to(x.dtype), "down_proj", ends, copies.adjoint)
+        y = form.finish(module, self._linear(hidden.to(x.dtype), "down_proj", ends), local[order])
+        return copies.adjoint((y * weights).to(x.dtype))
+
+    def _linear(self, x: Tensor, name: str, ends: Tensor, then: Transfer | None = None) -> Tensor:
+        transposed, own = self.form.transposed, slice(self.own.start, self.own.stop)
+        y = grouped_linear(x, getattr(self.module, name), ends, then, transposed)
+        for left, right, scale in self.factors(name) if self.factors else ():
+            first, second = (z[own].contiguous() for z in ((left, right) if transposed else (right, left)))
+            low = grouped_linear(x, first, ends, None, transposed) * scale
+            y = y + grouped_linear(low, second, ends, then, transposed)
+        return y
 
     def _over_capacity(self, experts: Tensor, real: Tensor, factor: float) -> Tensor:
         """The choices of real tokens that come too late for their expert."""

@@ -8,8 +8,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from torch_5d.core import mesh
+from torch_5d.core.errors import PlanError
 from torch_5d.core.standalone import distribute
-from torch_5d.expert import layer
+from torch_5d.expert import form, layer
 
 
 @dataclass(kw_only=True)
@@ -22,8 +23,12 @@ class ExpertParallel(ParallelStyle):
     ranks_per_node: int | None = None
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        layer.expert_count(module, f"The {type(module).__name__}")
+        form.expert_count(module, f"The {type(module).__name__}")
         group, device = mesh.only_group(device_mesh), torch.device(device_mesh.device_type)
         forward = layer.Forward(module, group, device, self.ranks_per_node or mesh.ranks_per_node())
-        cuts = {key: spread for key, (spread, _) in layer.cuts(module, group.size(), 1).items()}
+        if forward.form.normed:
+            raise PlanError(
+                f"ExpertParallel cannot spread the norms of a {type(module).__name__}. Use parallelize."
+            )
+        cuts = {key: spread for (_, key), (spread, _) in form.cuts(module, group.size(), 1).items()}
         return distribute(module, cuts, device_mesh, self.src_data_rank, forward)

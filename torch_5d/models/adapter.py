@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,15 @@ from torch_5d.context.attention import attend
 from torch_5d.context.tokens import Tokens
 from torch_5d.core import compat
 from torch_5d.core.patch import Change
+
+
+class Inputs(NamedTuple):
+    """What a model's forward is given. The first three are [rows, length]."""
+
+    ids: Tensor
+    positions: Tensor | None  # None leaves them to the model
+    padding: Tensor | None
+    others: dict[str, Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +61,8 @@ class Adapter:
     """For a plain module: `model(input_ids)` returns logits, alone or first among other things."""
 
     verified = False  # Whether our tests vouch for its blocks, so that they need no trial run.
+    takes_attention = True  # Whether our attention runs in place of the model's own, where it can.
+    enters_by_token = True  # Whether tokens stay apart in what precedes the blocks.
     by_token = False  # Whether what precedes the blocks can run on a rank's own tokens alone.
     reads_longest = False  # Whether its rotary tables depend on the largest position.
     recomputes = False  # Whether it was told to recompute its blocks, which stages then do in its place.
@@ -66,7 +77,10 @@ class Adapter:
         """What opens the model's attention to `bind`."""
         return []
 
-    def run(self, ids: Tensor, positions: Tensor, padding: Tensor | None) -> Any:
+    def run(self, inputs: Inputs) -> Any:
+        ids, positions, padding, _ = inputs
+        if positions is None:
+            positions = torch.arange(ids.size(1), device=ids.device).expand_as(ids)
         mask = torch.ones_like(ids) if padding is None else (~padding).long()
         offered = {"position_ids": positions, "attention_mask": mask, "use_cache": False}
         return self.model(ids, **{name: value for name, value in offered.items() if name in self.arguments})

@@ -9,12 +9,13 @@ from torch_5d.core.errors import PlanError
 from torch_5d.expert.apply import Mixture
 from torch_5d.expert.balance import Routed
 from torch_5d.expert.routing import Router, Routing
-from torch_5d.models import hf
+from torch_5d.models import hf, lora, routers
 from torch_5d.models.parts import Parts
 
 
 def mixtures(parts: Parts, routing: Routing | None) -> list[Mixture]:
-    config: Any = getattr(parts.model, "config", None)
+    config: Any = getattr(parts.core, "config", None)
+    config = config.get_text_config() if parts.derived else config
     own_loss = (
         getattr(config, "router_aux_loss_coef", 0) if getattr(config, "output_router_logits", False) else 0
     )
@@ -24,27 +25,27 @@ def mixtures(parts: Parts, routing: Routing | None) -> list[Mixture]:
         warnings.warn(
             "The config has output_router_logits=True. That balance loss would depend on the layout, so the "
             f"model gets the per-sequence one at its weight, {own_loss}, in model.metrics['balance_loss'].",
-            stacklevel=3,
+            stacklevel=4,
         )
     elif own_loss and routing is not None and routing.balance_loss != own_loss:
         warnings.warn(
             f"The config asks for a balance loss of {own_loss}, but the plan's Routing has "
             f"balance_loss={routing.balance_loss}, which is used.",
-            stacklevel=3,
+            stacklevel=4,
         )
     if routing is not None and routing.nodes == 1 and hf.limits_nodes(config):
         warnings.warn(
             f"Routing(nodes=1) lifts the model's own limit. Routing(nodes={config.n_group}, "
             f"max_nodes={config.topk_group}) keeps it.",
-            stacklevel=3,
+            stacklevel=4,
         )
     found = []
     for layer, (name, experts) in enumerate(parts.experts.items()):
+        name, wrappers = lora.around(parts.model, name)
         parent = parts.model.get_submodule(name.rpartition(".")[0])
-        routed = _routed(parent, name, layer, routing, own_loss, parts.known)
-        found.append(
-            Mixture(experts, getattr(parent, "shared_experts", None) if parts.known else None, routed)
-        )
+        routed = _routed(parent, name, layer, routing, own_loss, parts)
+        shared = getattr(parent, "shared_experts", None) if parts.known else None
+        found.append(Mixture(experts, shared, routed, lora.expert_factors(wrappers)[1] if wrappers else None))
     served = {mixture.routed.module for mixture in found if mixture.routed}
     for name, module in parts.model.named_modules():
         if isinstance(module, Router) and module not in served:
@@ -53,15 +54,15 @@ def mixtures(parts: Parts, routing: Routing | None) -> list[Mixture]:
 
 
 def _routed(
-    parent: nn.Module, name: str, layer: int, routing: Routing | None, own_loss: float, known: bool
+    parent: nn.Module, name: str, layer: int, routing: Routing | None, own_loss: float, parts: Parts
 ) -> Routed | None:
     ours = [child for child in parent.children() if isinstance(child, Router)]
     if ours:
         routed = Routed(ours[0], layer, ours[0].rule, routing or ours[0].routing, own_choice=False)
     elif routing is None and not own_loss:
         return None
-    elif known:
-        module, rule = hf.router(parent)
+    elif (parts.known or parts.derived) and (found := routers.find(parent, trusted=parts.known)):
+        module, rule = found
         routed = Routed(
             module, layer, rule, routing or Routing(balance_loss=own_loss), own_choice=not routing
         )

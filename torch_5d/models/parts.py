@@ -1,91 +1,131 @@
 """A model's parts, found by its spec."""
 
+import dataclasses
 from collections import defaultdict
 from functools import cached_property
 from typing import Any
 
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import ParallelStyle
 
-from torch_5d.core import compat, linear
+from torch_5d.core import compat, linear, versions
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside, matching
-from torch_5d.core.patch import parameter_slots
+from torch_5d.core.patch import parameter_slots, patched
 from torch_5d.core.segments import ENTRY
-from torch_5d.expert.layer import expert_count
-from torch_5d.models import hf
+from torch_5d.expert.form import expert_count
+from torch_5d.models import hf, lora, structure
 from torch_5d.models.adapter import Adapter
+from torch_5d.models.hf_adapter import OURS, TransformersAdapter
 from torch_5d.models.spec import ModelSpec, registered
+from torch_5d.models.structure import Task
 from torch_5d.tensor.plan import TensorPlan
 
 
 class Parts:
-    """Finding them changes nothing."""
+    """Finding them changes nothing.
+
+    A spec is the user's, or that of a family that we have `known` to be exact, or else `derived`. Then
+    `derive` still has to find the tensor plan, and the probe which weights are `late` or `unused`.
+    """
 
     def __init__(self, model: nn.Module, spec: ModelSpec | None = None) -> None:
-        if not isinstance(model, nn.Module):
-            raise PlanError(f"The model is a {type(model).__name__}, not an nn.Module.")
-        if not isinstance(spec, ModelSpec | None):
-            raise PlanError(f"spec is a {type(spec).__name__}, not a ModelSpec.")
-        if any(isinstance(p, DTensor) for p in model.parameters()) or "consumed_by_parallelize" in vars(
-            model
-        ):
-            raise PlanError("The model is already parallel. Pass one that was freshly built or loaded.")
-        spec = spec or registered(model)
-        known = spec is None and hf.is_transformers(model) and hf.is_known(model)
-        self.model, self.spec = model, (spec := hf.spec(model) if known else spec or _no_spec(model))
-        self.known = known
-        self.embedding: Any = self._one(spec.embedding, "embedding")
-        self.head: Any = self._one(spec.head, "head")
-        self.norm = self._one(spec.norm, "norm") if spec.norm else None
-        self.container = self._one(spec.blocks, "blocks")
-        self.blocks: dict[str, nn.Module] = {
-            f"{spec.blocks}.{key}": block for key, block in compat.children(self.container).items()
-        }
+        _check_given(model, spec)
+        self.model, (prefix, self.core) = model, lora.core(model)
+        spec, from_transformers = spec or registered(self.core), hf.is_transformers(self.core)
+        if from_transformers:
+            versions.require("transformers")
+        self.known = spec is None and from_transformers and hf.is_known(self.core)
+        self.derived = spec is None and from_transformers and not self.known
+        self.task = structure.task(self.core) if self.derived else Task.NEXT
+        self.late: set[str] = set()  # used after the last block, though in neither the norm nor the head
+        self.unused = lora.replaced(model)  # weights that the forward never reads
+        self.wrapped = bool(unwrapped := lora.unwrapped(model))
+        with patched(unwrapped):
+            if spec is None:
+                spec = (hf.spec if self.known else structure.spec if self.derived else _no_spec)(self.core)
+            spec = _prefixed(spec, prefix)
+            ends = [self._one(getattr(spec, key), key) for key in ("embedding", "head", "blocks")]
+            ends += [self._one(spec.norm, "norm")] if spec.norm else []
+            experts = matching(model, spec.experts, "The spec's experts") if spec.experts else []
+            experts = structure.experts(model, spec.blocks) if self.derived else experts
+            blocks = [f"{spec.blocks}.{key}" for key in compat.children(model.get_submodule(spec.blocks))]
+            self.tensor = TensorPlan(model, spec.tensor_plan, blocks, [*ends[:2], *ends[3:]])
+        embedding, head = (lora.inner_name(model, name) for name in ends[:2])
+        self.spec = dataclasses.replace(spec, embedding=embedding, head=head)
+        self.embedding: Any = model.get_submodule(embedding)
+        self.head: Any = model.get_submodule(head)
+        self.norm = model.get_submodule(spec.norm) if spec.norm else None
+        self.container = model.get_submodule(spec.blocks)
+        self.blocks = {name: model.get_submodule(name) for name in blocks}
         self.exit = len(self.blocks) + 1
-        names = matching(model, spec.experts, "The spec's experts") if spec.experts else []
-        self.experts = {name: model.get_submodule(name) for name in names}
+        self.experts = {
+            name: model.get_submodule(name) for name in (lora.inner_name(model, n) for n in experts)
+        }
         self.expert_counts = [expert_count(module, name) for name, module in self.experts.items()]
         self._check()
-        ends = [spec.embedding, spec.head, spec.norm or spec.head]
-        self.tensor = TensorPlan(model, spec.tensor_plan, list(self.blocks), ends)
+        self.tensor.vocabulary = [embedding] * (self.task is not Task.IMAGE) + [head] * self.cuts_head
+        self.adapt_tensor_plan()
 
-    def _one(self, name: str, field: str) -> nn.Module:
-        found = matching(self.model, name, f"The spec's {field}")
-        if found != [name]:
+    @property
+    def cuts_head(self) -> bool:
+        """A classifier may have fewer classes than there are ranks, and is small."""
+        return not self.derived or self.core.get_output_embeddings() is not None
+
+    def adapt_tensor_plan(self) -> None:
+        """From the names of the model without LoRA layers to those of the model with them."""
+        model, plan = self.model, self.tensor
+        plan.linears = {n: s for item in plan.linears.items() for n, s in lora.styles(model, *item).items()}
+        plan.regions = {lora.inner_name(model, name): style for name, style in plan.regions.items()}
+        plan.across = {lora.inner_name(model, a): lora.inner_name(model, b) for a, b in plan.across.items()}
+
+    def _one(self, name: str, field: str) -> str:
+        if matching(self.model, name, f"The spec's {field}") != [name]:
             raise PlanError(f"The spec's {field} is the pattern {name!r}. Give one module's name.")
-        return self.model.get_submodule(name)
+        return name
 
     def _check(self) -> None:
         if not self.blocks:
             raise PlanError(f"{self.spec.blocks} holds no blocks. Name the ModuleList that does.")
-        if not isinstance(self.embedding, nn.Embedding) or not linear.is_plain(self.head):
+        plain = linear.is_plain(self.head) or (self.derived and structure.is_linear(self.head))
+        if not (plain and (self.task is Task.IMAGE or isinstance(self.embedding, nn.Embedding))):
             raise PlanError(
                 f"The embedding must be an nn.Embedding and the head an nn.Linear, but they are a "
                 f"{type(self.embedding).__name__} and a {type(self.head).__name__}."
+            )
+        if (outer := lora.around(self.model, self.spec.head))[1]:
+            raise PlanError(
+                f"The head {outer[0]} has an adapter, which the fused loss would miss. Take it out of "
+                "target_modules. To train it, name it in modules_to_save."
             )
         for name, module in self.model.named_modules():
             if isinstance(module, nn.Embedding) and (
                 module.max_norm or module.scale_grad_by_freq or module.sparse
             ):
                 raise PlanError(f"{name} uses max_norm, scale_grad_by_freq or sparse. Turn that off.")
-            if isinstance(module, nn.BatchNorm1d | nn.SyncBatchNorm):
+            # Towers for images or sound never run on text.
+            runs = not self.derived or self.task is Task.IMAGE or inside(name, self.blocks)
+            if runs and isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm):
                 raise PlanError(f"{name} is a batch norm, whose result would depend on the layout.")
         for name in self.experts:
             if not inside(name, self.blocks):
                 raise PlanError(f"The spec's experts match {name}, which is not inside a block.")
 
-    def adapter(self) -> Adapter:
-        if hf.is_transformers(self.model) and getattr(self.model, "_supports_attention_backend", False):
-            return hf.TransformersAdapter(self.model, verified=self.known)
-        return Adapter(self.model)
+    def adapter(self, attention: str | None = OURS) -> Adapter:
+        """`attention` names an implementation for a model in transformers. None leaves it its own."""
+        seam = hf.is_transformers(self.core) and getattr(self.core, "_supports_attention_backend", False)
+        if not (seam or self.derived):
+            return Adapter(self.core)
+        adapter = TransformersAdapter(self.core, attention, self.task, self.embedding)
+        adapter.by_token, adapter.verified = self.known, self.known and lora.is_plain(self.model)
+        return adapter
 
     def segment(self, name: str) -> int:
         """Which segment the parameter or buffer `name` belongs to."""
         if name.startswith(prefix := f"{self.spec.blocks}."):
             return self._segments.get(name.removeprefix(prefix).partition(".")[0], ENTRY)
-        return self.exit if inside(name, (self.spec.norm or "", self.spec.head)) else ENTRY
+        last = name in self.late or inside(name, (self.spec.norm or "", self.spec.head))
+        return self.exit if last else ENTRY
 
     @cached_property
     def _segments(self) -> dict[str, int]:
@@ -99,18 +139,31 @@ class Parts:
         }
         costs: dict[int, float] = defaultdict(float)
         for name, (module, _), weight in parameter_slots(self.model):
-            if not isinstance(module, nn.Embedding):
+            if not isinstance(module, nn.Embedding) and name not in self.unused:
                 costs[self.segment(name)] += weight.numel() * share.get(module, 1.0)
         return costs
+
+
+def _check_given(model: Any, spec: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise PlanError(f"The model is a {type(model).__name__}, not an nn.Module.")
+    if not isinstance(spec, ModelSpec | None):
+        raise PlanError(f"spec is a {type(spec).__name__}, not a ModelSpec.")
+    if any(isinstance(p, DTensor) for p in model.parameters()) or "consumed_by_parallelize" in vars(model):
+        raise PlanError("The model is already parallel. Pass one that was freshly built or loaded.")
+
+
+def _prefixed(spec: ModelSpec, prefix: str) -> ModelSpec:
+    """A spec may name the parts of the model inside a PeftModel."""
+    if spec.blocks.startswith(prefix):
+        return spec
+    names = {key: prefix + x for key, x in vars(spec).items() if isinstance(x, str)}
+    plan = {prefix + pattern: style for pattern, style in spec.tensor_plan.items()}
+    return ModelSpec(**names, tensor_plan=plan)
 
 
 def _no_spec(model: nn.Module) -> ModelSpec:
     raise PlanError(
         f"There is no spec for {type(model).__name__}. Describe it with register({type(model).__name__}, "
-        f"ModelSpec(...)). These causal language models in transformers need none: {', '.join(hf.FAMILIES)}."
+        "ModelSpec(...)). Models from transformers need none."
     )
-
-
-def sharding_plan(model: nn.Module) -> dict[str, ParallelStyle]:
-    """The model's tensor plan, for upstream's `parallelize_module`. Its logits stay whole."""
-    return Parts(model).tensor.styles()

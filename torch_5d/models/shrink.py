@@ -18,7 +18,7 @@ _HEADS = r"(swa_)?(num_|decoder_|encoder_|num_(de|en)coder_)?attention_heads|n_h
 _KV_HEADS = r"(swa_)?num_(global_)?(key_value|kv)_heads|kv_n_heads|num_query_groups"
 _HIDDEN = (
     r"(backbone_|attention_)?hidden_size|n_embd|d_model|emb_dim|embedding_dim|word_embed_proj_dim|lru_width"
-    r"|(input_|output_)?embedding_size|ple_embed_dim|dim"
+    r"|(input_|output_)?embedding_size|ple_embed_dim|dim|adapter_in_dim"
 )
 _EXPERTS = r"(num|n_routed|num_local|moe_num)_experts"
 _TOP_K = r"num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts"
@@ -37,7 +37,7 @@ _LIMITS = {
     r"(mamba_)?chunk_size": 8,
     r"linear_num_(value_)?heads|index(er)?_n(um)?_heads": 4,
     r"linear_num_key_heads|n_groups|o_groups|\w*window_pattern|\w+_(period|interval|every_n_layers)": 2,
-    r"layer_group_size|(num_)?encoder_layers|num_layers_per_stack|n_\w+_layers|split_ngram_parts": 2,
+    r"layer_group_size|(num_)?encoder_layers|num_layers_per_stack|split_ngram_parts": 2,
     r"first_k_dense_replace|num_dense_layers|\w+_layer_offset|max_window_layers|moe_layer_start_index": 1,
     r"num_kv_shared_layers|loop_layer_index_start|n_layers_per_attn_res_block": 1,
     r"nemo_conv_channels|ext_pw_out_channel|depthwise_separable_out_channel": 32,
@@ -68,7 +68,11 @@ def _kept_layers(values: dict[str, Any], layers: int, blocks: int) -> list[int]:
     columns += [[i in x for i in range(layers)] for key, x in values.items() if _names_layers(key, x)]
     kinds = [repr([column[i] for column in columns]) for i in range(layers)]
     kept = {kinds.index(kind) for kind in kinds} | {layers - 1}
-    least = max(blocks, 2 * len(kept) if values.get("num_kv_shared_layers") else 0)
+    least = max(
+        blocks,
+        3 * ("n_recurrent_layers" in values),
+        2 * len(kept) if values.get("num_kv_shared_layers") else 0,
+    )
     others = [i % layers for i in range(layers + least) if i not in kept]
     return sorted([*kept, *others[: max(0, least - len(kept))]])
 
@@ -157,11 +161,15 @@ def _follow(values: dict[str, Any], kept: Sequence[int]) -> None:
         states |= {"mamba_d_ssm": inner, "n_mamba_heads": 2}
         values |= {key: size for key, size in states.items() if key in values}
     if "qk_rope_head_dim" in values and "head_dim" in values and "kv_lora_rank" in values:
-        values["head_dim"] = values["qk_rope_head_dim"]
+        values["head_dim"] = values["qk_rope_head_dim"] + HEAD * (
+            "shared_experts_intermediate_size" in values
+        )
     if "attention_head_dim" in values:  # Zamba attends to a block's input and the embeddings, side by side.
         values |= {"attention_hidden_size": 2 * hidden, "attention_head_dim": 2 * HEAD}
-    if "n_recurrent_layers" in values:
+    if "n_recurrent_layers" in values and len(kept) > 2:
         values |= {"n_input_layers": 1, "n_recurrent_layers": len(kept) - 2, "n_output_layers": 1}
+    if "axial_pos_shape" in values:
+        values |= {"axial_pos_shape": [16, 16], "axial_pos_embds_dim": [hidden // 2] * 2}
     if "attention_types" in values:
         values["attention_types"] = [[values["attention_layers"], 1]]
     if "kv_source_layers" in values:

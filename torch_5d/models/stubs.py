@@ -12,6 +12,10 @@ from torch_5d.core import compat
 from torch_5d.core.patch import Change, parameter_slots
 
 
+class Enough(BaseException):
+    """Leaves the model's forward."""
+
+
 class Arguments(NamedTuple):
     """A call's `(args, kwargs)`, flattened."""
 
@@ -59,7 +63,7 @@ def random_view(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tenso
     length = 1 + sum(size * stride for size, stride in zip(like.shape, strides, strict=True))
     values = torch.randn(length, device="cpu")
     values = values / math.sqrt(max(like.shape)) if like.ndim > 1 else 1 + values / 4
-    return values.to(device, dtype).as_strided(like.shape, strides)
+    return nn.Parameter(values.to(device, dtype).as_strided(like.shape, strides), requires_grad=False)
 
 
 def trial_state(
@@ -77,8 +81,34 @@ def trial_state(
         changes.append((vars(module), "training", training))
         for key, buffer in compat.buffers(module).items():
             if buffer is not None:
-                stand_in = (
-                    torch.ones_like(buffer, device=device) if buffer.is_meta else buffer.to(device, copy=True)
-                )
-                changes.append((compat.buffers(module), key, stand_in))
+                changes.append((compat.buffers(module), key, _like(buffer).to(device, copy=True)))
     return changes
+
+
+def _like(buffer: Tensor) -> Tensor:
+    """On the meta device, values that differ as a table's would, and are the same in every run."""
+    if not buffer.is_meta:
+        return buffer
+    if not buffer.is_floating_point():
+        return torch.ones_like(buffer, device="cpu")
+    values = torch.arange(buffer.numel(), device="cpu").view(buffer.shape)
+    return (1 + values % 7 / 7).to(buffer.dtype)
+
+
+@contextlib.contextmanager
+def forgetting(model: nn.Module) -> Iterator[None]:
+    """Undoes what modules keep of a trial run, such as a table for its length."""
+    tables = [t for m in model.modules() for t in (vars(m), compat.buffers(m), compat.parameters(m))]
+    before = [dict(table) for table in tables]
+    try:
+        yield
+    finally:
+        for table, contents in zip(tables, before, strict=True):
+            table.clear()
+            table.update(contents)
+
+
+def close(a: Tensor, b: Tensor) -> bool:
+    """Whether they are equal up to the rounding of their dtype, which on a GPU may be that of TF32."""
+    tolerance = 5e-2 if min(a.element_size(), b.element_size()) <= 2 else 1e-4 if a.is_cpu else 2e-3
+    return a.shape == b.shape and bool((a.double() - b.double()).norm() <= tolerance * b.double().norm())

@@ -10,8 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_5d.core.errors import suggest
+from torch_5d.models import structure
 from torch_5d.models.adapter import Adapter
 from torch_5d.models.parts import Parts
+from torch_5d.models.structure import Task
 from torch_5d.models.wiring import Wiring
 
 IGNORED = -100
@@ -30,22 +32,50 @@ class Limits:
     takes_positions: bool
     takes_documents: bool
     takes_padding: bool
+    task: Task = Task.NEXT
+    segments: int = 0  # kinds of token, if it takes token_type_ids
+    image: tuple[int, ...] = ()  # channels, height and width
+    patches: int = 0  # of an image, with its class token
 
     @classmethod
     def of(cls, parts: Parts, adapter: Adapter, wiring: Wiring, maskable: bool) -> "Limits":
+        # Its rotary tables would follow each microbatch's largest position, and not the batch's.
+        stretched = parts.derived and adapter.reads_longest and not adapter.by_token
+        image, patches = structure.image(parts.core, parts.embedding) if parts.task is Task.IMAGE else ((), 0)
         return cls(
-            inputs=parts.embedding.num_embeddings,
+            inputs=getattr(parts.embedding, "num_embeddings", 0),
             outputs=parts.head.out_features,
             positions=wiring.positions,
-            takes_positions="position_ids" in adapter.arguments,
-            takes_documents=maskable,
+            takes_positions="position_ids" in adapter.arguments and not stretched,
+            takes_documents=maskable and adapter.enters_by_token and not wiring.ends_whole,
             takes_padding=maskable or "attention_mask" in adapter.arguments,
+            task=parts.task,
+            segments=getattr(adapter.config, "type_vocab_size", 0) if parts.task is not Task.NEXT else 0,
+            image=image,
+            patches=patches,
         )
+
+    def unlabelled(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """The batch of a call that asks only for logits."""
+        x = batch.get(self.keys[0])
+        if self.task is Task.NEXT or not isinstance(x, Tensor):
+            return batch
+        return batch | {"labels": torch.full(x.shape[: 1 if self.task.by_row else 2], IGNORED, device="cpu")}
+
+    def no_rows(self, batch: Mapping[str, Any]) -> tuple[int, ...]:
+        """The shape of the labels of none of the batch's rows."""
+        return (0,) if self.task.by_row else (0, batch["input_ids"].size(1))
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        if self.task is Task.IMAGE:
+            return ("pixel_values", "labels", "loss_weights", "extras")
+        return KEYS + ("token_type_ids",) * bool(self.segments)
 
 
 @dataclass
 class Rows:
-    """Tensors of [rows, length]. Place i of the last three is about token i + 1."""
+    """Tensors of [rows, length]. Targets, weights and extras lie at the places that predict them."""
 
     ids: Tensor
     positions: Tensor
@@ -54,13 +84,17 @@ class Rows:
     targets: Tensor
     weights: Tensor | None = None
     extras: dict[str, Tensor] = field(default_factory=dict)
+    others: dict[str, Tensor] = field(default_factory=dict)  # an encoder's further inputs, each [rows, ...]
+    placed: bool = False  # whether the user gave the positions
+    task: Task = Task.NEXT
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, rows: slice) -> "Rows":
         cut = {name: x[rows] for name, x in vars(self).items() if isinstance(x, Tensor)}
-        return dataclasses.replace(self, **cut, extras={key: x[rows] for key, x in self.extras.items()})
+        extras, others = ({key: x[rows] for key, x in table.items()} for table in (self.extras, self.others))
+        return dataclasses.replace(self, **cut, extras=extras, others=others)
 
     def checksum(self) -> int:
         """Of all that decides which messages a rank sends."""
@@ -69,7 +103,7 @@ class Rows:
             if x is not None:
                 odd = torch.arange(1, 2 * x.numel() + 1, 2, device="cpu")
                 total = hash((total, int((x.flatten() * odd).sum())))
-        return total
+        return hash((total, *(float(x.sum(dtype=torch.float64).nan_to_num()) for x in self.others.values())))
 
 
 def blank(rows: int, length: int) -> Rows:
@@ -85,45 +119,75 @@ def read(batch: Any, limits: Limits) -> Rows:
             f"A batch is a dict of tensors or a list of such dicts, not a {type(batch).__name__}."
         )
     for key in batch:
-        if key not in KEYS:
-            raise ValueError(f"The batch has an unknown key {key!r}. {suggest(str(key), KEYS)}")
-    ids = batch.get("input_ids")
-    if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.size(1) == 0:
-        found = f"shape {tuple(ids.shape)}" if isinstance(ids, Tensor) else type(ids).__name__
-        raise ValueError(f"The batch needs input_ids, a tensor of [rows, length], but has {found}.")
-    shape = ids.shape
-    ids = _within(_integers(ids, "input_ids", shape), "input_ids", limits.inputs)
+        if key not in limits.keys:
+            raise ValueError(f"The batch has an unknown key {key!r}. {suggest(str(key), limits.keys)}")
+    ids, others = _images(batch, limits) if limits.task is Task.IMAGE else _tokens(batch, limits)
+    shape, task = ids.shape, limits.task
     positions, starts = _positions(batch.get("position_ids"), shape, limits)
     padding = _padding(batch.get("attention_mask"), shape, starts, limits)
+    labelled = shape[:1] if task.by_row else shape
     if (labels := batch.get("labels")) is not None:
-        labels = _integers(labels, "labels", shape)
-    else:
+        labels = _integers(labels, "labels", labelled)
+    elif task is Task.NEXT:
         labels = ids.masked_fill(~_follows(starts, padding), IGNORED)
+    else:
+        raise ValueError(f"The batch needs labels of the shape {tuple(labelled)}, each about {task.value}.")
     _within(labels[labels != IGNORED], "labels", limits.outputs, f", or {IGNORED} to ignore a token")
     weights = batch.get("loss_weights")
-    if weights is not None and not _shaped(weights, "loss_weights", shape).isfinite().all():
+    if weights is not None and not _shaped(weights, "loss_weights", labelled).isfinite().all():
         raise ValueError("loss_weights holds a NaN or an infinity. Use finite weights.")
     extras = {} if batch.get("extras") is None else batch["extras"]
     if not isinstance(extras, Mapping) or not all(isinstance(key, str) for key in extras):
         raise ValueError(f"extras is a {type(extras).__name__}. Use a dict from names to tensors.")
+
+    def placed(x: Tensor) -> Tensor:
+        x = x.detach()
+        return x[:, None].expand(*shape, *x.shape[1:]) if task.by_row else x.roll(-task.shift, 1)
+
+    counting = 1 if task.by_row else shape[1] - task.shift
     return Rows(
         ids,
         positions,
         starts.cumsum(1) if starts[:, 1:].any() else None,
         padding,
-        F.pad(labels[:, 1:], (0, 1), value=IGNORED),
-        None if weights is None else weights.detach().roll(-1, 1),
-        {
-            key: _shaped(x, f"extras[{key!r}]", shape, more=True).detach().roll(-1, 1)
-            for key, x in extras.items()
-        },
+        F.pad(placed(labels)[:, :counting], (0, shape[1] - counting), value=IGNORED),
+        None if weights is None else placed(weights),
+        {key: placed(_shaped(x, f"extras[{key!r}]", labelled, more=True)) for key, x in extras.items()},
+        others,
+        batch.get("position_ids") is not None,
+        task,
     )
 
 
+def _found(x: Any) -> str:
+    return f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+
+
+def _tokens(batch: Mapping[str, Any], limits: Limits) -> tuple[Tensor, dict[str, Tensor]]:
+    ids, kinds = batch.get("input_ids"), batch.get("token_type_ids")
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.size(1) == 0:
+        raise ValueError(f"The batch needs input_ids, a tensor of [rows, length], but has {_found(ids)}.")
+    ids = _within(_integers(ids, "input_ids", ids.shape), "input_ids", limits.inputs)
+    if kinds is None:
+        return ids, {}
+    kinds = _integers(kinds, "token_type_ids", ids.shape)
+    return ids, {"token_type_ids": _within(kinds, "token_type_ids", limits.segments, what="token types")}
+
+
+def _images(batch: Mapping[str, Any], limits: Limits) -> tuple[Tensor, dict[str, Tensor]]:
+    """Ids stand for the patches."""
+    x = batch.get("pixel_values")
+    if not isinstance(x, Tensor) or x.shape[1:] != limits.image or not x.is_floating_point():
+        wanted = ", ".join(map(str, limits.image))
+        raise ValueError(f"The batch needs pixel_values, floats of [rows, {wanted}], but has {_found(x)}.")
+    return torch.zeros(len(x), limits.patches, dtype=torch.long, device="cpu"), {"pixel_values": x.detach()}
+
+
 def _shaped(x: Any, name: str, shape: torch.Size, more: bool = False) -> Tensor:
-    if not isinstance(x, Tensor) or (x.shape[:2] if more else x.shape) != shape:
+    if not isinstance(x, Tensor) or (x.shape[: len(shape)] if more else x.shape) != shape:
         found = f"has the shape {tuple(x.shape)}" if isinstance(x, Tensor) else f"is a {type(x).__name__}"
-        raise ValueError(f"{name} {found}. Use a tensor shaped like input_ids, {tuple(shape)}.")
+        like = "shaped like input_ids" if len(shape) == 2 else "with an entry for each row"
+        raise ValueError(f"{name} {found}. Use a tensor {like}, {tuple(shape)}.")
     return x
 
 

@@ -61,6 +61,8 @@ class Loss:
         weights = hidden.new_ones(len(index), dtype=dtype)
         if rows.weights is not None:
             weights = micro.of_counted(rows.weights).to(dtype)
+        if head.idle:  # It still runs, so that a loss_fn is called alike on all ranks.
+            weights = torch.zeros_like(weights)
         flat = hidden.flatten(0, 1)
         losses, grad = head.losses(
             flat.index_select(0, index), targets, weights * self.scale if backward else None
@@ -90,9 +92,9 @@ class LogProbs:
     def forward(self, micro: Microbatch, head: Head, hidden: Tensor) -> None:
         counted = hidden.flatten(0, 1).index_select(0, micro.counted_index)
         losses, _ = head.losses(counted, Targets(micro.of_counted(micro.rows.targets)), None)
-        if head.tp.rank == 0:
+        if head.tp.rank == 0 and not head.idle:
             row, place = micro.counted
-            self.found[micro][row, micro.places[place] + 1] = -losses.float()
+            self.found[micro][row, micro.places[place] + micro.rows.task.shift] = -losses.float()
 
     def backward(self, micro: Microbatch, head: Head, hidden: Tensor) -> Tensor:
         raise AssertionError("log_probs has no backward pass")
@@ -101,7 +103,8 @@ class LogProbs:
         """For each microbatch [rows, length], whole on every rank that passed the batch."""
         parts = list(self.found.values())
         flat = collectives.all_reduce(torch.cat([x.flatten() for x in parts]), self.axes.same_batch.group)
-        return [y.view_as(x) for x, y in zip(parts, flat.split([x.numel() for x in parts]), strict=True)]
+        whole = [y.view_as(x) for x, y in zip(parts, flat.split([x.numel() for x in parts]), strict=True)]
+        return [x[:, 0] if micro.rows.task.by_row else x for micro, x in zip(self.found, whole, strict=True)]
 
 
 class Logits:
@@ -115,6 +118,9 @@ class Logits:
         self.result = self.grad = torch.empty(0)
 
     def forward(self, micro: Microbatch, head: Head, hidden: Tensor) -> None:
+        if micro.rows.task.by_row:
+            self.result = head.logits(hidden[:, 0])
+            return
         if self.cp.size > 1:
             hidden = unshard(hidden, self.cp.group, 1)
         hidden = hidden[:, : micro.tokens.length]
@@ -125,5 +131,9 @@ class Logits:
         return result
 
     def backward(self, micro: Microbatch, head: Head, hidden: Tensor) -> Tensor:
-        grad = self.grad[:, micro.places].masked_fill_(micro.beyond.to(micro.device)[:, None], 0)
+        if micro.rows.task.by_row:
+            grad, others = self.grad[:, None].repeat(1, len(micro.places), 1), micro.tokens.positions > 0
+        else:
+            grad, others = self.grad[:, micro.places], micro.beyond
+        grad.masked_fill_((others | head.idle).to(micro.device)[:, None], 0)
         return head.logits_backward(hidden.flatten(0, 1), grad.flatten(0, 1)).view_as(hidden)

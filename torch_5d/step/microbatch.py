@@ -5,12 +5,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from torch_5d.context import order
 from torch_5d.context.tokens import Tokens
+from torch_5d.core import differentiable
 from torch_5d.core.mesh import Axes
 from torch_5d.models.adapter import Attention
 from torch_5d.models.wiring import Carried
 from torch_5d.plan import Plan
 from torch_5d.step.batch import IGNORED, Rows
+from torch_5d.tensor.gathered import Span, Spans
 
 
 class Microbatch:
@@ -36,6 +39,37 @@ class Microbatch:
         self.places = self.tokens.positions.clamp(max=self.tokens.length - 1)  # padding repeats a token
         self.whole = len(self.places) == self.tokens.length and axes.cp.size == 1
         self.own = slice(part * len(self.places) // parts, (part + 1) * len(self.places) // parts)
+        self.axes = axes
+
+    @property
+    def spans(self) -> Spans:
+        return Spans(Span(self._local, self._own_of_local), Span(self._sequence, self._own_of_sequence))
+
+    def _has(self, x: Tensor, tokens: int) -> bool:
+        return x.shape[:2] == (len(self.rows), tokens)
+
+    def _local(self, x: Tensor) -> Tensor:
+        """[b, s/cp/tp, ...] -> [b, s/cp, ...]"""
+        own = self.own.stop - self.own.start
+        cut = own < len(self.places) and self._has(x, own)
+        return differentiable.gather(self.axes.tp.group, 1)(x) if cut else x
+
+    def _own_of_local(self, y: Tensor) -> Tensor:
+        return y[:, self.own].contiguous() if self._has(y, len(self.places)) else y
+
+    def _sequence(self, x: Tensor) -> Tensor:
+        """[b, s/cp/tp, ...] -> [b, s, ...], in natural order"""
+        x, cp = self._local(x), self.axes.cp
+        if not self._has(x, len(self.places)):
+            return x
+        if cp.size > 1:
+            x = order.join(differentiable.gather(cp.group, 1)(x).chunk(cp.size, 1), 1)
+        return x[:, : self.tokens.length].contiguous()
+
+    def _own_of_sequence(self, y: Tensor) -> Tensor:
+        return (
+            y.index_select(1, self.places[self.own].to(y.device)) if self._has(y, self.tokens.length) else y
+        )
 
     def empty(self, kind: Carried) -> Tensor:
         shape = (len(self.rows), self.own.stop - self.own.start, *kind.trailing)

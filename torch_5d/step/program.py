@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_5d.core import differentiable
-from torch_5d.core.mesh import Axes
+from torch_5d.core.mesh import Axes, Axis
+from torch_5d.core.patch import Change
 from torch_5d.expert.balance import Routed
 from torch_5d.inventory import Buffer
 from torch_5d.models.adapter import Adapter
@@ -15,6 +15,7 @@ from torch_5d.models.parts import Parts
 from torch_5d.models.wiring import Wiring
 from torch_5d.plan import Plan
 from torch_5d.step.batch import Limits
+from torch_5d.step.microbatch import Microbatch
 from torch_5d.step.recorder import Recorder
 from torch_5d.step.staging import Stages
 from torch_5d.tensor.loss import Head
@@ -34,24 +35,30 @@ class Program:
     buffers: Sequence[Buffer]
     blocks: Sequence[Callable[..., Any]]  # compiled, if the plan says so
     routers: Sequence[Routed]
+    zeros: list[Change]  # for the weights before the blocks, where they are absent
     calls: int = 0  # those that may have drawn dropout, whose seeds depend on this count
 
     def __post_init__(self) -> None:
         self.plan: Plan = self.stages.plan
-        self.recorder = Recorder(
-            self.parts, self.adapter, self.wiring, self.store, self.axes, self.plan.param_dtype
-        )
+        self.recorder = Recorder(self.parts, self.adapter, self.wiring, self.store, self.axes, self.zeros)
 
     def head(self) -> Head:
         """Valid while the last segment has its weights."""
         module, wiring, tp = self.parts.head, self.wiring, self.axes.tp
-        sizes = [len(share(self.limits.outputs, tp.size, rank)) for rank in range(tp.size)]
-        return Head(module.weight, module.bias, tp, sizes, wiring.logit_scale, wiring.logit_cap)
+        cut = tp if self.parts.cuts_head else Axis(tp.group, 1, 0)
+        sizes = [len(share(self.limits.outputs, cut.size, rank)) for rank in range(cut.size)]
+        idle = tp.rank > 0 and not self.parts.cuts_head
+        return Head(module.weight, module.bias, cut, sizes, wiring.logit_scale, wiring.logit_cap, idle)
 
-    def normed(self, x: Tensor) -> Tensor:
-        """The last block's result as the head takes it: [b, s/tp, h] -> [b, s, h]"""
-        x = self.parts.norm(x) if self.parts.norm else x
-        x = x if self.wiring.hidden_scale == 1 else x * self.wiring.hidden_scale
-        if self.axes.tp.size > 1 and self.plan.sequence_parallel:
-            x = differentiable.gather(self.axes.tp.group)(x)
-        return x.to(self.parts.head.weight.dtype)
+    def normed(self, micro: Microbatch, results: list[Tensor]) -> Tensor:
+        """The last block's results as the head takes them: [b, s/cp/tp, h] -> [b, s/cp, h]"""
+        parts, wiring, spans = self.parts, self.wiring, micro.spans
+        if wiring.ends_whole:
+            x = self.recorder.tail([spans.whole.gather(x) for x in results], micro)
+            x = x[:, None].expand(-1, len(micro.places), -1) if parts.task.by_row else x[:, micro.places]
+        elif parts.derived:
+            x = spans.local.gather(self.recorder.tail(results, micro))
+        else:
+            x = parts.norm(results[0]) if parts.norm else results[0]
+            x = spans.local.gather(x if wiring.hidden_scale == 1 else x * wiring.hidden_scale)
+        return x.to(parts.head.weight.dtype)

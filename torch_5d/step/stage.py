@@ -20,6 +20,7 @@ from torch_5d.step.agreement import Outcome
 from torch_5d.step.endings import Ending
 from torch_5d.step.microbatch import Microbatch
 from torch_5d.step.program import Program
+from torch_5d.tensor.gathered import spanning
 
 Backlog = deque[tuple[int, Queue]]  # segments whose weight gradients are still to be made
 
@@ -105,9 +106,8 @@ class Stage:
         if not context.ending.fused:
             with self.store.using(kept.segment, None):
                 self._seed(microbatch, kept.segment)
-                context.ending.forward(
-                    context.micros[microbatch], program.head(), program.normed(*kept.inputs)
-                )
+                micro = context.micros[microbatch]
+                context.ending.forward(micro, program.head(), program.normed(micro, kept.inputs))
         return []
 
     def _first_run(self, kept: _Held, micro: Microbatch) -> list[Tensor]:
@@ -126,10 +126,18 @@ class Stage:
             tally = self.context.outcome.tally
             visit = Visit(*micro.sequences, tally, first, lambda: ending.scale, lambda: _work_off(filler))
         ours = None if micro.whole and micro.tokens.plain else micro.attention
-        with program.adapter.around_block(ours), replay.playing(kept.tape), visiting(visit):
-            carried = dict(zip(wiring.carried, kept.inputs, strict=True))
+        with (
+            program.adapter.around_block(ours),
+            replay.playing(kept.tape),
+            visiting(visit),
+            spanning(micro.spans),
+        ):
+            carried = {
+                i: kept.inputs[n].clone() if wiring.overwrites else kept.inputs[n]
+                for i, n in wiring.carried.items()
+            }
             results, _ = compat.flatten(kept.arguments.call(program.blocks[index], carried))
-        return [results[i] for i in wiring.handed_on]
+        return [(results + kept.inputs)[i] for i in wiring.handed_on]
 
     def backward(self, microbatch: int, grads: list[Tensor], split: bool) -> list[Tensor]:
         held = self.held.pop(microbatch)
@@ -155,7 +163,7 @@ class Stage:
         outputs = kept.outputs
         if kept.segment == program.parts.exit:
             self._seed(microbatch, kept.segment)
-            outputs = [program.normed(kept.inputs[0])]
+            outputs = [program.normed(micro, kept.inputs)]
             grads = [self.context.ending.backward(micro, program.head(), outputs[0].detach())]
         elif outputs is None:
             self._seed(microbatch, kept.segment)

@@ -61,6 +61,7 @@ class Head:
     sizes: Sequence[int]  # of every rank's range
     scale: float = 1.0
     cap: float | None = None
+    idle: bool = False  # whether another tensor rank has all of this head too, and does its work
 
     @property
     def _range(self) -> slice:

@@ -1,6 +1,7 @@
 """A tensor plan, matched to a model's modules."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
@@ -19,6 +20,7 @@ from torch_5d.core.layout import Cut
 from torch_5d.core.mesh import Axis
 from torch_5d.core.names import inside, matching
 from torch_5d.core.patch import Change, Slot, commit
+from torch_5d.tensor.gathered import Across, Gathered
 from torch_5d.tensor.region import RegionForward
 from torch_5d.tensor.styles import Column, Region, Row, Vocabulary
 
@@ -39,15 +41,34 @@ def _ours(name: str, style: ParallelStyle) -> Column | Row | Region | None:
     )
 
 
+class Ways(NamedTuple):
+    """How activations pass between the tensor ranks."""
+
+    enter: Transfer | None = None  # into what is cut
+    leave: Transfer | None = None  # out of a Row
+    total: Transfer | None = None  # out of a Row whose tokens stay gathered
+
+
 class TensorPlan:
-    """`ends` names the embedding, the head and the final norm, whose sharding is not the plan's to choose."""
+    """`ends` names the embedding, the head and the final norm, whose sharding is not the plan's to choose.
+
+    Only a derived plan has these:
+        whole: Modules that get the whole sequence, under cp too.
+        local: Modules that get the tensor group's tokens, and are not cut.
+        across: Modules that get all the features of a linear layer, with that layer's name.
+        by_head: Parameters with an entry for each head.
+    """
 
     def __init__(
         self, model: nn.Module, plan: Mapping[str, ParallelStyle], blocks: Sequence[str], ends: Sequence[str]
     ) -> None:
-        self.model, self.blocks, self.vocabulary = model, blocks, ends[:2]
+        self.model, self.blocks, self.vocabulary = model, blocks, list(ends[:2])
         self.linears: dict[str, Column | Row] = {}
         self.regions: dict[str, Region] = {}
+        self.whole: set[str] = set()
+        self.local: set[str] = set()
+        self.across: dict[str, str] = {}
+        self.by_head: dict[str, Column] = {}
         within = set(blocks)
         for pattern, style in plan.items():
             for name in matching(model, pattern, "The tensor plan"):
@@ -77,46 +98,78 @@ class TensorPlan:
             )
 
     def styles(self) -> dict[str, ParallelStyle]:
-        return {**dict.fromkeys(self.vocabulary, Vocabulary()), **self.linears, **self.regions}
+        """Without the modules that need more than styles can do."""
+        special = {*self.across, *self.by_head}
+        left = {region for region in self.regions if any(inside(name, {region}) for name in special)}
+        styles: dict[str, ParallelStyle] = {**self.linears, **self.regions}
+        styles = {name: x for name, x in styles.items() if not (name in left or inside(name, left))}
+        return {**dict.fromkeys(self.vocabulary, Vocabulary()), **styles}
 
-    def cuts(self, ranks: int) -> dict[Slot, Cut]:
-        if ranks == 1:
-            return {}
+    def cuts(self, ranks: int, block: str | None = None) -> dict[Slot, Cut]:
+        """Of the whole model, or of one block."""
         cuts: dict[Slot, Cut] = {}
-        for name, style in [*((name, Vocabulary()) for name in self.vocabulary), *self.linears.items()]:
-            module = self.model.get_submodule(name)
+        styles: dict[str, Any] = dict.fromkeys(self.vocabulary, Vocabulary()) | self.linears | self.by_head
+        for name, style in styles.items() if ranks > 1 else ():
             try:
-                cuts |= {(module, key): cut for key, cut in style.cuts(module, ranks).items()}
+                if block is None or inside(name, {block}):
+                    cuts |= self._cuts(name, style, ranks)
             except PlanError as error:
                 raise PlanError(f"Cannot cut {name}: {error}") from None
         return cuts
 
-    def changes(self, ranks: int, rank: int, enter: Transfer | None, leave: Transfer | None) -> list[Change]:
-        """What makes the blocks compute with one rank's parts."""
+    def _cuts(self, name: str, style: Any, ranks: int) -> dict[Slot, Cut]:
+        if name in self.by_head:
+            (path, _, key), length = name.rpartition("."), len(self.model.get_parameter(name))
+            return {(self.model.get_submodule(path), key): style.cut(0, length, style.parts, ranks)}
+        module = self.model.get_submodule(name)
+        return {(module, key): cut for key, cut in style.cuts(module, ranks).items()}
+
+    def is_gathered(self, name: str) -> bool:
+        """Whether the module runs on gathered tokens anyway."""
+        return any(name in names or inside(name, names) for names in (self.whole, self.local))
+
+    def changes(self, block: str, ranks: int, rank: int, ways: Ways) -> list[Change]:
+        """What makes a block compute with one rank's parts."""
         changes: list[Change] = []
-        for block in self.blocks:
-            for name, module in self.model.get_submodule(block).named_modules(prefix=block):
-                if (style := self.linears.get(name)) or linear.is_plain(module):
-                    forward = linear.Forward(
-                        module,
-                        transposed=bool(style and style.transposed),
-                        first=enter if isinstance(style, Column) and not inside(name, self.regions) else None,
-                        then=leave if isinstance(style, Row) else None,
-                        accumulates=True,
-                    )
-                    changes.append((vars(module), "forward", forward))
-                elif name in self.regions and ranks > 1:
-                    changes += [
-                        (vars(module), *item) for item in self.regions[name].settings(ranks, rank).items()
-                    ]
-                    if enter and not inside(name, self.regions):
-                        changes.append((vars(module), "forward", RegionForward(module.forward, enter)))
+        for name, module in self.model.get_submodule(block).named_modules(prefix=block):
+            enter, leave = (None, ways.total) if self.is_gathered(name) else (ways.enter, ways.leave)
+            enter = None if inside(name, self.regions) else enter
+            if (style := self.linears.get(name)) or linear.is_plain(module):
+                forward = linear.Forward(
+                    module,
+                    transposed=bool(style and style.transposed),
+                    first=enter if isinstance(style, Column) else None,
+                    then=leave if isinstance(style, Row) else None,
+                    accumulates=True,
+                )
+                changes.append((vars(module), "forward", forward))
+            elif name in self.regions and ranks > 1:
+                changes += [
+                    (vars(module), *item) for item in self.regions[name].settings(ranks, rank).items()
+                ]
+                if enter:
+                    changes.append((vars(module), "forward", RegionForward(module.forward, enter)))
         return changes
 
+    def gathering(self, block: str) -> list[Change]:
+        modules = self.model.get_submodule(block).named_modules(prefix=block)
+        return [
+            (vars(module), "forward", Gathered(module.forward, name in self.whole))
+            for name, module in modules
+            if name in self.whole or name in self.local
+        ]
+
     def apply(self, tp: Axis, sequence_parallel: bool) -> None:
-        enter = leave = None
-        if tp.size > 1 and sequence_parallel:
-            enter, leave = differentiable.gather(tp.group), differentiable.scatter_sum(tp.group)
-        elif tp.size > 1:
-            leave = differentiable.total(tp.group)
-        commit(self.changes(tp.size, tp.rank, enter, leave))
+        ways = Ways()
+        if tp.size > 1:
+            total = differentiable.total(tp.group)
+            ways = Ways(None, total, total)
+            if sequence_parallel:
+                ways = Ways(differentiable.gather(tp.group), differentiable.scatter_sum(tp.group), total)
+        for name, layer in self.across.items():
+            module = self.model.get_submodule(name)
+            cut = self.linears[layer].cuts(self.model.get_submodule(layer), tp.size)["weight"]
+            commit([(vars(module), "forward", Across(module.forward, cut, tp.group))])
+        for block in self.blocks:
+            commit(self.changes(block, tp.size, tp.rank, ways))
+            commit(self.gathering(block))

@@ -28,7 +28,9 @@ class _Heads(ParallelStyle):
     def _cut(self, module: Any, dim: int, parts: int | str, ranks: int) -> Cut:
         if getattr(getattr(module, "weight", None), "ndim", 0) != 2:
             raise PlanError(f"a {type(module).__name__} has no 2-D weight to cut. Name a linear layer.")
-        length = module.weight.size(dim)
+        return self.cut(dim, module.weight.size(dim), parts, ranks)
+
+    def cut(self, dim: int, length: int, parts: int | str, ranks: int) -> Cut:
         if self.heads is None:
             return split.by_features(dim, length, int(parts), ranks)
         letters = parts if isinstance(parts, str) else "q" * parts

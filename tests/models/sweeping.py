@@ -1,0 +1,70 @@
+"""Holds a model type against one process under each dimension, on two ranks."""
+
+import copy
+import warnings
+
+import torch
+
+import torch_5d as t5
+from tests import tiny
+from tests.invariant import Layout, assert_same_gradients, plain_loss, share
+from torch_5d.model import program_of
+from torch_5d.models.analysis import repeated
+
+LAYOUTS = {
+    "dp": Layout(zero=3),
+    "tp": Layout(tp=2),
+    "cp": Layout(cp=2),
+    "ep": Layout(ep=2, zero=1),
+    "pp": Layout(pp=2, schedule="zb-v", microbatches=2),
+}
+EXACT, REPEATED, REFUSED, ABSENT = "exact", "exact, with repeated work", "refused", "no experts"
+
+
+def _batches():
+    """Each batch, and the same for the plain model, which gets a row for each document."""
+    ids = 3 + tiny.batch(1, rows=4, length=13, vocabulary=80)["input_ids"]
+    full = {"input_ids": ids[:, :11], "labels": tiny.batch(0, rows=4, length=11, vocabulary=80)["labels"]}
+    padded = tiny.padded() | {"input_ids": ids}
+    positions = torch.cat([torch.arange(8), torch.arange(5)]).expand(4, -1)
+    packed = {"input_ids": ids, "position_ids": positions}
+    apart = [{key: x[:, part] for key, x in packed.items()} for part in (slice(8), slice(8, 13))]
+    return {"full": (full, full), "padded": (padded, padded), "packed": (packed, apart)}
+
+
+def references(model):
+    found = {}
+    for name, (batch, plain) in _batches().items():
+        model.zero_grad()
+        loss = plain_loss(model, plain)
+        loss.backward()
+        grads = {key: p.grad for key, p in model.named_parameters() if p.grad is not None}
+        found[name] = batch, loss.detach(), grads
+    model.zero_grad()
+    return found
+
+
+def _compare(parallel, batch, loss, expected):
+    parallel.zero_grad()
+    torch.testing.assert_close(parallel.forward_backward(share(batch, parallel)), loss, rtol=1e-5, atol=1e-6)
+    grads = t5.full_state_dict(parallel, grads=True)
+    # The plain model gives no gradient to an expert that got no token.
+    assert_same_gradients(grads, {key: torch.zeros_like(x) for key, x in grads.items()} | expected)
+
+
+def judge(model, expected, dimension):
+    """Returns a verdict and its reason. It raises if the model trains wrongly."""
+    if dimension == "ep" and not any("expert" in name for name, _ in model.named_modules()):
+        return ABSENT, ""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            parallel = LAYOUTS[dimension].apply(copy.deepcopy(model))
+        except t5.PlanError as error:
+            return REFUSED, str(error)
+        program = program_of(parallel)
+        for name, reference in expected.items():
+            if name != "packed" or (program.limits.takes_documents and program.limits.takes_positions):
+                _compare(parallel, *reference)
+    names = repeated(program.parts, {"cp": 1, "tp": 1, dimension: 2}).get(dimension)
+    return (REPEATED, ", ".join(names)) if names else (EXACT, "")

@@ -1,0 +1,90 @@
+"""All that must be known of a model before it is changed. Finding it needs no collective."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.distributed.tensor.parallel import ParallelStyle
+
+from torch_5d.core.errors import PlanError
+from torch_5d.core.names import inside
+from torch_5d.core.patch import Change, patched
+from torch_5d.models import lora, trials
+from torch_5d.models.adapter import Adapter
+from torch_5d.models.derive import derive
+from torch_5d.models.parts import Parts
+from torch_5d.models.probe import probe
+from torch_5d.models.rehearsal import Setting
+from torch_5d.models.wiring import Wiring
+from torch_5d.plan import Plan
+
+
+class Analysis(NamedTuple):
+    adapter: Adapter
+    wiring: Wiring
+    maskable: bool  # whether we can keep documents and padding apart
+    changes: list[Change]  # which the rest takes for granted
+
+
+def analyse(parts: Parts, plan: Plan, sizes: Mapping[str, int], device: torch.device) -> Analysis:
+    """Raises `PlanError` for a model or layout that would not be exact."""
+    layout = sizes["cp"], sizes["tp"], plan.sequence_parallel
+    try:
+        adapter, wiring = derive(parts, device, *layout) if parts.derived else (parts.adapter(), None)
+        parts.tensor.cuts(sizes["tp"])
+        changes = adapter.changes()
+        for name in parts.experts:
+            changes += lora.expert_factors(lora.around(parts.model, name)[1])[0]
+        setting = Setting(parts, adapter, plan.param_dtype, device, {})
+        with patched(changes):
+            if wiring is None or {plan.param_dtype or x.dtype for x in parts.model.parameters()} != {
+                torch.float32
+            }:
+                wiring = probe(setting)
+            return Analysis(adapter, wiring, trials.check(setting, wiring, *layout), changes)
+    except Exception as error:
+        if isinstance(error, PlanError) or not parts.derived:
+            raise
+        raise PlanError(
+            f"{type(parts.core).__name__} cannot run block by block on token ids alone: "
+            f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        ) from error
+
+
+def repeated(parts: Parts, sizes: Mapping[str, int]) -> dict[str, list[str]]:
+    """For tp and cp, the sublayers of a derived spec that each rank computes in full."""
+    plan, found = parts.tensor, dict[str, list[str]]()
+    if parts.derived and sizes["cp"] > 1:
+        found["cp"] = sorted(plan.whole)
+    if parts.derived and sizes["tp"] > 1:
+        found["tp"] = sorted(
+            n for n in plan.whole | plan.local if not any(inside(x, {n}) for x in plan.linears)
+        )
+    prefix = re.compile(rf"{re.escape(parts.spec.blocks)}\.\w+\.?")
+    return {
+        key: sorted({prefix.sub("", n) or "the block" for n in names})
+        for key, names in found.items()
+        if names
+    }
+
+
+def warn_of_repeats(parts: Parts, sizes: Mapping[str, int]) -> None:
+    for dimension, names in repeated(parts, sizes).items():
+        warnings.warn(
+            f"{dimension}={sizes[dimension]} cannot divide the work of {', '.join(names)} in this model, so "
+            "each rank does all of it. The result is exact, but that part saves no time or memory.",
+            stacklevel=3,
+        )
+
+
+def sharding_plan(model: nn.Module) -> dict[str, ParallelStyle]:
+    """The model's tensor plan, for upstream's `parallelize_module`. Its logits stay whole."""
+    parts = Parts(model)
+    if parts.wrapped:
+        raise PlanError("sharding_plan takes no model with adapters. Use parallelize.")
+    if parts.derived:
+        analyse(parts, Plan(sequence_parallel=False), {"cp": 1, "tp": 2}, torch.device("cpu"))
+    return parts.tensor.styles()

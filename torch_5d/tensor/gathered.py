@@ -1,0 +1,88 @@
+"""Modules that a rank runs on more than its own tokens or features, and of whose result it keeps its part.
+
+That is exact for any module, and saves nothing there. It serves those that cannot be cut.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from torch_5d.core import compat, differentiable
+from torch_5d.core.layout import Cut
+
+_ORIGINAL = "before_cutting"
+
+
+class Span(NamedTuple):
+    """More tokens than a rank's own. Both functions pass on a tensor that is not [rows, tokens, ...]."""
+
+    gather: Callable[[Tensor], Tensor]
+    keep: Callable[[Tensor], Tensor]
+
+
+class Spans(NamedTuple):
+    local: Span  # the tokens of the rank's tensor group, which attention takes
+    whole: Span  # the sequence in its own order, without the padding that cutting adds
+
+
+_SPANS: ContextVar[Spans | None] = ContextVar("spans", default=None)
+
+
+@contextlib.contextmanager
+def spanning(spans: Spans | None) -> Iterator[None]:
+    token = _SPANS.set(spans)
+    try:
+        yield
+    finally:
+        _SPANS.reset(token)
+
+
+def mark(argument: Any, original: Any) -> Any:
+    """Notes that a block's argument, such as a mask, was cut from `original` and needs no gathering."""
+    if isinstance(argument, Tensor):
+        vars(argument)[_ORIGINAL] = None if argument is original else original
+    return argument
+
+
+class Gathered:
+    """Takes the place of the `forward` of a module that looks across tokens."""
+
+    def __init__(self, inner: Callable[..., Any], whole: bool) -> None:
+        self.inner, self.whole = inner, whole
+
+    def _widen(self, x: Tensor, span: Span) -> Tensor:
+        if _ORIGINAL not in vars(x):
+            return span.gather(x)
+        return vars(x)[_ORIGINAL] if self.whole and vars(x)[_ORIGINAL] is not None else x
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        spans = _SPANS.get()
+        assert spans is not None
+        span = spans.whole if self.whole else spans.local
+        args, kwargs = compat.tree_map_only(Tensor, lambda x: self._widen(x, span), (args, kwargs))
+        return compat.tree_map_only(Tensor, span.keep, self.inner(*args, **kwargs))
+
+
+class Across:
+    """Takes the place of the `forward` of a module, such as a norm, over all the features that `cut` cuts."""
+
+    def __init__(self, inner: Callable[[Tensor], Tensor], cut: Cut, group: ProcessGroup) -> None:
+        self.inner, self.group = inner, group
+        (self.own,) = cut.ranges[group.rank()]
+        self.width = max(spans[0].stop for spans in cut.ranges)
+        self.even = not cut.overlaps and len(set(cut.sizes)) == 1
+        self.gives = cut.holders(self.own)[0] == group.rank()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.even:
+            whole = differentiable.gather(self.group, -1)(x)  # [..., h/tp] -> [..., h]
+        else:
+            padded = torch.nn.functional.pad(x * self.gives, (self.own.start, self.width - self.own.stop))
+            whole = differentiable.total(self.group)(padded)
+        return self.inner(whole)[..., self.own.start : self.own.stop].contiguous()
