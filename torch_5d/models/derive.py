@@ -1,6 +1,7 @@
 """Completes the spec of a model from transformers by trials, and keeps only what they show to be exact."""
 
 import copy
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch_5d.context.tokens import Tokens
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside
 from torch_5d.core.patch import patched
-from torch_5d.models import groups, lora, mixers
+from torch_5d.models import groups, heads, lora, mixers
 from torch_5d.models.adapter import Adapter, Attention, Inputs
 from torch_5d.models.hf_adapter import Mask
 from torch_5d.models.parts import Parts
@@ -23,6 +24,7 @@ from torch_5d.models.tensor_trial import tensor_fault
 from torch_5d.models.trial import KEPT, PLACES, Trial, kinds
 from torch_5d.models.wiring import Wiring
 from torch_5d.tensor import Region
+from torch_5d.tensor.plan import TensorPlan
 
 
 def derive(
@@ -169,15 +171,16 @@ def _first_exact(trial: Trial, guesses: Iterator[groups.Guess], tp: int) -> grou
     return None
 
 
-def _adopt(plan: Any, guess: groups.Guess, origin: str, block: str) -> None:
+def _adopt(plan: TensorPlan, guess: groups.Guess, origin: str, block: str) -> None:
     def here(name: str) -> str:
         return block + name.removeprefix(origin)
 
     plan.linears |= {here(name): style for name, style in guess.linears.items()}
     plan.across |= {here(name): here(layer) for name, layer in guess.across.items()}
     plan.by_head |= {here(name): style for name, style in guess.by_head.items()}
-    if guess.region and guess.heads and guess.attributes:
-        attributes = guess.attributes(plan.model.get_submodule(here(guess.region)), guess.heads)
+    if guess.region and guess.heads:
+        module = plan.model.get_submodule(here(guess.region))
+        attributes = functools.partial(heads.attributes, module, guess.heads, width=guess.width)
         plan.regions[here(guess.region)] = Region(attributes=attributes, **guess.heads.keywords)
     elif guess.region:
         plan.regions[here(guess.region)] = Region()

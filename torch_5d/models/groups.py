@@ -6,7 +6,7 @@ Those are its Columns. Each way to cut such a group is only a guess until a tria
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from torch_5d.core.names import inside
 from torch_5d.core.patch import Change, patched
-from torch_5d.models.heads import Heads, head_attributes, stated_heads
+from torch_5d.models.heads import Heads, stated_heads
 from torch_5d.models.rehearsal import LENGTH, ROWS
 from torch_5d.models.stubs import close
 from torch_5d.models.trial import Trial, first_tensor, token_by_token
@@ -32,7 +32,7 @@ class Guess:
     linears: dict[str, Column | Row]
     region: str | None
     heads: Heads | None = None
-    attributes: Callable[[nn.Module, Heads], Any] | None = None
+    width: int | None = None  # of all heads, if the region's attributes that equal it are to be cut too
     across: dict[str, str] = field(default_factory=dict)
     by_head: dict[str, Column] = field(default_factory=dict)
 
@@ -166,5 +166,5 @@ def guesses(flow: Flow, row: str, columns: list[str], mixes: bool) -> Iterator[G
             c: Column(x, transposed=turned[c], **heads.keywords) for c, x in zip(columns, choice, strict=True)
         }
         linears: dict[str, Column | Row] = {**cut, row: Row(transposed=turned[row], **heads.keywords)}
-        for across, attributes in itertools.product(acrosses, head_attributes(flow.inputs[row][-1])):
-            yield Guess(linears, region, heads, attributes, across, by_head)
+        for across, width in itertools.product(acrosses, (None, flow.inputs[row][-1])):
+            yield Guess(linears, region, heads, width, across, by_head)

@@ -1,8 +1,6 @@
 """How attention modules in transformers count their heads."""
 
-import functools
 import re
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -48,7 +46,7 @@ class _Config:
         return getattr(vars(self).get("whole_config"), name)
 
 
-def _attributes(
+def attributes(
     module: nn.Module, whole: Heads, heads: int, kv_heads: int, width: int | None
 ) -> dict[str, Any]:
     """With the `width` of all heads, widths are a rank's too, and so are the counts in the config."""
@@ -58,15 +56,7 @@ def _attributes(
             rules = [(_HEADS, heads), (_KV_HEADS, kv_heads), (_GROUPS, heads // kv_heads)]
             rules += [(_WIDTHS, value * heads // whole.query)] * (value == width)
             rules += [(_KV_WIDTHS, value * kv_heads // whole.kv)] * bool(width)
-            found |= {key: own for pattern, own in rules if pattern.fullmatch(key)}
+            found.update((key, own) for pattern, own in rules if pattern.fullmatch(key))
     if width and "config" in vars(module):
         found["config"] = _Config(module.config, heads, kv_heads)
     return found
-
-
-def head_attributes(width: int) -> list[Callable[[nn.Module, Heads], Any]]:
-    """Ways to make a Region's `attributes` for a module."""
-    return [
-        lambda module, whole, own=own: functools.partial(_attributes, module, whole, width=own)  # type: ignore[misc]
-        for own in (None, width)
-    ]

@@ -1,4 +1,4 @@
-"""Finds the modules of a block that look across tokens, or know a token's place, other than by our attention."""
+"""Finds the modules of a block that look across tokens, or count them, other than by our attention."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -49,7 +49,7 @@ def _not_returned(taker: str) -> PlanError:
 
 
 class _Flow:
-    """Follows each tensor that depends on weights from the segment that makes it to the last that takes it."""
+    """Follows each tensor that depends on weights from the segment that makes it to its last use."""
 
     def __init__(self, parts: Parts, run: Rehearsal, again: Rehearsal, shorter: Rehearsal) -> None:
         self.run, self.names = run, list(parts.blocks)

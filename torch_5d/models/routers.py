@@ -35,19 +35,23 @@ def find(block: Any, trusted: bool) -> tuple[nn.Module, Rule] | None:
 def _follows(module: Any, rule: Rule) -> bool:
     """Whether it gives the experts that it chose the weights that the rule would."""
     cpu = torch.device("cpu")
-    with torch.no_grad(), seeded(cpu), forgetting(module):
-        with patched(trial_state(module, None, torch.float32, cpu, training=False)):
-            x = torch.randn(16, module.weight.size(1), device=cpu)
-            try:
-                logits, weights, index = module(x)
-            except (TypeError, ValueError, RuntimeError):
-                return False
-            if not all(isinstance(y, Tensor) for y in (logits, weights, index)) or index.shape != (
-                16,
-                rule.top_k,
-            ):
-                return False
-            own = rule.route(x, module.weight, None, Routing())[0]
+    with (
+        torch.no_grad(),
+        seeded(cpu),
+        forgetting(module),
+        patched(trial_state(module, None, torch.float32, cpu, training=False)),
+    ):
+        x = torch.randn(16, module.weight.size(1), device=cpu)
+        try:
+            logits, weights, index = module(x)
+        except (TypeError, ValueError, RuntimeError):
+            return False
+        if not all(isinstance(y, Tensor) for y in (logits, weights, index)) or index.shape != (
+            16,
+            rule.top_k,
+        ):
+            return False
+        own = rule.route(x, module.weight, None, Routing())[0]
     chosen = rule.scores(own).gather(1, index.long())
     chosen = chosen / chosen.sum(1, keepdim=True) if rule.normalise else chosen
     return close(logits, own) and close(weights, chosen * rule.scale)

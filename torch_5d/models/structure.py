@@ -1,7 +1,6 @@
 """Finds the parts of any model in transformers, from what its class declares and from its modules."""
 
 import enum
-import os
 import re
 from typing import Any
 
@@ -66,7 +65,11 @@ def _blocks(model: nn.Module, embedding: str) -> str:
     stacks = {name: x for name, x in model.named_modules() if isinstance(x, nn.ModuleList) and len(x)}
 
     def merit(name: str) -> tuple[bool, int, int]:
-        shared = os.path.commonprefix([name.split("."), embedding.split(".")[:-1]])
+        shared = [
+            end
+            for end, letter in enumerate(name)
+            if letter == "." and name[: end + 1] == embedding[: end + 1]
+        ]
         return (
             not _TOWER.search(name),
             len(shared),

@@ -66,9 +66,13 @@ class Trial:
     @contextlib.contextmanager
     def ready(self) -> Iterator["Trial"]:
         """Gives the block the same random weights each time."""
-        with torch.no_grad(), seeded(self.setting.device), forgetting(self.block):
-            with patched(self.setting.block_state(self.block)):
-                yield self
+        with (
+            torch.no_grad(),
+            seeded(self.setting.device),
+            forgetting(self.block),
+            patched(self.setting.block_state(self.block)),
+        ):
+            yield self
 
     def run(self, arguments: Arguments, attention: Attend | None = None) -> list[Tensor]:
         adapter, leaves = self.setting.adapter, arguments.leaves
