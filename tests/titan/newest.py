@@ -4,6 +4,7 @@ It needs torch 2.15, so it has an environment of its own. Arguments pick cases b
 """
 
 import dataclasses
+import faulthandler
 import functools
 import sys
 import tempfile
@@ -88,6 +89,7 @@ def _in_fp32_on_cpu():
 
 
 def _rank(config, alone):
+    faulthandler.dump_traceback_later(120, exit=True)
     if alone:
         _in_fp32_on_cpu()
     trainer, metrics, gradients = config.build(), {}, {}

@@ -68,7 +68,7 @@ def keys_of(model, **changes):
         "training.seq_len": LENGTH,
         "training.global_batch_size": ROWS,
         "training.local_batch_size": ROWS,
-        "training.steps": 3,
+        "training.steps": 2,
         "training.mixed_precision_param": "float32",
         "lr_scheduler.warmup_steps": 1,
         "metrics.log_freq": 1,

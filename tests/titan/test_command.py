@@ -46,13 +46,13 @@ def test_a_recipe_as_people_save_it_from_a_seed_checkpoint():
     document, want = json.loads(out), alone("deepseek_v3/tiny")["metrics"]
     assert document["mesh"] == {"pp": 2, "dp_replicate": 1, "dp": 1, "cp": 1, "tp": 1}
     for ours, theirs in (("loss", "loss_metrics/global_avg_loss"), ("grad_norm", "grad_norm")):
-        expected = [want[f"{theirs} {step}"] for step in (1, 2, 3)]
+        expected = [want[f"{theirs} {step}"] for step in (1, 2)]
         assert [row[ours] for row in document["training"]] == pytest.approx(expected, rel=1e-4)
 
 
 def test_torchtitans_own_launcher(tmp_path):
     hooks = {"experimental__custom_import": "torch_5d.titan", "job__custom_config_module": "torch_5d.titan"}
-    path = recipe(keys_of("llama3/debugmodel", training__steps=2, chunks=2, **hooks))
+    path = recipe(keys_of("llama3/debugmodel", chunks=2, **hooks))
     alone_here = {
         "RANK": "0",
         "LOCAL_RANK": "0",
@@ -69,7 +69,7 @@ def test_torchtitans_own_launcher(tmp_path):
         check=False,
     )
     assert done.returncode == 0, done.stderr
-    loss = alone("llama3/debugmodel", training__steps=2)["metrics"]["loss_metrics/global_avg_loss 1"]
+    loss = alone("llama3/debugmodel")["metrics"]["loss_metrics/global_avg_loss 1"]
     assert f"loss: {loss:8.5f}"[:-2] in done.stdout
 
 
@@ -87,7 +87,7 @@ def test_one_file_of_data_with_a_bom(tmp_path):
     )
     status, out, err = train(recipe(keys), "--json")
     assert status == 0, err
-    want = alone("llama3/tiny")["metrics"]["loss_metrics/global_avg_loss 3"]
+    want = alone("llama3/tiny")["metrics"]["loss_metrics/global_avg_loss 2"]
     assert json.loads(out)["training"][-1]["loss"] == pytest.approx(want, rel=1e-4)
 
 

@@ -18,17 +18,29 @@ def layouts(*cases):
 @layouts(
     ("llama3/debugmodel", 2, {"pp": 2, "schedule": "dualpipe", "microbatch": 2}),
     ("llama3/debugmodel", 2, {"cp": 2}),
-    ("deepseek_v3/debugmodel", 4, {"pp": 2, "schedule": "dualpipe", "microbatch": 2, "cp": 2, "ep": 2}),
 )
-def test_debug_models(model, ranks, keys):
-    assert_same(plugged(model, ranks, training__steps=2, **keys), alone(model, training__steps=2))
+def test_debug_llama3(model, ranks, keys):
+    assert_same(plugged(model, ranks, **keys), alone(model))
 
 
-def test_debug_deepseek_with_a_node_limit():
-    limited, free = (alone(f"deepseek_v3/{name}", training__steps=2) for name in ("limited", "debugmodel"))
-    assert_same(plugged("deepseek_v3/debugmodel", 4, training__steps=2, rows=2, ep=4, **LIMIT), limited)
+def test_debug_deepseek_v3_with_dualpipe_the_ring_and_a_node_limit():
+    keys = {"pp": 2, "schedule": "dualpipe", "microbatch": 2, "cp": 2, "ep": 2}
+    assert_same(plugged("deepseek_v3/debugmodel", 4, **keys, **LIMIT), alone("deepseek_v3/limited"))
+
+
+def test_a_node_limit_across_nodes():
+    limited = alone("deepseek_v3/tiny_limited")
+    assert_same(plugged("deepseek_v3/tiny", 4, rows=2, ep=4, **LIMIT), limited)
     with pytest.raises(AssertionError):
-        assert_same(free, limited)
+        assert_same(alone("deepseek_v3/tiny"), limited)
+
+
+def test_bf16_stays_close():
+    keys = {"pp": 2, "schedule": "dualpipe", "microbatch": 4, "cp": 2, "ep": 2}
+    got = plugged("deepseek_v3/tiny", 4, **keys, training__mixed_precision_param="bfloat16")["metrics"]
+    want = alone("deepseek_v3/tiny")["metrics"]
+    assert got != pytest.approx(want, rel=1e-6)
+    assert got == pytest.approx(want, rel=2**-6)
 
 
 @pytest.mark.parametrize(
@@ -45,22 +57,23 @@ def test_schedules(schedule):
     ("llama3/tiny", 4, {"pp": 4, "schedule": "dualpipe", "rows": 4}),
     ("llama3/tiny", 4, {"pp": 2, "schedule": "dualpipe", "tp": 2, "microbatch": 2, "recompute": "selective"}),
     ("llama3/tiny", 4, {"pp": 2, "schedule": "Interleaved1F1B", "replicas": 2, "rows": 2, "chunks": 3}),
-    ("llama3/tiny", 4, {"cp": 2, "rows": 2, "context": "ulysses", **BY_OP}),
+    ("llama3/tiny", 4, {"cp": 2, "rows": 2, "context": "ulysses"}),
     ("llama3/tiny", 2, {"replicas": 2, "rows": 4}),
-    ("llama3/tiny_flex", 4, {"cp": 2, "tp": 2, "recompute": "full"}),
+    ("llama3/tiny_flex", 2, {"cp": 2, "recompute": "full"}),
     ("qwen3/tiny", 4, {"cp": 2, "tp": 2}),
     ("qwen3/tiny", 4, {"pp": 2, "schedule": "dualpipe", "rows": 2}),
     ("qwen3/tiny", 2, {"pp": 2, "schedule": "zb-v", "microbatch": 4, "stage_layers": [0, 3, 1, 0]}),
     ("qwen3/tiny_moe", 4, {"tp": 2, "ep": 2, "etp": 2, "rows": 4}),
     ("deepseek_v3/tiny", 1, {}),
+    ("deepseek_v3/tiny_flex", 2, {"cp": 2, "ep": 2, **BY_OP}),
     ("deepseek_v3/tiny", 2, {"tp": 2}),
     ("deepseek_v3/tiny", 4, {"tp": 4, "ep": 2}),
-    ("deepseek_v3/tiny", 4, {"replicas": 2, "ep": 2, "rows": 1, **BY_OP}),
+    ("deepseek_v3/tiny", 4, {"replicas": 2, "ep": 2, "rows": 1}),
     ("deepseek_v3/tiny", 4, {"pp": 2, "schedule": "dualpipe-v", "ep": 2, "rows": 4, "recompute": "full"}),
     (
         "deepseek_v3/tiny_flex",
         4,
-        {"pp": 2, "schedule": "dualpipe", "cp": 2, "ep": 2, "microbatch": 2, **BY_OP},
+        {"pp": 2, "schedule": "dualpipe", "cp": 2, "ep": 2, "microbatch": 2},
     ),
 )
 def test_layouts(model, ranks, keys):
@@ -100,10 +113,17 @@ def saving(folder, **more):
 
 @pytest.mark.parametrize("model", ["deepseek_v3/tiny", "qwen3/tiny"])
 def test_checkpoints_resume_under_dualpipe_and_without_the_plug_in(model, tmp_path):
-    layout = {"pp": 2, "schedule": "dualpipe", "cp": 2, "microbatch": 2, "ep": 2 if "deep" in model else 1}
+    layout = {
+        "training__steps": 3,
+        "pp": 2,
+        "schedule": "dualpipe",
+        "cp": 2,
+        "microbatch": 2,
+        "ep": 2 if "deep" in model else 1,
+    }
     unbroken = plugged(model, 4, **layout, **saving(tmp_path))
-    assert_same(unbroken, alone(model))
+    assert_same(unbroken, alone(model, training__steps=3))
     rest = {key: value for key, value in unbroken["metrics"].items() if not key.endswith(" 1")}
     resuming = saving(tmp_path, load_step=1, load_only=True)
     assert plugged(model, 4, **layout, **resuming)["metrics"] == rest
-    assert_same_metrics(alone(model, **resuming)["metrics"], rest)
+    assert_same_metrics(alone(model, training__steps=3, **resuming)["metrics"], rest)

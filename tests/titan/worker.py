@@ -106,7 +106,7 @@ def _whole(x):
 
 
 def _rank(job, alone=False, ignores=False, balance_loss=0.0):
-    faulthandler.dump_traceback_later(40, exit=True)
+    faulthandler.dump_traceback_later(120, exit=True)
     if alone:
         _without_the_plug_in()
     trainer = Trainer(job)

@@ -11,6 +11,7 @@ from torch_5d.context import unshard
 from torch_5d.context.attention import attend
 from torch_5d.context.tokens import Tokens
 from torch_5d.core import mesh
+from torch_5d.titan import release
 from torch_5d.titan.v0_2.families import family_of, settings_of
 
 
@@ -37,7 +38,9 @@ class Masks:
 
 
 def is_needed(args: Any, dims: Any) -> bool:
-    return bool(dims.cp_enabled or (args.attn_type, args.attn_mask_type) == ("sdpa", "block_causal"))
+    """Also under `tp` on a CPU, whose attention kernel takes no DTensors."""
+    documents = (args.attn_type, args.attn_mask_type) == ("sdpa", "block_causal")
+    return bool(dims.cp_enabled or documents or (dims.tp_enabled and release.device_type() == "cpu"))
 
 
 def masks_of(args: Any, dims: Any, job: Any) -> Masks | None:
