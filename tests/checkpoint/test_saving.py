@@ -272,3 +272,14 @@ def test_bad_arguments(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(t5.CheckpointError, match="is a file"):
         t5.save(tmp_path / "file", model)
+    assert "Not a directory" in str(t5.save(tmp_path / "file/below", model, wait=False).exception())
+
+
+def test_snapshots_follow_a_state_that_changes_its_shape(tmp_path):
+    optimizer = adamw(model := Small())
+    for step in range(3):
+        before, extra = state(model), torch.arange(step * 50)
+        t5.save(tmp_path, model, optimizer, extra, wait=False)
+        step_small(model, optimizer)
+        assert_same(t5.load(tmp_path, loaded := Small()), extra)
+        assert_same(state(loaded), before)

@@ -1,10 +1,11 @@
 import os
 import shutil
+import threading
 
 import pytest
 
 import torch_5d as t5
-from tests.checkpoint.runs import Small, flip
+from tests.checkpoint.runs import Small, flip, held_back
 from torch_5d.checkpoint import manifest, series
 
 
@@ -63,3 +64,20 @@ def test_a_newer_format_is_listed_and_never_removed(tmp_path):
     (tmp_path / "step-1" / manifest.NAME).write_text('{"format_version": 2}')
     series.prune(tmp_path, 1)
     assert steps(tmp_path) == [3, 1]
+
+
+@pytest.mark.parametrize("locks", [True, False])
+def test_a_save_in_progress_is_left_alone(tmp_path, monkeypatch, locks):
+    def unsupported(*args):
+        raise OSError(38, "Function not implemented")
+
+    if not locks:
+        monkeypatch.setattr("fcntl.flock", unsupported)
+    save(tmp_path, 1, 2)
+    with held_back(gate := threading.Event()):
+        future = t5.save(series.path_of(tmp_path, 3), Small(), wait=False)
+        os.utime(next(tmp_path.glob(".step-3*")), (0, 0))
+        series.prune(tmp_path, 1)
+        gate.set()
+        future.result()
+    assert steps(tmp_path) == [3, 2]

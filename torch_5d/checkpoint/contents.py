@@ -56,7 +56,7 @@ class Contents:
     def manifest(self, save_id: str, reports: Sequence[dict[str, Any]]) -> Manifest:
         leaders = {report["stage"]: report for report in reports if "tensors" in report}
         keys = {stage: list(leader["tensors"]) for stage, leader in leaders.items()}
-        tiles = defaultdict(list)
+        tiles: dict[str, list[tuple[int, ...]]] = defaultdict(list)
         for rank, report in enumerate(reports):
             if report["mark"] != (leader := leaders[report["stage"]])["mark"]:
                 raise CheckpointError(

@@ -103,11 +103,16 @@ class Exported:
         floats = (self._dtype(x) for x in model.first if x in model.parameters)
         dtype = self.dtype or next((dtype for dtype in floats if dtype.is_floating_point), torch.float32)
         settings |= {"architectures": [name], "dtype": str(dtype).removeprefix("torch.")}
-        if model_class is None:  # The user's own class loads its own names.
+        self._skeleton = model_class and hf_export.skeleton(model_class, config_class, settings)
+        if self._skeleton is None:
+            warnings.warn(
+                f"{name} cannot be built from its config here, so its tensors keep their names, and are not "
+                "checked against what it loads.",
+                stacklevel=1,
+            )
             self.texts["config.json"] = _json(settings)
             return self._unconverted(model.first)
         config = hf_export.config_of(config_class, settings)
-        self._skeleton = hf_export.skeleton(model_class, hf_export.config_of(config_class, settings))
         names = self._names(config)
         if routing := model.origin.get("routing"):
             has_bias = any(name.endswith(BIAS) for name in self._skeleton.state_dict())

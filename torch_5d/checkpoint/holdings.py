@@ -13,7 +13,7 @@ from torch_5d.checkpoint import private, values
 from torch_5d.checkpoint.reader import Order
 from torch_5d.checkpoint.writer import Tiled
 from torch_5d.core import compat
-from torch_5d.core.layout import Layout, Piece
+from torch_5d.core.layout import Layout, Piece, corner
 from torch_5d.model import ParallelModel, program_of
 from torch_5d.step.program import Program
 from torch_5d.zero.weight import Weight
@@ -41,8 +41,10 @@ class Held:
 
     def tiled(self, like: Tensor) -> Tiled:
         """`like` is this tensor, or one that is laid out as it is."""
-        shard = compat.local(like).detach()
-        tiles = [(p.original, shard[p.local]) for p in self.pieces if p.first and self.writes]
+        shard, everything = compat.local(like), corner(self.layout.shard_shape)
+        written = [p for p in self.pieces if p.first and self.writes]
+        # Training waits for this, and slicing would be most of it.
+        tiles = [(p.original, shard if p.local == everything else shard[p.local]) for p in written]
         return Tiled(like.dtype, self.layout.shape, tiles)
 
     def order(self, order: Order, key: str, dtype: torch.dtype) -> Tensor:

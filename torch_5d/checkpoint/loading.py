@@ -58,7 +58,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
     if own.program is not None and (dropout := saved.random["dropout"]):
         own.program.calls = dropout["calls"]
         own.program.plan = dataclasses.replace(own.program.plan, seed=dropout["seed"])
-        vars(model)["plan"] = own.program.plan
+        vars(model)["plan"] = dataclasses.replace(vars(model)["plan"], seed=dropout["seed"])
     return extra
 
 

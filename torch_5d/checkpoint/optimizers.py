@@ -127,7 +127,7 @@ def _unwrapped(value: Any, held: Held, key: str) -> Any:
 
 
 def merge(stages: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    groups, parameters = list[Any](), {}
+    groups, parameters = list[Any](), dict[str, Any]()
     for stage in stages:
         parameters |= {k: p | {"group": p["group"] + len(groups)} for k, p in stage["parameters"].items()}
         groups += stage["groups"]
@@ -142,8 +142,8 @@ def restore(optimizer: Any, own: Holdings, order: Order) -> list[Callable[[], No
             return []
         raise CheckpointError(f"{order.reader.folder} was saved with no optimizer. Load it with none.")
     first, steps = manifest.first_names(), list[Callable[[], None]]()
-    for group in groups:
-        found = {}
+    sources: list[dict[int, str]] = [{} for _ in groups]  # the saved groups of each one's members
+    for group, found in zip(groups, sources, strict=True):
         for held in group.members:
             assert held.tensor is not None
             if entry := saved["parameters"].get(first[held.name]):
@@ -155,7 +155,22 @@ def restore(optimizer: Any, own: Holdings, order: Order) -> list[Callable[[], No
                     f"{held.name} was in no optimizer when {order.reader.folder} was saved. "
                     "Build the optimizer as it was, or load with none."
                 )
+    taken = {number for found in sources for number in found}
+    for group, found in zip(groups, sources, strict=True):
+        found = found or _in_its_place(group, saved["groups"], taken)
         steps.append(_restore_settings(group, found, saved["groups"], order))
+    _check_none_left_out(groups, own, order)
+    return steps
+
+
+def _in_its_place(group: _Group, saved: list[dict[str, Any]], taken: set[int]) -> dict[int, str]:
+    """For a group with no members, one that was saved under its number, if possible not another group's."""
+    alike = [i for i, one in enumerate(saved) if (one["class"], one["place"]) == (group.kind, group.place)]
+    return {min(alike, key=taken.__contains__): ""} if alike else {}
+
+
+def _check_none_left_out(groups: Sequence[_Group], own: Holdings, order: Order) -> None:
+    saved, first = order.reader.manifest.optimizer or {}, order.reader.manifest.first_names()
     members = {held.name for group in groups for held in group.members}
     trained = [x for x in own.held if x.tensor is not None and x.tensor.requires_grad]
     entries = {x.name: saved["parameters"].get(first.get(x.name)) for x in trained if x.name not in members}
@@ -164,7 +179,6 @@ def restore(optimizer: Any, own: Holdings, order: Order) -> list[Callable[[], No
             f"{order.reader.folder} has optimizer state for {some(lost)}, which no optimizer here has. "
             "Pass all the optimizers that were saved, or none."
         )
-    return steps
 
 
 def _state(entry: dict[str, Any], stored: str, held: Held, order: Order) -> dict[str, Any]:
@@ -210,11 +224,6 @@ def _restore_settings(
                 f"{name} was trained with {saved[number]['class']}, and is now given to {group.kind}. "
                 "Use the same optimizer, or load with none."
             )
-    if not found:
-        alike = [
-            i for i, one in enumerate(saved) if (one["class"], one["place"]) == (group.kind, group.place)
-        ]
-        found = dict.fromkeys(alike[:1], "")
     small = Order(order.reader)
     each = {
         name: {key: values.decode(x, small.whole) for key, x in saved[number]["settings"].items()}

@@ -186,6 +186,9 @@ class _Planner(dcp.LoadPlanner):
         _, out = self.wanted[read_item.dest_index.fqn][read_item.dest_index.index or 0]
         return out[_box(read_item.dest_offsets, read_item.lengths)]
 
+    def load_bytes(self, read_item: dcp.ReadItem, value: Any) -> None:
+        raise AssertionError("a checkpoint has only tensors")
+
     def commit_tensor(self, read_item: dcp.ReadItem, tensor: Tensor) -> None:
         pass
 

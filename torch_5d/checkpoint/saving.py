@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Literal, overload
@@ -11,6 +12,7 @@ from torch import nn
 
 from torch_5d.checkpoint import manifest, shards, snapshot, writer
 from torch_5d.checkpoint.contents import Contents
+from torch_5d.checkpoint.errors import CheckpointError
 from torch_5d.checkpoint.holdings import as_module, holdings
 from torch_5d.checkpoint.staging import Staging
 from torch_5d.checkpoint.team import Background, Team, begin
@@ -40,8 +42,27 @@ def save(
     `wait=False` copies the state to host memory, and returns a future of the write.
     """
     model = as_module(model)
-    team, mark = begin(model, "Saving", path), 0
-    with team, torch.inference_mode(False):
+    team = begin(model, "Saving", path)
+    try:
+        work = _prepare(team, path, model, optimizer, extra, wait)
+    except CheckpointError as error:
+        if wait:
+            raise
+        work = partial(_raise, error)  # All trouble with the disk arrives by the future.
+    if wait:
+        work()
+        return None
+    thread = Background(partial(_logged, work, team.rank))
+    thread.start()
+    return thread.future
+
+
+def _prepare(
+    team: Team, path: Where, model: nn.Module, optimizer: Any, extra: Any, wait: bool
+) -> Callable[[], None]:
+    """The part that training must wait for. Returns the rest."""
+    mark = 0
+    with team, torch.inference_mode(False), torch.no_grad():
         contents = Contents(own := holdings(model), optimizer, extra, team.rank)
         mark = contents.extra_mark
         if not wait:
@@ -50,13 +71,11 @@ def save(
     if highest != -lowest:
         staging.close()
         raise ValueError("extra differs between ranks. Pass the same on all, or gather their values first.")
-    work = partial(_write_and_commit, team, staging, contents)
-    if wait:
-        work()
-        return None
-    thread = Background(partial(_logged, work, team.rank))
-    thread.start()
-    return thread.future
+    return partial(_write_and_commit, team, staging, contents)
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 def write(team: Team, staging: Staging, contents: Contents, commit: bool) -> None:
@@ -88,7 +107,7 @@ def _write_and_commit(team: Team, staging: Staging, contents: Contents) -> None:
         staging.close()
 
 
-def _logged(work: partial[None], rank: int) -> None:
+def _logged(work: Callable[[], None], rank: int) -> None:
     """The caller may never look at the future."""
     try:
         work()

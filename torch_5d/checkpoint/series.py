@@ -54,9 +54,10 @@ def prune(folder: str | os.PathLike[str], keep: int) -> None:
     """
     if type(keep) is not int or keep < 0:
         raise ValueError(f"keep={keep!r} is no number of checkpoints. Use a whole number, or 0 to keep all.")
+    newest = max((step for step, _ in steps(folder)), default=0)
     for path in Path(folder).glob(".step-*"):
-        if PARTIAL.fullmatch(path.name):
-            remove_if_abandoned(path)
+        if (hidden := PARTIAL.fullmatch(path.name)) and (match := _STEP.fullmatch(hidden[1])):
+            remove_if_abandoned(path, likely=int(match[1]) < newest)
     ours: dict[Path, Manifest | None] = {}  # newest first
     for _, path in steps(folder):
         try:

@@ -1,7 +1,7 @@
 """A copy in host memory, from which a save goes on while training does."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,35 +12,40 @@ from torch_5d.core import memory
 _SLAB = 2**28  # a power of two, which pinned memory is rounded up to
 _ALIGNMENT = 64
 
-# A model keeps its slabs from save to save: touching fresh memory costs several times the copy.
-_SLABS: weakref.WeakKeyDictionary[nn.Module, list[Tensor]] = weakref.WeakKeyDictionary()
+# A model keeps its copies from save to save: touching fresh memory costs several times as much as copying.
+_KEPT: weakref.WeakKeyDictionary[nn.Module, dict[tuple[str, int], Tensor]] = weakref.WeakKeyDictionary()
 
 
 def take(tensors: Mapping[str, Tiled], model: nn.Module, device: torch.device) -> None:
     """Replaces every tile with a copy. The model's last snapshot must be done with."""
-    tiles = [(tiled.tiles, i) for tiled in tensors.values() for i in range(len(tiled.tiles))]
-    places, sizes = [], [0]
-    for among, i in tiles:
-        size = -(-among[i][1].nbytes // _ALIGNMENT) * _ALIGNMENT
-        if sizes[-1] and sizes[-1] + size > _SLAB:
-            sizes.append(0)
-        places.append((len(sizes) - 1, sizes[-1]))
-        sizes[-1] += size
-    slabs = _SLABS.setdefault(model, [])
-    del slabs[len(sizes) :]
-    for number, size in enumerate(sizes):
-        if number == len(slabs) or len(slabs[number]) < size:
-            slabs[number : number + 1] = [_allocate(size, device)]
-    for (among, i), (number, start) in zip(tiles, places, strict=True):
-        box, x = among[i]
-        copy = slabs[number][start : start + x.nbytes].view(x.dtype).view(x.shape)
-        among[i] = box, copy.copy_(x, non_blocking=True)
+    tiles = {(key, i): x for key, tiled in tensors.items() for i, (_, x) in enumerate(tiled.tiles)}
+    copies = {
+        place: copy
+        for place, copy in _KEPT.pop(model, {}).items()
+        if (x := tiles.get(place)) is not None and x.dtype == copy.dtype and x.shape == copy.shape
+    }
+    new = [place for place in tiles if place not in copies]
+    copies.update(zip(new, _allocate([tiles[place] for place in new], device), strict=True))
+    for (key, i), x in tiles.items():
+        among = tensors[key].tiles
+        among[i] = among[i][0], copies[key, i].copy_(x, non_blocking=True)
+    _KEPT[model] = copies
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 
 
-def _allocate(size: int, device: torch.device) -> Tensor:
-    size += -size % 2**20  # with room for values whose size varies a little
+def _allocate(likes: Sequence[Tensor], device: torch.device) -> Iterator[Tensor]:
+    """Packed into slabs, which are large enough for huge pages."""
+    sizes = [x.nbytes + -x.nbytes % _ALIGNMENT for x in likes]
+    left, free = sum(sizes), torch.empty(0, device="cpu")
+    for x, size in zip(likes, sizes, strict=True):
+        if size > len(free):
+            free = _slab(max(size, min(left, _SLAB)), device)
+        yield free[: x.nbytes].view(x.dtype).view(x.shape)
+        left, free = left - size, free[size:]
+
+
+def _slab(size: int, device: torch.device) -> Tensor:
     if device.type == "cpu":
         return memory.empty([size], torch.uint8, "cpu")
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)

@@ -1,11 +1,11 @@
 """A hidden folder that files are written to, and that takes effect in one step or not at all."""
 
 import contextlib
+import fcntl
 import os
 import re
 import secrets
 import shutil
-import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,9 +13,6 @@ from typing import Any
 
 from torch_5d.checkpoint.errors import CheckpointError
 from torch_5d.checkpoint.team import Team, as_path
-
-if sys.platform != "win32":
-    import fcntl
 
 PARTIAL = re.compile(r"\.(.*)\.partial-[0-9a-f]{12}", re.DOTALL)
 
@@ -75,7 +72,7 @@ class Staging:
             with contextlib.suppress(OSError):
                 for path in folder.iterdir():
                     if (match := PARTIAL.fullmatch(path.name)) and match[1] == name and path != self.folder:
-                        remove_if_abandoned(path)
+                        remove_if_abandoned(path, likely=True)
 
     def commit(self, last: str, replaces: Callable[[str], bool], *, withdraw: bool = False) -> None:
         """Readers start from the file `last`. Once it is in place, files that it `replaces` are removed.
@@ -107,38 +104,35 @@ class Staging:
         return None
 
 
-def remove_if_abandoned(partial: Path) -> None:
-    with contextlib.suppress(OSError), _locked(partial, wait=False):
-        # Its writer locks a folder just after making it, and before writing to it.
-        if any(partial.iterdir()) or _age(partial) > 1:
+def remove_if_abandoned(partial: Path, *, likely: bool) -> None:
+    """Its writer holds a lock on it. Where the file system has no locks, `likely` decides."""
+    with contextlib.suppress(OSError), _locked(partial, wait=False) as certain:
+        just_made = (
+            not any(partial.iterdir()) and time.time() - partial.stat().st_mtime < 1
+        )  # and not yet locked
+        if (certain or likely) and not just_made:
             shutil.rmtree(partial, ignore_errors=True)
 
 
-def _age(path: Path) -> float:
-    return time.time() - path.stat().st_mtime
-
-
 @contextlib.contextmanager
-def _locked(folder: Path, wait: bool = True) -> Iterator[None]:
-    """Against other writers of the same target, where the file system has locks."""
-    if sys.platform == "win32":
-        yield
-        return
+def _locked(folder: Path, wait: bool = True) -> Iterator[bool]:
+    """Against other writers of the same target. Yields whether the file system has locks."""
     handle = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            raise
-        except OSError:
-            pass
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                fcntl.flock(handle, fcntl.LOCK_UN)  # Closing would not do: a forked child may share it.
+        yield _flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     finally:
+        _flock(handle, fcntl.LOCK_UN)  # Closing would not do: a forked child may share it.
         os.close(handle)
+
+
+def _flock(handle: int, operation: int) -> bool:
+    try:
+        fcntl.flock(handle, operation)
+    except BlockingIOError:
+        raise
+    except OSError:
+        return False
+    return True
 
 
 def _sync(folder: Path) -> None:

@@ -19,7 +19,7 @@ from torch_5d.checkpoint.randomness import as_tensor
 from torch_5d.checkpoint.shards import raw
 from torch_5d.core import mesh
 from torch_5d.core.together import raise_everywhere
-from torch_5d.model import ParallelModel, program_of
+from torch_5d.model import ParallelModel, program_of, watched
 
 _KINDS: tuple[type[Exception], ...] = (DamageError, CheckpointError, ValueError)
 _PATIENCE = 600, 7 * 86400  # seconds, at least and at most: one rank's disk may be far slower than another's
@@ -38,7 +38,7 @@ class Team:
         self._agreed = False  # Until then a ValueError is about the arguments.
         if isinstance(model, ParallelModel):
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
-            self._device, self._timeout = program_of(model).axes.device, model.plan.timeout or 0
+            self._model, self._timeout = model, model.plan.timeout or 0
 
     def __enter__(self) -> None:
         """A failure inside is kept for the next `agree` or `decide`."""
@@ -60,9 +60,10 @@ class Team:
             if self.fault:
                 raise self.fault
             return list(numbers)
-        largest = torch.tensor([kind, *numbers], device=self._device)
-        dist.all_reduce(largest, dist.ReduceOp.MAX)
-        kind, *found = largest.tolist()
+        largest = torch.tensor([kind, *numbers], device=program_of(self._model).axes.device)
+        with watched(self._model, self.doing[0].lower() + self.doing[1:]):
+            dist.all_reduce(largest, dist.ReduceOp.MAX)
+            kind, *found = largest.tolist()
         if kind:
             raise_everywhere(self.fault, _KINDS[-kind])
         self._line = self._connect()

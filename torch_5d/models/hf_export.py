@@ -1,5 +1,6 @@
 """How transformers lays a model out on disk: its config, its ties, and the reverse of its weight mapping."""
 
+import inspect
 import re
 from collections import defaultdict
 from collections.abc import Iterable
@@ -32,10 +33,13 @@ def _inert(settings: Any) -> Any:
     return {key: _inert(x) for key, x in settings.items() if not str(key).endswith(_ACTIVE)}
 
 
-def skeleton(model_class: Any, config: Any) -> Any:
-    """The model that `from_pretrained` will build from `config`, on the meta device."""
+def skeleton(model_class: Any, config_class: Any, settings: dict[str, Any]) -> Any:
+    """The model that `from_pretrained` will build, on the meta device. None if a config is not enough."""
+    parameters = list(inspect.signature(model_class).parameters.values())[1:]
+    if any(p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
+        return None
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
-        return model_class._from_config(config, attn_implementation="eager")
+        return model_class._from_config(config_of(config_class, settings), attn_implementation="eager")
 
 
 def generation_json(settings: dict[str, Any]) -> str:
@@ -58,7 +62,7 @@ def conversion_groups(model: Any, names: Iterable[str]) -> list[list[str]]:
     from transformers.conversion_mapping import get_model_conversion_mapping
 
     mapping = get_model_conversion_mapping(model, add_legacy=False)[::-1]
-    converters = [x.reverse_transform() for x in mapping if isinstance(x, loading.WeightConverter)]
+    converters: list[Any] = [x.reverse_transform() for x in mapping if isinstance(x, loading.WeightConverter)]
     groups: dict[str | None, list[str]] = defaultdict(list, {None: []})
     for name in names:
         key, pattern = loading.apply_converters(name, converters)
