@@ -126,7 +126,7 @@ class ParallelModel(nn.Module):
         return torch.cat([self._no_rows(batch), *(x for x in found if x is not None)])
 
     def _no_rows(self, batch: Any) -> Tensor:
-        return torch.zeros(0, batch["input_ids"].size(1), device=self._program.axes.device)
+        return torch.zeros(self._program.limits.no_rows(batch), device=self._program.axes.device)
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Scales the gradients to at most `max_norm`, and returns the whole model's norm before that.
@@ -158,17 +158,18 @@ class ParallelModel(nn.Module):
         given = dict(zip(program.adapter.arguments, args, strict=False)) | kwargs
         batch = {key: x for key, x in given.items() if x is not None and _IDLE.get(key) is not x}
         if program.adapter.arguments[0] in batch:
-            batch["input_ids"] = batch.pop(program.adapter.arguments[0])
+            batch[program.limits.keys[0]] = batch.pop(program.adapter.arguments[0])
         with self._monitor.during(f"forward (call {program.calls + 1})"):
             self._monitor.compare_if_due()
-            call, labelled = self._call(batch, whole=True), "labels" in batch
+            labelled = "labels" in batch
+            call = self._call(batch if labelled else program.limits.unlabelled(batch), whole=True)
             result = attached.run(call, labelled)
         self._program.calls += self.training
         self._monitor.metrics = call.metrics
         if labelled:
             return program.adapter.output(program.wiring.output, result, None)
         if not call.micros[0].real:
-            result = result[:0].expand(0, batch["input_ids"].size(1), -1)
+            result = result.new_empty(*program.limits.no_rows(batch), result.size(-1))
         return program.adapter.output(program.wiring.output, None, result)
 
     @contextlib.contextmanager
