@@ -148,7 +148,10 @@ def _plan(trial: Trial, alike: list[str], cp: int, tp: int, sequence_parallel: b
         for guess in chosen:
             _adopt(plan, guess, trial.name, block)
         plan.whole |= {block + name.removeprefix(trial.name) for name in mixed.whole if cp > 1 or spread}
-        plan.local |= {block + name.removeprefix(trial.name) for name in uncut if spread}
+        for name in uncut if spread else ():
+            (plan.local if name in mixed.attending else plan.narrowed).add(
+                block + name.removeprefix(trial.name)
+            )
 
 
 def _first_exact(trial: Trial, guesses: Iterator[groups.Guess], tp: int) -> groups.Guess | None:

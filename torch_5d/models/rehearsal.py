@@ -46,7 +46,10 @@ class Setting(NamedTuple):
 
 
 def _passing(*args: Any, **kwargs: Any) -> Tensor:
-    return (*args, *kwargs.values())[0].clone()
+    x, *choices = (*args, *kwargs.values())
+    if any(y.shape[:-1].numel() != x.shape[:-1].numel() for y in choices):
+        raise ValueError("the router and the experts get different tokens")
+    return x.clone()
 
 
 def signature(block: nn.Module, arguments: Arguments) -> tuple[Any, ...]:

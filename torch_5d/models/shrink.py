@@ -18,7 +18,7 @@ _HEADS = r"(swa_)?(num_|decoder_|encoder_|num_(de|en)coder_)?attention_heads|n_h
 _KV_HEADS = r"(swa_)?num_(global_)?(key_value|kv)_heads|kv_n_heads|num_query_groups"
 _HIDDEN = (
     r"(backbone_|attention_)?hidden_size|n_embd|d_model|emb_dim|embedding_dim|word_embed_proj_dim|lru_width"
-    r"|(input_|output_)?embedding_size|ple_embed_dim|dim|adapter_in_dim"
+    r"|(input_|output_)?embedding_size|ple_embed_dim|dim|adapter_in_dim|adapter_input_size"
 )
 _EXPERTS = r"(num|n_routed|num_local|moe_num)_experts"
 _TOP_K = r"num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts"

@@ -110,14 +110,14 @@ class Recorder:
         self, calls: dict[int, Arguments], blocks: range, keep: Tensor | None, micro: Microbatch
     ) -> dict[int, Arguments]:
         cut: dict[int, Any] = {}  # Blocks share their tables, and so share the cut ones.
-        found, plan = {}, self.parts.tensor
+        found = {}
         for index in blocks:
             wiring, leaves = self.wiring.blocks[index], []
             for i, x in enumerate(calls[index].leaves):
                 if i not in wiring.carried and id(x) not in cut:
                     own = x if keep is None else _for_places(wiring, i, x, keep, micro)
                     cut[id(x)] = self.adapter.bind(
-                        mark(own, x) if plan.whole or plan.local else own, micro.attention
+                        mark(own, x) if self.parts.derived else own, micro.attention
                     )
                 leaves.append(None if i in wiring.carried else cut[id(x)])
             found[index] = Arguments(leaves, calls[index].structure)

@@ -69,6 +69,23 @@ class Gathered:
         return compat.tree_map_only(Tensor, span.keep, self.inner(*args, **kwargs))
 
 
+class Narrowed:
+    """Takes the place of the `forward` of a module that treats tokens apart, but takes an argument for all."""
+
+    def __init__(self, inner: Callable[..., Any]) -> None:
+        self.inner = inner
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        spans = _SPANS.get()
+        assert spans is not None
+        own = spans.local.keep
+        args, kwargs = compat.tree_map_only(
+            Tensor, lambda x: own(x) if _ORIGINAL in vars(x) else x, (args, kwargs)
+        )
+        return self.inner(*args, **kwargs)
+
+
 class Across:
     """Takes the place of the `forward` of a module, such as a norm, over all the features that `cut` cuts."""
 

@@ -20,7 +20,7 @@ from torch_5d.core.layout import Cut
 from torch_5d.core.mesh import Axis
 from torch_5d.core.names import inside, matching
 from torch_5d.core.patch import Change, Slot, commit
-from torch_5d.tensor.gathered import Across, Gathered
+from torch_5d.tensor.gathered import Across, Gathered, Narrowed
 from torch_5d.tensor.region import RegionForward
 from torch_5d.tensor.styles import Column, Region, Row, Vocabulary
 
@@ -55,6 +55,7 @@ class TensorPlan:
     Only a derived plan has these:
         whole: Modules that get the whole sequence, under cp too.
         local: Modules that get the tensor group's tokens, and are not cut.
+        narrowed: Modules that get a block's arguments for only the rank's own tokens.
         across: Modules that get all the features of a linear layer, with that layer's name.
         by_head: Parameters with an entry for each head.
     """
@@ -67,6 +68,7 @@ class TensorPlan:
         self.regions: dict[str, Region] = {}
         self.whole: set[str] = set()
         self.local: set[str] = set()
+        self.narrowed: set[str] = set()
         self.across: dict[str, str] = {}
         self.by_head: dict[str, Column] = {}
         within = set(blocks)
@@ -152,12 +154,13 @@ class TensorPlan:
         return changes
 
     def gathering(self, block: str) -> list[Change]:
-        modules = self.model.get_submodule(block).named_modules(prefix=block)
-        return [
-            (vars(module), "forward", Gathered(module.forward, name in self.whole))
-            for name, module in modules
-            if name in self.whole or name in self.local
-        ]
+        changes: list[Change] = []
+        for name, module in self.model.get_submodule(block).named_modules(prefix=block):
+            if name in self.whole or name in self.local:
+                changes.append((vars(module), "forward", Gathered(module.forward, name in self.whole)))
+            elif name in self.narrowed:
+                changes.append((vars(module), "forward", Narrowed(module.forward)))
+        return changes
 
     def apply(self, tp: Axis, sequence_parallel: bool) -> None:
         ways = Ways()
