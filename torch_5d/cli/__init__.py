@@ -6,12 +6,14 @@ arguments to the exit status. One that takes `--section.key VALUE` also sets the
 
 import argparse
 import importlib
-import importlib.util
 import io
 import re
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+
+from torch_5d.core import versions
+from torch_5d.train.command import failed
 
 COMMANDS = ("train", "check", "dry_run", "plan", "calibrate", "schedule", "export")
 INTERRUPTED = 130
@@ -24,10 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="torch-5d", description="Train one unmodified model over five kinds of parallelism at once."
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('torch-5d')}")
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    subparsers = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
     for command in COMMANDS:
-        if importlib.util.find_spec(f"torch_5d.cli.{command}"):
-            importlib.import_module(f"torch_5d.cli.{command}").add_parser(subparsers)
+        importlib.import_module(f"torch_5d.cli.{command}").add_parser(subparsers)
     plain, overrides = split_overrides(sys.argv[1:] if argv is None else argv)
     args = parser.parse_args(plain)
     if overrides and "overrides" not in args:
@@ -36,7 +37,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text may lie outside the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        for package in () if args.command == "schedule" else versions.RELEASES:
+            versions.require(package)
         return args.run(args)
+    except versions.VersionError as error:
+        return failed(error, getattr(args, "json", False))
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return INTERRUPTED

@@ -166,8 +166,6 @@ def _follow(values: dict[str, Any], kept: Sequence[int]) -> None:
         )
     if "attention_head_dim" in values:  # Zamba attends to a block's input and the embeddings, side by side.
         values |= {"attention_hidden_size": 2 * hidden, "attention_head_dim": 2 * HEAD}
-    if "n_recurrent_layers" in values and len(kept) > 2:
-        values |= {"n_input_layers": 1, "n_recurrent_layers": len(kept) - 2, "n_output_layers": 1}
     if "axial_pos_shape" in values:
         values |= {"axial_pos_shape": [16, 16], "axial_pos_embds_dim": [hidden // 2] * 2}
     if "attention_types" in values:

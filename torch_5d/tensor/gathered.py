@@ -70,7 +70,7 @@ class Gathered:
 
 
 class Narrowed:
-    """Takes the place of the `forward` of a module that treats tokens apart, but takes an argument for all."""
+    """Takes the place of the `forward` of a module that treats tokens apart, but is told of all."""
 
     def __init__(self, inner: Callable[..., Any]) -> None:
         self.inner = inner
