@@ -1,13 +1,14 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+TITAN_VENV ?= $(HOME)/.cache/torch-5d/torchtitan-0.4.0
 INSTALLED := .venv/.installed
 
 # Ranks are processes: one thread each, talking over loopback.
 export OMP_NUM_THREADS := 1
 export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow lint bench bench-saving sweep soak dry-runs versions test-install test-titan-newest
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -30,3 +31,28 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.step $(ARGS)
+
+bench-saving: $(INSTALLED)
+	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.saving $(ARGS)
+
+# What follows takes too long, or too much disk, for CI.
+
+sweep: $(INSTALLED)
+	$(BIN)/python -m scripts.sweep $(ARGS)
+
+soak: $(INSTALLED)
+	$(BIN)/python scripts/soak.py $(ARGS)
+
+dry-runs: $(INSTALLED)
+	$(BIN)/python scripts/dry_runs.py $(ARGS)
+
+versions:
+	$(PYTHON) scripts/versions.py $(ARGS)
+
+test-install:
+	$(PYTHON) scripts/install.py --torch "$(TORCH)" $(ARGS)
+
+test-titan-newest:
+	$(PYTHON) -m venv $(TITAN_VENV)
+	$(TITAN_VENV)/bin/pip install --quiet torch==2.15.0 torchtitan==0.4.0 "tokenizers<1"
+	$(TITAN_VENV)/bin/python -m tests.titan.newest $(ARGS)

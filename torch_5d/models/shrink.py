@@ -70,7 +70,6 @@ def _kept_layers(values: dict[str, Any], layers: int, blocks: int) -> list[int]:
     kept = {kinds.index(kind) for kind in kinds} | {layers - 1}
     least = max(
         blocks,
-        3 * ("n_recurrent_layers" in values),
         2 * len(kept) if values.get("num_kv_shared_layers") else 0,
     )
     others = [i % layers for i in range(layers + least) if i not in kept]
