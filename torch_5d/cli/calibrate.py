@@ -15,7 +15,8 @@ def add_parser(subparsers: Any) -> None:
         "calibrate",
         help="measure these ranks, and write a hardware file for plan",
         description="Measure matmul speed and each mesh dimension's collectives, on local ranks or under the "
-        "torchrun that started it, and write a file for `torch-5d plan --gpu FILE`. dp takes the ranks that are left.",
+        "torchrun that started it, and write a file for `torch-5d plan --gpu FILE`. "
+        "dp takes the ranks that are left.",
         allow_abbrev=False,
     )
     add = parser.add_argument

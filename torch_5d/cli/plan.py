@@ -1,6 +1,7 @@
 """`torch-5d plan`."""
 
 import argparse
+import gc
 import json
 import sys
 from pathlib import Path
@@ -35,8 +36,8 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "plan",
         help="find the fastest layout that fits",
-        description="Predict memory, traffic and step time, and rank the layouts that fit. It needs no GPU and "
-        "no weights. A recipe brings its own sizes, and pins its own layout unless you pass --search.",
+        description="Predict memory, traffic and step time, and rank the layouts that fit. It needs no GPU "
+        "or weights. A recipe brings its own sizes, and pins its own layout unless you pass --search.",
         epilog="--section.key VALUE overrides a key of the recipe. The exit status is 1 if nothing fits.",
         allow_abbrev=False,
     )
@@ -85,6 +86,8 @@ def run(args: argparse.Namespace) -> int:
         *_PINS,
         *_FIXED,
     )
+    collecting = gc.isenabled()
+    gc.disable()  # A search makes millions of tuples and few cycles, and collecting costs a quarter of it.
     try:
         report = planner.plan(args.model, **{name: getattr(args, name) for name in names})
         if args.recipe and report.layouts:
@@ -93,6 +96,9 @@ def run(args: argparse.Namespace) -> int:
             report.write_html(args.html)
     except PlanError as error:
         return command.failed(error, args.json)
+    finally:
+        if collecting:
+            gc.enable()
     for warning in report.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     print(json.dumps(report.as_dict(), indent=2) if args.json else report)

@@ -19,7 +19,6 @@ from torch_5d.core.mesh import Axes, Axis, Grid, init_mesh, ranks_per_node
 from torch_5d.planner import work
 from torch_5d.planner.cluster import COLLECTIVES, Hardware, Measured, presets
 
-REPEATS = 9
 _SMALL_BYTES = 2**12
 
 
@@ -217,10 +216,11 @@ def calibrate(
     dtype: str,
     base: Hardware | None = None,
     sizes: Sizes | None = None,
+    repeats: int = 9,
 ) -> Hardware:
     """Every rank calls this. `base` gives the peak, and any link that these ranks do not cross."""
     grid, local = Grid(init_mesh(**mesh, device=device)), ranks_per_node()
-    bench = Bench(grid.device, getattr(torch, dtype), sizes or (CPU if device == "cpu" else GPU), REPEATS)
+    bench = Bench(grid.device, getattr(torch, dtype), sizes or (CPU if device == "cpu" else GPU), repeats)
     lines, (facts, base) = _lines(grid, ep, local), _device(grid.device, local, base)
     memory = bench.memory_rate()
     matmul = bench.matmul_rate(memory) / 1e12

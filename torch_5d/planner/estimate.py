@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 from torch_5d.planner import memory
 from torch_5d.planner.layout import Layout, Workload
 from torch_5d.planner.ledger import GIB, Memory
+from torch_5d.planner.placement import warnings_of
 from torch_5d.planner.segments import Catalogue
 from torch_5d.planner.shape import ceil_div
 from torch_5d.planner.stages import Cutter
 from torch_5d.planner.timing import DIMENSIONS, Step
-from torch_5d.planner.placement import warnings_of
 
 if TYPE_CHECKING:
     from torch_5d.plan import Plan

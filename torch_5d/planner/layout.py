@@ -67,13 +67,14 @@ class Layout(NamedTuple):
     dp: int
     cp: int
     tp: int
-    ep: int
-    zero: int
-    schedule: str
-    chunks: int
-    micro_batch: int
-    recompute: str
-    microbatches: int
+    ep: int = 1
+    # A search fills these in by turns.
+    zero: int = 0
+    schedule: str = ""
+    chunks: int = 0
+    micro_batch: int = 0
+    recompute: str = ""
+    microbatches: int = 0
     dp_replicate: int = 1
     expert_tp: int = 1
 

@@ -2,15 +2,20 @@
 
 import dataclasses
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from torch_5d.core.errors import PlanError
+from torch_5d.models.analysis import repeated
+from torch_5d.models.shrink import shrink
+from torch_5d.plan import Plan
 from torch_5d.planner import families
 from torch_5d.planner.shape import Block, Experts, Shape
 from torch_5d.train import architecture
+from torch_5d.transform import vet
 
 _GATES = re.compile(r"gate_proj|gate_up_proj|\.w3\.|input_linear")
 _CHOSEN = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts", "num_selected_experts", "moe_top_k")
@@ -28,7 +33,7 @@ def shape_of(values: Mapping[str, Any], name: str) -> Shape:
     shape = _outline(model, text, blocks, name)
     shape = _filled(shape, text, blocks)
     other = max(_size(model) - shape.parameters, 0) // len(blocks)
-    return dataclasses.replace(shape, other=other, refused=_refused(config))
+    return dataclasses.replace(shape, other=other, refused=_refused(config, bool(shape.experts)))
 
 
 def _size(module: nn.Module) -> int:
@@ -92,5 +97,26 @@ def _filled(shape: Shape, config: Any, blocks: nn.ModuleList) -> Shape:
     return dataclasses.replace(shape, blocks=kinds, ffn=width(False), experts=experts)
 
 
-def _refused(config: Any) -> tuple[tuple[str, str], ...]:
-    return ()
+def _refused(config: Any, experts: bool) -> tuple[tuple[str, str], ...]:
+    """Asks `parallelize`'s own checks about each dimension, on a small copy of the model."""
+    try:
+        small = shrink(config, tp=2, ep=2)
+    except PlanError:
+        small = config
+    found = []
+    for dimension in ("dp", "pp", "cp", "tp", "ep")[: 4 + experts]:
+        sizes, plan = ({"dp": 2}, Plan(ep=2)) if dimension == "ep" else ({dimension: 2}, Plan())
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                parts = vet(architecture.empty_model(small, "float32"), sizes, plan).parts
+        except PlanError as error:
+            if dimension == "dp":
+                return (("dp", f"parallelize refuses this model: {error}"),)
+            found.append((dimension, f"parallelize refuses {dimension} for this model: {error}"))
+            continue
+        if names := repeated(parts, {"cp": 1, "tp": 1} | sizes).get(dimension):
+            reason = (
+                f"{dimension} cannot divide the work of {', '.join(names)}, though the figures assume it."
+            )
+            found.append((dimension, reason))
+    return tuple(found)

@@ -11,8 +11,8 @@ from torch_5d.pipeline import picture, simulator
 from torch_5d.planner import text
 from torch_5d.planner.estimate import Estimate, Estimator, layout_of
 from torch_5d.planner.layout import Workload
+from torch_5d.planner.pins import MAX_GPUS, Pins
 from torch_5d.planner.search import EFFORT, Search
-from torch_5d.planner.space import MAX_GPUS, Pins
 
 _SCALES = (1 / 8, 1 / 4, 1 / 2, 1, 2, 4)  # of the GPUs that were asked about
 _LEADERS = 2  # meshes from each count of nodes that get a row
@@ -31,10 +31,11 @@ def render(
     tokens: float | None,
 ) -> str:
     heading, *rows = text.cells(layouts, tokens)
+    title, _, sizes = text.heading(work).rpartition(": ")
     memory = [x.memory for x in layouts]
     return Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8")).substitute(
-        title=escape(text.heading(work).partition(": ")[0]),
-        heading=escape(text.heading(work)),
+        title=escape(title),
+        heading=escape(sizes),
         explanation="".join(f"<li>{escape(line)}</li>" for line in explanation),
         warnings="".join(f'<p class="warning">Warning: {escape(line)}</p>' for line in warnings),
         table=_row(heading, "th") + "".join(_row(row, "td") for row in rows),
@@ -42,7 +43,7 @@ def render(
         usable=f"{work.hardware.usable_gib:.4g}",
         memory=_bars(layouts, memory, "GiB", work.hardware.usable_gib),
         seconds=_bars(layouts, [{text.cause(k): v for k, v in x.seconds.items()} for x in layouts], "s"),
-        schedule=_schedule(work, layouts[0]),
+        schedule=_schedule(work, next((x for x in layouts if x.pp > 1), layouts[0])),
     )
 
 
@@ -65,7 +66,8 @@ def _bars(
     ]
     for layout, each in zip(layouts, parts, strict=True):
         boxes = "".join(
-            f'<i class="c{i}" style="width:{each[name] * scale:.2f}%" title="{name}: {each[name]:.3g} {unit}"></i>'
+            f'<i class="c{i}" style="width:{each[name] * scale:.2f}%" '
+            f'title="{name}: {each[name]:.3g} {unit}"></i>'
             for i, name in used
         )
         label = f'<span title="{text.described(layout)}">{text.mesh(layout)}</span>'
@@ -100,10 +102,10 @@ def _heatmap(work: Workload, pins: Pins, layouts: Sequence[Estimate]) -> str:
     meshes = sorted({_mesh(layout) for found in leaders for layout in found})
 
     def cell(column: int, mesh: Mesh) -> list[Estimate] | None:
+        pinned = dataclasses.replace(pins, **dict(zip(_MESH, mesh, strict=True)))
         known = [x for x in leaders[column] if _mesh(x) == mesh and x.fits]
-        return known or _best(
-            works[column], dataclasses.replace(pins, **dict(zip(_MESH, mesh, strict=True))), 1
-        )
+        found = _best(works[column], pinned, 1)
+        return found and [min(found + known, key=lambda x: x.step_seconds)]
 
     grid = [[cell(column, mesh) for column in range(len(works))] for mesh in meshes]
     best = [max((row[c][0].mfu for row in grid if row[c]), default=0.0) for c in range(len(works))]  # type: ignore[index]
@@ -124,7 +126,7 @@ def _heat(found: list[Estimate] | None, best: float, shown: Sequence[float]) -> 
         return f'<td class="none">{"no such layout" if found is None else "does not fit"}</td>'
     layout, low, high = found[0], min(shown), max(shown)
     heat = (layout.mfu - low) / (high - low) if high > low else 1.0
-    style = f"background:hsl(210 65% {94 - 62 * heat:.0f}%);color:{'#fff' if heat > 0.72 else '#111'}"
+    style = f"background:hsl(210 55% {94 - 64 * heat:.0f}%);color:{'#fff' if heat > 0.7 else '#111'}"
     marked = ' class="best"' * (layout.mfu == best)
     return (
         f'<td{marked} style="{style}" title="{text.described(layout)}; {layout.memory_gib:.1f} GiB">'
@@ -139,5 +141,6 @@ def _schedule(work: Workload, layout: Estimate) -> str:
     timeline = simulator.simulate(step.stages.table(count), step.costs())
     shorter = f" of the step's {m:,}" * (count < m)
     return picture.svg(
-        timeline, f"{layout.schedule}, simulated with {count} microbatches{shorter}: idle {timeline.idle:.1%}"
+        timeline,
+        f"{text.mesh(layout)}: {layout.schedule} on {count} microbatches{shorter}, idle {timeline.idle:.1%}",
     )

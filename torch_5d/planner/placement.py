@@ -11,8 +11,8 @@ def warnings_of(work: Workload, layout: Layout) -> Iterator[str]:
     links, hardware = Links(work.hardware, work.gpus), work.hardware
     if (nodes := links.nodes(Group(layout.tp, 1))) > 1:
         yield (
-            f"tp={layout.tp} crosses {nodes} nodes of {hardware.gpus_per_node} GPUs, so every block waits for "
-            f"the network. Keep tp to a divisor of {hardware.gpus_per_node}, and let pp or dp cross."
+            f"tp={layout.tp} crosses {nodes} nodes of {hardware.gpus_per_node} GPUs, so every block waits "
+            f"for the network. Keep tp to a divisor of {hardware.gpus_per_node}, and let pp or dp cross."
         )
     experts, nodes = work.shape.experts, links.nodes(layout.slice.dispatch)
     if experts and experts.max_nodes < experts.nodes != nodes > 1:
@@ -24,9 +24,9 @@ def warnings_of(work: Workload, layout: Layout) -> Iterator[str]:
     if work.global_batch % layout.dp:
         rows = ceil_div(work.global_batch, layout.dp)
         yield (
-            f"dp={layout.dp} does not divide the {work.global_batch} sequences, so some data ranks get {rows} "
-            f"and the others wait. A recipe needs equal shares, as in a batch of {rows * layout.dp}."
+            f"dp={layout.dp} does not divide the {work.global_batch} sequences, so some data ranks get "
+            f"{rows} and others wait. A recipe needs equal shares, as in a batch of {rows * layout.dp}."
         )
     for dimension, reason in work.shape.refused:
-        if getattr(layout, dimension) > 1:
-            yield f"parallelize refuses {dimension}={getattr(layout, dimension)} for this model: {reason}"
+        if dimension == "dp" or getattr(layout, dimension) > 1:
+            yield reason

@@ -10,8 +10,8 @@ from torch_5d.planner import files, page, recipe, request, subject, text
 from torch_5d.planner.cluster import Hardware
 from torch_5d.planner.estimate import Estimate
 from torch_5d.planner.layout import Workload
+from torch_5d.planner.pins import Pins, require
 from torch_5d.planner.search import Search, enough_gpus
-from torch_5d.planner.space import Pins, require
 from torch_5d.planner.subject import Subject
 
 MAX_TOP = 100
@@ -128,4 +128,6 @@ def _doubts(work: Workload) -> Iterator[str]:
             f"{work.param_dtype}. Memory and traffic hold, but not the times."
         )
     if 0 < shape.positions < work.seq_len:
-        yield f"The model has learned {shape.positions} positions, and cannot run a sequence of {work.seq_len}."
+        yield f"The model has learned {shape.positions} positions, too few for a sequence of {work.seq_len}."
+    if shape.stored_scores:
+        yield "Attention with dropout or a soft cap cannot use a fused kernel, and is slower than predicted."

@@ -10,7 +10,7 @@ from torch_5d.pipeline import schedules
 from torch_5d.planner import families
 from torch_5d.planner.cluster import DTYPE_BYTES, Hardware
 from torch_5d.planner.layout import Workload
-from torch_5d.planner.space import MAX_GPUS, Pins, require
+from torch_5d.planner.pins import MAX_GPUS, Pins, require
 from torch_5d.planner.subject import Subject
 from torch_5d.train import settings
 from torch_5d.train.errors import InputError

@@ -20,21 +20,29 @@ class Load(NamedTuple):
     once: float = 0.0
 
 
-def _in_flight(schedule: str, p: int, v: int, m: int) -> tuple[float, float]:
+class State(NamedTuple):
+    """The average rank's bytes."""
+
+    weights: float
+    gradients: float  # while they accumulate
+    reduced: float  # and once they are shards
+    optimizer: float
+
+
+def _in_flight(schedule: str, p: int, v: int) -> tuple[float, float]:
     """The most microbatches that a rank holds, and that wait for their W, each of 1/p of the model."""
-    held, waiting = {
-        "gpipe": (m, 0),
+    return {
+        "gpipe": (p, 0),
         "1f1b": (p, 0),
         "interleaved": (p + (p - 1) / v, 0),
-        "zb-h1": (p, p),
-        "zb-h2": (2 * p - 1, 2 * p - 1),
+        "zb-h1": (p, p - 1),
+        "zb-h2": (2 * p - 1, 2 * p - 2),
         "zb-v": (p, p - 1),
         "v-half": (p / 2, 0.5),
-        "v-min": (p / 3, 0.5),
-        "dualpipe": (p, min(p, m - p) / 2),
-        "dualpipe-v": (p, min(p, m - p) / 2),
-    }.get(schedule, (1 / v, 0))
-    return min(held, m), min(waiting, m)
+        "dualpipe": (p, p / 2 - 1),
+        "dualpipe-v": (p, p / 2),
+        "auto": (1 / v, 0),
+    }.get(schedule, (max(p / 3, 1), 0))
 
 
 def _bubble(schedule: str, v: int, rounds: float, f: float, i: float, w: float) -> float:
@@ -59,30 +67,30 @@ class Screen:
         self.blocks = len(self.work.shape.blocks)
         self._loads: dict[Slice, Load] = {}
 
-    def state(self, layout: Layout) -> tuple[float, float, float]:
-        """The average rank's bytes of weights, gradients and optimizer state."""
+    def state(self, layout: Layout) -> State:
         (w, c, r), zero, sizes = self.work.widths, layout.zero, self.catalogue.sizes(layout.slice)
         weights = gradients = shards = 0.0
         for kind, n in self.counts.items():
             for unit in () if kind == HEAD and self.work.shape.tied else units_of(layout, sizes[kind]):
-                sharded = unit.shards.ranks > 1
                 shards += n * unit.shard
-                weights += n * c * unit.parameters * (zero < 3 if sharded else c != w)
+                weights += n * c * unit.parameters * (zero < 3 if unit.shards.ranks > 1 else c != w)
                 gradients += n * r * (unit.shard if zero >= 2 else unit.parameters)
-        return (weights + w * shards) / layout.pp, gradients / layout.pp, 2 * w * shards / layout.pp
+        return State(*(x / layout.pp for x in (weights + w * shards, gradients, r * shards, 2 * w * shards)))
 
-    def memory(self, layout: Layout, state: tuple[float, float, float], steady: bool = True) -> float:
+    def memory(self, layout: Layout, state: State) -> float:
+        """With no schedule, the least that any could need."""
         sizes, p, m = self.catalogue.sizes(layout.slice), layout.pp, layout.microbatches
-        held, waiting = _in_flight(layout.schedule, p, layout.chunks, m)
+        held, waiting = _in_flight(layout.schedule, p, layout.chunks or self.blocks)
         kinds, share = self.work.shape.kinds.items(), (1 if p == 1 else _UNEVEN) / p
-        activations = share * held * sum(n * sizes[kind].held for kind, n in kinds)
-        deferred = share * waiting * sum(n * sizes[kind].deferred for kind, n in kinds)
+        activations = share * min(held, m) * sum(n * sizes[kind].held for kind, n in kinds)
         copies = 1 + (layout.schedule == "dualpipe")
-        weights, gradients = copies * state[0], copies * state[1]
-        # In a short step the activations are gone before all gradients exist.
-        most = max(activations, deferred)
-        changing = gradients + most if steady and m >= 2 * max(held, 1) else max(gradients, most)
-        return weights + state[2] + changing + min(sizes[kind].graph - sizes[kind].held for kind, _ in kinds)
+        if m >= 2 * max(held, p) and (layout.schedule or p == 1):
+            deferred = share * waiting * sum(n * sizes[kind].deferred for kind, n in kinds)
+            changing = copies * state.gradients + max(activations, deferred)
+        else:  # In a short step, activations go and gradients are reduced before the last are made.
+            changing = max(copies * state.reduced, activations)
+        rebuilt = min(sizes[kind].graph - sizes[kind].held for kind, _ in kinds)
+        return copies * state.weights + state.optimizer + changing + rebuilt
 
     def unsharded_seconds(self, layout: Layout) -> float:
         """Before the ZeRO stage and the schedule are chosen. A schedule may hide all of dispatch."""
@@ -134,5 +142,8 @@ class Screen:
         busiest = self._busiest(load, ranks) * ranks / p
         average = (self.blocks * sum(block) + load.last) / p
         idle = self.blocks * (p - 1) / p * _bubble(layout.schedule, v, m / p, *block) + (p - 1) * (hop + own)
+        if layout.schedule in ("v-half", "v-min") and p > 2:
+            # Their order is made for equal F, I and W, and has no slack for one that takes longer.
+            idle += max(m - p, 0) * average * (3 * max(block) / sum(block) - 1) / 3
         alone = self.blocks * (block.forward + block.input) + load.last
         return max(m * (average + own * v) + idle, m * busiest + idle / 2, alone) + load.once

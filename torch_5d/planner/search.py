@@ -15,11 +15,13 @@ from torch_5d.core.errors import PlanError
 from torch_5d.pipeline.table import MAX_FORWARDS
 from torch_5d.planner.estimate import Estimate, Estimator
 from torch_5d.planner.layout import Layout, Workload
+from torch_5d.planner.pins import MAX_GPUS, Pins
 from torch_5d.planner.screen import Screen
-from torch_5d.planner.space import MAX_GPUS, Pins, Space
+from torch_5d.planner.space import Space
 from torch_5d.planner.timing import simulated_counts
 
 EFFORT = 100_000
+_FEWEST = 4  # simulations, whatever the effort
 _SPARE = 1  # simulations of a mesh that cannot win, beyond those that are listed
 _CLOSEST = 12  # layouts that are walked to find the one that is least over
 _MESH, _ZERO, _SCHEDULE = range(3)
@@ -29,31 +31,27 @@ class Search:
     def __init__(self, work: Workload, pins: Pins) -> None:
         self.work, self.space, self.estimator = work, Space(work, pins), Estimator(work)
         self.screen, self.limit = Screen(self.estimator.catalogue), self.estimator.limit
-        self.schedules = {pp: self.space.schedules(pp) for pp in {mesh.pp for mesh in self.space.meshes}}
 
-    def _batches(self) -> Iterator[Layout]:
+    def batches(self) -> Iterator[Layout]:
         return (layout for mesh in self.space.meshes for layout in self.space.batches(mesh))
 
-    def _scheduled(self, layout: Layout) -> Iterator[tuple[float, Layout]]:
+    def scheduled(self, layout: Layout) -> Iterator[tuple[float, Layout]]:
         """With each schedule, and the least memory that it could need."""
         state = self.screen.state(layout)
-        for schedule, chunks in self.schedules[layout.pp]:
+        for schedule, chunks in self.space.schedules(layout.pp):
             if layout.pp * chunks * layout.microbatches <= MAX_FORWARDS:
                 whole = layout._replace(schedule=schedule, chunks=chunks)
                 yield self.screen.memory(whole, state), whole
 
-    def _could_fit(self, layout: Layout) -> bool:
-        lean = layout._replace(schedule="auto" if self.space.pins.schedule == "auto" else "v-min", chunks=2)
-        return self.screen.memory(lean, self.screen.state(layout), steady=layout.pp == 1) <= self.limit
-
     def _refined(self, turn: int, layout: Layout) -> Iterator[tuple[float, Layout]]:
         if turn == _MESH:
             for zero in self.space.zeros(layout):
-                if self._could_fit(sharded := layout._replace(zero=zero)):
+                sharded = layout._replace(zero=zero)
+                if self.screen.memory(sharded, self.screen.state(sharded)) <= self.limit:
                     yield self.screen.unscheduled_seconds(sharded), sharded
             return
         priced = {}
-        for least, whole in self._scheduled(layout):
+        for least, whole in self.scheduled(layout):
             if least <= self.limit:
                 key = whole.schedule if layout.ep > 1 or self.work.shape.tied else ""
                 if key not in priced:
@@ -62,19 +60,20 @@ class Search:
 
     def best(self, top: int, effort: int = EFFORT) -> list[Estimate]:
         """The fastest layouts that fit: one for each mesh, unless there are too few meshes."""
-        heap = [(self.screen.unsharded_seconds(layout), _MESH, layout) for layout in self._batches()]
+        heap = [(self.screen.unsharded_seconds(layout), _MESH, layout) for layout in self.batches()]
         heapq.heapify(heap)
         each, tried = -(-top // len(self.space.meshes)), Counter[tuple[int, ...]]()
         found: dict[tuple[int, ...], list[Estimate]] = defaultdict(list)
         ranked: list[Estimate] = []
         left = effort
-        while heap and not (ranked and left < -effort):
+        while heap and not (ranked and left < -effort and tried.total() >= _FEWEST):
             seconds, turn, layout = heapq.heappop(heap)
-            if len(ranked) >= top and (seconds >= ranked[top - 1].step_seconds or left < 0):
+            tired = left < 0 and tried.total() >= _FEWEST
+            if len(ranked) >= top and (seconds >= ranked[top - 1].step_seconds or tired):
                 break
             same = found[mesh := layout[:5]]
-            may_win = not ranked or (seconds < ranked[0].step_seconds and left > 0)
-            spent = tried[mesh] >= each + _SPARE * (left > 0) and not may_win
+            may_win = not ranked or (seconds < ranked[0].step_seconds and not tired)
+            spent = tried[mesh] >= each + _SPARE * (not tired) and not may_win
             if spent or (len(same) == each and seconds >= same[-1].step_seconds):
                 continue
             if turn < _SCHEDULE:
@@ -96,11 +95,11 @@ class Search:
     def leanest(self) -> Layout:
         """The layout that needs the least memory."""
         smallest: dict[tuple[int, ...], Layout] = {}
-        for layout in self._batches():
+        for layout in self.batches():
             if layout.micro_batch == smallest.setdefault(layout[:5], layout).micro_batch:
                 smallest[layout[:5]] = layout  # The last recomputes the most.
         sharded = (x._replace(zero=zero) for x in smallest.values() for zero in self.space.zeros(x)[-2:])
-        lean = heapq.nsmallest(_CLOSEST, (pair for layout in sharded for pair in self._scheduled(layout)))
+        lean = heapq.nsmallest(_CLOSEST, (pair for layout in sharded for pair in self.scheduled(layout)))
         if not lean:
             raise PlanError(
                 f"Every layout has more than {MAX_FORWARDS:,} stages x microbatches in a step. "

@@ -68,7 +68,9 @@ class Shape:
     experts: Experts | None = None
     latent: Latent | None = None
     other: int = 0  # a block's parameters beyond those described here
-    refused: tuple[tuple[str, str], ...] = ()  # the dimensions that `parallelize` refuses, and why
+    refused: tuple[
+        tuple[str, str], ...
+    ] = ()  # dimensions that a search leaves at 1, and why. "dp" is any layout
 
     @cached_property
     def kinds(self) -> Counter[Block]:

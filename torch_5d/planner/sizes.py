@@ -92,11 +92,12 @@ def block(work: Workload, part: Slice, kind: Block) -> Sizes:
 
     # What the graph holds, up to each point of the forward pass.
     norm, first_norm = (own * shape.hidden * _norm(shape, c, alias) for alias in (False, True))
+    mask = shape.dropout * (edge if work.hardware.backend == "gloo" else edge // c)
     attended = edge + first_norm + row + tokens * _attention(work, part)
-    normed = attended + shape.norms // 2 * norm + edge * shape.dropout
+    normed = attended + shape.norms // 2 * norm + mask
     saved = _SAVED.get(shape.activation, 2) + 2 * shape.gated
     mixed = normed + bool(mlp) * (row + wide * saved) + routed.graph
-    graph = mixed + max(shape.norms - 1 - shape.norms // 2, 0) * norm + edge * shape.dropout
+    graph = mixed + max(shape.norms - 1 - shape.norms // 2, 0) * norm + mask
     results = c * sum(x.outputs * (own if x.cut == "row" else tokens) for x in linears)
     taped = edge + results + tokens * _attention_results(work, part) + routed.taped
 

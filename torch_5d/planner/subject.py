@@ -58,7 +58,7 @@ def _read(model: Any, overrides: Mapping[str, str]) -> Subject:
     given = (
         subject.model_values(source) if source else config.to_dict() if hasattr(config, "to_dict") else config
     )
-    if not isinstance(given, Mapping) or "model_type" not in given:
+    if not isinstance(given, Mapping) or not isinstance(given.get("model_type"), str):
         raise PlanError(
             f"Cannot plan for {model!r:.80}. Pass a hub name, a folder, a config.json, a recipe, "
             "a transformers config, or a dict with a model_type."

@@ -74,7 +74,8 @@ def _memory(work: Workload, layout: Estimate) -> str:
     items = sorted(layout.memory.items(), key=lambda item: -item[1])
     where = f" on pipeline rank {layout.worst_pp_rank}" * (layout.pp > 1)
     listed = ", ".join(f"{item} {amount(size * 2**30)}" for item, size in items if size)
-    return f"Memory:  {amount(layout.memory_gib * 2**30)} of {work.hardware.usable_gib:.4g} GiB{where}: {listed}."
+    whole = f"{amount(layout.memory_gib * 2**30)} of {work.hardware.usable_gib:.4g} GiB"
+    return f"Memory:  {whole}{where}: {listed}."
 
 
 def _step(layout: Estimate) -> list[str]:

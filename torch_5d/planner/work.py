@@ -15,7 +15,7 @@ from torch_5d.planner.shape import Block, ceil_div
 # How often a forward pass reads or writes a tensor of each width. A backward pass does twice as much.
 NORM_PASSES, RESIDUAL_PASSES, ROTARY_PASSES, GATED_PASSES, PLAIN_PASSES = 7, 3, 9, 5, 2
 QUERY_TILE = 128  # queries for which a kernel reads the keys and values once. A group of heads shares them
-LOSS_PASSES = 8  # over fp32 logits
+LOSS_PASSES = 4  # over fp32 logits, to find the loss and turn them into its gradient
 ATTENTION_BACKWARD = 2.5  # times its forward pass, since it computes the scores again
 
 
@@ -88,45 +88,52 @@ class Pricer:
         return Cost({"compute": compute, "tp": tensor}, {"tp": sent + shared})
 
     def block(self, kind: Block) -> Cost:
-        shape, part = self.shape, self.part
-        mlp = shape.mlp(kind, part.tp)
-        products = [self._matmuls(self.tokens, x.inputs, x.outputs) for x in shape.attention(part.tp) + mlp]
-        products.append(self._matmuls(self.tokens, shape.other // part.tp // shape.hidden, shape.hidden))
-        moved, operators = self.elementwise(kind), 1 + kind.sparse
-        if kind.sparse and shape.experts:
-            flow, h = dispatch.flow(self.work, part), shape.hidden
-            products += [self._matmuls(flow.pairs, h, n * flow.width, flow.experts) for n in (2, 1)]
-            products.append(self._matmuls(self.own, h, shape.experts.total))
-            moved += flow.pairs * (3 * h + (GATED_PASSES + 2) * flow.width) + 3 * h * sum(flow.hops)
-        matmuls, weights = map(sum, zip(*products, strict=True))
-        light, attention = self._light(moved * self.c), self._attention(kind)
+        part, mlp, gathers = self.part, self.shape.mlp(kind, self.part.tp), self.work.sequence_parallel
+        (matmuls, weights), attention = self._products(kind), self._attention(kind)
+        light, operators = self._light(self._elementwise(kind) * self.c), 1 + kind.sparse
         forward = self._launched(matmuls + attention + light, operators)
         redone = {"none": 0.0, "selective": self._launched(light, operators), "full": forward}[part.recompute]
-        backward = matmuls + ATTENTION_BACKWARD * attention + 2 * light + weights
-        backward = self._launched(backward, 2 * operators) - weights + redone
-        slowest = self.hardware.slowest(self.work.gpus)
-        seconds, sent = {"compute": Passes(forward * slowest, backward * slowest, weights * slowest)}, {}
-        # A tape holds a region's summed result, and not its gathered input.
-        count, gathers = 2 + 2 * bool(mlp), self.work.sequence_parallel
-        repeated = {"none": 0, "selective": count // 2 * gathers, "full": count}[part.recompute]
-        rejoined = int(kind.sparse and not gathers)
-        repeated += rejoined * (part.recompute != "none")
-        seconds["tp"], sent["tp"] = self._tensor(count + rejoined, count + rejoined + repeated, matmuls)
-        if part.cp > 1:
-            seconds["cp"], sent["cp"] = self._context(kind, attention)
-        if kind.sparse and part.dispatch.ranks > 1:
-            seconds["ep"], sent["ep"] = self._dispatch()
-        return Cost(seconds, sent)
-
-    def elementwise(self, kind: Block) -> float:
-        """The numbers that a block's forward pass reads and writes outside matmuls and attention."""
-        shape, tp = self.shape, self.part.tp
-        rotated = (
-            sum(shape.local_heads(tp)) * shape.key_size * (ROTARY_PASSES + NORM_PASSES * shape.head_norms)
+        backward = self._launched(
+            matmuls + weights + ATTENTION_BACKWARD * attention + 2 * light, 2 * operators
         )
+        slowest = self.hardware.slowest(self.work.gpus)
+        compute = Passes(*(slowest * x for x in (forward, backward - weights + redone, weights)))
+        # A tape holds a region's summed result, and not its gathered input.
+        count, rejoined = 2 + 2 * bool(mlp), int(kind.sparse and not gathers)
+        again = {"none": 0, "selective": count // 2 * gathers + rejoined, "full": count + rejoined}
+        parts = {"tp": self._tensor(count + rejoined, count + rejoined + again[part.recompute], matmuls)}
+        if part.cp > 1:
+            parts["cp"] = self._context(kind, attention)
+        if kind.sparse and part.dispatch.ranks > 1:
+            parts["ep"] = self._dispatch()
+        seconds = {"compute": compute} | {dimension: passes for dimension, (passes, _) in parts.items()}
+        return Cost(seconds, {dimension: sent for dimension, (_, sent) in parts.items()})
+
+    def _products(self, kind: Block) -> tuple[float, float]:
+        """As `_matmuls`, for all of a block's weights."""
+        shape, tp, h = self.shape, self.part.tp, self.shape.hidden
+        each = [
+            self._matmuls(self.tokens, x.inputs, x.outputs) for x in shape.attention(tp) + shape.mlp(kind, tp)
+        ]
+        if shape.other:
+            each.append(self._matmuls(self.tokens, shape.other // tp // h, h))
+        if kind.sparse and shape.experts:
+            flow = dispatch.flow(self.work, self.part)
+            each += [self._matmuls(flow.pairs, h, n * flow.width, flow.experts) for n in (2, 1)]
+            each.append(self._matmuls(self.own, h, shape.experts.total))
+        return sum(one for one, _ in each), sum(weight for _, weight in each)
+
+    def _elementwise(self, kind: Block) -> float:
+        """The numbers that a block's forward pass reads and writes outside matmuls and attention."""
+        shape, tp, h = self.shape, self.part.tp, self.shape.hidden
+        rotated = sum(shape.local_heads(tp)) * shape.key_size
         mlp = shape.mlp_width(kind, tp) * (GATED_PASSES if shape.gated else PLAIN_PASSES)
-        residual = shape.hidden * (shape.norms * NORM_PASSES + 2 * RESIDUAL_PASSES)
-        return self.own * residual + self.tokens * (rotated + mlp)
+        moved: float = self.own * h * (shape.norms * NORM_PASSES + 2 * RESIDUAL_PASSES)
+        moved += self.tokens * (rotated * (ROTARY_PASSES + NORM_PASSES * shape.head_norms) + mlp)
+        if kind.sparse:
+            flow = dispatch.flow(self.work, self.part)
+            moved += flow.pairs * (3 * h + (GATED_PASSES + 2) * flow.width) + 3 * h * sum(flow.hops)
+        return moved
 
     def _attention(self, kind: Block) -> float:
         shape, length = self.shape, self.work.seq_len
@@ -154,8 +161,11 @@ class Pricer:
         if kind.window and turns:
             keys *= min(1.0, kind.window * min(turns, 2) / (turns * inner * self.part.length(self.work)))
         ring = turns * links.seconds("send", keys, Group(turns + 1, tp * inner))
-        forward = trade + links.unhidden(ring, attention)
-        backward = trade + links.unhidden(2 * ring, ATTENTION_BACKWARD * attention) + forward * self.again
+        # Each turn's result is added to a sum in fp32, and so is its gradient.
+        merging = self._memory((turns + bool(turns)) * self.tokens * heads * shape.value_size * (self.c + 8))
+        forward = trade + merging + links.unhidden(ring, attention)
+        backward = trade + merging + links.unhidden(2 * ring, ATTENTION_BACKWARD * attention)
+        backward += forward * self.again
         sent = traded * (2 + self.again) + turns * keys * (2.5 + self.again)
         return Passes(forward, backward), sent
 

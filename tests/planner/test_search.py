@@ -1,0 +1,125 @@
+import dataclasses
+import random
+
+import pytest
+
+from tests.planner.support import LLAMA_8B, LLAMA_70B, PLAIN, SMALL
+from torch_5d import PlanError, planner
+from torch_5d.pipeline import simulator
+from torch_5d.planner.families import shape_of
+from torch_5d.planner.layout import Workload
+from torch_5d.planner.pins import Pins
+from torch_5d.planner.search import Search
+from torch_5d.planner.text import CHOICES
+
+H100 = planner.Hardware.load("h100")
+MOE = SMALL | {"model_type": "mixtral", "tie_word_embeddings": True}
+JOB = {"gpus": 16, "seq_len": 4096, "global_batch": 32}
+
+
+def search(config, hardware=H100, pins=None, **job):
+    return Search(Workload(shape=shape_of(config, ""), hardware=hardware, **JOB | job), Pins(**pins or {}))
+
+
+def every(found):
+    """Each layout of the space, with the least memory that the screen gives it."""
+    sharded = (x._replace(zero=zero) for x in found.batches() for zero in found.space.zeros(x))
+    return [pair for layout in sharded for pair in found.scheduled(layout)]
+
+
+@pytest.mark.parametrize("gib", [80, 1.6])
+def test_it_finds_what_trying_everything_finds(gib):
+    hardware = dataclasses.replace(H100, memory_gib=gib, reserved_gib=0, gpus_per_node=2)
+    found = search(SMALL, hardware, {"cp": 1}, gpus=4, global_batch=4)
+    estimates = [found.estimator.estimate(layout) for _, layout in every(found)]
+    assert found.best(1)[0].step_seconds == pytest.approx(min(x.step_seconds for x in estimates if x.fits))
+    assert gib == 80 or not min(estimates, key=lambda x: x.step_seconds).fits
+
+
+@pytest.mark.parametrize("config", [SMALL, MOE])
+def test_the_screen_errs_low(config):
+    found = search(config, gpus=4, global_batch=16)
+    for least, layout in random.Random(0).sample(every(found), 80):
+        exact = found.estimator.estimate(layout)
+        assert least <= exact.memory_gib * 2**30, layout
+        assert found.screen.seconds(layout, found.screen.priced(layout)) <= 1.05 * exact.step_seconds, layout
+
+
+@pytest.mark.parametrize(
+    ("schedule", "chunks"), [("1f1b", 1), ("interleaved", 3), ("zb-v", 2), ("dualpipe", 2)]
+)
+def test_a_long_step_is_as_if_simulated_whole(schedule, chunks):
+    pins = PLAIN | {"pp": 4, "dp": 1, "schedule": schedule, "chunks": chunks}
+    found = search(LLAMA_8B, pins=pins, gpus=4, global_batch=50)
+    step = found.estimator.step(found.leanest())
+    whole = simulator.simulate(step.stages.table(50), step.costs())
+    assert step.pipeline() == pytest.approx(whole.time, rel=0.01)
+
+
+def test_layouts_fit_reach_the_batch_and_come_fastest_first():
+    layouts = planner.plan(LLAMA_8B, **JOB).layouts
+    assert len({(x.pp, x.dp, x.cp, x.tp) for x in layouts}) == 10
+    assert [x.step_seconds for x in layouts] == pytest.approx(sorted(x.step_seconds for x in layouts))
+    for x in layouts:
+        assert x.fits
+        assert x.memory_gib == pytest.approx(sum(x.memory.values()))
+        assert x.step_seconds == pytest.approx(sum(x.seconds.values()))
+        assert (x.pp * x.dp * x.cp * x.tp, x.dp * x.micro_batch * x.microbatches) == (16, 32)
+        (pinned,) = planner.plan(LLAMA_8B, **JOB, **{key: getattr(x, key) for key in CHOICES}).layouts
+        assert pinned.as_dict() == x.as_dict()
+
+
+@pytest.mark.parametrize(
+    "pin",
+    [
+        {"pp": 8},
+        {"dp": 2},
+        {"cp": 4},
+        {"tp": 8},
+        {"ep": 8},
+        {"zero": 2},
+        {"schedule": "dualpipe"},
+        {"chunks": 3},
+        {"micro_batch": 4},
+        {"recompute": "full"},
+        {"dp_replicate": 2},
+        {"expert_tp": 2},
+    ],
+)
+def test_a_pin_holds(pin):
+    layouts = planner.plan(MOE, gpus=8, seq_len=512, global_batch=8, top=2, **pin).layouts
+    assert [{key: getattr(x, key) for key in pin} for x in layouts] == [pin, pin]
+
+
+def test_nothing_fits():
+    job = {"seq_len": 8192, "global_batch": 64, "top": 1}
+    report = planner.plan(LLAMA_70B, gpus=8, **job)
+    assert (report.layouts, report.closest.fits, report.gpus_needed) == ([], False, 16)
+    assert "GiB over" in report.explanation[0]
+    assert planner.plan(LLAMA_70B, gpus=16, **job).layouts[0].fits
+
+
+def test_a_layout_that_is_all_pinned_is_reported_though_it_cannot_fit():
+    report = planner.plan(LLAMA_70B, **JOB, **PLAIN | {"dp": 16, "zero": 0})
+    assert [x.fits for x in report.layouts] == [False]
+    assert report.gpus_needed is None
+    assert "More GPUs would not help" in report.explanation[-1]
+
+
+def test_rows_that_do_not_divide():
+    def step(rows, micro_batch):
+        pins = PLAIN | {"dp": 2, "micro_batch": micro_batch}
+        return planner.plan(LLAMA_8B, gpus=2, seq_len=2048, global_batch=rows, **pins).layouts[0]
+
+    assert step(8, 2).step_seconds < step(10, 4).step_seconds < step(12, 3).step_seconds
+    assert step(10, 4).memory_gib == step(12, 3).memory_gib
+    assert "does not divide the 7 sequences" in step(7, 1).warnings[0]
+    with pytest.raises(PlanError, match="No layout of 13 GPUs"):
+        planner.plan(SMALL, gpus=13, seq_len=8, global_batch=2)
+
+
+@pytest.mark.parametrize(("ep", "warns"), [(8, False), (16, True), (64, False), (128, True)])
+def test_routings_nodes_should_be_real_ones(ep, warns):
+    config = {"model_type": "deepseek_v3", "num_hidden_layers": 4}
+    report = planner.plan(config, gpus=128, seq_len=4096, global_batch=128, **PLAIN | {"dp": 128, "ep": ep})
+    assert any("Routing has 8 nodes of experts" in warning for warning in report.warnings) == warns
