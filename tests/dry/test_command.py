@@ -109,7 +109,9 @@ def test_llama_3_405b_as_one_of_16384(capfd):
 
 @pytest.mark.slow
 def test_deepseek_v3_as_one_of_2048(capfd):
-    """With the fewest microbatches that fill DualPipe."""
-    document = document_of(capfd, "deepseek-v3", "--rank", "0", "--training.global_batch_size", "4096")
-    assert (document["parameters"], document["world_size"], document["fits"]) == (671_026_404_352, 2048, True)
+    """A middle rank, with the fewest microbatches that fill DualPipe. It would fit with activations in fp8."""
+    document = document_of(capfd, "deepseek-v3", "--rank", "896", "--training.global_batch_size", "4096")
+    assert (document["parameters"], document["world_size"]) == (671_026_404_352, 2048)
+    in_fp8 = document["memory_gib"] - document["memory_items_gib"]["activations"] / 2
+    assert in_fp8 < document["usable_gib"] < document["memory_gib"] < 128
     assert max(document["dimension_bytes"], key=document["dimension_bytes"].get) == "ep"

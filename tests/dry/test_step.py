@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from tests.dry.support import config_of, step_of
 from torch_5d import PlanError, Routing
 from torch_5d.dry import step as steps
+from torch_5d.dry import trials
 from torch_5d.dry.device import fake_rank
 from torch_5d.dry.load import Load, share_reaching
 from torch_5d.dry.memory import Ledger
@@ -107,6 +108,16 @@ def test_the_default_rank_needs_the_most(layers, worst):
         microbatches=2,
     )
     assert dry_run(step).rank == worst
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_trials_product(transposed):
+    torch.manual_seed(0)
+    weight = torch.randn(4000).as_strided((600, 700), (3, 1), 5)
+    weight = weight.T if transposed else weight
+    args = torch.randn(weight.size(1)), torch.randn(4, len(weight)), weight
+    ours = trials.product(torch.addmm, args, {})
+    torch.testing.assert_close(ours, torch.addmm(*(x.double() for x in args)).float())
 
 
 def test_the_ledger_itemises_the_peak():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
-from torch_5d.dry import private
+from torch_5d.dry import private, trials
 from torch_5d.dry.values import SMALL, TINY, Values
 
 _META = torch.device("meta")
@@ -64,6 +64,9 @@ class Kernels:
             private.READ: lambda op, args, kwargs: op(self.values.on_host(args[0])),
             private.COPY_TO: self._copy_to,
             private.GROUPED_MM: _grouped_mm,
+            _aten.mm.default: self._product,
+            _aten.bmm.default: self._product,
+            _aten.addmm.default: self._product,
             _aten.copy_.default: self._copy,
             _aten.is_set_to.default: _is_set_to,
             _aten.equal.default: lambda op, args, kwargs: op(*map(self.values.on_host, args)),
@@ -98,6 +101,9 @@ class Kernels:
     def _follows_from_values(self, tensors: list[Tensor]) -> bool:
         larger = [x for x in tensors if x.is_meta and x.numel() > TINY]
         return bool(larger) and all(map(self.values.known, larger))
+
+    def _product(self, op: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
+        return (self._remembered if args[-1].is_meta else trials.product)(op, args, kwargs)
 
     def _copy_to(self, op: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
         if args[0].is_meta and kwargs.get("device", _META) != _META:
