@@ -43,8 +43,8 @@ class Buffer:
 def parameters(parts: Parts, tensor_cuts: Mapping[Slot, Cut], plan: Plan) -> list[Entry]:
     cuts: dict[Slot, tuple[Cut | None, ...]] = {slot: (cut,) for slot, cut in tensor_cuts.items()}
     if plan.ep * plan.expert_tp > 1 and not parts.experts:
-        own = any("expert" in name for name, _ in parts.container.named_modules())
-        stacked = " in the stacked form that we can spread" if own else ""
+        named = any("expert" in name for name, _ in parts.container.named_modules())
+        stacked = " in the stacked form that we can spread" if named else ""
         raise PlanError(
             f"ep={plan.ep}, expert_tp={plan.expert_tp}: the model has no experts{stacked}. Leave both at 1."
         )

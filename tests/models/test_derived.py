@@ -45,11 +45,12 @@ class TestDerived(InvariantTest):
             "gpt_neo",  # attention by hand
             "roberta",  # layers after the blocks, and positions of its own
             "gemma3",  # a tower that text never reaches
+            "llama4_text",  # chunked attention, and experts that take every token
             "nemotron_h",  # experts with no gate
         ],
     )
     def test_dimensions_together(self, name):
-        ep = 4 if name in ("gpt_oss", "qwen3_next", "nemotron_h") else 1
+        ep = 4 if name in ("gpt_oss", "qwen3_next", "llama4_text", "nemotron_h") else 1
         self.assert_exact(zoo.build(name), Layout(tp=2, cp=2, ep=ep, recompute="selective"), padded())
         self.assert_exact(zoo.build(name), Layout(pp=2, tp=2, schedule="dualpipe", microbatches=4))
 

@@ -7,6 +7,7 @@ arguments to the exit status. One that takes `--section.key VALUE` also sets the
 import argparse
 import importlib
 import io
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -39,7 +40,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         for package in () if args.command == "schedule" else versions.RELEASES:
             versions.require(package)
-        return args.run(args)
+        status = args.run(args)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # The reader has left, as `head` does, and Python would flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except versions.VersionError as error:
         return failed(error, getattr(args, "json", False))
     except KeyboardInterrupt:

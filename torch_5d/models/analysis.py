@@ -39,12 +39,12 @@ def analyse(parts: Parts, plan: Plan, sizes: Mapping[str, int], device: torch.de
         for name in parts.experts:
             changes += lora.expert_factors(lora.around(parts.model, name)[1])[0]
         setting = Setting(parts, adapter, plan.param_dtype, device, {})
+        wide = {plan.param_dtype or x.dtype for x in parts.model.parameters()} == {torch.float32}
+        tried = setting if wide or not parts.derived else setting._replace(dtype=torch.float32, alike={})
         with patched(changes):
-            if wiring is None or {plan.param_dtype or x.dtype for x in parts.model.parameters()} != {
-                torch.float32
-            }:
-                wiring = probe(setting)
-            return Analysis(adapter, wiring, trials.check(setting, wiring, *layout), changes)
+            wiring = wiring or probe(tried)
+            maskable = trials.check(tried, wiring, *layout)
+            return Analysis(adapter, wiring if tried is setting else probe(setting), maskable, changes)
     except Exception as error:
         if isinstance(error, PlanError) or not parts.derived:
             raise

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change, patched
+from torch_5d.models import llama4
 from torch_5d.models.adapter import Adapter, Inputs
 from torch_5d.models.structure import Task
 
@@ -75,6 +76,7 @@ class TransformersAdapter(Adapter):
         self.attention, self.task, self.embedding = attention, task, embedding
         self.takes_attention = attention == OURS
         config = model.config.get_text_config()
+        self.width = getattr(config, "hidden_size", 0)
         rope = str(getattr(config, "rope_parameters", None))
         self.recomputes = any(vars(module).get("gradient_checkpointing") for module in model.modules())
         self.reads_longest = "dynamic" in rope or "longrope" in rope
@@ -87,7 +89,7 @@ class TransformersAdapter(Adapter):
         AttentionMaskInterface.register(OURS, _mask)
         # On copies, because other models may have been built from the same config.
         copies: dict[int, Any] = {}
-        changes: list[Change] = []
+        changes = llama4.changes(self.model)
         for module in self.model.modules():
             if vars(module).get("gradient_checkpointing"):
                 changes.append((vars(module), "gradient_checkpointing", False))
@@ -119,7 +121,7 @@ class TransformersAdapter(Adapter):
         if images:
             return self.model(**images, return_dict=True)
         dtype = next(self.embedding.parameters()).dtype
-        patches = torch.randn(*ids.shape, self.model.config.hidden_size, dtype=dtype, device=ids.device)
+        patches = torch.randn(*ids.shape, self.width, dtype=dtype, device=ids.device)
         with patched([(vars(self.embedding), "forward", lambda *_, **__: patches)]):
             return self.model(patches.new_zeros(len(ids), 1, 1, 1), return_dict=True)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change
+from torch_5d.models import peft_files
 from torch_5d.tensor import Column, Row
 
 Factors = Callable[[str], list[tuple[Tensor, Tensor, float]]]
@@ -19,9 +20,9 @@ def _is(module: nn.Module, place: str, name: str) -> bool:
     return isinstance(module, getattr(sys.modules.get(place), name, ()))
 
 
-def core(model: nn.Module) -> tuple[str, nn.Module]:
+def core(model: nn.Module) -> tuple[str, Any]:
     """The model inside a PeftModel, and what precedes its names there."""
-    if not _is(model, "peft", "PeftModel"):
+    if not peft_files.is_peft(model):
         return "", model
     wrapper: Any = model
     for config in wrapper.peft_config.values():

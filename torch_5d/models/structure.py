@@ -10,6 +10,7 @@ from torch import nn
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside
 from torch_5d.core.patch import patched
+from torch_5d.models import llama4
 from torch_5d.models.spec import ModelSpec
 from torch_5d.models.stubs import close, seeded, trial_state
 
@@ -130,5 +131,6 @@ def image(model: Any, embedding: nn.Module) -> tuple[tuple[int, ...], int]:
 
 def experts(model: nn.Module, blocks: str) -> list[str]:
     """The modules whose classes declare transformers' form for stacked experts."""
+    llama4.declare(model)
     within = model.get_submodule(blocks).named_modules(prefix=blocks)
     return [name for name, module in within if {"has_gate", "is_transposed"} <= vars(module).keys()]

@@ -111,4 +111,5 @@ def forgetting(model: nn.Module) -> Iterator[None]:
 def close(a: Tensor, b: Tensor) -> bool:
     """Whether they are equal up to the rounding of their dtype, which on a GPU may be that of TF32."""
     tolerance = 5e-2 if min(a.element_size(), b.element_size()) <= 2 else 1e-4 if a.is_cpu else 2e-3
-    return a.shape == b.shape and bool((a.double() - b.double()).norm() <= tolerance * b.double().norm())
+    a, b = (x.to(torch.promote_types(x.dtype, torch.float64)) for x in (a, b))
+    return a.shape == b.shape and bool((a - b).norm() <= tolerance * b.norm())

@@ -92,7 +92,7 @@ class Rows:
         return len(self.ids)
 
     def __getitem__(self, rows: slice) -> "Rows":
-        cut = {name: x[rows] for name, x in vars(self).items() if isinstance(x, Tensor)}
+        cut: dict[str, Any] = {name: x[rows] for name, x in vars(self).items() if isinstance(x, Tensor)}
         extras, others = ({key: x[rows] for key, x in table.items()} for table in (self.extras, self.others))
         return dataclasses.replace(self, **cut, extras=extras, others=others)
 
