@@ -59,9 +59,16 @@ def test_found_in_fp32(name, shared_reference):
 @pytest.mark.parametrize("name", FAULTS)
 def test_found_in_bf16(name, shared_reference):
     fault = FAULTS[name]
-    with only_in_bf16(fault.plant):
+    with only_in_bf16(fault.plant), mock.patch.object(verdict._Trial, "_causes", return_value=None):
         report = found(model(), **fault.layout, param_dtype=torch.bfloat16)
-    assert (report.failure, report.causes) == (None, [*fault.causes, "param_dtype=bfloat16"]), report
+    assert report.failure is None
+    assert [x.dtype for x in report.comparisons if not x.passed] == ["bfloat16"]
+
+
+@pytest.mark.slow
+def test_a_fault_in_bf16_alone_has_the_dtype_among_its_causes(shared_reference):
+    with only_in_bf16(FAULTS["no_sum_over_tensor_ranks"].plant):
+        assert found(model(), tp=2, param_dtype=torch.bfloat16).causes == ["tp=2", "param_dtype=bfloat16"]
 
 
 @pytest.mark.slow

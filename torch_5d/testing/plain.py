@@ -12,22 +12,23 @@ from torch import Tensor, nn
 
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
-from torch_5d.models import hf
+from torch_5d.models import hf, lora
 from torch_5d.tensor.loss import LossFn
 
 IGNORED = -100
+ENCODERS = ("ForMaskedLM", "ForSequenceClassification", "ForTokenClassification", "ForImageClassification")
 _OURS = ("labels", "loss_weights", "extras")
 
 
 def core(model: nn.Module) -> Any:
     """The model inside PEFT's wrapper."""
-    return getattr(model, "get_base_model", lambda: model)()
+    return lora.core(model)[1]
 
 
 def is_causal(model: nn.Module) -> bool:
     """Whether its labels are those of the next token."""
     inner = core(model)
-    return not hf.is_transformers(inner) or inner.can_generate()
+    return not (hf.is_transformers(inner) and any(x.__name__.endswith(ENCODERS) for x in type(inner).__mro__))
 
 
 def use_plainest_kernels(model: nn.Module) -> None:

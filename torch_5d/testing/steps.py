@@ -41,7 +41,8 @@ class Subject:
         for name, x in model.named_parameters():
             values = torch.randn(x.shape, generator=generator)
             if x.ndim < 2:
-                x.data = values / 4 + ("bias" not in name)
+                # A gain that starts at 0, as Gemma's do, has 1 added by its module.
+                x.data = values / 4 + ("bias" not in name and bool(x.any()))
             else:
                 # Blocks that drown the embeddings would amplify rounding, and so hide small faults.
                 inputs = max(x.shape[1:].numel() if x.ndim > 3 else x.size(-1), 16)

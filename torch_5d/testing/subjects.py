@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -11,16 +12,18 @@ from torch import nn
 from torch_5d import inventory
 from torch_5d.core.errors import PlanError
 from torch_5d.expert.routing import Routing
+from torch_5d.models.adapter import Adapter
 from torch_5d.models.parts import Parts
 from torch_5d.models.shrink import shrink
 from torch_5d.models.spec import ModelSpec
 from torch_5d.plan import resolve
 from torch_5d.step.staging import Stages, cut_stages
 from torch_5d.testing.layouts import Layout
+from torch_5d.testing.plain import ENCODERS
+from torch_5d.transform import vet
 
 MAX_PARAMETERS = 20_000_000
 MAX_BLOCKS = 24
-_ENCODERS = ("ForMaskedLM", "ForSequenceClassification", "ForTokenClassification", "ForImageClassification")
 
 
 def count(model: nn.Module) -> int:
@@ -29,11 +32,16 @@ def count(model: nn.Module) -> int:
 
 def stages_of(model: nn.Module, spec: ModelSpec | None, layout: Layout) -> Stages:
     """Refuses what `parallelize` would for the model's sizes, which a shrunk copy may not share."""
-    parts, plan = Parts(model, spec), resolve(layout.plan, layout.mesh, layout.ranks)
-    costs = parts.costs(parts.adapter().experts_per_token)
-    stages = cut_stages(plan, layout.mesh["pp"], costs, len(parts.blocks))
-    inventory.parameters(parts, parts.tensor.cuts(layout.mesh["tp"]), stages.plan)
-    return stages
+    parts, mesh = Parts(model, spec), layout.mesh
+    # Deriving a spec at full size takes up to a minute. The copy has the same one, unless it gains heads.
+    if parts.derived and mesh["tp"] <= getattr(
+        parts.core.config.get_text_config(), "num_attention_heads", math.inf
+    ):
+        plan = resolve(layout.plan, mesh, layout.ranks)
+        inventory.parameters(parts, {}, plan)
+        return cut_stages(plan, mesh["pp"], parts.costs(Adapter.experts_per_token), len(parts.blocks))
+    with warnings.catch_warnings(action="ignore"):  # The ranks will give them.
+        return vet(model, layout.mesh, layout.without("param_dtype").plan, spec).stages
 
 
 def copied(model: nn.Module) -> nn.Module:
@@ -55,7 +63,7 @@ def build(config: Any, device: str) -> Any:
     """The encoder that the config names, or else its causal language model."""
     import transformers
 
-    name = next((n for n in config.architectures or () if n.endswith(_ENCODERS)), "ForCausalLM")
+    name = next((n for n in config.architectures or () if n.endswith(ENCODERS)), "ForCausalLM")
     auto = getattr(transformers, f"AutoModel{name[name.rindex('For') :]}")
     try:
         with torch.device(device), torch.random.fork_rng([]):
@@ -80,7 +88,7 @@ def shrunk(config: Any, spec: ModelSpec | None, stages: Stages, layout: Layout) 
     if layers:  # The copy has a block of each kind, which may be more than was asked for.
         layers[layers.index(max(layers))] += len(Parts(model, spec).blocks) - blocks
         layout = layout.replace(stage_layers=layers)
-    return model, layout
+    return copied(model), layout
 
 
 def without_capacity(layout: Layout) -> Layout:

@@ -24,6 +24,7 @@ from torch_5d.testing.report import Comparison, Mismatch, Report
 from torch_5d.testing.steps import Step, Subject
 
 MAX_ROWS = 65
+_COARSE = 0.2  # of a typical gradient
 PATIENCE, PATIENCE_TO_COMPILE = 30.0, 600.0  # seconds that a rank waits for another
 _WAITS = 10  # A whole run may take this many times as long.
 
@@ -67,7 +68,7 @@ def _prepare(model: Any, spec: ModelSpec | None, loss_fn: LossFn | None, asked: 
     is_config = isinstance(model, getattr(sys.modules.get("transformers"), "PreTrainedConfig", ()))
     if not (is_config or isinstance(model, nn.Module)):
         raise PlanError(f"The model is a {type(model).__name__}. Pass an nn.Module or a transformers config.")
-    whole = subjects.build(model, "meta") if is_config else model
+    whole = subjects.build(model, "meta") if is_config else subjects.copied(model)
     stages, layout = subjects.stages_of(whole, spec, asked), asked.shrunk()
     notes = []
     if layout.ranks < asked.ranks:
@@ -79,21 +80,25 @@ def _prepare(model: Any, spec: ModelSpec | None, loss_fn: LossFn | None, asked: 
         notes.append("capacity_factor is left out: which tokens it drops depends on the layout.")
     if layout.plan.compile:
         notes.append("Blocks are traced by torch.compile, and run without its generated kernels.")
-    small, layout = subjects.shrunk(model, spec, stages, layout) if is_config else (model, layout)
+    small, layout = subjects.shrunk(model, spec, stages, layout) if is_config else (whole, layout)
     if reference.balances(small, layout.plan):
         notes.append("The plain model has no such routing, so the reference is parallelize on one rank.")
     about = f"{type(core(small)).__name__} with {subjects.count(small):,} parameters, all random"
     about += f", shrunk from {subjects.count(whole):,}" if is_config else ""
 
     data_size = layout.mesh["dp"] * layout.mesh["dp_replicate"]
-    wanted = subjects.stages_of(small, spec, layout).plan.microbatches or 1
+    usual = stages.plan.microbatches if layout.mesh["pp"] == asked.mesh["pp"] else 4 * layout.mesh["pp"]
+    wanted = layout.plan.microbatches or usual or 1
     rows = min(MAX_ROWS, max(6, data_size * wanted) + 1)
     if rows < data_size * wanted:
         notes.append(f"{rows} rows fill only {-(-rows // data_size)} of the {wanted} microbatches.")
     report = Report(about, str(layout), layout.ranks, notes)
-    if layout.plan.param_dtype is None and (own := next(small.parameters()).dtype).itemsize < 4:
+    if (
+        layout.plan.param_dtype is None
+        and (own := next((small if is_config else model).parameters()).dtype).itemsize < 4
+    ):
         layout = layout.replace(param_dtype=own)
-    return _Trial(Subject(subjects.copied(small), spec or registered(small), loss_fn), layout, rows, report)
+    return _Trial(Subject(small, spec or registered(core(small)), loss_fn), layout, rows, report)
 
 
 @dataclass
@@ -151,6 +156,8 @@ class _Trial:
             report.notes.append(
                 "In 16 bits tokens go to fixed experts, since rounding would change a router's choice."
             )
+        if (coarsest := max((x.resolution for x in outcome.comparisons), default=0)) > _COARSE:
+            report.notes.append(f"Rounding in {dtype} hides errors of up to {coarsest:.0%} in this model.")
         if not outcome.passed:
             report.failure = outcome.failure
             report.causes = None if outcome.hung else self._causes(layout, right)
