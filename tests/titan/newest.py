@@ -107,7 +107,9 @@ def _rank(config, alone):
     trainer.metrics_processor.logger.log, clipper.clip_grad_norm_ = log, before_clipping
     trainer.train()
     trainer.close()
-    state = {name: x for part in parts for name, x in part.named_buffers() if "expert_bias" in name}
+    state = {name: x.clone() for part in parts for name, x in part.named_buffers() if "expert_bias" in name}
+    for x in (*gradients.values(), *state.values()):
+        vars(x).clear()  # torchtitan notes meshes on tensors, which `torch.load` refuses.
     result = {"metrics": metrics, "gradients": gradients, "state": state}
     torch.save(result, Path(config.dump_folder, f"rank{dist.get_rank()}.pt"))
 

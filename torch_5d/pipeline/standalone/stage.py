@@ -75,7 +75,11 @@ class Adapter:
         """Leaves the gradients reduced over the stage's data-parallel ranks, once."""
         self.call, self.ran = call, False
         if call.table.trains and isinstance(self.module, FSDPModule):
-            self.module.set_is_last_backward(False)
+            self.stage.has_backward = True  # From torch 2.15 on, a stage without it reduces nothing.
+            if finalise_by_hand := getattr(self.module, "set_manual_backward_finalization", None):
+                finalise_by_hand(True)
+            else:
+                self.module.set_is_last_backward(False)
             self.module.set_reshard_after_backward(False)
             self.module.set_requires_gradient_sync(False)
         try:
