@@ -34,14 +34,16 @@ def stages_of(model: nn.Module, spec: ModelSpec | None, layout: Layout) -> Stage
     """Refuses what `parallelize` would for the model's sizes, which a shrunk copy may not share."""
     parts, mesh = Parts(model, spec), layout.mesh
     # Deriving a spec at full size takes up to a minute. The copy has the same one, unless it gains heads.
-    if parts.derived and mesh["tp"] <= getattr(
-        parts.core.config.get_text_config(), "num_attention_heads", math.inf
-    ):
+    if parts.derived and mesh["tp"] <= _heads(parts.core):
         plan = resolve(layout.plan, mesh, layout.ranks)
         inventory.parameters(parts, {}, plan)
         return cut_stages(plan, mesh["pp"], parts.costs(Adapter.experts_per_token), len(parts.blocks))
     with warnings.catch_warnings(action="ignore"):  # The ranks will give them.
         return vet(model, layout.mesh, layout.without("param_dtype").plan, spec).stages
+
+
+def _heads(model: Any) -> float:
+    return getattr(model.config.get_text_config(), "num_attention_heads", None) or math.inf
 
 
 def copied(model: nn.Module) -> nn.Module:

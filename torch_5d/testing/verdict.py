@@ -93,10 +93,8 @@ def _prepare(model: Any, spec: ModelSpec | None, loss_fn: LossFn | None, asked: 
     if rows < data_size * wanted:
         notes.append(f"{rows} rows fill only {-(-rows // data_size)} of the {wanted} microbatches.")
     report = Report(about, str(layout), layout.ranks, notes)
-    if (
-        layout.plan.param_dtype is None
-        and (own := next((small if is_config else model).parameters()).dtype).itemsize < 4
-    ):
+    own = torch.float32 if is_config else next(model.parameters()).dtype
+    if layout.plan.param_dtype is None and own.itemsize < 4:
         layout = layout.replace(param_dtype=own)
     return _Trial(Subject(small, spec or registered(core(small)), loss_fn), layout, rows, report)
 
