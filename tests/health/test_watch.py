@@ -8,6 +8,7 @@ import re
 import signal
 import time
 import warnings
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -134,9 +135,9 @@ def test_a_rank_in_a_collective_of_its_own(tmp_path):
 
 @slow
 def test_the_process_groups_timeout_is_the_default(tmp_path):
-    statuses, logs = run(functools.partial(between_steps, load_data, 1, {}), 2, tmp_path, seconds=8)
+    statuses, logs = run(functools.partial(between_steps, load_data, 1, {}), 2, tmp_path, seconds=4)
     assert statuses == [1, 1], logs
-    assert "Rank 1 is stuck" in logs[0] and "No rank has advanced for 4 s" in logs[0], logs
+    assert "Rank 1 is stuck" in logs[0] and "stage, waiting for rank 1" in logs[0], logs
 
 
 def healthy(rank):
@@ -153,6 +154,21 @@ def healthy(rank):
 @slow
 def test_long_pipelines_pauses_and_work_after_training_are_no_faults(tmp_path):
     assert run(healthy, 4, tmp_path) == ([0] * 4, [""] * 4)
+
+
+def blocked_on_its_device(rank):
+    """As under NCCL, where the host leaves the call and blocks later, in `loss.item()`."""
+    model = train({"timeout": 2}, steps=1)
+    if rank == 0:
+        model._monitor.watch._device_work = mock.Mock(**{"query.return_value": False})
+    load_data()
+
+
+@slow
+def test_a_wait_that_only_the_device_knows_of(tmp_path):
+    statuses, logs = run(blocked_on_its_device, 2, tmp_path)
+    assert statuses == [1, 1], logs
+    assert "Rank 1 is stuck" in logs[0] and "rank 0 after clip_grad_norm_ (call 1): a kernel" in logs[0], logs
 
 
 def outwait_the_backend(rank):

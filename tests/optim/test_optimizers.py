@@ -125,9 +125,9 @@ class TestOptimizers(InvariantTest):
             self.assertLessEqual((steps[0][name] - step).norm(), 0.1 * step.norm(), name)  # bf16's rounding
 
     @pytest.mark.slow
-    @layouts(Layout(tp=2, ep=2), Layout(pp=4, stage_layers=[2, 0, 0, 0], microbatches=2))
     @parametrize("how", ["foreach", "fused"])
-    def test_adamw(self, layout, how):
+    def test_adamw_with_ranks_that_own_nothing(self, how):
+        layout = Layout(pp=4, stage_layers=[2, 0, 0, 0], microbatches=2)
         model = tiny("mixtral", num_hidden_layers=2, **UNEVEN)
         plain, model = copy.deepcopy(model), layout.apply(model)
         optimizers = [

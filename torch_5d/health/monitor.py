@@ -94,17 +94,17 @@ def _costs(program: Program) -> list[float]:
 
 
 def _timeout(program: Program, watch: Watch | None) -> float:
-    """Ours must end before the backend's, which names nobody."""
-    wanted = program.plan.timeout
+    """Ours must end well before NCCL's, which aborts the process. gloo's raises, and is then explained."""
+    wanted, on_cpu = program.plan.timeout, program.axes.device.type == "cpu"
     seconds = (compat.timeout(mesh.world()) or dist.default_pg_timeout).total_seconds()
     margin = max(4 * watch.roll.grace if watch else 0.0, 0.05 * (wanted or seconds))
     if wanted is None:
-        return max(seconds - margin, seconds / 2)
+        return 0.95 * seconds if on_cpu else max(seconds - margin, seconds / 2)
     if watch and seconds < wanted + margin < math.inf:
         longer = timedelta(seconds=min(wanted + margin, 1e6))
         for group in _groups(program):
             group.set_timeout(longer)
-        if program.axes.device.type == "cpu":  # That does not reach gloo's sends and receives.
+        if on_cpu:  # That does not reach gloo's sends and receives.
             watch.waits.limit = longer
     return wanted
 
