@@ -2,12 +2,16 @@
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import torch_5d as t5
 from tests.dry.support import config_of, step_of
 from torch_5d.dry.meter import measure
 from torch_5d.dry.step import dry_run
 from torch_5d.testing.ranks import on_ranks
+
+MESHES = {"pp_tp": {"pp": 2, "tp": 2, "dp": 1}, "cp_dp": {"cp": 2, "dp": 2}}
 
 
 def really(step):
@@ -22,15 +26,28 @@ def really(step):
     return measured
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("mesh", [{"pp": 2, "tp": 2, "dp": 1}, {"cp": 2, "dp": 2}], ids=["pp_tp", "cp_dp"])
-def test_traffic_is_the_same_and_memory_is_near(mesh):
+def step_on(mesh):
     unwatched = {"compare_every": 0, "skip_nonfinite": False}  # A dry run has no values to check.
-    step = step_of(
-        config_of(), mesh, rows=4, length=256, param_dtype=None, zero=1, microbatches=2, **unwatched
-    )
+    return step_of(config_of(), mesh, 4, 256, param_dtype=None, zero=1, microbatches=2, **unwatched)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", MESHES.values(), ids=MESHES)
+def test_traffic_is_that_of_real_ranks(mesh):
+    step = step_on(mesh)
     real = on_ranks(4, lambda: really(step), 60)
     for rank in (0, 3):
-        dry = dry_run(step, rank).measured
-        assert dry.sent_by("dimension") == real[rank].sent_by("dimension")
-        assert dry.memory == pytest.approx(real[rank].memory, rel=0.05)
+        assert dry_run(step, rank).measured.sent_by("dimension") == real[rank].sent_by("dimension")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", MESHES.values(), ids=MESHES)
+def test_memory_is_near_that_of_real_tensors(mesh):
+    """On a fake group, since gloo's detours keep buffers that a GPU does not have."""
+    step = step_on(mesh)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)
+    try:
+        real = really(step)
+    finally:
+        dist.destroy_process_group()
+    assert dry_run(step, 0).measured.memory == pytest.approx(real.memory, rel=0.05)

@@ -94,6 +94,7 @@ def _degrees(recipe: Recipe, full: dict[str, int], world_size: int | None, most_
 def _as_a_run(recipe: Recipe, rows: int, data_size: int) -> Recipe:
     """All but the model and its layout: built-in data, fp32, no download and no compiler."""
     ours, training, validation = recipe.torch_5d, recipe.training, recipe.validation
+    dataset = "pydoc_chat" if training.dataset == "pydoc_chat" or ours.messages_key else "pydoc"
     warms = ours.batch_warmup_steps > 0
     return replace(
         recipe,
@@ -102,7 +103,7 @@ def _as_a_run(recipe: Recipe, rows: int, data_size: int) -> Recipe:
         job=replace(recipe.job, dump_folder=f"{recipe.job.dump_folder.rstrip('/')}/shrunk"),
         training=replace(
             training,
-            dataset="pydoc_chat" if training.dataset == "pydoc_chat" else "pydoc",
+            dataset=dataset,
             dataset_path="",
             local_batch_size=ROWS // 2,
             global_batch_size=rows,
@@ -116,7 +117,12 @@ def _as_a_run(recipe: Recipe, rows: int, data_size: int) -> Recipe:
             recipe.lr_scheduler, warmup_steps=min(recipe.lr_scheduler.warmup_steps, 1), total_steps=None
         ),
         validation=replace(
-            validation, dataset="pydoc_validation", dataset_path="", local_batch_size=2, seq_len=None, steps=1
+            validation,
+            dataset=f"{dataset}_validation",
+            dataset_path="",
+            local_batch_size=2,
+            seq_len=None,
+            steps=1,
         ),
         compile=replace(recipe.compile, enable=False),
         checkpoint=replace(recipe.checkpoint, initial_load_in_hf=False, initial_load_path="", load_step=-1),
@@ -125,6 +131,8 @@ def _as_a_run(recipe: Recipe, rows: int, data_size: int) -> Recipe:
             ours,
             tokenizer="bytes",
             sample_prompt=ours.sample_prompt.encode()[: LENGTH // 2].decode(errors="ignore"),
+            text_key="text",
+            messages_key="",
             dataset_config="",
             token_dtype=None,
             batch_warmup_steps=2 * warms,
