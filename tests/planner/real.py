@@ -58,10 +58,19 @@ def predicted(config, hardware, length, rows, **pins):
     ).layouts[0]
 
 
+def _even_out(model):
+    """The planner assumes evenly loaded experts. A fresh router sees nearly the same state in every token."""
+    for name, weight in model.named_parameters():
+        if name.endswith("mlp.gate.weight"):
+            torch.nn.init.orthogonal_(weight)
+            torch.nn.init.normal_(model.get_input_embeddings().weight)
+
+
 def stepper(config, layout, length, rows):
     """The parallel model, its optimizer, and a function that trains one step."""
     torch.manual_seed(0)
     plain = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    _even_out(plain)
     model = t5.parallelize(plain, t5.init_mesh(**layout.mesh), layout.plan)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
     torch.manual_seed(model.data_rank)

@@ -10,7 +10,8 @@ from tests.planner import real
 from tests.planner.support import saved
 from tests.ranks import RanksTest
 from torch_5d import planner
-from torch_5d.planner.calibration import Sizes, calibrate
+from torch_5d.planner.bench import Sizes
+from torch_5d.planner.calibration import calibrate
 from torch_5d.planner.cluster import COLLECTIVES
 
 pytestmark = pytest.mark.slow
@@ -32,7 +33,7 @@ class TestRealRanks(RanksTest):
 
     def test_calibrate_times_each_dimension_alike_on_all_ranks(self):
         hardware = calibrate(
-            {"pp": 2, "tp": 2}, 1, "cpu", "float32", sizes=Sizes(1, 32, 32, 64, 16, 2**14), repeats=1
+            {"pp": 2, "tp": 2}, 1, "cpu", "float32", sizes=Sizes(1, 32, 32, 64, 16, 1, 2**14), repeats=1
         )
         everyone = [None] * 4
         dist.all_gather_object(everyone, hardware)

@@ -7,6 +7,7 @@ from torch_5d.planner.layout import Workload
 from torch_5d.planner.segments import Unit
 
 GIB = 2**30
+_SPARES = 8  # gloo receives each peer's addend into a buffer. More than these are counted in groups
 
 
 class Memory(NamedTuple):
@@ -119,7 +120,8 @@ class Ledger:
         self._sending.append(self._take(self.r * unit.parameters))
         self.mark()
         self.gradients += self.r * (unit.shard - unit.parameters)
-        self._sending += [self._take(self.r * unit.shard) for _ in range(self._pools * (unit.shards - 2))]
+        spares = min(unit.shards - 2, _SPARES) * self._pools
+        self._sending += [self._take(self.r * unit.shard * (unit.shards - 2) / spares) for _ in range(spares)]
         self._addends += self.r * unit.shard * unit.reduced
         unit.accumulated, unit.reduced = False, True
 

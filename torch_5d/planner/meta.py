@@ -43,7 +43,9 @@ def _size(module: nn.Module) -> int:
 def _outline(model: Any, config: Any, blocks: nn.ModuleList, name: str) -> Shape:
     """All but the MLPs."""
     embedding = model.get_input_embeddings()
-    values = {key: found for key in _READ + _LATENT if type(found := getattr(config, key, None)) is int}
+    values: dict[str, Any] = {
+        key: found for key in _READ + _LATENT if type(found := getattr(config, key, None)) is int
+    }
     values.setdefault("num_attention_heads", 1)
     if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", False):
         values["num_key_value_heads"] = 1

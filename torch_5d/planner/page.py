@@ -102,7 +102,7 @@ def _heatmap(work: Workload, pins: Pins, layouts: Sequence[Estimate]) -> str:
     meshes = sorted({_mesh(layout) for found in leaders for layout in found})
 
     def cell(column: int, mesh: Mesh) -> list[Estimate] | None:
-        pinned = dataclasses.replace(pins, **dict(zip(_MESH, mesh, strict=True)))
+        pinned = dataclasses.replace(pins, pp=mesh[0], cp=mesh[1], tp=mesh[2], ep=mesh[3])
         known = [x for x in leaders[column] if _mesh(x) == mesh and x.fits]
         found = _best(works[column], pinned, 1)
         return found and [min(found + known, key=lambda x: x.step_seconds)]

@@ -63,7 +63,7 @@ def _bubble(schedule: str, v: int, rounds: float, f: float, i: float, w: float) 
 class Screen:
     def __init__(self, catalogue: Catalogue) -> None:
         self.catalogue, self.work = catalogue, catalogue.work
-        self.counts = {ENTRY: 1, HEAD: 1, **self.work.shape.kinds}
+        self.counts = dict[Kind, int]([(ENTRY, 1), (HEAD, 1), *self.work.shape.kinds.items()])
         self.blocks = len(self.work.shape.blocks)
         self._loads: dict[Slice, Load] = {}
 

@@ -42,12 +42,9 @@ class Stages:
         )
 
     def table(self, microbatches: int) -> Table:
-        options = {
-            "costs": self._costs,
-            "memory": self.work.schedule_memory,
-            "depth": self.work.schedule_depth,
-        }
-        return schedules.build(self.schedule, self.ranks, microbatches, self.chunks, **options)  # type: ignore[arg-type]
+        memory, depth = self.work.schedule_memory, self.work.schedule_depth
+        sizes = self.ranks, microbatches, self.chunks
+        return schedules.build(self.schedule, *sizes, costs=self._costs, memory=memory, depth=depth)
 
     def rows(self, microbatches: int) -> list[list[Action]]:
         """Each rank's actions in a step that is long enough to hold the most, without a table's checks."""

@@ -149,15 +149,15 @@ class Pricer:
         (heads, kv_heads), group = shape.local_heads(tp), Group(cp, tp)
         both = self.tokens * self.c * (shape.key_size + shape.value_size)
         if context == "all-gather":
-            sent, wide = (cp - 1) * both * kv_heads, max(4 / self.c, 1)
-            one = links.seconds("all_gather", sent, group)
-            return Passes(one, one * (1 + wide + self.again)), sent * (2 + wide + self.again)
+            gathered, wide = (cp - 1) * both * kv_heads, max(4 / self.c, 1)
+            one = links.seconds("all_gather", gathered, group)
+            return Passes(one, one * (1 + wide + self.again)), gathered * (2 + wide + self.again)
         per_node = max(self.hardware.gpus_per_node // tp, 1)
         inner = {"ring": 1, "ulysses": cp}.get(context) or max(d for d in divisors(cp) if d <= per_node)
         traded = formulas.all_gather(both * (heads + max(kv_heads, inner)), inner)
         trade = 2 * links.seconds("all_to_all", traded / 2, Group(inner, tp))
         # In zig-zag order the last rank lends all its keys, and borrows half of each other rank's.
-        turns, keys = cp // inner - 1, both * max(kv_heads, inner)
+        turns, keys = cp // inner - 1, float(both * max(kv_heads, inner))
         if kind.window and turns:
             keys *= min(1.0, kind.window * min(turns, 2) / (turns * inner * self.part.length(self.work)))
         ring = turns * links.seconds("send", keys, Group(turns + 1, tp * inner))

@@ -1,0 +1,196 @@
+"""Times the pieces of a step that the planner prices: kernels, and collectives."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_5d.context.attention import attend
+from torch_5d.context.tokens import Tokens
+from torch_5d.core import collectives
+from torch_5d.core.mesh import Axis
+from torch_5d.planner import work
+from torch_5d.planner.cluster import Measured
+
+_SMALL_BYTES = 2**12
+
+
+class Sizes(NamedTuple):
+    """Of the block and the messages that are timed."""
+
+    rows: int
+    length: int
+    hidden: int
+    ffn: int
+    head: int
+    layers: int  # Their results are alive together, as in a step: on a CPU, fresh memory is slow.
+    message_bytes: int
+
+
+CPU, GPU = Sizes(1, 512, 512, 1408, 64, 6, 2**22), Sizes(1, 8192, 4096, 14336, 128, 2, 2**28)
+_TINY = Sizes(1, 8, 16, 16, 8, 1, 0)
+
+
+class Bench:
+    def __init__(self, device: torch.device, dtype: torch.dtype, sizes: Sizes, repeats: int) -> None:
+        self.device, self.dtype, self.sizes, self.repeats = device, dtype, sizes, repeats
+
+    def seconds(self, run: Callable[[], object], calls: int = 1) -> float:
+        """The median time of the slowest rank, which is the same number on all."""
+        times = []
+        for _ in range(self.repeats + 1):
+            dist.all_reduce(barrier := torch.zeros(1, device=self.device))
+            barrier.item()
+            began = time.perf_counter()
+            for _ in range(calls):
+                run()
+            if self.device.type != "cpu":
+                torch.accelerator.synchronize()
+            times.append((time.perf_counter() - began) / calls)
+        dist.all_reduce(slowest := torch.tensor(times[1:], device=self.device), dist.ReduceOp.MAX)
+        return statistics.median(slowest.tolist())
+
+    def random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=self.dtype, device=self.device)
+
+    def rates(self) -> dict[str, float]:
+        memory = self.memory_rate()
+        return {
+            "memory_gb_per_s": memory / 1e9,
+            "matmul_tflops": self.matmul_rate(memory) / 1e12,
+            "attention_tflops": self.attention_rate(memory) / 1e12,
+            "elementwise_gb_per_s": self.elementwise_rate() / 1e9,
+            "block_us": self.block_seconds() * 1e6,
+        }
+
+    def memory_rate(self) -> float:
+        a, b = (self.random(4 * self.sizes.message_bytes // self.dtype.itemsize) for _ in range(2))
+        return 3 * a.nbytes / self.seconds(lambda: a.add_(b))
+
+    def matmul_rate(self, memory_rate: float) -> float:
+        """Linear layers' three products, less the time that the planner gives their operands."""
+        rows, length, h, ffn, _, layers, _ = self.sizes
+        # A block has narrow layers as well as wide ones, and each has its own weights.
+        widths = [h // 2, h, ffn] * (layers // 2 or 1)
+        x = self.random(rows * length, h)
+        pairs = [(self.random(width, h), self.random(len(x), width)) for width in widths]
+        seconds = self.seconds(lambda: [(x @ weight.T, dy @ weight, dy.T @ x) for weight, dy in pairs])
+        operands = 3 * sum(x.nbytes + weight.nbytes + dy.nbytes for weight, dy in pairs)
+        return 6 * x.numel() * sum(widths) / _less(seconds, operands / memory_rate)
+
+    def attention_rate(self, memory_rate: float) -> float:
+        rows, length, h, _, size, *_ = self.sizes
+        q, k, v = (self.random(rows, length, h // size, size).requires_grad_() for _ in range(3))
+        tokens, grad = Tokens(None, length), self.random(rows, length, h // size, size).transpose(1, 2)
+
+        def run() -> None:
+            torch.autograd.grad(
+                attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), tokens), (q, k, v), grad
+            )
+
+        seconds, met = self.seconds(run) / (1 + work.ATTENTION_BACKWARD), q.numel() * length
+        return 2 * met / _less(seconds, met * self.dtype.itemsize / work.QUERY_TILE / memory_rate)
+
+    def elementwise_rate(self) -> float:
+        rows, length, h, ffn, _, layers, _ = self.sizes
+        passes = (
+            2 * h * (work.NORM_PASSES + work.RESIDUAL_PASSES + work.ROTARY_PASSES) + ffn * work.GATED_PASSES
+        )
+        moved = 3 * layers * rows * length * passes * self.dtype.itemsize
+        return moved / self.seconds(self._light_block(self.sizes))
+
+    def block_seconds(self) -> float:
+        """What the host spends on a block's operators. Those that are timed are about half of them."""
+        return 2 * self.seconds(self._light_block(_TINY), calls=8)
+
+    def _light_block(self, sizes: Sizes) -> Callable[[], object]:
+        """Llama blocks' forward and backward passes, without their matmuls and attention."""
+        rows, length, h, ffn, size, layers, _ = sizes
+        widths = [(h,)] * 3 + [(ffn,)] * 2 + [(h // size, size)] * 2
+        inputs = [self.random(rows, length, *width).requires_grad_() for width in widths]
+        inputs.append(self.random(h).requires_grad_())
+        table = self.random(length, 1, size)
+
+        def forward() -> list[Tensor]:
+            x, attended, down, gate, up, q, k, scale = inputs
+            turned = [
+                y * table + torch.cat([-y[..., size // 2 :], y[..., : size // 2]], -1) * table for y in (q, k)
+            ]
+            middle = x + attended
+            return [_norm(x, scale), *turned, _norm(middle, scale), F.silu(gate) * up, middle + down]
+
+        grads = [torch.ones_like(y) for y in forward()]
+
+        def run() -> None:
+            results = [forward() for _ in range(layers)]
+            while results:
+                torch.autograd.grad(results.pop(), inputs, grads)
+
+        return run
+
+    def starter(self, collective: str, axis: Axis, size: int) -> tuple[Callable[[], object], float]:
+        """One call on about `size` bytes, as a step makes it, and the bytes that a rank sends in it."""
+        n, group = axis.size, axis.group
+        x = torch.zeros(n, max(size // n // self.dtype.itemsize, 1), dtype=self.dtype, device=self.device)
+        arriving, ring = torch.empty_like(x), x.nbytes * (n - 1) / n
+        sends, receives = [((axis.rank + 1) % n, x)], [((axis.rank - 1) % n, arriving)]
+        return {
+            "all_gather": (lambda: collectives.all_gather(x[:1], 0, group), ring),
+            "reduce_scatter": (lambda: collectives.reduce_scatter(x, 0, group), ring),
+            "all_reduce": (lambda: dist.all_reduce(x, group=group), 2 * ring),
+            "all_to_all": (lambda: collectives.all_to_all(x, [1] * n, [1] * n, group)[1].wait(), ring),
+            "send": (lambda: collectives.exchange(sends, receives, group).wait(), x.nbytes),
+        }[collective]
+
+    def collective(self, collective: str, axis: Axis) -> Measured:
+        (small, _), (large, sent) = (
+            self.starter(collective, axis, n) for n in (_SMALL_BYTES, self.sizes.message_bytes)
+        )
+        latency, seconds = self.seconds(small, calls=8), self.seconds(large)
+        return Measured(
+            collective, axis.size, stride_of(axis), latency * 1e6, sent / _less(seconds, latency) / 1e9
+        )
+
+    def overlap(self, axis: Axis) -> float:
+        """The share of a transfer that matmuls beside it hide."""
+        rows, length, h, ffn, *_, size = self.sizes
+        x, weight, message = (
+            self.random(rows * length, h),
+            self.random(h, ffn),
+            self.random(size // self.dtype.itemsize),
+        )
+        ways = (
+            [((axis.rank + 1) % axis.size, message)],
+            [((axis.rank - 1) % axis.size, torch.empty_like(message))],
+        )
+        sending = self.seconds(lambda: collectives.exchange(*ways, axis.group).wait())
+        count = min(math.ceil(sending / (one := self.seconds(lambda: x @ weight))), 64)
+
+        def both() -> None:
+            pending = collectives.exchange(*ways, axis.group)
+            for _ in range(count):
+                x @ weight
+            pending.wait()
+
+        return min(max((sending + count * one - self.seconds(both)) / min(sending, count * one), 0.0), 1.0)
+
+
+def _norm(x: Tensor, scale: Tensor) -> Tensor:
+    wide = x.float()
+    return scale * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def _less(seconds: float, part: float) -> float:
+    """Noise must not leave nothing, or less."""
+    return max(seconds - part, seconds / 4)
+
+
+def stride_of(axis: Axis) -> int:
+    first, second, *_ = dist.get_process_group_ranks(axis.group)
+    return second - first
