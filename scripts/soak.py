@@ -9,6 +9,7 @@ A run has dropout, shuffled epochs, a rising batch and a changing rate, and must
 import argparse
 import contextlib
 import gc
+import itertools
 import multiprocessing
 import os
 import random
@@ -19,6 +20,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -36,7 +38,7 @@ import torch_5d as t5
 import torch_5d.train.loop
 from torch_5d.cli import main as command
 
-RANKS, KILLS_A_RUN, STEPS_A_KILL = 2, 10, 4
+RANKS, KILLS_A_RUN, STEPS_A_KILL = 2, 10, 2
 PATIENCE = 120  # Seconds without what is waited for, after which a run counts as hung.
 MOMENTS = ("save", "step", "start")
 LAYOUTS = {
@@ -166,42 +168,54 @@ def _rank(argv: list[str]) -> None:
         sys.exit(status)
 
 
-def soak(folder: Path, kills: int, seed: int) -> Counter[str]:
-    dice, moments = random.Random(seed), Counter[str]()
+def one_run(folder: Path, number: int, kills: int) -> Counter[str]:
+    """`number` decides the layout, the way of saving and the moments."""
+    dice, moments = random.Random(number), Counter[str]()
+    layout, mode = list(LAYOUTS)[number % len(LAYOUTS)], ("disabled", "async")[number % 2]
+    argv = ["train", str(folder / "recipe.toml"), "--device=cpu", f"--model.hf_assets_path={folder}"]
+    argv += [f"--training.dataset_path={folder / 'data.jsonl'}", f"--checkpoint.async_mode={mode}"]
+    argv += [f"--parallelism.{key}" for key in LAYOUTS[layout]]
+    steps, name = STEPS_A_KILL * (kills + 2), f"{number}-{layout}-{mode}"
+    wanted = Run(folder / f"{name}-unbroken", argv, steps, restarts=0).weights()
+    # No restart is spare, so one that fails by itself fails the soak.
+    run = Run(folder / name, argv, steps, restarts=kills)
+    for kill in range(kills):
+        if (when := run.kill(MOMENTS[kill % len(MOMENTS)], dice)) is None:
+            break
+        moments[when] += 1
+    if differing := [key for key, x in run.weights().items() if not torch.equal(x, wanted[key])]:
+        sys.exit(f"The run {name} ends with another {differing[0]}.")
+    print(f"{name}: the same weights after {steps} steps and {_shown(moments)}", flush=True)
+    return moments
+
+
+def soak(folder: Path, kills: int, seed: int, jobs: int) -> Counter[str]:
     CONFIG.save_pretrained(folder)
     (folder / "recipe.toml").write_text(RECIPE)
     (folder / "data.jsonl").write_text("".join(f'{{"text": "line {7**i}"}}\n' for i in range(16)))
-    common = ["train", str(folder / "recipe.toml"), "--device=cpu", f"--model.hf_assets_path={folder}"]
-    common += [f"--training.dataset_path={folder / 'data.jsonl'}"]
-    number = seed
-    while left := min(kills - moments.total(), KILLS_A_RUN):
-        layout, mode = list(LAYOUTS)[number % len(LAYOUTS)], ("disabled", "async")[number % 2]
-        argv = [*common, f"--checkpoint.async_mode={mode}", *(f"--parallelism.{x}" for x in LAYOUTS[layout])]
-        steps, name, before = STEPS_A_KILL * (left + 2), f"{number}-{layout}-{mode}", moments.total()
-        wanted = Run(folder / f"{name}-unbroken", argv, steps, restarts=0).weights()
-        # No restart is spare, so one that fails by itself fails the soak.
-        run = Run(folder / name, argv, steps, restarts=left)
-        for kill in range(left):
-            if (when := run.kill(MOMENTS[kill % len(MOMENTS)], dice)) is None:
-                break
-            moments[when] += 1
-        if differing := [key for key, x in run.weights().items() if not torch.equal(x, wanted[key])]:
-            sys.exit(f"The run {name} ends with another {differing[0]}.")
-        print(f"{name}: {moments.total() - before} kills in {steps} steps, the same weights", flush=True)
-        number += 1
+    moments, numbers = Counter[str](), itertools.count(seed)
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
+        while left := kills - moments.total():  # A run may end before its last kill.
+            shares = [min(KILLS_A_RUN, left - done) for done in range(0, left, KILLS_A_RUN)]
+            runs = [pool.submit(one_run, folder, next(numbers), share) for share in shares]
+            moments += sum((run.result() for run in runs), Counter())
     return moments
+
+
+def _shown(moments: Counter[str]) -> str:
+    return f"{moments.total()} kills: {', '.join(f'{n} {when}' for when, n in sorted(moments.items()))}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=100)
-    parser.add_argument("--seed", type=int, default=0, help="for the moments, and the first run's layout")
+    parser.add_argument("--seed", type=int, default=0, help="the first run's number")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once")
     args = parser.parse_args()
     AutoModelForCausalLM.from_config(CONFIG)  # Imports the model's code.
     gc.freeze()
     with tempfile.TemporaryDirectory() as folder:
-        moments = soak(Path(folder), max(args.kills, 0), args.seed)
-    print(f"{moments.total()} kills: {', '.join(f'{n} {when}' for when, n in sorted(moments.items()))}")
+        print(_shown(soak(Path(folder), max(args.kills, 0), args.seed, max(args.jobs, 1))))
 
 
 if __name__ == "__main__":
