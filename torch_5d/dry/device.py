@@ -32,7 +32,7 @@ def fake_rank(rank: int, world_size: int) -> Iterator[Meter]:
             "A dry run makes a world of its own. Run it in a process that has no process group."
         )
     kernels = Kernels()
-    changes = [
+    changes: list[Any] = [
         mock.patch.object(torch, "meta", _module(), create=True),
         mock.patch.object(torch, "tensor", partial(_tensor, torch.tensor, kernels.values)),
         mock.patch.object(torch, "is_autocast_enabled", _nothing),
@@ -90,7 +90,12 @@ def _attention(
 ) -> Tensor:
     """A GPU picks a fused kernel, where the meta device would store all scores."""
     if has_torch_function((query,)):  # An adapter may be listening for the call.
-        options = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
+        options: Any = {
+            "attn_mask": attn_mask,
+            "dropout_p": dropout_p,
+            "is_causal": is_causal,
+            "scale": scale,
+        }
         return handle_torch_function(
             F.scaled_dot_product_attention, (query,), query, key, value, **options, enable_gqa=enable_gqa
         )

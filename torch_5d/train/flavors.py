@@ -138,8 +138,13 @@ _LLAMA4 = {
         _llama4, (48, 5120, 40, 8, 202048), (16384, 8192), 128, 2, rope_parameters=_rope(5e5)
     ),
 }
-_V2 = {"q_lora_rank": 1536, "n_group": 8, "topk_group": 3, "topk_method": "group_limited_greedy"}
-_V3 = {"model_type": "deepseek_v3", "q_lora_rank": 1536, "n_shared_experts": 1, "first_k_dense_replace": 3}
+_V2: Values = {"q_lora_rank": 1536, "n_group": 8, "topk_group": 3, "topk_method": "group_limited_greedy"}
+_V3: Values = {
+    "model_type": "deepseek_v3",
+    "q_lora_rank": 1536,
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 3,
+}
 _V3 |= {"n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "norm_topk_prob": True}
 
 # Each takes the run's `length`.

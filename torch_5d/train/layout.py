@@ -34,7 +34,8 @@ def lay_out(recipe: Recipe, world_size: int, flag: str = "--nproc") -> Layout:
     rows = rows_of(recipe, mesh["dp_replicate"] * mesh["dp"])
     fields = plan_fields(recipe, rows)
     fields |= {name: getattr(torch, fields[name]) for name in ("param_dtype", "reduce_dtype")}
-    plan = Plan(**fields | {"routing": fields["routing"] and Routing(**fields["routing"])})
+    fields["routing"] = fields["routing"] and Routing(**fields["routing"])
+    plan = Plan(**fields)
     # `parallelize` would raise the same errors, but only once the ranks have started.
     resolve(plan, mesh, ranks_per_node=world_size)
     if plan.schedule in schedules.NAMES:
