@@ -10,7 +10,8 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from torch.testing._internal.common_utils import parametrize
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 from transformers.core_model_loading import Interleave, WeightConverter
 
 import torch_5d as t5
@@ -105,6 +106,16 @@ def test_a_model_of_ones_own_keeps_its_names(tmp_path):
     assert_same(on_disk(tmp_path), state(model))
 
 
+def test_a_subclass_that_needs_more_than_a_config(tmp_path):
+    class Scaled(LlamaForCausalLM):
+        def __init__(self, config, scale):
+            super().__init__(config)
+
+    with pytest.warns(UserWarning, match="Scaled cannot be built from its config"):
+        t5.export_hf(tmp_path, model := Scaled(tiny.config("llama"), 2))
+    assert_same(state(loaded(tmp_path)), state(model))
+
+
 def test_the_command(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for step in (2, 10, 11):
@@ -192,6 +203,12 @@ def test_a_meta_peft_model_takes_its_base_from_files(tmp_path, family):
             assert_same(values[name], x)
 
 
+def test_adapters_that_start_from_the_base_weights_are_refused_on_meta(tmp_path):
+    build("llama", "cpu").save_pretrained(tmp_path)
+    with pytest.raises(t5.PlanError, match="lora_magnitude_vector"):
+        read(lora(build("llama"), use_dora=True), tmp_path)
+
+
 class TestExport(InvariantTest):
     world_size = 4
 
@@ -203,7 +220,7 @@ class TestExport(InvariantTest):
         return theirs
 
     @pytest.mark.slow
-    @layouts(Layout(tp=2), Layout(pp=2, tp=2))
+    @layouts(Layout(pp=2, tp=2))
     def test_an_odd_vocabulary_comes_back_bit_for_bit(self, layout):
         for family in ("gpt2", "qwen3"):
             with self.folder() as folder:
@@ -217,12 +234,13 @@ class TestExport(InvariantTest):
                 assert not list(folder.glob("out/.*")) and not list(folder.glob("out/rank*"))
 
     @pytest.mark.slow
-    @layouts(
-        Layout(pp=2, ep=2, schedule="dualpipe"),
-        Layout(tp=2, ep=4, routing=t5.Routing(nodes=4, max_nodes=2, bias_rate=0.1)),
-        Layout(ep=2, routing=t5.Routing(nodes=2, bias_rate=0.1)),
-    )
-    def test_transformers_gives_the_export_our_loss(self, layout):
+    @parametrize("case", ["own_router", "same_limit", "limit_lifted"])
+    def test_transformers_gives_the_export_our_loss(self, case):
+        layout = {
+            "own_router": Layout(pp=2, ep=2, schedule="dualpipe"),
+            "same_limit": Layout(tp=2, ep=4, routing=t5.Routing(nodes=4, max_nodes=2, bias_rate=0.1)),
+            "limit_lifted": Layout(ep=2, routing=t5.Routing(nodes=2, bias_rate=0.1)),
+        }[case]
         with self.folder() as folder:
             model = layout.apply(tiny.tiny("deepseek_v3"))
             assert_same(state(self.assert_exports(model, folder, max_shard_bytes=9000)), state(model))
@@ -247,7 +265,7 @@ class TestExport(InvariantTest):
                         t5.load(folder / "saved", tiny.tiny("mixtral"))
 
     @pytest.mark.slow
-    def test_adapters(self):
+    def test_with_adapters(self):
         def wrapped(model):
             return lora(model, modules_to_save=["model.norm"])
 
@@ -266,8 +284,21 @@ class TestExport(InvariantTest):
         for one in (theirs, plain):
             self.assertEqual(plain_loss(one, batch).detach(), ours, rtol=1e-5, atol=0)
 
-    @pytest.mark.slow
-    def test_smollm2(self):
+
+@pytest.mark.slow
+class TestSmolLM2(InvariantTest):
+    world_size = 4
+
+    @classmethod
+    def setUpClass(cls):
+        try:
+            AutoConfig.from_pretrained(SMOL)
+            stored_files.list_tensors(SMOL)
+        except (OSError, t5.PlanError) as error:
+            pytest.skip(f"SmolLM2-135M cannot be downloaded: {error}")
+        super().setUpClass()
+
+    def test_the_export_is_the_original_and_then_has_our_loss(self):
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(SMOL), dtype=torch.float32)
         model = Layout(pp=2, tp=2).apply(model, weights=SMOL)

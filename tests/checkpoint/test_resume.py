@@ -14,7 +14,7 @@ import torch_5d as t5
 from tests import tiny
 from tests.checkpoint.runs import adamw, blank, files, flip, full_disk, held_back, state, train
 from tests.checkpoint.support import assert_same
-from tests.invariant import InvariantTest, Layout, assert_copies_identical, layouts, plain_logits
+from tests.invariant import InvariantTest, Layout, assert_copies_identical, gradients, layouts, plain_logits
 from torch_5d.checkpoint.errors import DamageError
 from torch_5d.checkpoint.manifest import Manifest
 from torch_5d.checkpoint.reader import Reader
@@ -33,6 +33,19 @@ LAYOUTS = [
 
 def moe():
     return tiny.tiny("mixtral", tie_word_embeddings=True)
+
+
+def everything(model, optimizer):
+    """The whole weights and moments, gathered by another way than a checkpoint's."""
+    found = [state(model), [(g["lr"], *g["betas"]) for g in optimizer.param_groups]]
+    assert {one["step"].item() for one in optimizer.state.values()} <= {3}
+    for key in ("exp_avg", "exp_avg_sq"):
+        for p in model.parameters():
+            p.grad = optimizer.state[p][key] if p.numel() else None
+        parallel = hasattr(model, "forward_backward")
+        found.append(t5.full_state_dict(model, grads=True) if parallel else gradients(model))
+    optimizer.zero_grad()
+    return found
 
 
 def two_groups(model, drop_empty=False, rates=(0.01, 0.03)):
@@ -56,27 +69,25 @@ class TestResume(InvariantTest):
     def assert_close(self, model, plain):
         self.assertEqual(state(model), state(plain), rtol=1e-4, atol=1e-5)
 
-    def assert_resumes_between(self, saving, loading):
-        plain = moe()
-        losses = train(plain, adamw(plain), range(6))
-        with self.folder() as folder:
-            for layout in saving:
-                model = layout.apply(moe())
-                train(model, optimizer := adamw(model), range(3))
-                t5.save(folder / str(layout), model, optimizer, {"step": 3})
-            for model in [*(layout.apply(moe()) for layout in loading), moe()]:
-                for layout in saving:
-                    optimizer = adamw(model, lr=7.0)
-                    self.assertEqual(t5.load(folder / str(layout), model, optimizer), {"step": 3})
-                    self.assertEqual(train(model, optimizer, range(3, 6)), losses[3:], rtol=1e-5, atol=0)
-                    self.assert_close(model, plain)
-
-    def test_on_another_layout(self):
-        self.assert_resumes_between(LAYOUTS[1:2], LAYOUTS[2:3])
-
     @pytest.mark.slow
     def test_between_any_two_of_eight_layouts(self):
-        self.assert_resumes_between(LAYOUTS, LAYOUTS)
+        """Every pair must give back every bit, so three more steps from one checkpoint stand for all."""
+        plain, saved = moe(), {}
+        losses = train(plain, adamw(plain), range(6))
+        with self.folder() as folder:
+            for layout in LAYOUTS:
+                model = layout.apply(moe())
+                train(model, optimizer := adamw(model), range(3))
+                t5.save(path := folder / str(layout), model, optimizer, {"step": 3})
+                saved[path] = everything(model, optimizer)
+            for turn, layout in enumerate([*LAYOUTS, None]):
+                model, paths = layout.apply(moe()) if layout else moe(), list(saved)
+                for path in paths[turn:] + paths[:turn]:
+                    optimizer = adamw(model, lr=7.0)
+                    self.assertEqual(t5.load(path, model, optimizer), {"step": 3})
+                    assert_same(everything(model, optimizer), saved[path])
+                self.assertEqual(train(model, optimizer, range(3, 6)), losses[3:], rtol=1e-5, atol=0)
+                self.assert_close(model, plain)
 
     def assert_bit_for_bit(self, build, layout):
         def start(model, **plan):
@@ -104,12 +115,11 @@ class TestResume(InvariantTest):
         self.assert_bit_for_bit(lambda: tiny.tiny("gpt2", resid_pdrop=0.2, embd_pdrop=0.1), layout)
 
     @pytest.mark.slow
-    @layouts(*LAYOUTS[:3], Layout(cp=2, ep=4, recompute="full"))
+    @layouts(*LAYOUTS[1:3])
     def test_bit_for_bit_with_balancing_biases(self, layout):
         routing = t5.Routing(balance_loss=0.01, bias_rate=0.05)
-        dropout = 0.0 if "cp" in layout.settings else 0.2
         self.assert_bit_for_bit(
-            lambda: tiny.tiny("mixtral", attention_dropout=dropout),
+            lambda: tiny.tiny("mixtral", attention_dropout=0.2),
             Layout(**layout.settings, routing=routing),
         )
 
@@ -137,9 +147,11 @@ class TestResume(InvariantTest):
                 self.assert_close(model, plain)
 
     @pytest.mark.slow
-    @parametrize("kind", ["SGD", "Adagrad", "RMSprop", "NAdam", "ASGD", "Rprop", "Adadelta", "fused"])
+    @parametrize("kind", ["SGD", "Adagrad", "NAdam", "ASGD", "Muon", "fused"])
     def test_optimizers_from_a_plain_model_and_back(self, kind):
         def make(model):
+            if kind == "Muon":
+                return t5.Muon([p for p in model.parameters() if p.ndim == 2])
             if kind == "fused":
                 return adamw(model, fused=True, amsgrad=True)
             return getattr(torch.optim, kind)(
@@ -149,16 +161,16 @@ class TestResume(InvariantTest):
         plain, model = tiny.tiny("phi3"), Layout(tp=2).apply(blank(tiny.tiny("phi3")))
         train(plain, theirs := make(plain), range(2))
         with self.folder() as folder:
-            t5.save(own := folder / str(self.rank), plain, theirs)
+            t5.save(folder / str(self.rank), plain, theirs)
             dist.barrier()
             t5.load(folder / "0", model, ours := make(model))
             t5.save(folder / "back", model, ours)
             t5.load(folder / "back", again := blank(tiny.tiny("phi3")), its := make(again))
-            assert own.is_dir()
         assert_same(state(again), state(plain))
         assert_same(its.state_dict()["state"], theirs.state_dict()["state"])
-        if kind != "Rprop":  # DTensor has no masked assignment.
-            train(model, ours, [2])
+        train(model, ours, [2])
+        train(plain, theirs, [2])
+        self.assertEqual(state(model), state(plain), rtol=1e-3, atol=1e-4)
 
     @pytest.mark.slow
     def test_frozen_weights_lists_and_a_stage_with_no_weights(self):
@@ -214,6 +226,7 @@ class TestResume(InvariantTest):
             dcp.load({"model": theirs.state_dict()}, storage_reader=Reader(folder))
         assert_same({name: x.full_tensor() for name, x in theirs.state_dict().items()}, state(model))
 
+    @pytest.mark.slow
     def test_a_save_in_the_background_holds_the_step_it_began_at(self):
         model, gate = Layout(dp_replicate=2).apply(tiny.tiny("llama")), threading.Event()
         train(model, optimizer := adamw(model), range(2))

@@ -107,9 +107,8 @@ class Staging:
 def remove_if_abandoned(partial: Path, *, likely: bool) -> None:
     """Its writer holds a lock on it. Where the file system has no locks, `likely` decides."""
     with contextlib.suppress(OSError), _locked(partial, wait=False) as certain:
-        just_made = (
-            not any(partial.iterdir()) and time.time() - partial.stat().st_mtime < 1
-        )  # and not yet locked
+        # A writer takes its lock just after it has made the folder.
+        just_made = not any(partial.iterdir()) and time.time() - partial.stat().st_mtime < 1
         if (certain or likely) and not just_made:
             shutil.rmtree(partial, ignore_errors=True)
 
