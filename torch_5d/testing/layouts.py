@@ -13,7 +13,7 @@ from torch_5d.plan import Plan, resolve
 MAX_RANKS = 16
 _OF_A_PIPELINE = ("stage_layers", "schedule_depth", "schedule_memory", "chunks", "schedule")
 # These change what the reference computes, or nothing that a layout does.
-_NO_CAUSE = ("routing", "seed", "timeout", "compare_every")
+_NO_CAUSE = ("routing", "seed", "timeout", "compare_every", "skip_nonfinite")
 
 
 @dataclass(frozen=True)
