@@ -45,7 +45,7 @@ LAYOUTS = [
     (4, "mixtral", {"pp": 2, "ep": 2, "schedule": "dualpipe-v", "micro_batch": 1}),
 ]
 LENGTH, ROWS = 256, 8
-TIMED_LAYOUTS, TIMED_ROWS, ROUNDS = 10, 4, 5
+TIMED_LAYOUTS, TIMED_ROWS, ROUNDS = 10, 4, 4
 # The head costs a block, so two pipeline ranks have three each.
 TIMED = {"num_hidden_layers": 5, "hidden_size": 384, "intermediate_size": 1024, "vocab_size": 4096}
 TIMED |= {"num_attention_heads": 6, "head_dim": 64}

@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from torch_5d.pipeline.program import SENDS_IN_FLIGHT
-from torch_5d.pipeline.table import Action
+from torch_5d.pipeline.table import Action, Cell, parts
 from torch_5d.planner import sizes
 from torch_5d.planner.layout import Layout, Workload
 from torch_5d.planner.ledger import Ledger, Memory, Weights
@@ -72,24 +73,30 @@ class _Walk:
                 self.spread += r * segment.sizes.spread / layout.copies(expert=False)[0].ranks
                 held.append(_Held(kind, segment.sizes, weights))
 
-    def through(self, row: Sequence[Action]) -> None:
-        ledger = self.ledger
-        for stage, count in Counter(action.stage for action in row if action.kind == "F").items():
+    def through(self, row: Sequence[Cell]) -> None:
+        ledger, actions = self.ledger, [action for cell in row for action in parts(cell)]
+        for stage, count in Counter(action.stage for action in actions if action.kind == "F").items():
             for weights in (weights for held in self.stages[stage] for weights in held.weights):
                 weights.left += count
         self._sent(False)
-        for stage, kind, _ in row:
-            if kind == "F":
-                self._forward(stage)
-            elif kind == "W":
-                for held in reversed(self.stages[stage]):
-                    self._weigh(held, held.size.deferred)
-                    ledger.finished(held.weights)
-            else:
-                self._backward(stage, split=kind == "I")
+        for cell in row:
+            # The parts of a pair take turns where tokens travel, so one frees blocks as the other adds them.
+            for _ in (zip_longest if self.lags else chain)(*map(self._action, parts(cell))):
+                pass
         ledger.settle()
         ledger.messages = max(self.returned, self.spread)
         ledger.mark()
+
+    def _action(self, action: Action) -> Iterator[None]:
+        """Pauses after each segment."""
+        if action.kind == "F":
+            yield from self._forward(action.stage)
+        elif action.kind == "W":
+            for held in reversed(self.stages[action.stage]):
+                self._weigh(held, held.size.deferred)
+                self.ledger.finished(held.weights)
+        else:
+            yield from self._backward(action.stage, split=action.kind == "I")
 
     def _sent(self, more: bool) -> None:
         """A result is kept until a few more have been sent, and one receive is posted ahead."""
@@ -100,7 +107,7 @@ class _Walk:
         """What a stage holds for a microbatch besides its segments' own: rotary tables, and its result."""
         return self.rotary + self.edge * (stage != self.last_stage and self.layout.recompute == "none")
 
-    def _forward(self, stage: int) -> None:
+    def _forward(self, stage: int) -> Iterator[None]:
         segments, ledger = self.stages[stage], self.ledger
         ledger.activations += self._handed_on(stage)
         for index, (kind, size, weights) in enumerate(segments, start=1):
@@ -108,9 +115,10 @@ class _Walk:
                 ledger.gather(weights, then=segments[index].weights if index < len(segments) else ())
                 ledger.release(weights)
             ledger.activations += size.held
+            yield
         self._sent(stage != self.last_stage and self.layout.recompute != "none")
 
-    def _backward(self, stage: int, split: bool) -> None:
+    def _backward(self, stage: int, split: bool) -> Iterator[None]:
         segments, ledger, behind = self.stages[stage], self.ledger, None
         incoming, lags = self.edge * (stage != self.last_stage), self.lags and not split
         ledger.activations += incoming
@@ -129,6 +137,7 @@ class _Walk:
             behind = held if lags else None
             if not split and not lags:
                 ledger.finished(held.weights)
+            yield
         if behind:
             self._catch_up(behind)
             ledger.finished(behind.weights)

@@ -7,7 +7,7 @@ from torch_5d.core.errors import PlanError
 from torch_5d.pipeline import schedules
 from torch_5d.pipeline.balance import balance
 from torch_5d.pipeline.costs import Costs
-from torch_5d.pipeline.table import Action, Placement, Table, parts
+from torch_5d.pipeline.table import Cell, Placement, Table
 from torch_5d.planner.layout import Workload
 from torch_5d.planner.segments import ENTRY, HEAD, Kind
 from torch_5d.planner.shape import ceil_div
@@ -27,7 +27,7 @@ class Stages:
         load = tuple(_LEAST + sum(body[a:b]) for a, b in spans)
         ordered_by_cost = schedule in ("v-half", "v-min", "auto")
         self._costs = Costs(load, (*load[:-1], load[-1] + 3 * head), load) if ordered_by_cost else Costs()
-        self._rows: dict[int, list[list[Action]]] = {}
+        self._rows: dict[int, Sequence[Sequence[Cell]]] = {}
 
     def of_rank(self, rank: int) -> list[int]:
         return [stage for stage, holders in enumerate(self.placement) if rank in holders]
@@ -46,7 +46,7 @@ class Stages:
         sizes = self.ranks, microbatches, self.chunks
         return schedules.build(self.schedule, *sizes, costs=self._costs, memory=memory, depth=depth)
 
-    def rows(self, microbatches: int) -> list[list[Action]]:
+    def rows(self, microbatches: int) -> Sequence[Sequence[Cell]]:
         """Each rank's actions in a step that is long enough to hold the most, without a table's checks."""
         count = min(microbatches, 3 * self.round(microbatches))
         if count not in self._rows:
@@ -55,7 +55,7 @@ class Stages:
             else:
                 depth = self.work.schedule_depth or self.ranks
                 rows = schedules.rows_of(self.schedule, self.ranks, count, self.chunks, depth, self._costs)
-            self._rows[count] = [[action for cell in row for action in parts(cell)] for row in rows]
+            self._rows[count] = rows
         return self._rows[count]
 
 
