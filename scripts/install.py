@@ -53,7 +53,8 @@ def main() -> None:
         home.run("pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", "dist", "./source")
         home.run("rm", "-rf", "source")
         (wheel,) = (home.folder / "dist").glob("*.whl")
-        for source in (f"{wheel}[train]", f"torch-5d[train] @ git+{ROOT.as_uri()}"):
+        url = ROOT.as_uri().replace("file://", "file://localhost")  # An older pip refuses one with no host.
+        for source in (f"{wheel}[train]", f"torch-5d[train] @ git+{url}"):
             home.run("pip", "install", "--quiet", torch, source)
             home.use(readme)
             home.run("pip", "uninstall", "--quiet", "--yes", "torch-5d")
