@@ -40,7 +40,7 @@ from torch_5d.cli import main as command
 
 RANKS, KILLS_A_RUN, STEPS_A_KILL = 2, 10, 2
 PATIENCE = 120  # Seconds without what is waited for, after which a run counts as hung.
-MOMENTS = ("save", "step", "start")
+MOMENTS = ("step", "save", "start")
 LAYOUTS = {
     "dp": [],
     "dualpipe": ["pipeline_parallel_degree=2", "pipeline_parallel_schedule=dualpipe"],
@@ -115,10 +115,11 @@ class Run:
         """Kills a rank of the next attempt. Returns when that was, or None if the run is about to end."""
         self._until(lambda: len(self._ranks()) == RANKS)
         ranks, stale, logged = self._ranks(), self._unfinished(), len(self._logged())
+        saves = self._saves()
         if moment == "save":
             self._until(lambda: self._unfinished() - stale or self._ending())
-        elif moment == "step":
-            self._until(lambda: len(self._logged()) > logged or self._ending())
+        elif moment == "step":  # After a save, so that later attempts have a checkpoint to go on from.
+            self._until(lambda: self._saves() > saves or self._ending())
         time.sleep(dice.uniform(0, {"save": 0.01, "step": 0.1, "start": 0.6}[moment]))
         if self._ending():
             return None
@@ -145,6 +146,9 @@ class Run:
     def _logged(self) -> list[int]:
         return [int(step) for step in re.findall(r"^step +(\d+)  loss", self.log.read_text(), re.MULTILINE)]
 
+    def _saves(self) -> int:
+        return self.log.read_text().count("Saved ")
+
     def _ending(self) -> bool:
         return self.steps in self._logged()
 
@@ -163,7 +167,8 @@ class Run:
 
 
 def _rank(argv: list[str]) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The agent's handler comes with a fork.
+    for number in (signal.SIGINT, signal.SIGTERM):  # The agent's handlers come with a fork.
+        signal.signal(number, signal.SIG_DFL)
     if status := command(argv):
         sys.exit(status)
 
