@@ -31,6 +31,7 @@ def test_defaults_and_parameters_are_transformers(family):
     assert shape.parameters == count(config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["starcoder2", "gpt_neox", "olmoe", "qwen2_moe"])
 def test_another_family_is_sized_on_the_meta_device(family):
     config = AutoConfig.for_model(family, num_hidden_layers=2)
