@@ -83,79 +83,98 @@ def head(work: Workload, part: Slice) -> Sizes:
 
 
 def block(work: Workload, part: Slice, kind: Block) -> Sizes:
-    shape, (tokens, own), (_, c, r) = work.shape, part.tokens(work), work.widths
-    attention, mlp = shape.attention(part.tp), shape.mlp(kind, part.tp)
-    linears, routed = attention + mlp, _routed(work, part) if kind.sparse else _Routed()
-    # The hidden state between regions and inside one, and a tensor as wide as the MLP.
-    edge, row = own * shape.hidden * c, tokens * shape.hidden * c
-    wide, gathered = tokens * shape.mlp_width(kind, part.tp) * c, row * (own < tokens)
-
-    # What the graph holds, up to each point of the forward pass.
-    norm, first_norm = (own * shape.hidden * _norm(shape, c, alias) for alias in (False, True))
-    mask = shape.dropout * (edge if work.hardware.backend == "gloo" else edge // c)
-    attended = edge + first_norm + row + tokens * _attention(work, part)
-    normed = attended + shape.norms // 2 * norm + mask
-    saved = _SAVED.get(shape.activation, 2) + 2 * shape.gated
-    mixed = normed + bool(mlp) * (row + wide * saved) + routed.graph
-    graph = mixed + max(shape.norms - 1 - shape.norms // 2, 0) * norm + mask
-    results = c * sum(x.outputs * (own if x.cut == "row" else tokens) for x in linears)
-    taped = edge + results + tokens * _attention_results(work, part) + routed.taped
-
-    # The Columns of a region share their input, and a Row's gradient is gathered.
-    operands = [x.outputs + x.inputs * (x.cut == "row" or x.inputs != shape.hidden) for x in linears]
-    by_mlp = bool(mlp) * row + tokens * c * sum(operands[len(attention) :]) + routed.deferred
-    deferred = by_mlp + row + tokens * c * sum(operands[: len(attention)])
-    product, dense = (
-        max(x.inputs * x.outputs for x in linears) * c * (c != r),
-        shape.dense_parameters(kind, part.tp),
-    )
-
-    # The backward pass, throughout which the block's result and its gradient are alive.
-    unnorming = own * shape.hidden * _NORM_BACKWARD[shape.norm]
-    regrouped = gathered * (
-        1 + (part.micro_batch > 1)
-    )  # Several rows are copied to be gathered or scattered.
-    closing = graph + max(unnorming * (shape.norms > 2), regrouped * bool(mlp))
-    attending = edge + attended + max(_attention_backward(work, part, kind), regrouped - gathered)
-    leaving = [normed + edge + unnorming, attending, 3 * edge + first_norm + max(unnorming, 2 * gathered)]
-    returning = mixed - routed.graph + routed.rows
-    late = 1 - sum(x.parameters for x in attention) / (dense + routed.parameters)
-    moments = [
-        (closing, 0.0),
-        (
-            mixed + max(gathered + wide + product, 2 * wide, routed.working - routed.freed),
-            late / (2 + shape.gated),
-        ),
-        (
-            normed
-            + bool(mlp) * (row * (2 + shape.gated) + wide + product)
-            + routed.returned
-            + routed.product,
-            late,
-        ),
-        *zip(leaving, (late, (1 + late) / 2, 1.0), strict=True),
-        (edge + attended + regrouped, late),
-    ]
-    splitting = [
-        closing,
-        mixed + gathered * bool(mlp) + max(3 * wide, routed.working),
-        returning + routed.deferred + routed.returned,
-        by_mlp + max(normed + row * (1 + 2 * shape.gated) * bool(mlp), leaving[0], attending + gathered),
-        deferred + max(leaving[2], edge + first_norm + 3 * row + gathered),
-    ]
+    x = _Block(work, part, kind)
+    alive = 2 * x.edge  # Its result and that one's gradient, throughout the backward pass.
     return Sizes(
-        dense,
-        routed.parameters,
-        *_copied(shape, kind, linears, part.tp),
-        held={"none": graph, "selective": taped, "full": edge}[part.recompute],
-        graph=2 * edge + graph,
-        running=2 * edge + max(splitting),
-        moments=tuple((2 * edge + size, share) for size, share in moments),
-        deferred=deferred,
-        product=max(product, routed.product),
-        by_experts=routed.deferred,
-        returning=2 * edge + returning,
+        x.dense,
+        x.routed.parameters,
+        *_copied(work.shape, kind, x.attention + x.mlp, part.tp),
+        held={"none": x.graph, "selective": x.taped(), "full": x.edge}[part.recompute],
+        graph=alive + x.graph,
+        running=alive + x.split_peak(),
+        moments=tuple((alive + size, share) for size, share in x.moments()),
+        deferred=sum(x.operands()),
+        product=max(x.product, x.routed.product),
+        by_experts=x.routed.deferred,
+        returning=alive + x.returning,
     )
+
+
+class _Block:
+    def __init__(self, work: Workload, part: Slice, kind: Block) -> None:
+        shape, (tokens, own), (_, c, r) = work.shape, part.tokens(work), work.widths
+        self.work, self.part, self.kind, self.shape = work, part, kind, shape
+        self.attention, self.mlp = shape.attention(part.tp), shape.mlp(kind, part.tp)
+        self.routed = _routed(work, part) if kind.sparse else _Routed()
+        self.dense = shape.dense_parameters(kind, part.tp)
+        self.product = max(x.inputs * x.outputs for x in self.attention + self.mlp) * c * (c != r)
+        # The hidden state between regions and inside one, and a tensor as wide as the MLP.
+        self.edge, self.row = edge, row = own * shape.hidden * c, tokens * shape.hidden * c
+        self.wide, self.gathered = tokens * shape.mlp_width(kind, part.tp) * c, row * (own < tokens)
+        self.regrouped = self.gathered * (1 + (part.micro_batch > 1))  # Several rows are copied to travel.
+        self.unnorming = own * shape.hidden * _NORM_BACKWARD[shape.norm]
+        # What the graph holds up to the first norm, attention, the MLP's norm, the MLP, and the end.
+        norm, first_norm = (own * shape.hidden * _norm(shape, c, alias) for alias in (False, True))
+        mask = shape.dropout * (edge if work.hardware.backend == "gloo" else edge // c)
+        saved = _SAVED.get(shape.activation, 2) + 2 * shape.gated
+        self.entered = edge + first_norm
+        self.attended = self.entered + row + tokens * _attention(work, part)
+        self.normed = self.attended + shape.norms // 2 * norm + mask
+        self.mixed = self.normed + bool(self.mlp) * (row + self.wide * saved) + self.routed.graph
+        self.graph = self.mixed + max(shape.norms - 1 - shape.norms // 2, 0) * norm + mask
+        self.returning = self.mixed - self.routed.graph + self.routed.rows
+
+    def taped(self) -> float:
+        (tokens, own), c = self.part.tokens(self.work), self.work.widths[1]
+        results = c * sum(x.outputs * (own if x.cut == "row" else tokens) for x in self.attention + self.mlp)
+        return self.edge + results + tokens * _attention_results(self.work, self.part) + self.routed.taped
+
+    def operands(self) -> tuple[float, float]:
+        """Of attention's W and the MLP's. Columns share their input, and a Row's gradient is gathered."""
+        h = self.shape.hidden
+
+        def of(linears: list[Linear]) -> float:
+            widths = sum(x.outputs + x.inputs * (x.cut == "row" or x.inputs != h) for x in linears)
+            return self.row * (bool(linears) + widths / h)
+
+        return of(self.attention), of(self.mlp) + self.routed.deferred
+
+    def _outside_mlp(self) -> tuple[float, float, float, float]:
+        """The backward pass at its start, and then in the MLP's norm, in attention, and in the first norm."""
+        inside = _attention_backward(self.work, self.part, self.kind)
+        return (
+            self.graph + max(self.unnorming * (self.shape.norms > 2), self.regrouped * bool(self.mlp)),
+            self.edge + self.normed + self.unnorming,
+            self.edge + self.attended + max(inside, self.regrouped - self.gathered),
+            2 * self.edge + self.entered + max(self.unnorming, 2 * self.gathered),
+        )
+
+    def moments(self) -> list[tuple[float, float]]:
+        (start, norming, attending, end), routed, gated = self._outside_mlp(), self.routed, self.shape.gated
+        late = 1 - sum(x.parameters for x in self.attention) / (self.dense + routed.parameters)
+        down = max(self.gathered + self.wide + self.product, 2 * self.wide, routed.working - routed.freed)
+        up = bool(self.mlp) * (self.row * (2 + gated) + self.wide + self.product)
+        return [
+            (start, 0.0),
+            (self.mixed + down, late / (2 + gated)),
+            (self.normed + up + routed.returned + routed.product, late),
+            (max(norming, self.edge + self.attended + self.regrouped), late),
+            (attending, (1 + late) / 2),
+            (end, 1.0),
+        ]
+
+    def split_peak(self) -> float:
+        """In an I, which keeps each layer's operands as it passes."""
+        (start, norming, attending, end), routed = self._outside_mlp(), self.routed
+        by_attention, by_mlp = self.operands()
+        summing = self.normed + self.row * (1 + 2 * self.shape.gated) * bool(self.mlp)
+        return max(
+            start,
+            self.mixed + self.gathered * bool(self.mlp) + max(3 * self.wide, routed.working),
+            self.returning + routed.deferred + routed.returned,
+            by_mlp + max(summing, norming, attending + self.gathered),
+            by_mlp + by_attention + max(end, self.entered + 3 * self.row + self.gathered),
+        )
 
 
 def _copied(shape: Shape, kind: Block, linears: list[Linear], tp: int) -> tuple[int, int]:
