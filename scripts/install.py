@@ -33,7 +33,7 @@ class Home:
     def use(self, readme: str) -> None:
         self.run("python", "-c", "import sys, torch_5d; assert torch_5d.__file__.startswith(sys.prefix)")
         self.run("torch-5d", "train", "llama3-8b", "--shrink", "--nproc", "2", "--device", "cpu")
-        self.run("torch-5d", "check", "smollm2-135m", "--world-size", "2")
+        self.run("torch-5d", "check", "smollm2-135m")
         example = re.search(r"```python\n(# (torchrun .*?)\n.*?)```", readme, re.DOTALL)
         if example is None:
             sys.exit("The README has no example that starts with its torchrun command.")
