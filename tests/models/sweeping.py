@@ -33,14 +33,13 @@ def _batches():
 
 
 def references(model):
-    found = {}
+    found, model = {}, copy.deepcopy(model)  # Some models keep what they last computed.
     for name, (batch, plain) in _batches().items():
         model.zero_grad()
         loss = plain_loss(model, plain)
         loss.backward()
         grads = {key: p.grad for key, p in model.named_parameters() if p.grad is not None}
         found[name] = batch, loss.detach(), grads
-    model.zero_grad()
     return found
 
 
@@ -63,8 +62,10 @@ def judge(model, expected, dimension):
         except t5.PlanError as error:
             return REFUSED, str(error)
         program = program_of(parallel)
+        limits = program.limits
+        takes = {"packed": limits.takes_documents and limits.takes_positions, "padded": limits.takes_padding}
         for name, reference in expected.items():
-            if name != "packed" or (program.limits.takes_documents and program.limits.takes_positions):
+            if takes.get(name, True):
                 _compare(parallel, *reference)
     names = repeated(program.parts, {"cp": 1, "tp": 1, dimension: 2}).get(dimension)
     return (REPEATED, ", ".join(names)) if names else (EXACT, "")

@@ -12,7 +12,8 @@ from torch.testing._internal.common_utils import parametrize, subtest
 import torch_5d as t5
 from tests.invariant import InvariantTest, Layout, assert_copies_identical, layouts, share
 from tests.tiny import batch, tiny
-from torch_5d.optim import private, sharing
+from torch_5d.core import compat
+from torch_5d.optim import sharing
 
 UNEVEN = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 18, "head_dim": 2}
 OTHER = {"nesterov": False, "adjust_lr_fn": "match_rms_adamw", "ns_steps": 3, "momentum": 0.8}
@@ -84,7 +85,7 @@ class TestOptimizers(InvariantTest):
         model = layout.apply(tiny("llama", num_hidden_layers=4))
         model.forward_backward(share(batch(), model))
         hidden = [p for name, p in model.named_parameters() if p.ndim == 2 and "layers" in name]
-        with mock.patch.object(private, "orthogonalise", wraps=private.orthogonalise) as work:
+        with mock.patch.object(compat, "orthogonalise", wraps=compat.orthogonalise) as work:
             t5.Muon(hidden).step()
         counts = [None] * 4
         dist.all_gather_object(counts, work.call_count)

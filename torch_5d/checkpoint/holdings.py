@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from torch_5d import inventory
-from torch_5d.checkpoint import private, values
+from torch_5d.checkpoint import values
 from torch_5d.checkpoint.reader import Order
 from torch_5d.checkpoint.writer import Tiled
 from torch_5d.core import compat
@@ -74,7 +74,7 @@ class Holdings:
 def as_module(model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}, not a module. The path comes first, then it.")
-    if vars(model := private.uncompiled(model)).get("consumed_by_parallelize"):
+    if vars(model := compat.uncompiled(model)).get("consumed_by_parallelize"):
         raise ValueError("parallelize has consumed this model. Pass the one that it returned.")
     return model
 

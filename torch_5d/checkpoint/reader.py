@@ -14,11 +14,11 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from torch_5d.checkpoint import private
 from torch_5d.checkpoint.errors import DamageError
 from torch_5d.checkpoint.manifest import Manifest
 from torch_5d.checkpoint.shards import DTYPES, Form, Shard, raw
 from torch_5d.checkpoint.writer import as_chunk, tile_key
+from torch_5d.core import compat
 from torch_5d.core.layout import Box, corner
 
 SLAB = 2**25  # bytes read at a time, unless one row is larger
@@ -48,7 +48,7 @@ class Reader(dcp.StorageReader):
     def fill(self, wanted: Wanted) -> None:
         self._asked = wanted
         try:
-            private.load_alone(self, _Planner(wanted))
+            compat.load_alone(self, _Planner(wanted))
         except dcp.CheckpointException as error:  # It is no Exception.
             raise error.failures[0][0] from None
         finally:

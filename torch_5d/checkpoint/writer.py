@@ -17,8 +17,9 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from torch_5d.checkpoint import private, shards
+from torch_5d.checkpoint import shards
 from torch_5d.checkpoint.boxes import extent
+from torch_5d.core import compat
 from torch_5d.core.layout import Box, corner
 
 
@@ -45,7 +46,7 @@ def as_chunk(box: Box) -> ChunkStorageMetadata:
 
 def write(path: Path, tensors: Mapping[str, Tiled]) -> tuple[int, str]:
     """Writes this rank's file, and returns its size and seal."""
-    private.save_alone(writer := _Writer(path), _Planner(tensors))
+    compat.save_alone(writer := _Writer(path), _Planner(tensors))
     return writer.record
 
 

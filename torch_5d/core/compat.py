@@ -1,14 +1,18 @@
 """Every private torch name that the package uses."""
 
+import ctypes
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, distributed_c10d
 from torch.distributed.tensor import DTensor
+from torch.optim import _muon, adam
 from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 
@@ -185,3 +189,98 @@ def pipeline_action(text: str) -> Any:
     from torch.distributed.pipelining.schedules import _Action  # slow to import
 
     return _Action.from_str(text)
+
+
+orthogonalise = _muon._zeropower_via_newtonschulz
+muon_rate = _muon._adjust_lr
+
+
+def unfinished_collectives() -> list[dict[str, Any]]:
+    """What NCCL's flight recorder has seen enqueued and not finished, oldest first."""
+    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", None)
+    entries = json.loads(dump(True, True)).get("entries", []) if dump else []
+    return [entry for entry in entries if not entry.get("retired")]
+
+
+def forget_process_groups() -> None:
+    """In a forked child. The groups are kept alive: freeing one waits for threads that the fork lacks."""
+    if not dist.is_initialized():
+        return
+    world = distributed_c10d._world
+    for group in world.pg_map:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+    for table in (world.pg_map, world.pg_names, world.pg_group_ranks, world.pg_backend_config):
+        table.clear()
+    for tags in (world.pg_to_tag, world.tags_to_pg):
+        tags.clear()
+    world.group_count = 0
+    distributed_c10d._update_default_pg(None)
+    torch._C._distributed_c10d._unregister_all_process_groups()
+
+
+# The public `save` and `load` warn whenever they run without a group, and a thread cannot silence that.
+def save_alone(writer: Any, planner: Any) -> None:
+    """This rank's part of `torch.distributed.checkpoint.save`, with no collective."""
+    from torch.distributed.checkpoint import state_dict_saver  # slow to import
+
+    state_dict_saver._save_state_dict({}, writer, no_dist=True, planner=planner, use_collectives=False)
+
+
+def load_alone(reader: Any, planner: Any) -> None:
+    from torch.distributed.checkpoint import state_dict_loader
+
+    state_dict_loader._load_state_dict({}, reader, no_dist=True, planner=planner)
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+# What a dry run needs.
+READ, COPY_TO = torch.ops.aten._local_scalar_dense.default, torch.ops.aten._to_copy.default
+GROUPED_MM = torch.ops.aten._grouped_mm.default
+
+
+def fake_store() -> Any:
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # registers the backend
+
+    return FakeStore()
+
+
+def meta_refusals() -> list[tuple[Any, str]]:
+    """Checks that turn the meta device away, as (owner, name)."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+    found: list[tuple[Any, str]] = [
+        (FSDPParamGroup, "_validate_no_meta_params"),
+        (adam, "_device_dtype_check_for_fused"),
+    ]
+    if hasattr(_fsdp_collectives, "record_grad_output_stream"):  # In torch 2.16 it wants a GPU's stream.
+        found.append((_fsdp_collectives, "record_grad_output_stream"))
+    return found
+
+
+class DispatchMode(TorchDispatchMode):
+    """Without the wrapper that hides a mode from the compiler, which takes a fifth of a dry run's time."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def finished_work() -> Any:
+    return torch._C._distributed_c10d.FakeWork().boxed()
+
+
+def group_among(args: tuple[Any, ...]) -> ProcessGroup:
+    """The group of a c10d operator: the first of its arguments that is an object."""
+    return ProcessGroup.unbox(next(x for x in args if isinstance(x, torch.ScriptObject)))
+
+
+def storage_id(x: Tensor) -> int:
+    return x.untyped_storage()._cdata

@@ -18,7 +18,6 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from torch_5d.context import fused
 from torch_5d.core import compat
-from torch_5d.dry import private
 from torch_5d.dry.kernels import Kernels
 from torch_5d.dry.meter import Meter
 from torch_5d.dry.values import Values
@@ -42,12 +41,12 @@ def fake_rank(rank: int, world_size: int) -> Iterator[Meter]:
         ),
         mock.patch.object(F, "dropout", partial(_dropout, F.dropout)),
         mock.patch.dict(dist.Backend.backend_capability, fake=["cpu", "meta"]),
-        *(mock.patch.object(owner, name, _nothing) for owner, name in private.META_REFUSALS),
+        *(mock.patch.object(owner, name, _nothing) for owner, name in compat.meta_refusals()),
     ]
     with contextlib.ExitStack() as stack:
         for change in changes:
             stack.enter_context(change)
-        dist.init_process_group("fake", store=private.fake_store(), rank=rank, world_size=world_size)
+        dist.init_process_group("fake", store=compat.fake_store(), rank=rank, world_size=world_size)
         stack.callback(dist.destroy_process_group)
         yield Meter(kernels)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
-from torch_5d.dry import private, trials
+from torch_5d.dry import trials
 from torch_5d.dry.values import SMALL, TINY, Values
 
 _META = torch.device("meta")
@@ -50,7 +50,7 @@ def _maker(result: Any, tensors: list[Tensor]) -> Callable[[list[Tensor]], Any] 
     for place, x in enumerate(tensors):
         if x is result:
             return lambda given: given[place]
-    if any(private.storage_id(x) == private.storage_id(result) for x in tensors):
+    if any(compat.storage_id(x) == compat.storage_id(result) for x in tensors):
         return None
     shape, stride, dtype = result.shape, result.stride(), result.dtype
     return lambda _: torch.empty_strided(shape, stride, dtype=dtype, device=_META)
@@ -61,9 +61,9 @@ class Kernels:
         self.values = Values()
         self._known: dict[Any, _Known] = {}
         self._handlers: dict[Any, Callable[..., Any]] = {
-            private.READ: lambda op, args, kwargs: op(self.values.on_host(args[0])),
-            private.COPY_TO: self._copy_to,
-            private.GROUPED_MM: _grouped_mm,
+            compat.READ: lambda op, args, kwargs: op(self.values.on_host(args[0])),
+            compat.COPY_TO: self._copy_to,
+            compat.GROUPED_MM: _grouped_mm,
             _aten.mm.default: self._product,
             _aten.bmm.default: self._product,
             _aten.addmm.default: self._product,
@@ -123,7 +123,7 @@ class Kernels:
                 self.values.set(
                     out, self.values.on_host(own).repeat(out.numel() // own.numel()).view(out.shape)
                 )
-        work, results = private.finished_work(), len(private.schema(op).returns)
+        work, results = compat.finished_work(), len(compat.schema(op).returns)
         return (args[0], work) if results == 2 else work if results else None
 
 
@@ -144,7 +144,7 @@ def _plainly(op: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
 
 
 def _is_set_to(op: Any, args: Arguments, kwargs: dict[str, Any]) -> bool:
-    a, b = ((private.storage_id(x), x.storage_offset(), x.shape, x.stride()) for x in args)
+    a, b = ((compat.storage_id(x), x.storage_offset(), x.shape, x.stride()) for x in args)
     return a == b
 
 

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch_5d import inventory
 from torch_5d.core import compat
 from torch_5d.core.gradients import Accumulator
-from torch_5d.dry import memory, private
+from torch_5d.dry import memory
 from torch_5d.dry.memory import Ledger
 from torch_5d.dry.traffic import Line, Traffic
 from torch_5d.model import program_of
@@ -41,7 +41,7 @@ class Measured:
         return dict(totals.most_common())
 
 
-class Meter(private.DispatchMode):
+class Meter(compat.DispatchMode):
     """Sees every operator. It runs them by `run`, and counts within `measuring`."""
 
     def __init__(self, run: Run | None = None) -> None:
@@ -58,7 +58,7 @@ class Meter(private.DispatchMode):
         if (ledger := self.ledger) is None:
             return result
         if (makes := self._makes.get(op)) is None:
-            aliases = any(x.alias_info for x in private.schema(op).returns)
+            aliases = any(x.alias_info for x in compat.schema(op).returns)
             makes = self._makes[op] = op.namespace != "c10d" and not aliases
         if makes:
             for x in result if isinstance(result, tuple | list) else (result,):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torch_5d.context import gather, ring
 from torch_5d.context.blocks import Kernel
-from torch_5d.dry import private
+from torch_5d.core import compat
 from torch_5d.dry.meter import Meter
 from torch_5d.dry.traffic import Line, Traffic
 
@@ -43,9 +43,9 @@ def _observed(meter: Meter, run: Callable[[], tuple[Tensor, ...]]) -> tuple[tupl
     lines, meter.traffic = meter.traffic.lines(), traffic
     for line in lines:
         traffic.count(line)
-    distinct = {private.storage_id(x): (x.untyped_storage().nbytes() // x.itemsize, x.dtype) for x in results}
+    distinct = {compat.storage_id(x): (x.untyped_storage().nbytes() // x.itemsize, x.dtype) for x in results}
     views = [
-        (list(distinct).index(private.storage_id(x)), (x.shape, x.stride(), x.storage_offset()))
+        (list(distinct).index(compat.storage_id(x)), (x.shape, x.stride(), x.storage_offset()))
         for x in results
     ]
     return results, _Effect(ledger.high - before, lines, list(distinct.values()), views)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch_5d.dry import private
+from torch_5d.core import compat
 
 # For each c10d operator: its name, and the place of what it sends among its arguments.
 _OPERATORS = {
@@ -36,7 +36,7 @@ class Traffic:
     def add(self, op: Any, args: tuple[Any, ...]) -> None:
         if (known := _OPERATORS.get(op.overloadpacket.__name__)) is None:
             return
-        (name, place), group = known, private.group_among(args)
+        (name, place), group = known, compat.group_among(args)
         tensors = args[place] if isinstance(args[place], list) else [args[place]]
         size, n = sum(x.nbytes for x in tensors), group.size()
         if n == 1:

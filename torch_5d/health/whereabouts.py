@@ -8,9 +8,8 @@ from types import FrameType
 
 import torch.distributed as dist
 
-from torch_5d.core import baton
+from torch_5d.core import baton, compat
 from torch_5d.core.waits import Wait
-from torch_5d.health import private
 from torch_5d.pipeline import executor
 from torch_5d.pipeline.program import Step
 
@@ -33,7 +32,7 @@ class Note:
 
 def stack(thread: int) -> list[FrameType]:
     """Innermost first. While `thread` has handed on the baton, that of the thread which holds it."""
-    stacks = {ident: _walk(frame) for ident, frame in private.frames().items()}
+    stacks = {ident: _walk(frame) for ident, frame in sys._current_frames().items()}
     own = stacks.get(thread, [])
     if any(_in(frame, baton) for frame in own[:4]):
         return next((s for s in stacks.values() if any(f.f_code.co_name == "run_second" for f in s)), own)
@@ -80,7 +79,7 @@ def marked(wait: Wait) -> tuple[str, list[int]]:
 
 def on_device() -> str:
     """What an accelerator's stream waits for. The host may be well past it."""
-    for entry in private.unfinished_collectives():
+    for entry in compat.unfinished_collectives():
         return _over(entry["profiling_name"], entry["process_group"][1])
     return "a kernel"
 

@@ -10,7 +10,6 @@ from torch.distributed.tensor import DTensor
 
 from torch_5d.core import compat
 from torch_5d.health.monitor import Monitor, owner_of
-from torch_5d.optim import private
 from torch_5d.optim.sharing import DTYPE, Sharing
 from torch_5d.zero.weight import Weight
 
@@ -121,9 +120,9 @@ class Muon(torch.optim.Optimizer):
 
 
 def _orthogonal(matrix: Tensor, group: Group) -> Tensor:
-    return private.orthogonalise(matrix, group["ns_coefficients"], group["ns_steps"], group["eps"])
+    return compat.orthogonalise(matrix, group["ns_coefficients"], group["ns_steps"], group["eps"])
 
 
 def _apply(p: Any, group: Group, index: Index, update: Tensor, shape: tuple[int, ...]) -> None:
-    rate = private.muon_rate(float(group["lr"]), group["adjust_lr_fn"], torch.Size(shape[-2:]))
+    rate = compat.muon_rate(float(group["lr"]), group["adjust_lr_fn"], torch.Size(shape[-2:]))
     compat.local(p)[index].add_(update, alpha=-rate)

@@ -21,8 +21,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
-from torch_5d.testing import private
 
 T = TypeVar("T")
 _TORCHRUNS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
@@ -93,7 +93,7 @@ def _join_world(rank: int, ranks: int, folder: Path) -> None:
     for name in _TORCHRUNS:
         os.environ.pop(name, None)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    private.forget_process_groups()
+    compat.forget_process_groups()
     store = dist.FileStore(str(folder / "store"), ranks)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
 
