@@ -2,6 +2,7 @@
 
 import os
 import site
+import sys
 import sysconfig
 from dataclasses import dataclass, field
 from types import FrameType
