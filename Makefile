@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 export OMP_NUM_THREADS := 1
 export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
 
-.PHONY: demo test test-slow lint bench bench-saving sweep soak dry-runs versions test-install test-titan-newest
+.PHONY: demo test test-slow test-long lint bench bench-saving bench-health bench-planner sweep soak dry-runs versions test-install test-titan-newest
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -19,10 +19,10 @@ demo: $(INSTALLED)
 	$(BIN)/torch-5d train demo --nproc 16 --device cpu
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -m "not slow" $(ARGS)
+	$(BIN)/pytest -q -m "not slow and not long" $(ARGS)
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -q -m slow $(ARGS)
+	$(BIN)/pytest -q -m "slow and not long" $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -35,7 +35,18 @@ bench: $(INSTALLED)
 bench-saving: $(INSTALLED)
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.saving $(ARGS)
 
+bench-health: $(INSTALLED)
+	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.health $(ARGS)
+
+bench-planner: $(INSTALLED)
+	$(BIN)/python -m benchmarks.planner_fit
+	$(BIN)/python -m benchmarks.planner_real bytes
+	$(BIN)/python -m benchmarks.planner_real time
+
 # What follows takes too long, or too much disk, for CI.
+
+test-long: $(INSTALLED)
+	$(BIN)/pytest -q -m long $(ARGS)
 
 sweep: $(INSTALLED)
 	$(BIN)/python -m scripts.sweep $(ARGS)

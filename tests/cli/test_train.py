@@ -103,6 +103,7 @@ def test_shrink_starts_its_ranks_and_keeps_the_overrides(train, tmp_path):
     assert summary["training"][-1]["loss"] < summary["training"][0]["loss"]
 
 
+@pytest.mark.slow
 def test_it_joins_torchrun(recipe, plain):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -151,6 +152,7 @@ def test_a_dead_rank_ends_the_run(train, recipe):
     assert [rank.is_running() for rank in ranks] == [False, False]
 
 
+@pytest.mark.slow
 def test_the_demo_learns_in_five_dimensions(train, tmp_path):
     short = ["--training.steps=3", "--training.global_batch_size=8", "--lr_scheduler.warmup_steps=0"]
     short += ["--parallelism.pipeline_parallel_microbatch_size=2", f"--job.dump_folder={tmp_path}"]
@@ -160,6 +162,7 @@ def test_the_demo_learns_in_five_dimensions(train, tmp_path):
     assert after["loss"] < before["loss"] - 0.2
 
 
+@pytest.mark.slow
 def test_smollm2_starts_from_the_loss_of_plain_transformers(train):
     short = {"training.steps": "1", "training.seq_len": "32", "training.global_batch_size": "2"}
     short |= {

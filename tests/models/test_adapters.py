@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch.testing._internal.common_utils import parametrize
@@ -21,6 +22,7 @@ def adapted(model, targets="all-linear", **options):
     return get_peft_model(model, config)
 
 
+@pytest.mark.slow
 class TestAdapters(InvariantTest):
     world_size = 4
 

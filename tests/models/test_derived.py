@@ -21,6 +21,7 @@ def present(model):
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
+@pytest.mark.slow
 class TestDerived(InvariantTest):
     world_size = 4
 
@@ -95,7 +96,7 @@ class TestDerived(InvariantTest):
 
 @pytest.mark.slow
 class TestSample(InvariantTest):
-    @parametrize("name", zoo.TYPES[3::16], name_fn=lambda name: name.replace("-", "_"))
+    @parametrize("name", ["bart", "bloom", "cohere2", "glm4_moe", "gpt_bigcode", "jamba", "phi"])
     def test_no_type_is_wrong(self, name):
         model = zoo.build(name)
         expected = sweeping.references(model)

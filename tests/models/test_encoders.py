@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 from torch.testing._internal.common_utils import parametrize
@@ -37,6 +38,7 @@ def present(model):
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
+@pytest.mark.slow
 class TestEncoders(InvariantTest):
     world_size = 4
 

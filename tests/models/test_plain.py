@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -170,6 +171,7 @@ class TestPlain(InvariantTest):
             model.forward_backward(batch(length=17))
 
     @parametrize("family", sorted(set(hf.FAMILIES)))
+    @pytest.mark.slow
     def test_every_family_that_needs_no_spec(self, family):
         ep = 2 if hf.spec(tiny(family)).experts else 1
         self.assert_matches_one_process(tiny(family), Layout(tp=2, cp=2, ep=ep), [packed(), padded()])

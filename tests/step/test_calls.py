@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -121,6 +122,7 @@ class TestCalls(InvariantTest):
         assert_same_gradients(t5.full_state_dict(model, grads=True), gradients(plain))
 
     @layouts(Layout(), Layout(tp=2, cp=2), Layout(tp=2, pp=2, sequence_parallel=False))
+    @pytest.mark.slow
     def test_dropout_repeats_itself_and_copies_stay_identical(self, layout):
         def train(**settings):
             model = tiny("gpt2", resid_pdrop=0.2, attn_pdrop=0.2, embd_pdrop=0.2)

@@ -112,6 +112,7 @@ def test_from_a_process_that_has_a_process_group():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_from_a_process_that_cannot_fork():
     with mock.patch.object(verdict, "can_fork", return_value=False):
         assert check(plain.Net(), spec=plain.spec(tensor_plan={}), pp=2).passed

@@ -57,6 +57,7 @@ def test_found_in_fp32(name, shared_reference):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.long
 def test_found_in_bf16(name, shared_reference):
     fault = FAULTS[name]
     with only_in_bf16(fault.plant), mock.patch.object(verdict._Trial, "_causes", return_value=None):

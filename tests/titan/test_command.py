@@ -50,6 +50,7 @@ def test_a_recipe_as_people_save_it_from_a_seed_checkpoint():
         assert [row[ours] for row in document["training"]] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.long
 def test_torchtitans_own_launcher(tmp_path):
     hooks = {"experimental__custom_import": "torch_5d.titan", "job__custom_config_module": "torch_5d.titan"}
     path = recipe(keys_of("llama3/debugmodel", chunks=2, **hooks))

@@ -76,10 +76,12 @@ def test_schedules(schedule):
         {"pp": 2, "schedule": "dualpipe", "cp": 2, "ep": 2, "microbatch": 2},
     ),
 )
+@pytest.mark.long
 def test_layouts(model, ranks, keys):
     assert_same(plugged(model, ranks, **keys), alone(model))
 
 
+@pytest.mark.long
 def test_all_five_with_a_node_limit_and_the_balance_loss():
     keys = {"pp": 2, "schedule": "dualpipe", "cp": 2, "tp": 2, "ep": 4, "microbatch": 2, "balance_loss": 0.05}
     want = alone("deepseek_v3/tiny_limited", balance_loss=0.05)
