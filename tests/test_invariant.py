@@ -51,7 +51,7 @@ class TestOtherPaths(InvariantTest):
         with mock.patch.object(collectives, "by_messages", return_value=False):
             self.assert_matches_one_process(tiny("deepseek_v3"), layout)
 
-    @pytest.mark.slow
+    @pytest.mark.long
     def test_traced_blocks(self):
         """Without inductor, which takes minutes for these graphs. A pipeline test has it."""
         layout = Layout(

@@ -31,8 +31,8 @@ def step_on(mesh):
     return step_of(config_of(), mesh, 4, 256, param_dtype=None, zero=1, microbatches=2, **unwatched)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("mesh", MESHES.values(), ids=MESHES)
+@pytest.mark.long
 def test_traffic_is_that_of_real_ranks(mesh):
     step = step_on(mesh)
     real = on_ranks(4, lambda: really(step), 60)

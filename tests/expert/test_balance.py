@@ -76,6 +76,7 @@ class Mixture(nn.Module):
         return y.mul_(0.5).view_as(x)
 
 
+@pytest.mark.slow
 class TestBalance(InvariantTest):
     world_size = 4
 

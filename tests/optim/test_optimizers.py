@@ -142,7 +142,6 @@ class TestOptimizers(InvariantTest):
                 optimizer.zero_grad()
         self.assertEqual(t5.full_state_dict(model), dict(plain.state_dict()), rtol=1e-4, atol=1e-5)
 
-    @pytest.mark.slow
     @pytest.mark.long
     def test_torch_compile_around_the_model_and_the_step(self):
         model = tiny("llama", num_hidden_layers=1)

@@ -210,6 +210,7 @@ class TestThreeRanks(InvariantTest):
         self.assert_matches_one_process(tied_moe(), Layout(pp=3, schedule=schedule), two_batches())
 
 
+@pytest.mark.slow
 class TestFourRanks(InvariantTest):
     world_size = 4
 
@@ -256,7 +257,7 @@ class TestFourRanks(InvariantTest):
         )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 class TestEightRanks(InvariantTest):
     world_size = 8
 

@@ -14,7 +14,7 @@ from torch_5d.planner.bench import Sizes
 from torch_5d.planner.calibration import calibrate
 from torch_5d.planner.cluster import COLLECTIVES
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 class TestRealRanks(RanksTest):

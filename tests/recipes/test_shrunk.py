@@ -148,7 +148,7 @@ class TestOnFour(Shrunk):
         self.assert_trains(name)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 class TestOnEight(Shrunk):
     world_size = 8
 

@@ -111,7 +111,6 @@ def test_from_a_process_that_has_a_process_group():
     assert ranks.on_ranks(1, nested, 60) == [[0, 1]]
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_from_a_process_that_cannot_fork():
     with mock.patch.object(verdict, "can_fork", return_value=False):

@@ -55,7 +55,6 @@ def test_found_in_fp32(name, shared_reference):
     assert fault.parameter in (None, report.parameter)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 @pytest.mark.long
 def test_found_in_bf16(name, shared_reference):

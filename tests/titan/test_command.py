@@ -28,6 +28,7 @@ def refusal(model, *options, **changes):
     return err.replace(str(assets()), "ASSETS").strip()
 
 
+@pytest.mark.long
 def test_a_recipe_as_people_save_it_from_a_seed_checkpoint():
     seeding = recipe(keys_of("deepseek_v3/tiny", checkpoint__enable=True))
     assert train(seeding, "--checkpoint.create_seed_checkpoint")[0] == 0

@@ -35,6 +35,7 @@ def test_a_node_limit_across_nodes():
         assert_same(alone("deepseek_v3/tiny"), limited)
 
 
+@pytest.mark.long
 def test_bf16_stays_close():
     keys = {"pp": 2, "schedule": "dualpipe", "microbatch": 4, "cp": 2, "ep": 2}
     got = plugged("deepseek_v3/tiny", 4, **keys, training__mixed_precision_param="bfloat16")["metrics"]
@@ -102,6 +103,7 @@ def test_a_table_from_a_file():
     assert_same(got, alone("llama3/tiny"))
 
 
+@pytest.mark.long
 def test_validation():
     got = plugged("qwen3/tiny", 4, pp=2, schedule="dualpipe", cp=2, microbatch=2, **validating())
     assert "validation_metrics/loss 2" in got["metrics"]
@@ -114,6 +116,7 @@ def saving(folder, **more):
 
 
 @pytest.mark.parametrize("model", ["deepseek_v3/tiny", "qwen3/tiny"])
+@pytest.mark.long
 def test_checkpoints_resume_under_dualpipe_and_without_the_plug_in(model, tmp_path):
     layout = {
         "training__steps": 3,

@@ -3,6 +3,7 @@ import warnings
 from collections import Counter
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -25,6 +26,7 @@ from tests.tiny import batch, tiny
 from torch_5d.zero.messages import GatherByMessages, ReduceByMessages
 
 
+@pytest.mark.slow
 class TestZero(InvariantTest):
     world_size = 4
 
