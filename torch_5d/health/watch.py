@@ -163,7 +163,7 @@ class Watch:
     def _keep_in_touch(self) -> None:
         if self.waits.device.type != "cpu":
             torch.accelerator.set_device_index(self.waits.device)
-        ended = self._ended
+        ended, last = self._ended, time.monotonic()
         try:
             while self._verdict is None:
                 self._wake.wait(self.roll.period)
@@ -171,7 +171,9 @@ class Watch:
                 if not self._running():
                     break
                 stalled, ended = ended == self._ended, self._ended
-                if stalled or self._failure:
+                # A stopped rank wakes into its step, and must read the verdict before the rest end.
+                resumed, last = time.monotonic() - last > self.roll.period + 1, time.monotonic()
+                if stalled or resumed or self._failure:
                     self._asking = self._clock
                     self._poll()
                     self._asking = None
