@@ -91,6 +91,8 @@ class Watch:
         event = None
         try:
             yield
+            if self._ending:  # A rank that was woken has let this call end, but the verdict stands.
+                self._judged.wait()
             event = None if stream is None else stream.record_event()
         except RuntimeError as error:
             if isinstance(error, dist.DistError) or _GLOO.search(str(error)):
