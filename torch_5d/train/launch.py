@@ -75,7 +75,7 @@ def _attempt(work: Callable[[], T], ranks: int, device: str) -> T:
     logging.disable(logging.ERROR)
     try:
         with tempfile.TemporaryDirectory() as logs:
-            return elastic_launch(_config(ranks, method, logs), _rank)(work, device, failures)[0]
+            return elastic_launch(agent_config(ranks, method, logs), _rank)(work, device, failures)[0]
     except SignalException as stop:
         if stop.sigval == signal.SIGINT:
             raise KeyboardInterrupt from None
@@ -87,7 +87,7 @@ def _attempt(work: Callable[[], T], ranks: int, device: str) -> T:
         logging.disable(logging.NOTSET)
 
 
-def _config(ranks: int, method: str, logs: str) -> LaunchConfig:
+def agent_config(ranks: int, method: str, logs: str, restarts: int = 0) -> LaunchConfig:
     return LaunchConfig(
         min_nodes=1,
         max_nodes=1,
@@ -96,7 +96,7 @@ def _config(ranks: int, method: str, logs: str) -> LaunchConfig:
         rdzv_backend="c10d",
         rdzv_endpoint="127.0.0.1:0",
         local_addr="127.0.0.1",
-        max_restarts=0,
+        max_restarts=restarts,
         start_method=method,
         logs_specs=DefaultLogsSpecs(log_dir=logs),
     )
