@@ -41,11 +41,11 @@ class Setting(NamedTuple):
     def block_state(self, block: nn.Module) -> list[Change]:
         """What a block needs for a trial run. Its experts, which are ours to run, just pass tokens on."""
         experts = [module for module in block.modules() if module in self.parts.experts.values()]
-        passing: list[Change] = [(vars(module), "forward", _passing) for module in experts]
-        return trial_state(block, None, self.dtype, self.device, training=False) + passing
+        idle: list[Change] = [(vars(module), "forward", passing) for module in experts]
+        return trial_state(block, None, self.dtype, self.device, training=False) + idle
 
 
-def _passing(*args: Any, **kwargs: Any) -> Tensor:
+def passing(*args: Any, **kwargs: Any) -> Tensor:
     x, *choices = (*args, *kwargs.values())
     if any(y.shape[:-1].numel() != x.shape[:-1].numel() for y in choices):
         raise ValueError("the router and the experts get different tokens")

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change, patched
-from torch_5d.models.rehearsal import Setting
+from torch_5d.models.rehearsal import Setting, passing
 from torch_5d.models.structure import Task
 from torch_5d.models.tensor_trial import tensor_fault
 from torch_5d.models.trial import Trial, kinds, token_by_token
@@ -57,7 +57,7 @@ def _check_training(trial: Trial) -> None:
 
     def experts(*args: Any, **kwargs: Any) -> Tensor:
         look()
-        return (*args, *kwargs.values())[0].clone()
+        return passing(*args, **kwargs)
 
     outside, modules = compat.is_saving_by_hooks(), trial.modules.values()
     changes: list[Change] = [(vars(module), "training", True) for module in modules]
