@@ -30,7 +30,8 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 bench: $(INSTALLED)
-	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.step $(ARGS)
+	$(BIN)/pip install --quiet --editable ".[bench]"
+	PATH="$(abspath $(BIN)):$$PATH" python -m benchmarks.step $(ARGS)
 
 bench-saving: $(INSTALLED)
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.saving $(ARGS)

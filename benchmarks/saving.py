@@ -20,8 +20,9 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import torch_5d as t5
-from benchmarks.step import SIZES
 from benchmarks.timing import show, spread, start
+
+SIZES = {"hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 8, "num_key_value_heads": 4}
 
 
 def contenders(model, optimizer, path):

@@ -8,10 +8,10 @@ import time
 import torch.distributed as dist
 
 
-def start():
+def start(**options):
     with contextlib.suppress(AttributeError, OSError):  # Makes messages cheaper for every contender.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo", **options)
 
 
 def show(line):

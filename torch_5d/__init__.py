@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from torch_5d.models.analysis import sharding_plan
     from torch_5d.models.spec import ModelSpec, register
     from torch_5d.optim.muon import Muon
+    from torch_5d.optim.offloaded import OffloadedAdamW
     from torch_5d.plan import Plan
     from torch_5d.transform import parallelize
 
@@ -29,6 +30,7 @@ __all__ = [
     "ExpertParallel",
     "ModelSpec",
     "Muon",
+    "OffloadedAdamW",
     "Plan",
     "PlanError",
     "RankError",
@@ -54,6 +56,7 @@ __all__ = [
 _HOMES = {
     "CheckpointError": "checkpoint.errors",
     "Muon": "optim.muon",
+    "OffloadedAdamW": "optim.offloaded",
     "export_hf": "checkpoint.export",
     "load": "checkpoint.loading",
     "save": "checkpoint.saving",

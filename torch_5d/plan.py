@@ -46,6 +46,7 @@ class Plan:
     timeout: float | None = None
     compare_every: int | None = None
     skip_nonfinite: bool = True
+    fp8: bool = False
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -77,7 +78,7 @@ def _way_out(name: str, value: Any) -> str | None:
         case "stage_layers":
             fine = isinstance(value, list | tuple) and all(type(n) is int and n >= 0 for n in value)
             way = "Use a list with the number of blocks in each stage."
-        case "sequence_parallel" | "compile" | "skip_nonfinite":
+        case "sequence_parallel" | "compile" | "skip_nonfinite" | "fp8":
             fine, way = type(value) is bool, "Use True or False."
         case "param_dtype" | "reduce_dtype":
             fine, way = value in _FLOATS, f"Use one of: {', '.join(map(str, _FLOATS))}."

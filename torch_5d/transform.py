@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,13 +15,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch_5d import inventory
 from torch_5d.checkpoint.materialise import materialise, take_first_ranks_values
 from torch_5d.checkpoint.sources import open_source
+from torch_5d.core import float8
 from torch_5d.core.errors import PlanError
 from torch_5d.core.mesh import DIMENSIONS, Axes, Grid, ranks_per_node
 from torch_5d.core.patch import commit
 from torch_5d.expert import apply as experts
 from torch_5d.health.arguments import same_everywhere
 from torch_5d.model import ParallelModel
-from torch_5d.models import tail
+from torch_5d.models import shortcuts, tail
 from torch_5d.models.analysis import Analysis, analyse, warn_of_repeats
 from torch_5d.models.mixtures import mixtures
 from torch_5d.models.parts import Parts
@@ -55,7 +56,10 @@ def vet(
     plan = resolve(
         plan or Plan(), sizes, ranks_per_node() if dist.is_initialized() else math.prod(sizes.values())
     )
-    found = analyse(parts, plan, sizes, device or torch.device("cpu"))
+    device = device or torch.device("cpu")
+    if plan.fp8:
+        float8.require(device, plan.param_dtype)
+    found = analyse(parts, plan, sizes, device)
     if found.adapter.recomputes and plan.recompute == "none":
         plan = dataclasses.replace(plan, recompute="full")
     stages = cut_stages(plan, sizes["pp"], parts.costs(found.adapter.experts_per_token), len(parts.blocks))
@@ -82,6 +86,7 @@ def parallelize(
         parts, found, stages, entries, mixed = vet(model, grid.sizes, plan, spec, grid.device)
         plan, sizes, wiring = stages.plan, grid.sizes, found.wiring
         limits = Limits.of(parts, found.adapter, wiring, found.maskable)
+        narrowed = _in_fp8(parts, sizes["tp"]) if plan.fp8 else []
         source = open_source(model, weights, plan.seed)
     warn_of_repeats(parts, sizes)
     _warn_of_16_bits(entries)
@@ -99,6 +104,8 @@ def parallelize(
     # Context, tensor and experts change what modules do. None touches a weight, so ZeRO can then allocate
     # just the shards, and compilation sees blocks as they will run. Stages recompute blocks themselves.
     commit(found.changes)
+    commit([] if plan.compile else shortcuts.changes(parts))  # A compiler fuses more than they do.
+    parts.tensor.products = dict.fromkeys(narrowed, float8.product(axes.device)) if narrowed else {}
     parts.tensor.apply(axes.tp, plan.sequence_parallel)
     experts.apply(mixed, axes, plan.ranks_per_node or 1, plan.sequence_parallel)
     blocks = [torch.compile(block) if plan.compile else block for block in parts.blocks.values()]
@@ -109,6 +116,23 @@ def parallelize(
         parts, found.adapter, wiring, limits, stages, axes, store, buffers, blocks, routers, zeros
     )
     return ParallelModel(program, mesh)
+
+
+def _in_fp8(parts: Parts, tp: int) -> list[str]:
+    """The tensor plan's layers, if every rank's part of them suits the kernel. Adapters are left out."""
+    cuts, fitting, odd = parts.tensor.cuts(tp), [], []
+    for name in (name for name in parts.tensor.linears if ".lora_" not in name):
+        module: Any = parts.model.get_submodule(name)
+        sizes = (*module.weight.shape, *(cut.sizes if (cut := cuts.get((module, "weight"))) else ()))
+        (odd if any(size % float8.MULTIPLE for size in sizes) else fitting).append(name)
+    needed = f"a rank's inputs and outputs in multiples of {float8.MULTIPLE}"
+    if not fitting:
+        raise PlanError(f"fp8=True finds no layer in the tensor plan that has {needed}. Use fp8=False.")
+    if odd:
+        warnings.warn(
+            f"fp8 needs {needed}, so {len(odd)} layers stay in bf16, such as {odd[0]}.", stacklevel=3
+        )
+    return fitting
 
 
 def _warn_of_16_bits(entries: list[inventory.Entry]) -> None:

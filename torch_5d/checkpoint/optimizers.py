@@ -19,6 +19,7 @@ from torch_5d.checkpoint.holdings import Held, Holdings
 from torch_5d.checkpoint.reader import Order
 from torch_5d.checkpoint.writer import Tiled
 from torch_5d.core import compat
+from torch_5d.optim.offloaded import OffloadedAdamW
 
 # These choose a kernel for this machine, and are no part of a run's state.
 _KERNELS = ("foreach", "fused", "capturable", "differentiable")
@@ -35,7 +36,11 @@ class _Group:
 
     @property
     def kind(self) -> str:
-        return type(self.optimizer).__name__
+        return "AdamW" if self.offloaded else type(self.optimizer).__name__
+
+    @property
+    def offloaded(self) -> bool:
+        return isinstance(self.optimizer, OffloadedAdamW)
 
 
 def _groups(optimizer: Any, own: Holdings) -> Iterator[_Group]:
@@ -78,7 +83,8 @@ def describe(optimizer: Any, own: Holdings, tensors: dict[str, Tiled]) -> dict[s
                     values.check(compat.local(value), key)
                     tensors[key] = held.tiled(value)
                     shaped.append(name)
-                    local += [name] * (held.weight is not None and not isinstance(value, DTensor))
+                    plain = not (isinstance(value, DTensor) or group.offloaded)
+                    local += [name] * (held.weight is not None and plain)
                 else:
                     other[name] = values.encode(_unwrapped(value, held, key), key, whole)
             parameters[held.name] = {"group": number, "shaped": shaped, "local": local, "other": other}
@@ -200,7 +206,7 @@ def _put_state(group: _Group, held: Held, state: dict[str, Any], entry: dict[str
     group.optimizer.state.pop(held.tensor, None)  # first, so that the device never holds both
     on_device = group.settings.get("fused") or group.settings.get("capturable")
     device = held.tensor.device
-    for name, value in state.items():
+    for name, value in () if group.offloaded else state.items():
         if name in entry["shaped"]:
             value = value.to(device)
             state[name] = (

@@ -40,7 +40,7 @@ PLAN: dict[str, Any] = {
     **dict.fromkeys(("schedule", "context", "recompute"), str),
     **dict.fromkeys(("schedule_memory", "timeout"), float),
     **dict.fromkeys(("param_dtype", "reduce_dtype"), _dtype),
-    **dict.fromkeys(("sequence_parallel", "compile", "skip_nonfinite"), _switch),
+    **dict.fromkeys(("sequence_parallel", "compile", "skip_nonfinite", "fp8"), _switch),
     "stage_layers": _counts,
 }
 ROUTING: dict[str, Any] = {

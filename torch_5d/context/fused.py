@@ -14,6 +14,8 @@ from torch_5d.core import compat
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
+_WIDE_BELOW = 768  # queries, below which the CPU's backward kernel is quicker in fp32 than in 16 bits
+
 
 def supports(q: Tensor) -> bool:
     return q.is_cpu or ((q.is_cuda or q.is_meta) and q.dtype != torch.float64)
@@ -56,6 +58,9 @@ def backward(
     k_size, v_size, size = k.shape[-1], v.shape[-1], _common_size(q, v)
     grad, q, k, v, out = (_widen(x, size) for x in (grad, q, k, v, out))
     if q.is_cpu:
+        if q.element_size() == 2 and q.shape[2] < _WIDE_BELOW:
+            grad, q, k, v, out = (x.float() for x in (grad, q, k, v, out))
+            bias = None if bias is None else bias.float()
         dq, dk, dv = compat.cpu_attention_backward(
             grad, q, k, v, out, lse, 0.0, causal, attn_mask=bias, scale=scale
         )

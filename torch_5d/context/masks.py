@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_5d.context.order import hull, overlap
+from torch_5d.core import host
 
 HIDDEN = -1  # The document of a token that takes no part.
 
@@ -115,7 +116,7 @@ class Documents:
         return mine != key_ids[rows, None, keys.start : keys.stop]
 
     def _ids(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        documents, padding = (x if x is None else x.to(device) for x in self._given)
+        documents, padding = (x if x is None else host.send(x, device) for x in self._given)
         if documents is None:
             assert padding is not None
             documents = torch.zeros_like(padding, dtype=torch.int8)

@@ -4,7 +4,7 @@ gloo runs a reduce-scatter as a whole all-reduce and copies an all-gather twice,
 sends and receives, which take a third of the time. Peers are ranks within the group.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -73,19 +73,49 @@ def peers(group: ProcessGroup) -> list[int]:
     return [peer for peer in range(group.size()) if peer != group.rank()]
 
 
-def all_gather(x: Tensor, dim: int, group: ProcessGroup) -> Tensor:
-    """[..., n/group, ...] -> [..., n, ...]"""
+def start_gather(x: Tensor, group: ProcessGroup) -> tuple[Tensor, Pending]:
+    """[...] -> [group, ...], which is whole after `wait`."""
     x = x.contiguous()
     parts = x.new_empty(group.size(), *x.shape)
-    if by_messages(x, group):
-        others = peers(group)
-        pending = exchange([(p, x) for p in others], [(p, parts[p]) for p in others], group, "all-gather")
-        parts[group.rank()] = x
-        pending.wait()
-    else:
-        with Wait("all-gather", group):
-            _gather_into(parts.view(-1), x.view(-1), group=group)
+    if not by_messages(x, group):
+        with Wait("all-gather", group) as mark:
+            work = _gather_into(parts.view(-1), x.view(-1), group=group, async_op=True)
+        return parts, Pending([work], (x, parts), mark)
+    others = peers(group)
+    pending = exchange([(p, x) for p in others], [(p, parts[p]) for p in others], group, "all-gather")
+    parts[group.rank()] = x
+    return parts, pending
+
+
+def all_gather(x: Tensor, dim: int, group: ProcessGroup) -> Tensor:
+    """[..., n/group, ...] -> [..., n, ...]"""
+    parts, pending = start_gather(x, group)
+    pending.wait()
     return parts.movedim(0, dim % x.ndim).flatten(dim % x.ndim, dim % x.ndim + 1)
+
+
+def start_scatter_to_others(parts: Tensor, group: ProcessGroup) -> Callable[[Tensor], Tensor]:
+    """Starts a reduce-scatter of [group, ...] before this rank's own part is made.
+
+    The result waits, and adds the other ranks' sum to that part, in place.
+    """
+    if by_messages(parts, group):
+        arriving = [torch.empty_like(parts[p]) for p in peers(group)]
+        receives = list(zip(peers(group), arriving, strict=True))
+        pending = exchange([(p, parts[p]) for p in peers(group)], receives, group, "reduce-scatter")
+    else:
+        arriving = [torch.empty_like(parts[group.rank()].zero_())]
+        with Wait("reduce-scatter", group) as mark:
+            work = _scatter_from(arriving[0].view(-1), parts.view(-1), group=group, async_op=True)
+        pending = Pending([work], parts, mark)
+
+    def finish(own: Tensor) -> Tensor:
+        pending.wait()
+        for other in arriving:
+            own += other
+        return own
+
+    return finish
 
 
 def reduce_scatter(x: Tensor, dim: int, group: ProcessGroup) -> Tensor:

@@ -41,6 +41,10 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
 def share_contents(source: nn.Module, target: nn.Module) -> None:
     """Gives `target` the very tables of parameters, buffers and children that `source` has."""
     for table in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):

@@ -1,6 +1,7 @@
 """A linear layer whose weight gradient is summed in place and can be deferred."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ def _rows(x: Tensor) -> Tensor:
     return x.reshape(x.shape[:-1].numel(), x.size(-1))
 
 
-def _accumulate(accumulator: Accumulator, x: Tensor, dy: Tensor, transposed: bool) -> None:
+def accumulate(accumulator: Accumulator, x: Tensor, dy: Tensor, transposed: bool) -> None:
     x, dy = _rows(x.detach()), _rows(dy.detach())
     a, b = (x.T, dy) if transposed else (dy.T, x)
     accumulator.later(lambda: accumulator.add_product(a, b))
@@ -44,7 +45,7 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             dx = (dy @ (weight.T if ctx.transposed else weight)).view(x.shape)
         if ctx.needs_input_grad[1]:
-            _accumulate(ctx.accumulator, x, dy, ctx.transposed)
+            accumulate(ctx.accumulator, x, dy, ctx.transposed)
         if ctx.needs_input_grad[2]:
             db = dy.sum(0)
         return dx, None, db, None, None
@@ -61,7 +62,7 @@ def _weight_gradient(x: Tensor, dy: Tensor, number: Tensor) -> Tensor:
     assert accumulator is not None
     if accumulator.queue is not None:  # The graph goes on to reuse its buffers.
         x, dy = x.clone(), dy.clone()
-    _accumulate(accumulator, x, dy, layer.transposed)
+    accumulate(accumulator, x, dy, layer.transposed)
     return torch.zeros_like(number)
 
 
@@ -87,6 +88,7 @@ class Forward:
 
     `first` acts on the input, and `then` on the product, before the bias: that is where a row-parallel
     layer sums its ranks' products. `accumulates` says that the weight will have an `Accumulator`.
+    `product(x, matrix)` replaces the matmul.
     """
 
     def __init__(
@@ -97,7 +99,9 @@ class Forward:
         first: Transfer | None = None,
         then: Transfer | None = None,
         accumulates: bool = False,
+        product: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> None:
+        self.product = product
         self.module: Any = module
         self.transposed, self.first, self.then = transposed, first, then
         self.number = None
@@ -109,15 +113,24 @@ class Forward:
         weight, bias = self.module.weight, self.module.bias
         x = self.first(x) if self.first else x
         inner = None if self.then else bias
-        if self.number is not None and not torch.compiler.is_compiling() and accumulator_of(weight):
-            y = _Linear.apply(x, weight, inner, self.transposed, self.then)
+        ours = self.number is not None and (torch.compiler.is_compiling() or accumulator_of(weight))
+        if ours and not (torch.compiler.is_compiling() or self.product):
+            y = self.accumulating(x, weight, inner)
         else:
-            tapped = self.number is not None and torch.compiler.is_compiling() and weight.requires_grad
-            weight = weight.detach() if tapped else weight
-            y = F.linear(x, weight.T if self.transposed else weight, inner)
+            tapped = ours and weight.requires_grad
+            matrix = weight.detach() if tapped else weight
+            if self.product:
+                y = self.product(x, matrix if self.transposed else matrix.T)
+                y = y if inner is None else y + inner
+            else:
+                y = F.linear(x, matrix.T if self.transposed else matrix, inner)
             y = _Tap.apply(y, x.detach(), self.number) if tapped else y
             y = self.then(y) if self.then else y
         return y + bias if self.then and bias is not None else y
+
+    def accumulating(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The product and `then`, outside compiled code."""
+        return _Linear.apply(x, weight, bias, self.transposed, self.then)
 
 
 def is_plain(module: nn.Module) -> bool:

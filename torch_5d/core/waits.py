@@ -31,14 +31,15 @@ class Waits:
         return event
 
     def seconds(self) -> float:
-        """Spent waiting so far. It waits for the device."""
+        """Spent waiting so far. A wait that the device has not come through yet counts later."""
         spans, self.spans = self.spans, []
         for start, end in spans:
             if isinstance(end, float):
                 self._seconds += end - start
-            else:
-                end.synchronize()
+            elif end.query():
                 self._seconds += start.elapsed_time(end) / 1000
+            else:
+                self.spans.append((start, end))
         return self._seconds
 
 

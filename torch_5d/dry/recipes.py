@@ -33,7 +33,9 @@ def step_of(recipe: Recipe, world_size: int | None = None) -> Step:
         layout.plan,
         layout.rows,
         recipe.training.seq_len,
-        optimizer=partial(optimizer.build, settings=recipe.optimizer, exempt=()),
+        optimizer=partial(
+            optimizer.build, settings=recipe.optimizer, exempt=(), offload=recipe.torch_5d.offload_optimizer
+        ),
         loss_fn=ZLoss(weight) if (weight := recipe.torch_5d.z_loss) else None,
     )
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torch_5d.core import fusions
 from torch_5d.core.errors import PlanError
 from torch_5d.core.layout import Cut, chunk
 from torch_5d.core.patch import Slot, parameter_slots
@@ -37,13 +38,16 @@ class Form:
     def up(self) -> str:
         return "gate_up_proj" if self.gated else "up_proj"
 
-    def activate(self, module: Any, x: Tensor) -> Tensor:
+    def activate(self, module: Any, x: Tensor, once: bool) -> Tensor:
+        """`once` says that the graph will not be walked a second time."""
         if not self.gated:
             return module.act_fn(x)
         if self.own_gate:
             return module._apply_gate(x)
         gate, up = x.chunk(2, dim=-1)
-        return module.act_fn(gate) * up
+        return (
+            fusions.swiglu(gate, up) if once and fusions.is_silu(module.act_fn) else module.act_fn(gate) * up
+        )
 
     def finish(self, module: Any, y: Tensor, experts: Tensor) -> Tensor:
         y = y + module.down_proj_bias[experts] if self.biased else y

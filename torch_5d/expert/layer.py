@@ -73,7 +73,7 @@ class Forward:
         hidden, weights = self._linear(copies(x), form.up, ends), weights.flatten()[order, None]
         if form.biased:
             hidden = hidden + getattr(module, f"{form.up}_bias")[local[order]]
-        hidden = form.activate(module, hidden)
+        hidden = form.activate(module, hidden, once=visit.current() is not None)
         if not (form.biased or form.normed):
             # Weighting before the second matmul spares keeping its output for the router's gradient.
             return self._linear((hidden * weights).to(x.dtype), "down_proj", ends, copies.adjoint)

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_5d.core import host
+
 
 class Tally:
     """What one call adds up about its experts."""
@@ -25,7 +27,7 @@ class Tally:
 
     def flatten(self) -> Tensor:
         """In fp64, which holds counts exactly."""
-        sent = self.balance.new_tensor(self.sent)
+        sent = host.send(torch.tensor(self.sent, dtype=self.balance.dtype, device="cpu"), self.balance.device)
         return torch.cat([self.balance[None], self.dropped[None], sent, self.load.flatten()])
 
     def take(self, flat: Tensor) -> None:

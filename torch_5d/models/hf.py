@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -91,6 +92,17 @@ def _styles(module: Any, config: Any) -> dict[str, ParallelStyle]:
         heads["kv_heads"] = getattr(config, "num_key_value_heads", None)
     columns = {n: Column(p, transposed=transposed, **heads) for n, p in _ATTENTION.items() if n in layers}
     return {**columns, row: Row(transposed=transposed, **heads), "": Region(attributes=attributes, **heads)}
+
+
+def doors(model: nn.Module, regions: Iterable[str]) -> dict[str, tuple[list[str], bool]]:
+    """Each region's Columns, and whether it is an MLP. Latent attention's do not take its input."""
+    found = {}
+    for region in regions:
+        layers = dict(model.get_submodule(region).named_children())
+        if "kv_b_proj" not in layers:
+            columns = [f"{region}.{name}" for name in layers if name in _ATTENTION | _MLP]
+            found[region] = columns, not _ATTENTION.keys() & layers.keys()
+    return found
 
 
 def limits_nodes(config: Any) -> bool:

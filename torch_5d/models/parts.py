@@ -66,6 +66,7 @@ class Parts:
         self._check()
         self.tensor.vocabulary = [embedding] * (self.task is not Task.IMAGE) + [head] * self.cuts_head
         self.adapt_tensor_plan()
+        self.tensor.doors = hf.doors(model, self.tensor.regions) if self.known else {}
 
     @property
     def cuts_head(self) -> bool:

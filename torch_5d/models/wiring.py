@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_5d.core import compat
+from torch_5d.core import compat, host
 from torch_5d.models.stubs import Arguments
 
 
@@ -43,7 +43,9 @@ class BlockWiring:
     def cut(self, index: int, argument: Any, places: Tensor) -> Any:
         """An argument for only the tokens at these places."""
         for dim in (1,) if index in self.carried else self.along.get(index, ()):
-            argument = None if argument is None else argument.index_select(dim, places.to(argument.device))
+            argument = (
+                None if argument is None else argument.index_select(dim, host.send(places, argument.device))
+            )
         return argument
 
     def answer(self, arguments: Arguments, like: Tensor, real: Sequence[Tensor] = ()) -> Any:

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_5d.core import collectives, mesh
+from torch_5d.core import collectives, host, mesh
 from torch_5d.core.collectives import Pending
 from torch_5d.core.layout import even
 from torch_5d.core.mesh import Axes
@@ -65,9 +65,12 @@ def agree(
         int(busy * _MICRO),
         dist.get_rank(),
     ]
-    table = torch.tensor([mine], device=axes.device)
-    table = collectives.all_gather(table, 0, axes.stage.group) if axes.stage.size > 1 else table
-    bad, ranks, checksums, lists, rows, tokens, longest, micros, who = zip(*table.tolist(), strict=True)
+    with host.aside(axes.device):
+        table = [mine]
+        if axes.stage.size > 1:
+            own = host.send(torch.tensor(table, device="cpu"), axes.device)
+            table = host.read(collectives.all_gather(own, 0, axes.stage.group))
+    bad, ranks, checksums, lists, rows, tokens, longest, micros, who = zip(*table, strict=True)
     if not any(bad):
         fault = _disagreement(who, ranks, checksums, lists)
     if not isinstance(given, list):
@@ -112,16 +115,17 @@ def _different(one: int, other: int) -> Exception:
 
 
 def _follow_first_stage(agreed: Agreed, stopped: bool, checksum: int, axes: Axes) -> None:
-    pp, device = axes.pp, axes.device
-    header = torch.tensor([stopped, len(agreed.microbatches), checksum], device=device)
-    shapes = torch.tensor([rows.ids.shape for rows in agreed.microbatches], device=device)
+    pp, first = axes.pp, [int(stopped), len(agreed.microbatches), checksum]
+    own = first, [rows.ids.shape for rows in agreed.microbatches]
+    header, shapes = (host.send(torch.tensor(x, device="cpu"), axes.device) for x in own)
     if pp.rank > 0:
         collectives.exchange((), [(pp.rank - 1, header)], pp.group).wait()
-        shapes = shapes.new_empty(int(header[1]), 2)
+        first = header.tolist()
+        shapes = shapes.new_empty(first[1], 2)
         collectives.exchange((), [(pp.rank - 1, shapes)], pp.group).wait()
     if pp.rank < pp.size - 1:
         agreed.sent = [collectives.exchange([(pp.rank + 1, x)], (), pp.group) for x in (header, shapes)]
-    first_stopped, count, first_checksum = header.tolist()
+    first_stopped, count, first_checksum = first
     if first_stopped:
         for pending in agreed.sent:
             pending.wait()
@@ -151,7 +155,8 @@ class Outcome:
             times, pp = [0.0] * self._timed, self.axes.pp
             if times and self.axes.stage.rank == 0:
                 times[_TIMES * pp.rank : _TIMES * (pp.rank + 1)] = self.agreed.times
-            flat = torch.cat([failed, self.loss.new_tensor(times), self.loss[None], self.tally.flatten()])
+            timed = host.send(torch.tensor(times, dtype=torch.float64, device="cpu"), self.axes.device)
+            flat = torch.cat([failed, timed, self.loss[None], self.tally.flatten()])
             self._sum = flat, collectives.start_sum([flat], mesh.world())
 
     @property

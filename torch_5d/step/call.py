@@ -106,6 +106,8 @@ class Call:
         backwards = Counter(a.stage for a in table.actions(program.axes.pp.rank) if a.kind in "BI")
         stages = self.stages(ending, backward, backwards.total())
         with self.running(backwards):
+            if 0 not in stages:
+                program.store.gather_early(stages[min(stages)].segments)
             executor.run(table, stages, program.axes.pp.group, trace=trace)
             self.outcome.start()
             if backward:

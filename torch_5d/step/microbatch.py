@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_5d.context import order
 from torch_5d.context.tokens import Tokens
-from torch_5d.core import differentiable
+from torch_5d.core import differentiable, host
 from torch_5d.core.mesh import Axes
 from torch_5d.models.adapter import Attention
 from torch_5d.models.wiring import Carried
@@ -68,7 +68,9 @@ class Microbatch:
 
     def _own_of_sequence(self, y: Tensor) -> Tensor:
         return (
-            y.index_select(1, self.places[self.own].to(y.device)) if self._has(y, self.tokens.length) else y
+            y.index_select(1, host.send(self.places[self.own], y.device))
+            if self._has(y, self.tokens.length)
+            else y
         )
 
     def empty(self, kind: Carried) -> Tensor:
@@ -84,7 +86,11 @@ class Microbatch:
         )
         own = (whole[:, self.places] & ~self.beyond)[:, self.own].contiguous()
         counted = (rows.targets != IGNORED).sum(1)
-        return own.to(self.device), whole.sum(1).to(self.device), counted.to(self.device)
+        return (
+            host.send(own, self.device),
+            host.send(whole.sum(1), self.device),
+            host.send(counted, self.device),
+        )
 
     @cached_property
     def counted(self) -> tuple[Tensor, Tensor]:
@@ -95,10 +101,10 @@ class Microbatch:
     def of_counted(self, x: Tensor) -> Tensor:
         """[rows, length, ...] -> [counted tokens, ...]"""
         row, place = self.counted
-        return x[row, self.places[place]].to(self.device)
+        return host.send(x[row, self.places[place]], self.device)
 
     @cached_property
     def counted_index(self) -> Tensor:
         """The same tokens as rows of [rows x local length, ...]."""
         row, place = self.counted
-        return (row * len(self.places) + place).to(self.device)
+        return host.send(row * len(self.places) + place, self.device)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_5d.core import compat, differentiable
+from torch_5d.core import compat, differentiable, host
 from torch_5d.core.mesh import Axes
 from torch_5d.core.patch import Change, patched
 from torch_5d.core.segments import ENTRY
@@ -68,7 +68,7 @@ class Recorder:
     def run(self, micro: Microbatch, blocks: range, first: bool) -> tuple[list[Tensor], dict[int, Arguments]]:
         """On the first stage what enters block 0, and on any the other arguments of `blocks`."""
         inputs, keep = self._inputs(micro, first)
-        inputs = compat.tree_map_only(Tensor, lambda x: x.to(micro.device), inputs)
+        inputs = compat.tree_map_only(Tensor, lambda x: host.send(x, micro.device), inputs)
         calls, entry = {}, self.wiring.entry if first else []
         last = max([blocks.stop - 1, *(index for index, _ in entry)])
         apart = self.adapter.by_token and keep is None and micro.own != slice(0, len(micro.places))
@@ -93,7 +93,7 @@ class Recorder:
             self.adapter.run(inputs)
         carried = [calls[index].leaves[i] for index, i in entry]
         if keep is not None:
-            carried = [x.index_select(1, keep[micro.own].to(x.device)) for x in carried]
+            carried = [x.index_select(1, host.send(keep[micro.own], x.device)) for x in carried]
         else:
             # A view would keep all the tokens alive.
             own = [x[:, micro.own] for x in carried]
@@ -130,5 +130,5 @@ def _for_places(wiring: BlockWiring, index: int, x: Any, places: Tensor, micro: 
     if x is not None and len(dims := wiring.along.get(index, ())) == 2 and len(places) == len(micro.beyond):
         hidden = x.narrow(dims[0], 0, 1).narrow(dims[1], -1, 1)
         shape = [-1 if dim == dims[1] else 1 for dim in range(x.ndim)]
-        own = torch.where(micro.beyond.to(x.device).view(shape), hidden, own)
+        own = torch.where(host.send(micro.beyond, x.device).view(shape), hidden, own)
     return own

@@ -1,9 +1,10 @@
 """A tensor plan, matched to a model's modules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -21,6 +22,7 @@ from torch_5d.core.mesh import Axis
 from torch_5d.core.names import inside, matching
 from torch_5d.core.patch import Change, Slot, commit
 from torch_5d.tensor.gathered import Across, Gathered, Narrowed
+from torch_5d.tensor.overlap import ColumnForward, Door, RowForward
 from torch_5d.tensor.region import RegionForward
 from torch_5d.tensor.styles import Column, Region, Row, Vocabulary
 
@@ -47,10 +49,14 @@ class Ways(NamedTuple):
     enter: Transfer | None = None  # into what is cut
     leave: Transfer | None = None  # out of a Row
     total: Transfer | None = None  # out of a Row whose tokens stay gathered
+    overlapping: ProcessGroup | None = None  # the group, if `enter` and `leave` may run beside matmuls
 
 
 class TensorPlan:
     """`ends` names the embedding, the head and the final norm, whose sharding is not the plan's to choose.
+
+    A family that we know has `doors`: for a region, the Columns that take its input, and whether it treats
+    tokens apart.
 
     Only a derived plan has these:
         whole: Modules that get the whole sequence, under cp too.
@@ -66,6 +72,8 @@ class TensorPlan:
         self.model, self.blocks, self.vocabulary = model, blocks, list(ends[:2])
         self.linears: dict[str, Column | Row] = {}
         self.regions: dict[str, Region] = {}
+        self.doors: dict[str, tuple[list[str], bool]] = {}
+        self.products: dict[str, Callable[[Tensor, Tensor], Tensor]] = {}  # in place of a layer's matmul
         self.whole: set[str] = set()
         self.local: set[str] = set()
         self.narrowed: set[str] = set()
@@ -137,21 +145,38 @@ class TensorPlan:
             enter, leave = (None, ways.total) if self.is_gathered(name) else (ways.enter, ways.leave)
             enter = None if inside(name, self.regions) else enter
             if (style := self.linears.get(name)) or linear.is_plain(module):
-                forward = linear.Forward(
-                    module,
-                    transposed=bool(style and style.transposed),
-                    first=enter if isinstance(style, Column) else None,
-                    then=leave if isinstance(style, Row) else None,
-                    accumulates=True,
-                )
+                options: dict[str, Any] = {
+                    "transposed": bool(style and style.transposed),
+                    "first": enter if isinstance(style, Column) else None,
+                    "then": leave if isinstance(style, Row) else None,
+                    "accumulates": True,
+                    "product": self.products.get(name),
+                }
+                if ways.overlapping and options["then"] is ways.leave:
+                    forward: linear.Forward = RowForward(module, ways.overlapping, **options)
+                else:
+                    forward = (ColumnForward if ways.overlapping else linear.Forward)(module, **options)
                 changes.append((vars(module), "forward", forward))
             elif name in self.regions and ranks > 1:
                 changes += [
                     (vars(module), *item) for item in self.regions[name].settings(ranks, rank).items()
                 ]
                 if enter:
-                    changes.append((vars(module), "forward", RegionForward(module.forward, enter)))
+                    changes.append((vars(module), "forward", self._way_in(name, enter, ways.overlapping)))
         return changes
+
+    def _way_in(self, region: str, enter: Transfer, group: ProcessGroup | None) -> RegionForward:
+        inner, (names, by_token) = (
+            self.model.get_submodule(region).forward,
+            self.doors.get(region, ([], False)),
+        )
+        # A layer with an adapter is in the plan under another name.
+        if not (
+            group and names and all(name in self.linears and name not in self.products for name in names)
+        ):
+            return RegionForward(inner, enter)
+        columns = [self.model.get_submodule(name) for name in names]
+        return Door(inner, enter, group, columns, self.linears[names[0]].transposed, by_token)
 
     def gathering(self, block: str) -> list[Change]:
         changes: list[Change] = []
@@ -168,7 +193,8 @@ class TensorPlan:
             total = differentiable.total(tp.group)
             ways = Ways(None, total, total)
             if sequence_parallel:
-                ways = Ways(differentiable.gather(tp.group), differentiable.scatter_sum(tp.group), total)
+                enter = differentiable.gather(tp.group)
+                ways = Ways(enter, enter.adjoint, total, tp.group)
         for name, layer in self.across.items():
             module = self.model.get_submodule(name)
             cut = self.linears[layer].cuts(self.model.get_submodule(layer), tp.size)["weight"]

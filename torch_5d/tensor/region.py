@@ -16,6 +16,14 @@ class RegionForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         x = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-        whole = self.enter(x)
-        args = tuple(whole if value is x else value for value in args)
-        return self.inner(*args, **{key: whole if value is x else value for key, value in kwargs.items()})
+
+        def inner(whole: Tensor) -> Any:
+            given = (whole if value is x else value for value in args)
+            return self.inner(
+                *given, **{key: whole if value is x else value for key, value in kwargs.items()}
+            )
+
+        return self.through(x, inner)
+
+    def through(self, x: Tensor, inner: Callable[[Tensor], Any]) -> Any:
+        return inner(self.enter(x))

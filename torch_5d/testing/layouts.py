@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from torch_5d.core.errors import divisors
+from torch_5d.core.errors import PlanError, divisors
 from torch_5d.core.mesh import fit
 from torch_5d.pipeline import schedules
 from torch_5d.plan import Plan, resolve
@@ -24,6 +24,8 @@ class Layout:
     @classmethod
     def of(cls, mesh: dict[str, int], plan: Plan) -> "Layout":
         """`dp=-1` becomes what the experts need, which is mostly 1."""
+        if plan.fp8:
+            raise PlanError("fp8's scales depend on the layout, so it has no reference. Check with fp8 off.")
         given = mesh | {"dp": 1 if mesh["dp"] == -1 else mesh["dp"]}
         fit(given, math.prod(n for n in given.values() if type(n) is int))
         spread, room = plan.ep * plan.expert_tp, given["cp"] * given["tp"]

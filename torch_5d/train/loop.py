@@ -65,7 +65,9 @@ class Trainer:
         device = torch.device(job.device)
         self.team = Team(dist.get_rank(), dist.get_world_size(), functools.partial(_total, model, device))
         self.report = Report(job, device)
-        self.optimizer = optimizers.build(model, job.recipe.optimizer, job.undecayed)
+        self.optimizer = optimizers.build(
+            model, job.recipe.optimizer, job.undecayed, job.recipe.torch_5d.offload_optimizer
+        )
         self.checkpoints = Checkpoints(job, model, self.optimizer, self.report)
         self.progress = self.checkpoints.resume()
         optimizers.configure(self.optimizer, job.recipe.optimizer)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_5d.optim.offloaded import OffloadedAdamW
 from torch_5d.train.errors import InputError
 from torch_5d.train.recipe import Optimizer
 
@@ -37,7 +38,9 @@ def _is_norm(model: nn.Module, name: str) -> bool:
     return "norm" in type(module).__name__.lower()
 
 
-def build(model: nn.Module, settings: Optimizer, exempt: Collection[str]) -> torch.optim.Optimizer:
+def build(
+    model: nn.Module, settings: Optimizer, exempt: Collection[str], offload: bool = False
+) -> torch.optim.Optimizer:
     """With `exempt` names, every rank has two groups, though it may own none of them."""
     groups: list[dict[str, Any]] = [{"params": list(model.parameters())}]
     if exempt:
@@ -46,7 +49,8 @@ def build(model: nn.Module, settings: Optimizer, exempt: Collection[str]) -> tor
             {"params": [weight for weight in model.parameters() if id(weight) not in apart]},
             {"params": list(apart.values())},
         ]
-    optimizer = getattr(torch.optim, settings.name)(groups, **_options(settings))
+    stock = getattr(torch.optim, settings.name)
+    optimizer = OffloadedAdamW(groups) if offload else stock(groups, **_options(settings))
     configure(optimizer, settings)
     return optimizer
 

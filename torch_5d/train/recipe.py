@@ -195,6 +195,8 @@ class Torch5D:
     chunks: Count | None = None
     stage_layers: tuple[Natural, ...] | None = None
     sequence_parallel: bool = True
+    fp8: bool = False
+    offload_optimizer: bool = False
     context: Literal["ring", "all-gather", "ulysses", "ulysses-ring"] = "ring"
     routing_nodes: Count | None = None
     routing_max_nodes: Count | None = None

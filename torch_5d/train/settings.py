@@ -130,5 +130,6 @@ def plan_fields(recipe: Recipe, rows: int) -> dict[str, Any]:
         param_dtype=training.mixed_precision_param,
         reduce_dtype=training.mixed_precision_reduce,
         compile=recipe.compile.enable and "model" in recipe.compile.components,
+        fp8=ours.fp8,
         seed=recipe.debug.seed,
     )

@@ -118,6 +118,14 @@ class Store:
             for state in (self._holds, self._reducing, self._sums, self._buffers):
                 state.clear()
 
+    def gather_early(self, segments: Sequence[int]) -> None:
+        """Under ZeRO-1 and 2 parts stay until the call ends, so a rank fetches them while it has no input."""
+        units = (
+            [unit for segment in segments for unit in self._needed(segment, False)] if self.zero < 3 else []
+        )
+        for unit in units:
+            unit.gather()
+
     def _needed(self, segment: int | None, backward: bool) -> list[Unit]:
         units = self._of_segment.get(segment, []) if segment is not None else []
         return [unit for unit in units if not (backward and segment == ENTRY and unit.weights[0].lookup)]

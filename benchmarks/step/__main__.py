@@ -1,0 +1,85 @@
+"""Times a training step on two CPU ranks, ours against every peer that runs the same layout.
+
+    make bench
+    make bench ARGS="--models wide moe --layouts zero3 tp --tokens 8192 --precisions bf16 --rounds 7"
+
+With none of the five choices it runs the cases of docs/benchmarks.md. With any, it runs every combination
+of them, and one that is left out takes all its values.
+"""
+
+import argparse
+import gc
+import itertools
+import json
+import sys
+from pathlib import Path
+
+from benchmarks.step import link
+
+_CHOICES = {
+    "models": ("smollm2", "wide", "moe", "long"),
+    "layouts": ("zero1", "zero2", "zero3", "tp", "cp", "ep", "pp"),
+    "tokens": (2048, 8192),
+    "precisions": ("fp32", "bf16"),
+    "links": ("loopback", "limited"),
+}
+
+
+def _arguments():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    for name, values in _CHOICES.items():
+        parser.add_argument(f"--{name}", nargs="+", choices=values, type=type(values[0]))
+    parser.add_argument("--compile", action="store_true", help="every contender compiles its blocks")
+    parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
+    parser.add_argument(
+        "--results", type=Path, help="a JSON Lines file to add to. Its cases are not run again"
+    )
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    return parser.parse_args()
+
+
+def _cases(args):
+    from benchmarks.step.cases import SUITE, Case
+
+    cases = SUITE
+    if any(getattr(args, name) for name in _CHOICES):
+        *chosen, links = (getattr(args, name) or values for name, values in _CHOICES.items())
+        cases = [case for one in itertools.product(*chosen) if (case := Case(*one, tuple(links))).possible]
+    if not cases:
+        sys.exit("No such case can run: ep needs the model moe, and the model long needs tp or cp.")
+    return [case._replace(compiled=case.compiled or args.compile) for case in cases]
+
+
+def main():
+    args = _arguments()
+    if "limited" in (args.links or _CHOICES["links"]):
+        link.isolate()
+    from transformers.utils import logging
+
+    from benchmarks.step import contest, report
+
+    cases, modules, rows = _cases(args), contest.peer_modules(), []
+    kept = args.results.read_text().splitlines() if args.results and args.results.exists() else []
+    done = {(*x["case"]["links"], *(x["case"] | {"links": ()}).values()): x for x in map(json.loads, kept)}
+    logging.disable_progress_bar()
+    gc.freeze()
+    print(report.HEADER, flush=True)
+    for case in cases:
+        results = [done.get((name, *case._replace(links=()))) for name in case.links]
+        if None in results:
+            results = contest.Contest(case, modules).run(args.rounds)
+            if args.results:
+                with args.results.open("a") as file:
+                    file.writelines(json.dumps(result) + "\n" for result in results)
+        for name, reason in results[0]["left_out"].items():
+            print(f"{name} cannot run {case.model} under {case.layout}: {reason}", file=sys.stderr)
+        for result in results:
+            rows.append(report.Row(result))
+            print(rows[-1], flush=True)
+    print(f"\n{report.summary(rows)}")
+    if args.chart:
+        args.chart.write_text(report.chart(rows))
+
+
+if __name__ == "__main__":
+    main()

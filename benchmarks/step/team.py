@@ -1,0 +1,102 @@
+"""A contender's two ranks. They are processes of their own, so no contender inherits another's memory."""
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+import warnings
+from datetime import timedelta
+from multiprocessing.connection import wait
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from benchmarks import timing
+from benchmarks.step import meters
+from benchmarks.step.cases import RANKS
+
+PATIENCE = 1200  # seconds, for one step
+
+
+class Sample(NamedTuple):
+    seconds: float  # until the slower rank is done
+    loss: float
+    memory: int  # the worse rank's peak, less what it had before it built anything. 0 if not asked for
+    sent: int  # bytes, by the rank that wrote more to its sockets
+
+
+class Failed(Exception):
+    pass
+
+
+def _rank(make, rank, store, line):
+    try:
+        warnings.simplefilter("ignore")
+        os.dup2(2, 1)  # Only the table goes to stdout.
+        os.environ.update(
+            RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS), LOCAL_WORLD_SIZE=str(RANKS)
+        )
+        timing.start(
+            init_method=f"file://{store}", rank=rank, world_size=RANKS, timeout=timedelta(seconds=PATIENCE)
+        )
+        before, step = meters.in_use(), make()
+        gc.collect()
+        meters.keep_freed_memory()
+        line.send(None)
+        while True:
+            with meters.Peak() if line.recv() else contextlib.nullcontext() as peak:
+                dist.barrier()
+                written, began = meters.written(), time.perf_counter()
+                loss = step()
+                dist.barrier()
+                seconds, sent = time.perf_counter() - began, meters.written() - written
+            line.send(Sample(seconds, loss, peak.bytes - before if peak else 0, sent))
+    except Exception:
+        line.send(Failed(traceback.format_exc()))
+
+
+class Team:
+    """`make()` runs on each rank, and returns its step."""
+
+    def __init__(self, make):
+        context, self.folder = multiprocessing.get_context("fork"), tempfile.TemporaryDirectory()
+        self.lines, self.ranks = [], []
+        for rank in range(RANKS):
+            near, far = context.Pipe()
+            self.ranks.append(
+                context.Process(target=_rank, args=(make, rank, f"{self.folder.name}/store", far))
+            )
+            self.ranks[-1].start()
+            self.lines.append(near)
+            far.close()
+        self._answers()
+
+    def _answers(self):
+        answers, waiting = [], list(self.lines)
+        try:
+            while waiting:
+                if not (ready := wait(waiting, PATIENCE)):
+                    raise Failed(f"It did not answer in {PATIENCE} s.")
+                waiting.remove(ready[0])
+                if isinstance(answer := ready[0].recv(), Failed):
+                    raise answer
+                answers.append(answer)
+        except BaseException as error:
+            self.close()
+            raise Failed("A rank died.") if isinstance(error, EOFError) else error from None
+        return answers
+
+    def step(self, peak=False):
+        for line in self.lines:
+            line.send(peak)
+        seconds, loss, memory, sent = zip(*self._answers(), strict=True)
+        return Sample(max(seconds), sum(loss), max(memory), max(sent))
+
+    def close(self):
+        for rank in self.ranks:
+            rank.kill()
+            rank.join()
+        self.folder.cleanup()
