@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 export OMP_NUM_THREADS := 1
 export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
 
-.PHONY: demo test test-slow test-long lint bench bench-saving bench-health bench-planner sweep soak dry-runs versions test-install test-titan-newest
+.PHONY: demo test test-slow test-long lint bench bench-overhead gpu-check bench-saving bench-health bench-planner sweep soak dry-runs versions test-install test-titan-newest
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -32,6 +32,13 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	PATH="$(abspath $(BIN)):$$PATH" python -m benchmarks.step $(ARGS)
+
+bench-overhead: $(INSTALLED)
+	for part in alone setup drift; do $(BIN)/python -m benchmarks.overhead $$part || exit; done
+
+# Not in .venv, whose torch may be a CPU's.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 bench-saving: $(INSTALLED)
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.saving $(ARGS)

@@ -45,7 +45,7 @@ LAYOUTS = [
     (4, "mixtral", {"pp": 2, "ep": 2, "schedule": "dualpipe-v", "micro_batch": 1}),
 ]
 LENGTH, ROWS = 256, 8
-TIMED_LAYOUTS, TIMED_ROWS, ROUNDS = 10, 4, 4
+TIMED_LAYOUTS, TIMED_ROWS, ROUNDS = 10, 4, 7
 # The head costs a block, so two pipeline ranks have three each.
 TIMED = {"num_hidden_layers": 5, "hidden_size": 384, "intermediate_size": 1024, "vocab_size": 4096}
 TIMED |= {"num_attention_heads": 6, "head_dim": 64}
@@ -77,15 +77,17 @@ def times():
         seconds(step := real.stepper(config, layout, LENGTH, TIMED_ROWS)[2])
         cases.append((config, pins, step, [], [], f"{family} | {described(layout)}"))
     for turn in range(ROUNDS):
-        hardware = calibrate({"dp": 2}, 1, "cpu", "float32", repeats=3)
+        hardware = calibrate({"dp": 2}, 1, "cpu", "float32", repeats=2)
         for config, pins, step, taken, predicted, _ in cases:
             predicted.append(real.predicted(config, hardware, LENGTH, TIMED_ROWS, **pins).step_seconds)
             taken.append(seconds(step))
         errors = " ".join(f"{predicted[-1] / taken[-1] - 1:+.0%}" for *_, taken, predicted, _ in cases)
-        show(f"round {turn}: {1000 * hardware.matmul_tflops:.0f} GFLOP/s, errors {errors}")
+        show(
+            f"round {turn}: {1000 * hardware.matmul_tflops:.0f} GFLOP/s, jitter {hardware.jitter:.2f}, errors {errors}"
+        )
     show("| model | layout | measured s | predicted s | error |\n| --- | --- | --- | --- | --- |")
     for *_, taken, predicted, name in cases:
-        error = statistics.median(predicted) / statistics.median(taken) - 1
+        error = statistics.median(a / b for a, b in zip(predicted, taken, strict=True)) - 1
         show(f"| {name} | {spread(taken, '')} | {spread(predicted, '')} | {error:+.1%} |")
 
 

@@ -11,10 +11,12 @@ import argparse
 import gc
 import itertools
 import json
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
-from benchmarks.step import link
+from benchmarks.step import link, meters
 
 _CHOICES = {
     "models": ("smollm2", "wide", "moe", "long"),
@@ -30,11 +32,12 @@ def _arguments():
     for name, values in _CHOICES.items():
         parser.add_argument(f"--{name}", nargs="+", choices=values, type=type(values[0]))
     parser.add_argument("--compile", action="store_true", help="every contender compiles its blocks")
-    parser.add_argument("--rounds", type=int, default=3, choices=range(1, 100), metavar="N")
+    parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", help="default: 3 to 7")
     parser.add_argument(
         "--results", type=Path, help="a JSON Lines file to add to. Its cases are not run again"
     )
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    parser.add_argument("--prepared", action="store_true", help=argparse.SUPPRESS)
     return parser.parse_args()
 
 
@@ -52,8 +55,15 @@ def _cases(args):
 
 def main():
     args = _arguments()
-    if "limited" in (args.links or _CHOICES["links"]):
-        link.isolate()
+    if args.prepared:
+        return _run(args)
+    command = [sys.executable, "-m", "benchmarks.step", *sys.argv[1:], "--prepared"]
+    command = link.isolated(command) if "limited" in (args.links or _CHOICES["links"]) else command
+    with tempfile.TemporaryDirectory() as folder:
+        return subprocess.run(command, env=meters.preloaded(folder)).returncode
+
+
+def _run(args):
     from transformers.utils import logging
 
     from benchmarks.step import contest, report
@@ -82,4 +92,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

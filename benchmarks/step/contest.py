@@ -18,6 +18,7 @@ _PEERS = {
 }
 # Of the first loss, and of what the first update takes off it.
 _TOLERANCES = {"fp32": (1e-5, 1e-3), "bf16": (1e-3, 2e-2)}
+_ROUNDS = ((7, 1.5), (5, 4), (3, float("inf")))  # for a step of less than so many seconds
 _CLOSE = 1.1  # A peer within this of the fastest stays in, if there is memory for it.
 
 
@@ -44,7 +45,7 @@ class Contest:
     def _enter(self, name, make):
         """A first step warms up. The second has the optimizer's state, and so the peak."""
         self.teams[name] = team = Team(partial(make, self.case))
-        warm, second = team.step(), team.step(peak=True)
+        warm, second = team.step(), team.step()
         self.first[name] = {"losses": [warm.loss, second.loss], **second._asdict()}
         del self.first[name]["loss"]
 
@@ -93,6 +94,7 @@ class Contest:
             stack.callback(lambda: [self._dismiss(name) for name in list(self.teams)])
             self._qualify()
             racing, times = list(self.teams), {}
+            rounds = rounds or next(n for n, most in _ROUNDS if self.first["ours"]["seconds"] < most)
             for name in self.case.links:
                 yardsticks = [self._start("limit", ours.limit)] if name == "loopback" else []
                 with link.using(name):

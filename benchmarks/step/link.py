@@ -1,27 +1,21 @@
 """A slow link: loopback with a token bucket, in a network namespace of our own."""
 
 import contextlib
-import os
 import subprocess
 import sys
 
 # Both ranks share it. A rank then computes about 1,000 FLOPs for each byte that it can send, as an H100
 # does on NVLink.
 RATE = "2gbit"
-_INSIDE = "--inside-own-namespace"
 
 
-def isolate():
-    """Starts this command anew where limiting loopback touches nothing else."""
-    if _INSIDE in sys.argv:
-        sys.argv.remove(_INSIDE)
-        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-        return
+def isolated(command):
+    """The command, run where limiting loopback touches nothing else."""
     try:
         subprocess.run(["unshare", "-rn", "tc", "qdisc", "show"], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError):
         sys.exit("The limited link needs `unshare -rn`, and tc from iproute2. Use --links loopback.")
-    os.execvp("unshare", ["unshare", "-rn", sys.executable, *sys.orig_argv[1:], _INSIDE])
+    return ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *command]
 
 
 @contextlib.contextmanager

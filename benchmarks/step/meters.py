@@ -1,51 +1,49 @@
 """What a rank can measure of itself, on Linux with glibc."""
 
 import ctypes
+import os
 import re
-import threading
+import subprocess
+import sys
 from pathlib import Path
 
 _LIBC = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-class _Heap(ctypes.Structure):
-    _fields_ = [
-        (name, ctypes.c_size_t) for name in ("_0", "_1", "_2", "_3", "mapped", "_5", "_6", "used", "_8", "_9")
-    ]
-
-
-_LIBC.mallinfo2.restype = _Heap
+def preloaded(folder):
+    """The environment of a process that can ask for `in_use`."""
+    library = Path(folder, "heap.so")
+    try:
+        subprocess.run(
+            ["cc", "-O2", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("heap.c")], check=True
+        )
+    except (OSError, subprocess.CalledProcessError):
+        sys.exit("The benchmark needs Linux with glibc, and a C compiler called cc.")
+    return os.environ | {"LD_PRELOAD": str(library)}
 
 
 def keep_freed_memory():
-    """As a GPU's allocator does. Page faults would cost most to whoever allocates most, which is the peers."""
+    """As a GPU's allocator does. Page faults would cost most to whoever allocates most: the peers."""
     _LIBC.malloc_trim(0)
     _LIBC.mallopt(_M_MMAP_MAX, 0)
     _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
+def touch_spare_memory():
+    """The heap goes on growing for some steps, as it fragments. This takes those page faults beforehand."""
+    bytearray(b"\1") * (1024 * _field("/proc/self/status", "RssAnon") // 6)
+
+
 def in_use():
-    heap = _LIBC.mallinfo2()
-    return heap.used + heap.mapped
+    return ctypes.c_long.in_dll(_LIBC, "heap_now").value
 
 
-class Peak:
-    """The most bytes in use, looked at every 2 ms. That takes time, so a step with it is not timed."""
-
-    def __enter__(self):
-        self.bytes, self.done = in_use(), threading.Event()
-        self.thread = threading.Thread(target=self._watch)
-        self.thread.start()
-        return self
-
-    def _watch(self):
-        while not self.done.wait(0.002):
-            self.bytes = max(self.bytes, in_use())
-
-    def __exit__(self, *_):
-        self.done.set()
-        self.thread.join()
+def take_peak():
+    """The most that was in use since the last time."""
+    peak = ctypes.c_long.in_dll(_LIBC, "heap_peak")
+    found, peak.value = peak.value, in_use()
+    return found
 
 
 def _field(file, key):

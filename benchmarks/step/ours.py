@@ -21,6 +21,7 @@ def ours(case):
         microbatches=case.microbatches,
         schedule="zb-v" if case.layout == "pp" else None,
         param_dtype=case.dtype,
+        reduce_dtype=torch.float32 if case.zero else case.dtype,  # as in `loop.Masters`
         compile=case.compiled,
     )
     model = t5.parallelize(case.build(), t5.init_mesh(**mesh, device="cpu"), plan)

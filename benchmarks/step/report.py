@@ -83,9 +83,10 @@ def chart(rows):
         parts.append(text(x(tick), bottom + 16, f"{tick:g}x", "middle"))
     for i, row in enumerate(rows):
         y, (start, end) = top + pitch * i, sorted((x(1), x(row.speed_up)))
+        colour = colours[row.case.links[0]]
         parts += [
             text(left - 8, y + 11, ", ".join(row.label[:4]), "end"),
-            f'<rect x="{start}" y="{y}" width="{end - start:.1f}" height="13" fill="{colours[row.case.links[0]]}"/>',
+            f'<rect x="{start}" y="{y}" width="{end - start:.1f}" height="13" fill="{colour}"/>',
             f'<path d="M{x(min(row.ratios))} {y + 6.5}H{x(max(row.ratios))}" stroke="#222"/>',
             text(left + span + 12, y + 11, f"{row.speed_up:.2f}x  {row.peer}"),
         ]

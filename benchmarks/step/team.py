@@ -1,6 +1,5 @@
 """A contender's two ranks. They are processes of their own, so no contender inherits another's memory."""
 
-import contextlib
 import gc
 import multiprocessing
 import os
@@ -24,7 +23,7 @@ PATIENCE = 1200  # seconds, for one step
 class Sample(NamedTuple):
     seconds: float  # until the slower rank is done
     loss: float
-    memory: int  # the worse rank's peak, less what it had before it built anything. 0 if not asked for
+    memory: int  # the worse rank's peak, less what it had before it built anything
     sent: int  # bytes, by the rank that wrote more to its sockets
 
 
@@ -46,14 +45,15 @@ def _rank(make, rank, store, line):
         gc.collect()
         meters.keep_freed_memory()
         line.send(None)
-        while True:
-            with meters.Peak() if line.recv() else contextlib.nullcontext() as peak:
-                dist.barrier()
-                written, began = meters.written(), time.perf_counter()
-                loss = step()
-                dist.barrier()
-                seconds, sent = time.perf_counter() - began, meters.written() - written
-            line.send(Sample(seconds, loss, peak.bytes - before if peak else 0, sent))
+        while line.recv():
+            meters.touch_spare_memory()
+            meters.take_peak()
+            dist.barrier()
+            written, began = meters.written(), time.perf_counter()
+            loss = step()
+            dist.barrier()
+            seconds, sent = time.perf_counter() - began, meters.written() - written
+            line.send(Sample(seconds, loss, meters.take_peak() - before, sent))
     except Exception:
         line.send(Failed(traceback.format_exc()))
 
@@ -89,9 +89,9 @@ class Team:
             raise Failed("A rank died.") if isinstance(error, EOFError) else error from None
         return answers
 
-    def step(self, peak=False):
+    def step(self):
         for line in self.lines:
-            line.send(peak)
+            line.send(True)
         seconds, loss, memory, sent = zip(*self._answers(), strict=True)
         return Sample(max(seconds), sum(loss), max(memory), max(sent))
 

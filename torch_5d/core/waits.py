@@ -34,13 +34,19 @@ class Waits:
         """Spent waiting so far. A wait that the device has not come through yet counts later."""
         spans, self.spans = self.spans, []
         for start, end in spans:
-            if isinstance(end, float):
-                self._seconds += end - start
-            elif end.query():
-                self._seconds += start.elapsed_time(end) / 1000
+            if isinstance(end, float) or end.query():
+                self._seconds += between(start, end)
             else:
                 self.spans.append((start, end))
         return self._seconds
+
+
+def between(start: Any, end: Any) -> float:
+    """The seconds from one stamp to another. It waits for the device to reach the second."""
+    if isinstance(end, float):
+        return end - start
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
 
 
 RECORD: ContextVar[Waits | None] = ContextVar("waits", default=None)

@@ -4,17 +4,18 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
 from torch_5d.context.attention import attend
 from torch_5d.context.tokens import Tokens
-from torch_5d.core import collectives
+from torch_5d.core import collectives, fusions, mesh
 from torch_5d.core.mesh import Axis
+from torch_5d.core.waits import Waits, between
 from torch_5d.planner import work
 from torch_5d.planner.cluster import Measured
 
@@ -42,7 +43,7 @@ class Bench:
         self.device, self.dtype, self.sizes, self.repeats = device, dtype, sizes, repeats
 
     def seconds(self, run: Callable[[], object], calls: int = 1) -> float:
-        """The median time of the slowest rank, which is the same number on all."""
+        """The slowest rank's time, the same on all. It is a mean, since a step has slow moments too."""
         times = []
         for _ in range(self.repeats + 1):
             dist.all_reduce(barrier := torch.zeros(1, device=self.device))
@@ -54,7 +55,31 @@ class Bench:
                 torch.accelerator.synchronize()
             times.append((time.perf_counter() - began) / calls)
         dist.all_reduce(slowest := torch.tensor(times[1:], device=self.device), dist.ReduceOp.MAX)
-        return statistics.median(slowest.tolist())
+        return statistics.mean(slowest.tolist())
+
+    def _amid_work(self, run: Callable[[], object], calls: int) -> Tensor:
+        """[ranks, calls, 2]: the seconds of a matmul, and of `run` after it, whose caches are then cold."""
+        rows, length, h, *_ = self.sizes
+        x, weight, clock, stamps = self.random(rows * length, h), self.random(h, h), Waits(self.device), []
+        run()
+        for _ in range(calls * self.repeats):
+            stamps.append(clock.stamp())
+            x @ weight
+            stamps.append(clock.stamp())
+            run()
+        spans = [between(*pair) for pair in pairwise([*stamps, clock.stamp()])]
+        return collectives.all_gather(torch.tensor(spans, device=self.device).view(1, -1, 2), 0, mesh.world())
+
+    def amid_work(self, run: Callable[[], object], calls: int) -> float:
+        """For the rank that comes last. The others' wait for it is `jitter`."""
+        return float(self._amid_work(run, calls)[..., 1].amin(0).mean())
+
+    def jitter(self) -> float:
+        """From how much longer ranks take if they meet after every matmul than if they meet at the end."""
+        meet, world = torch.zeros(1, device=self.device), dist.get_world_size()
+        times = self._amid_work(lambda: collectives.all_reduce(meet, mesh.world()), 32)[..., 0]
+        waited = float(times.amax(0).sum() / times.sum(1).max()) - 1
+        return min(max(waited, 0.0) / math.sqrt(2 * math.log(world)), 1.0) if world > 1 else 0.0
 
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=self.dtype, device=self.device)
@@ -67,6 +92,7 @@ class Bench:
             "attention_tflops": self.attention_rate(memory) / 1e12,
             "elementwise_gb_per_s": self.elementwise_rate() / 1e9,
             "block_us": self.block_seconds() * 1e6,
+            "jitter": self.jitter(),
         }
 
     def memory_rate(self) -> float:
@@ -107,7 +133,9 @@ class Bench:
 
     def block_seconds(self) -> float:
         """What the host spends on a block's operators. Those that are timed are about half of them."""
-        return 2 * self.seconds(self._light_block(_TINY), calls=8)
+        # On a GPU the matmuls would hide them.
+        timed = self.amid_work if self.device.type == "cpu" else self.seconds
+        return 2 * timed(self._light_block(_TINY), 4)
 
     def _light_block(self, sizes: Sizes) -> Callable[[], object]:
         """Llama blocks' forward and backward passes, without their matmuls and attention."""
@@ -119,11 +147,10 @@ class Bench:
 
         def forward() -> list[Tensor]:
             x, attended, down, gate, up, q, k, scale = inputs
-            turned = [
-                y * table + torch.cat([-y[..., size // 2 :], y[..., : size // 2]], -1) * table for y in (q, k)
-            ]
+            turned = [fusions.rotary(y, table, table) for y in (q, k)]
             middle = x + attended
-            return [_norm(x, scale), *turned, _norm(middle, scale), F.silu(gate) * up, middle + down]
+            normed = [fusions.rms_norm(y, scale, 1e-6) for y in (x, middle)]
+            return [*normed, *turned, fusions.swiglu(gate, up), middle + down]
 
         grads = [torch.ones_like(y) for y in forward()]
 
@@ -152,7 +179,7 @@ class Bench:
         (small, _), (large, sent) = (
             self.starter(collective, axis, n) for n in (_SMALL_BYTES, self.sizes.message_bytes)
         )
-        latency, seconds = self.seconds(small, calls=8), self.seconds(large)
+        latency, seconds = self.amid_work(small, calls=12), self.amid_work(large, calls=4)
         return Measured(
             collective, axis.size, stride_of(axis), latency * 1e6, sent / _less(seconds, latency) / 1e9
         )
@@ -179,11 +206,6 @@ class Bench:
             pending.wait()
 
         return min(max((sending + count * one - self.seconds(both)) / min(sending, count * one), 0.0), 1.0)
-
-
-def _norm(x: Tensor, scale: Tensor) -> Tensor:
-    wide = x.float()
-    return scale * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
 
 def _less(seconds: float, part: float) -> float:

@@ -1,5 +1,6 @@
 """Measures a `Hardware`, on all ranks at once, since ranks may share cores, memory and links."""
 
+import dataclasses
 import os
 import statistics
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch_5d.core.mesh import Axes, Axis, Grid, init_mesh, ranks_per_node
 from torch_5d.planner.bench import CPU, GPU, Bench, Sizes, stride_of
 from torch_5d.planner.cluster import COLLECTIVES, Hardware, Measured, presets
+from torch_5d.planner.specimen import Specimen
 
 
 def _lines(grid: Grid, ep: int, local: int) -> list[Axis]:
@@ -61,15 +63,17 @@ def calibrate(
     bench = Bench(grid.device, getattr(torch, dtype), sizes or (CPU if device == "cpu" else GPU), repeats)
     lines, (facts, base) = _lines(grid, ep, local), _device(grid.device, local, base)
     # Compute is timed before, between and after the links, so that one slow moment does not count.
-    rounds, measured = [bench.rates()], []
+    specimen = Specimen(bench)
+    rounds, steps, measured = [bench.rates()], [specimen.seconds()], []
     for some in (COLLECTIVES[:2], COLLECTIVES[2:]):
         measured += [bench.collective(collective, axis) for axis in lines for collective in some]
         rounds.append(bench.rates())
+        steps.append(specimen.seconds())
     rates: dict[str, Any] = {key: statistics.median(one[key] for one in rounds) for key in rounds[0]}
     slowest = min((m.link_gb_per_s for m in measured), default=rates["memory_gb_per_s"])
     links = {key: getattr(base, key, slowest) for key in ("node_gb_per_s", "network_gb_per_s")}
     links |= {key: getattr(base, key, 0.0) for key in ("node_latency_us", "network_latency_us")}
-    return Hardware(
+    hardware = Hardware(
         **facts,
         **rates,
         **_links(measured, local, links),
@@ -79,3 +83,15 @@ def calibrate(
         overlap=bench.overlap(lines[-1]) if lines else 0.0,
         measured=tuple(measured),
     )
+    return _corrected(hardware, statistics.median(steps), *specimen.predicted(hardware))
+
+
+def _corrected(hardware: Hardware, seconds: float, computing: float, sending: float) -> Hardware:
+    """Scales the rates of computation so that a real step of `seconds` comes out.
+
+    Where the step mostly communicates, it says more about the links than about them.
+    """
+    slower = min(max((seconds - sending) / computing, 1.0), 2.0) if sending < computing / 2 else 1.0
+    rates = ("matmul_tflops", "attention_tflops", "elementwise_gb_per_s", "memory_gb_per_s")
+    changes: dict[str, Any] = {key: getattr(hardware, key) / slower for key in rates}
+    return dataclasses.replace(hardware, block_us=hardware.block_us * slower, **changes)

@@ -125,6 +125,7 @@ def shape_of(values: Mapping[str, Any], name: str, **traits: Any) -> Shape:
         "tied": bool(config.get("tie_word_embeddings")),
         "positions": config.size("max_position_embeddings") if config.family == "gpt2" else 0,
         "biases": biases,
+        "shortcuts": config.family in _FAMILIES and config.family not in ("olmo", "nemotron"),
         "activation": str(config.get("hidden_act") or "silu"),
         "dropout": bool(config.get("resid_pdrop")),
         "stored_scores": bool(config.get("attention_dropout") or config.get("attn_logit_softcapping")),

@@ -40,6 +40,7 @@ class Ledger:
         # On gloo, the buffers of collectives are kept for reuse until the call ends.
         self._pools, self._staging, self._free = work.hardware.backend == "gloo", 0.0, list[float]()
         self._sending: list[float] = []  # the buffers of reductions that have started
+        self._reducing = False
         self._addends = 0.0  # their results, where one is to be added to an earlier one
 
     def store(self, unit: Unit, owned: bool) -> Weights:
@@ -69,6 +70,9 @@ class Ledger:
             self._free += taken
         else:
             self._staging -= sum(taken)
+
+    def forget_buffers(self) -> None:
+        self._staging, self._free = self._staging - sum(self._free), []
 
     def _prefetch(self, unit: Weights) -> None:
         if not unit.gathered and not unit.arriving:
@@ -106,9 +110,15 @@ class Ledger:
             unit.left -= 1
             if not (unit.left % unit.uses if self.zero >= 2 and unit.shards > 1 else unit.left):
                 due.append(unit)
+        if self.zero < 3 and not self._reducing:
+            self.forget_buffers()
         if due:
             self.settle()
+            self._reducing = True
         for unit in due:
+            if not unit.left and unit.gathered and (unit.shards > 1 or self.c != self.w):
+                self.parameters -= self.c * unit.parameters
+                unit.gathered = False
             if unit.shards > 1:
                 self._reduce(unit)
 

@@ -84,6 +84,7 @@ class _Walk:
             for _ in (zip_longest if self.lags else chain)(*map(self._action, parts(cell))):
                 pass
         ledger.settle()
+        ledger.forget_buffers()
         ledger.messages = max(self.returned, self.spread)
         ledger.mark()
 

@@ -62,6 +62,7 @@ class Shape:
     biases: tuple[str, ...] = ()  # of "qkv", "out" and "mlp"
     fused: bool = False  # whether queries, keys and values come from one layer
     activation: str = "silu"
+    shortcuts: bool = False  # whether its RMS norms and SwiGLU run on our fused functions
     dropout: bool = False  # on a block's two residuals
     stored_scores: bool = False  # a soft cap or dropout keeps attention off the fused kernels
     capped_logits: bool = False

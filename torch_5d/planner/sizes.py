@@ -112,11 +112,12 @@ class _Block:
         self.edge, self.row = edge, row = own * shape.hidden * c, tokens * shape.hidden * c
         self.wide, self.gathered = tokens * shape.mlp_width(kind, part.tp) * c, row * (own < tokens)
         self.regrouped = self.gathered * (1 + (part.micro_batch > 1))  # Several rows are copied to travel.
-        self.unnorming = own * shape.hidden * _NORM_BACKWARD[shape.norm]
+        self.unnorming = own * shape.hidden * (2 * c if _lean_norms(shape) else _NORM_BACKWARD[shape.norm])
         # What the graph holds up to the first norm, attention, the MLP's norm, the MLP, and the end.
         norm, first_norm = (own * shape.hidden * _norm(shape, c, alias) for alias in (False, True))
         mask = shape.dropout * (edge if work.hardware.backend == "gloo" else edge // c)
-        saved = _SAVED.get(shape.activation, 2) + 2 * shape.gated
+        self.swiglu = shape.shortcuts and shape.activation == "silu" and not shape.fused
+        saved = _SAVED.get(shape.activation, 2) + 2 * shape.gated - self.swiglu
         self.entered = edge + first_norm
         self.attended = self.entered + row + tokens * _attention(work, part)
         self.normed = self.attended + shape.norms // 2 * norm + mask
@@ -152,7 +153,9 @@ class _Block:
     def moments(self) -> list[tuple[float, float]]:
         (start, norming, attending, end), routed, gated = self._outside_mlp(), self.routed, self.shape.gated
         late = 1 - sum(x.parameters for x in self.attention) / (self.dense + routed.parameters)
-        down = max(self.gathered + self.wide + self.product, 2 * self.wide, routed.working - routed.freed)
+        # The fused SwiGLU needs most in the forward pass, when the block has no result or gradient yet.
+        activating = 2 * self.wide - 2 * self.edge * self.swiglu
+        down = max(self.gathered + self.wide + self.product, activating, routed.working - routed.freed)
         up = bool(self.mlp) * (self.row * (2 + gated) + self.wide + self.product)
         return [
             (start, 0.0),
@@ -170,7 +173,9 @@ class _Block:
         summing = self.normed + self.row * (1 + 2 * self.shape.gated) * bool(self.mlp)
         return max(
             start,
-            self.mixed + self.gathered * bool(self.mlp) + max(3 * self.wide, routed.working),
+            self.mixed
+            + self.gathered * bool(self.mlp)
+            + max((3 - 2 * self.swiglu) * self.wide, routed.working),
             self.returning + routed.deferred + routed.returned,
             by_mlp + max(summing, norming, attending + self.gathered),
             by_mlp + by_attention + max(end, self.entered + 3 * self.row + self.gathered),
@@ -185,8 +190,14 @@ def _copied(shape: Shape, kind: Block, linears: list[Linear], tp: int) -> tuple[
     return shape.small_parameters(kind) + whole + shared, shared * (tp - 1)
 
 
+def _lean_norms(shape: Shape) -> bool:
+    return shape.shortcuts and shape.norm == "rms"
+
+
 def _norm(shape: Shape, c: int, alias: bool) -> int:
     """Bytes for each number that a norm takes. With `alias`, its input is counted elsewhere."""
+    if _lean_norms(shape):
+        return c * (not alias)
     kept = {"rms": 4 + c, "rms-fp32": 8, "layer": c, "layer-fp32": 4}[shape.norm]
     return kept - c * (alias and (c == 4 or shape.norm == "layer"))
 
@@ -196,10 +207,11 @@ def _attention(work: Workload, part: Slice) -> int:
     shape, c = work.shape, work.widths[1]
     heads, kv_heads = shape.local_heads(part.tp)
     rotated, values = (heads + kv_heads) * shape.key_size, kv_heads * shape.value_size
-    saved = c * (rotated + values) + (4 + c) * rotated * shape.head_norms
+    norm = _norm(shape, c, alias=False)
+    saved = c * (rotated + values) + norm * rotated * shape.head_norms
     if latent := shape.latent:
         # The values are a view of the product that also held the keys.
-        saved += c * heads * (shape.key_size - latent.rotary) + (4 + 2 * c) * (latent.query + latent.kv)
+        saved += c * heads * (shape.key_size - latent.rotary) + (norm + c) * (latent.query + latent.kv)
     elif shape.fused and not shape.positions:
         saved += c * rotated
     return saved + heads * (shape.value_size * c * (1 + _trades(work, part)) + 4)
@@ -237,7 +249,8 @@ def _routed(work: Workload, part: Slice) -> _Routed:
     experts, h, width, own = shape.experts, shape.hidden, flow.width, part.tokens(work)[1]
     assert experts is not None
     router = 4 * h * (own + experts.total) if experts.wide_router and c < 4 else own * h * c
-    held = router + own * (4 * experts.total + 24 * experts.chosen) + flow.pairs * (c * (h + 5 * width) + 36)
+    saved = h + (5 - (shape.activation == "silu")) * width
+    held = router + own * (4 * experts.total + 24 * experts.chosen) + flow.pairs * (c * saved + 36)
     rows = flow.hops[-1] if flow.hops else flow.tokens
     ways = sum(flow.hops) + sum(flow.hops[:-1]) + flow.tokens * bool(flow.hops)
     taped = c * (flow.pairs * 2 * width + h * (rows + ways)) + 8 * experts.chosen * sum(flow.hops)

@@ -165,6 +165,12 @@ class Pricer:
         merging = self._memory((turns + bool(turns)) * self.tokens * heads * shape.value_size * (self.c + 8))
         forward = trade + merging + links.unhidden(ring, attention)
         backward = trade + merging + links.unhidden(2 * ring, ATTENTION_BACKWARD * attention)
+        if (
+            turns and self.hardware.backend == "gloo"
+        ):  # A turn's tiles take half as many operators as a block.
+            forward, backward = (
+                x + self._launched(0, n * (turns + 1)) / 2 for x, n in ((forward, 1), (backward, 2))
+            )
         backward += forward * self.again
         sent = traded * (2 + self.again) + turns * keys * (2.5 + self.again)
         return Passes(forward, backward), sent

@@ -169,9 +169,13 @@ class Store:
             left = self._passes[unit] % len(unit.weights[0].segments) if often else self._passes[unit]
             if left == 0:
                 due.append(unit)
+        if self.zero < 3 and not self._reducing:  # The gathers are over, and these were theirs.
+            self._buffers.clear()
         if due:
             self._settle()
             for unit in due:
+                if self._passes[unit] == 0:
+                    unit.expire()
                 unit.reduce()
                 self._reducing[unit] = self._passes[unit] == 0
 
@@ -186,8 +190,9 @@ class Store:
     def reduce(self) -> None:
         """Completes this call's gradients."""
         self._settle()
-        for total in self._sums:
-            total.wait()
+        self._buffers.clear()
+        while self._sums:
+            self._sums.pop(0).wait()
         trained = [weight for weight in self.weights if weight.trainable]
         for weight in trained:
             if weight.reduced is None:  # No microbatch came this way, as can happen under DualPipe.
@@ -198,3 +203,4 @@ class Store:
     def deliver(self) -> None:
         for weight in self.weights:
             weight.deliver()
+            weight.reduced = None

@@ -33,7 +33,7 @@ class Unit(Protocol):
         """Frees the parts, if there are shards to gather them from again."""
 
     def expire(self) -> None:
-        """Ends a call, after which the optimizer may change the shards."""
+        """Frees the parts after a call's last use of them. The optimizer may then change the shards."""
 
     def reduce(self) -> None:
         """Starts to sum the accumulated gradients over the shards."""
@@ -56,17 +56,23 @@ class WholeUnit:
     def prefetch(self) -> None:
         pass
 
+    def _casts(self) -> list[tuple[Weight, nn.Parameter]]:
+        parts = ((weight, weight.part) for weight in self.weights)
+        return [(w, part) for w, part in parts if part is not None and part.dtype != w.dtype and part.numel()]
+
     def gather(self) -> None:
-        for weight in self.weights if self.stale else ():
-            if weight.part is not None and weight.part.dtype != weight.dtype and weight.part.numel():
-                # Through `.data`, so that a graph from an earlier call stays usable.
-                weight.part.data.copy_(weight.shard[corner(weight.part.shape)])
+        for weight, part in self._casts() if self.stale else ():
+            part.untyped_storage().resize_(weight.shard.numel() * part.itemsize)
+            # Through `.data`, so that a graph from an earlier call stays usable.
+            memory.prefer_huge_pages(part).data.copy_(weight.shard[corner(part.shape)])
         self.stale = False
 
     def release(self) -> None:
         pass
 
     def expire(self) -> None:
+        for _, part in self._casts():
+            part.untyped_storage().resize_(0)
         self.stale = True
 
     def reduce(self) -> None:
