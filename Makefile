@@ -13,6 +13,8 @@ export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	@# Off the path, since transformers would import it in every test's process.
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/fp8 torchao==0.18.0
 	touch $@
 
 demo: $(INSTALLED)

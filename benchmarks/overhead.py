@@ -12,10 +12,10 @@ import time
 import psutil
 import torch
 import torch.distributed as dist
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import LlamaConfig, LlamaForCausalLM, MixtralConfig, MixtralForCausalLM
 
 import torch_5d as t5
+from benchmarks.attention import fake_group
 from benchmarks.step import loop
 from benchmarks.step.cases import Case
 from benchmarks.timing import show, spread
@@ -56,15 +56,16 @@ def setup():
     """The rank makes its real shards, from the initialiser."""
     sizes = {"hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126, "vocab_size": 128256}
     for rank in (0, 8191, 16383):
-        dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=16384)
-        began = time.perf_counter()
-        with torch.device("meta"):
-            model = LlamaForCausalLM(LlamaConfig(num_attention_heads=128, num_key_value_heads=8, **sizes))
-        plan = t5.Plan(zero=2, schedule="interleaved", chunks=8, microbatches=16, param_dtype=torch.bfloat16)
-        model = t5.parallelize(model, t5.init_mesh(pp=16, tp=8, device="cpu"), plan)
-        own = sum(weight.to_local().numel() for weight in model.parameters())
-        print(f"rank {rank:,}: {time.perf_counter() - began:.1f} s, for {own:,} weights", flush=True)
-        dist.destroy_process_group()
+        with fake_group(16384, rank):
+            began = time.perf_counter()
+            with torch.device("meta"):
+                model = LlamaForCausalLM(LlamaConfig(num_attention_heads=128, num_key_value_heads=8, **sizes))
+            plan = t5.Plan(
+                zero=2, schedule="interleaved", chunks=8, microbatches=16, param_dtype=torch.bfloat16
+            )
+            model = t5.parallelize(model, t5.init_mesh(pp=16, tp=8, device="cpu"), plan)
+            own = sum(weight.to_local().numel() for weight in model.parameters())
+            print(f"rank {rank:,}: {time.perf_counter() - began:.1f} s, for {own:,} weights", flush=True)
 
 
 def _drift(mesh, plan):

@@ -82,9 +82,7 @@ def times():
             predicted.append(real.predicted(config, hardware, LENGTH, TIMED_ROWS, **pins).step_seconds)
             taken.append(seconds(step))
         errors = " ".join(f"{predicted[-1] / taken[-1] - 1:+.0%}" for *_, taken, predicted, _ in cases)
-        show(
-            f"round {turn}: {1000 * hardware.matmul_tflops:.0f} GFLOP/s, jitter {hardware.jitter:.2f}, errors {errors}"
-        )
+        show(f"round {turn}: {1000 * hardware.matmul_tflops:.0f} GFLOP/s, errors {errors}")
     show("| model | layout | measured s | predicted s | error |\n| --- | --- | --- | --- | --- |")
     for *_, taken, predicted, name in cases:
         error = statistics.median(a / b for a, b in zip(predicted, taken, strict=True)) - 1

@@ -1,18 +1,16 @@
 """Steps and kernels, timed on one device. With `small`, sizes suit a CPU and the figures mean nothing."""
 
-import contextlib
 import gc
 import statistics
 import time
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import torch_5d as t5
+from benchmarks.attention import fake_group
 from torch_5d.planner.cluster import presets
 
 _KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
@@ -142,21 +140,12 @@ def llama(device, small, compiled):
     }
 
 
-@contextlib.contextmanager
-def _fake_world(size):
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
-
-
 def large_layout(device, small):
     """The first of 512 ranks of Llama 3 70B. No message leaves it, so its time has no waits."""
     config = _config("small" if small else "70b")
     ids = torch.randint(config["vocab_size"], (8, 32 if small else 8192))
     estimate = _estimate(config, device, 512, ids, dp=16, tp=8, pp=4, zero=1)
-    with _fake_world(512):
+    with fake_group(512, 0):
         found = _measured(
             lambda: _ours(config, device, estimate.mesh, estimate.plan, ids), device, estimate, 1
         )
@@ -173,8 +162,8 @@ def ring(device, small):
         inputs = [x.requires_grad_() for x in inputs]
         return lambda: torch.autograd.grad(attend(*inputs), inputs, grad)
 
-    with _fake_world(ranks):
-        ours = stepper(length // ranks, lambda *x: t5.ring_attention(*x, group=dist.group.WORLD))
+    with fake_group(ranks, 0) as group:
+        ours = stepper(length // ranks, lambda *x: t5.ring_attention(*x, group=group))
         whole = stepper(
             length, lambda *x: F.scaled_dot_product_attention(*x, is_causal=True, enable_gqa=True)
         )

@@ -80,7 +80,23 @@ class Case(NamedTuple):
         return self.ids().chunk(self.data_ranks)[rank % self.data_ranks]
 
 
-# Each model meets both batch sizes, precisions and links, and so does each kind of parallelism.
+# Each model meets both batch sizes, precisions and links. So does each layout, but that ZeRO's stages share.
 SUITE = [
-    Case("wide", "zero3", 2048, "fp32", LINKS),
+    Case("smollm2", "zero3", 2048, "bf16", LINKS),
+    Case("smollm2", "zero1", 2048, "fp32"),
+    Case("smollm2", "pp", 2048, "bf16"),
+    Case("smollm2", "cp", 8192, "bf16"),
+    Case("wide", "zero1", 2048, "bf16", LINKS),
+    Case("wide", "zero2", 2048, "fp32"),
+    Case("wide", "zero3", 8192, "bf16"),
+    Case("wide", "tp", 2048, "bf16", LINKS),
+    Case("wide", "tp", 8192, "bf16"),
+    Case("wide", "pp", 2048, "fp32", LINKS),
+    Case("moe", "ep", 2048, "fp32", LINKS),
+    Case("moe", "ep", 8192, "bf16"),
+    Case("moe", "zero2", 8192, "bf16", LINKS),
+    Case("moe", "pp", 8192, "bf16"),
+    Case("long", "cp", 2048, "bf16", LINKS),
+    Case("long", "cp", 8192, "fp32"),
+    Case("long", "tp", 8192, "fp32", LINKS),
 ]

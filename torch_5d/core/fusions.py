@@ -23,11 +23,13 @@ class _RMSNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, scale = ctx.saved_tensors
-        dy, wanted = dy.contiguous(), [True, ctx.needs_input_grad[1], False]
-        dx, dweight, _ = _aten.native_layer_norm_backward(
-            dy, x, weight.shape, torch.zeros_like(scale), scale, weight.float(), None, wanted
+        dy, dweight = dy.contiguous(), None
+        if ctx.needs_input_grad[1]:  # Not from layer norm's kernel, which sums the tokens in their own dtype.
+            dweight = (dy * x).mul_(scale.to(x.dtype)).reshape(-1, x.size(-1)).sum(0)
+        dx, *_ = _aten.native_layer_norm_backward(
+            dy, x, weight.shape, torch.zeros_like(scale), scale, weight.float(), None, [True, False, False]
         )
-        # Layer norm's kernel, told that the mean is zero, still takes the mean out of the gradient.
+        # Told that the mean is zero, that kernel still takes the mean out of the gradient.
         return dx.add_(((dy @ weight)[..., None] * scale / x.size(-1)).to(dx.dtype)), dweight, None
 
 
