@@ -120,7 +120,7 @@ def parallelize(
 
 def _in_fp8(parts: Parts, tp: int) -> list[str]:
     """The tensor plan's layers, if every rank's part of them suits the kernel. Adapters are left out."""
-    cuts, fitting, odd = parts.tensor.cuts(tp), [], []
+    cuts, fitting, odd = parts.tensor.cuts(tp), list[str](), list[str]()
     for name in (name for name in parts.tensor.linears if ".lora_" not in name):
         module: Any = parts.model.get_submodule(name)
         sizes = (*module.weight.shape, *(cut.sizes if (cut := cuts.get((module, "weight"))) else ()))

@@ -8,7 +8,7 @@ from expecttest import assert_expected_inline
 
 from benchmarks.attention import Meter, fake_group
 from tests.context.reference import assert_exact, exact, features, inputs, with_gradients
-from torch_5d.context import ring_attention, unshard
+from torch_5d.context import fused, ring_attention, unshard
 from torch_5d.context.attention import attend
 from torch_5d.context.order import local_positions
 from torch_5d.context.tokens import Tokens
@@ -130,3 +130,13 @@ documents is [2, 8]. Pass the ids of the whole sequence, unsharded, as [2, 16].
 There is no transport 'ulises'. Did you mean 'ulysses'?
 'ulysses-ring' needs ranks_per_node of at least 1, and got None. Pass how many of the group's 2 ranks share a node.""",  # noqa: E501
     )
+
+
+def test_a_cpus_widened_backward_pass_is_no_less_exact(monkeypatch):
+    tensors = inputs(300, dtype=torch.bfloat16, size=32)
+    results = []
+    for threshold in (fused._WIDE_BELOW, 0):
+        monkeypatch.setattr(fused, "_WIDE_BELOW", threshold)
+        results.append(with_gradients(lambda *x: attend(*x, Tokens(None, 300)), *tensors)[1:])
+    for wide, narrow, true in zip(*results, exact(tensors)[1:], strict=True):
+        assert wide.dtype == torch.bfloat16 and (wide - true).norm() < (narrow - true).norm()

@@ -1,6 +1,7 @@
 """Every transport against one process, on real ranks."""
 
 import functools
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from benchmarks.attention import Meter
 from tests.context.reference import assert_exact, exact, features, inputs, local, packed, with_gradients
 from tests.ranks import RanksTest
-from torch_5d.context import ring_attention, shard, unshard
+from torch_5d.context import fused, ring_attention, shard, unshard
 from torch_5d.context.attention import attend
 from torch_5d.context.tokens import Tokens
 from torch_5d.core import replay
@@ -112,6 +113,7 @@ class TestOnEightRanks(RanksTest):
                     actual[1], expected[1] = actual[1][..., 1:], expected[1][..., 1:]
                     self.assert_same(actual, expected, 1e-4)
 
+    @mock.patch.object(fused, "_WIDE_BELOW", 0)  # With 16-bit kernels throughout, as on a GPU.
     def test_bf16_error_does_not_grow_with_the_ring(self):
         single = my_group(1)
         for length in (128, 1024):

@@ -27,7 +27,7 @@ def every(found):
     return [pair for layout in sharded for pair in found.scheduled(layout)]
 
 
-@pytest.mark.parametrize("gib", [80, 1.6])
+@pytest.mark.parametrize("gib", [80, 1.3])
 def test_it_finds_what_trying_everything_finds(gib):
     hardware = dataclasses.replace(H100, memory_gib=gib, reserved_gib=0, gpus_per_node=2)
     found = search(SMALL, hardware, {"cp": 1}, gpus=4, global_batch=4)

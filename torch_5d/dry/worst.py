@@ -6,6 +6,7 @@ from collections import Counter
 from torch_5d.dry import memory
 from torch_5d.dry.meter import Measured
 from torch_5d.step.program import Program
+from torch_5d.tensor.loss import chunk_tokens
 
 _UNSHARED = 2 / 3  # of the linear layers' inputs and outputs, since several read one input
 
@@ -19,7 +20,8 @@ def estimates(program: Program, measured: Measured, tokens: int) -> list[float]:
     each = max(0, min(((activations - i * waiting) / f for f, i in held[own] if f), default=measured.memory))
     totals = [_state(program, rank) + max(f * each + i * waiting for f, i in held[rank]) for rank in ranks]
     # A chunk of logits in 16 and in 32 bits, and its gradient.
-    logits = min(tokens, program.wiring.final.trailing[-1]) * program.limits.outputs / program.axes.tp.size
+    entries = math.ceil(program.limits.outputs / program.axes.tp.size)
+    logits = min(tokens, chunk_tokens(program.wiring.final.trailing[-1], entries)) * entries
     for rank in program.stages.placement[-1]:
         totals[rank] += 8 * logits
     return [total - totals[own] for total in totals]

@@ -111,7 +111,9 @@ class _Block:
         # The hidden state between regions and inside one, and a tensor as wide as the MLP.
         self.edge, self.row = edge, row = own * shape.hidden * c, tokens * shape.hidden * c
         self.wide, self.gathered = tokens * shape.mlp_width(kind, part.tp) * c, row * (own < tokens)
-        self.regrouped = self.gathered * (1 + (part.micro_batch > 1))  # Several rows are copied to travel.
+        # Where a region's Columns run as one, their input's gradient is one tensor, and no row is reordered.
+        self.doors = bool(self.gathered) and shape.shortcuts and not shape.latent
+        self.regrouped = self.gathered * (1 + (part.micro_batch > 1 and not self.doors))
         self.unnorming = own * shape.hidden * (2 * c if _lean_norms(shape) else _NORM_BACKWARD[shape.norm])
         # What the graph holds up to the first norm, attention, the MLP's norm, the MLP, and the end.
         norm, first_norm = (own * shape.hidden * _norm(shape, c, alias) for alias in (False, True))
@@ -147,7 +149,7 @@ class _Block:
             self.graph + max(self.unnorming * (self.shape.norms > 2), self.regrouped * bool(self.mlp)),
             self.edge + self.normed + self.unnorming,
             self.edge + self.attended + max(inside, self.regrouped - self.gathered),
-            2 * self.edge + self.entered + max(self.unnorming, 2 * self.gathered),
+            2 * self.edge + self.entered + max(self.unnorming, (2 - self.doors) * self.gathered),
         )
 
     def moments(self) -> list[tuple[float, float]]:
@@ -156,7 +158,8 @@ class _Block:
         # The fused SwiGLU needs most in the forward pass, when the block has no result or gradient yet.
         activating = 2 * self.wide - 2 * self.edge * self.swiglu
         down = max(self.gathered + self.wide + self.product, activating, routed.working - routed.freed)
-        up = bool(self.mlp) * (self.row * (2 + gated) + self.wide + self.product)
+        up = self.row * 2 + self.wide * (1 + gated) if self.doors else self.row * (2 + gated) + self.wide
+        up = bool(self.mlp) * (up + self.product)
         return [
             (start, 0.0),
             (self.mixed + down, late / (2 + gated)),
@@ -170,7 +173,8 @@ class _Block:
         """In an I, which keeps each layer's operands as it passes."""
         (start, norming, attending, end), routed = self._outside_mlp(), self.routed
         by_attention, by_mlp = self.operands()
-        summing = self.normed + self.row * (1 + 2 * self.shape.gated) * bool(self.mlp)
+        addends = 0 if self.doors else 2  # of the input's gradient
+        summing = self.normed + self.row * (1 + addends * self.shape.gated) * bool(self.mlp)
         return max(
             start,
             self.mixed
@@ -178,7 +182,9 @@ class _Block:
             + max((3 - 2 * self.swiglu) * self.wide, routed.working),
             self.returning + routed.deferred + routed.returned,
             by_mlp + max(summing, norming, attending + self.gathered),
-            by_mlp + by_attention + max(end, self.entered + 3 * self.row + self.gathered),
+            by_mlp
+            + by_attention
+            + max(end, self.entered + (1 + addends) * self.row + self.gathered * (not self.doors)),
         )
 
 

@@ -24,6 +24,10 @@ LossFn = Callable[..., Tensor]
 _SMALL = 2**20
 
 
+def chunk_tokens(hidden: int, entries: int) -> int:
+    return max(hidden, _SMALL // entries)
+
+
 def gather_vocabulary(logits: Tensor, sizes: Sequence[int], group: ProcessGroup) -> Tensor:
     """[..., vocabulary/tp] -> [..., vocabulary], where ranks hold `sizes` entries each."""
     if len(sizes) == 1:
@@ -129,7 +133,7 @@ class Head:
         """Each token's loss. With `weights`, also the backward pass of their weighted sum."""
         tokens, stock = hidden.size(0), isinstance(targets.loss_fn, ZLoss | None)
         z = targets.loss_fn.weight if isinstance(targets.loss_fn, ZLoss) else 0.0
-        chunks = -(-tokens // max(hidden.size(1), _SMALL // max(self.sizes)))
+        chunks = -(-tokens // chunk_tokens(hidden.size(1), max(self.sizes)))
         losses = hidden.new_empty(tokens, dtype=torch.promote_types(hidden.dtype, torch.float32))
         dhidden = None if weights is None else torch.empty_like(hidden)
         buffer = memory.empty([-(-tokens // max(chunks, 1)) * len(self.weight)], hidden.dtype, hidden.device)
