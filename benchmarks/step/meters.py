@@ -1,6 +1,7 @@
 """What a rank can measure of itself, on Linux with glibc."""
 
 import ctypes
+import mmap
 import os
 import re
 import subprocess
@@ -8,7 +9,10 @@ import sys
 from pathlib import Path
 
 _LIBC = ctypes.CDLL(None)
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_LIBC.sbrk.restype = _LIBC.malloc.restype = ctypes.c_void_p
+_LIBC.sbrk.argtypes = _LIBC.free.argtypes = [ctypes.c_void_p]
+_LIBC.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _MADV_POPULATE_WRITE = -1, -4, 23
 
 
 def preloaded(folder):
@@ -23,16 +27,30 @@ def preloaded(folder):
     return os.environ | {"LD_PRELOAD": str(library)}
 
 
-def keep_freed_memory():
-    """As a GPU's allocator does. Page faults would cost most to whoever allocates most: the peers."""
-    _LIBC.malloc_trim(0)
-    _LIBC.mallopt(_M_MMAP_MAX, 0)
-    _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
+class Heap:
+    """Keeps freed memory in a step, as a GPU's allocator does, and gives it back while others take their turn.
 
+    Page faults would cost most to whoever allocates most: the peers. So they are all taken before the step.
+    """
 
-def touch_spare_memory():
-    """The heap goes on growing for some steps, as it fragments. This takes those page faults beforehand."""
-    bytearray(b"\1") * (1024 * _field("/proc/self/status", "RssAnon") // 6)
+    def __init__(self):
+        _LIBC.mallopt(_M_MMAP_MAX, 0)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
+        self.start = self.end = _LIBC.sbrk(0) // mmap.PAGESIZE * mmap.PAGESIZE
+
+    def rest(self, peak):
+        """Next time it is as large as it ever got, and at least the peak with a half for fragments."""
+        self.end = max(self.end, _LIBC.sbrk(0), self.start + peak * 3 // 2)
+        _LIBC.malloc_trim(0)
+
+    def wake(self):
+        blocks = []
+        while _LIBC.sbrk(0) < self.end and (block := _LIBC.malloc(2**22)):
+            blocks.append(block)
+        for block in blocks:
+            _LIBC.free(block)
+        if _LIBC.madvise(self.start, max(_LIBC.sbrk(0) - self.start, 0), _MADV_POPULATE_WRITE):
+            raise OSError("The benchmark needs Linux 5.14 or later, to take page faults beforehand.")
 
 
 def in_use():

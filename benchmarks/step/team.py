@@ -18,6 +18,7 @@ from benchmarks.step import meters
 from benchmarks.step.cases import RANKS
 
 PATIENCE = 1200  # seconds, for one step
+_RESERVE = 2**31  # bytes. With less left, the ranks are ended before the machine is.
 
 
 class Sample(NamedTuple):
@@ -41,19 +42,20 @@ def _rank(make, rank, store, line):
         timing.start(
             init_method=f"file://{store}", rank=rank, world_size=RANKS, timeout=timedelta(seconds=PATIENCE)
         )
-        before, step = meters.in_use(), make()
+        before, heap, step = meters.in_use(), meters.Heap(), make()
         gc.collect()
-        meters.keep_freed_memory()
+        heap.rest(0)
         line.send(None)
         while line.recv():
-            meters.touch_spare_memory()
+            heap.wake()
             meters.take_peak()
             dist.barrier()
             written, began = meters.written(), time.perf_counter()
             loss = step()
             dist.barrier()
             seconds, sent = time.perf_counter() - began, meters.written() - written
-            line.send(Sample(seconds, loss, meters.take_peak() - before, sent))
+            heap.rest(peak := meters.take_peak() - before)
+            line.send(Sample(seconds, loss, peak, sent))
     except Exception:
         line.send(Failed(traceback.format_exc()))
 
@@ -75,11 +77,17 @@ class Team:
         self._answers()
 
     def _answers(self):
-        answers, waiting = [], list(self.lines)
+        answers, waiting, deadline = [], list(self.lines), time.monotonic() + PATIENCE
         try:
             while waiting:
-                if not (ready := wait(waiting, PATIENCE)):
+                if meters.available() < _RESERVE:
+                    raise MemoryError(
+                        "This machine has too little memory for the case. Choose a smaller one."
+                    )
+                if time.monotonic() > deadline:
                     raise Failed(f"It did not answer in {PATIENCE} s.")
+                if not (ready := wait(waiting, 0.1)):
+                    continue
                 waiting.remove(ready[0])
                 if isinstance(answer := ready[0].recv(), Failed):
                     raise answer
