@@ -92,6 +92,7 @@ SUITE = [
     Case("wide", "tp", 2048, "bf16", LINKS),
     Case("wide", "tp", 8192, "bf16"),
     Case("wide", "pp", 2048, "fp32", LINKS),
+    Case("wide", "pp", 2048, "bf16"),
     Case("moe", "ep", 2048, "fp32", LINKS),
     Case("moe", "ep", 8192, "bf16"),
     Case("moe", "zero2", 8192, "bf16", LINKS),

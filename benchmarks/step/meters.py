@@ -13,6 +13,7 @@ _LIBC.sbrk.restype = _LIBC.malloc.restype = ctypes.c_void_p
 _LIBC.sbrk.argtypes = _LIBC.free.argtypes = [ctypes.c_void_p]
 _LIBC.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _MADV_POPULATE_WRITE = -1, -4, 23
+_BLOCK = 2**22
 
 
 def preloaded(folder):
@@ -28,7 +29,7 @@ def preloaded(folder):
 
 
 class Heap:
-    """Keeps freed memory in a step, as a GPU's allocator does, and gives it back while others take their turn.
+    """Keeps freed memory in a step, as a GPU's allocator does, and gives it back between steps.
 
     Page faults would cost most to whoever allocates most: the peers. So they are all taken before the step.
     """
@@ -38,14 +39,15 @@ class Heap:
         _LIBC.mallopt(_M_TRIM_THRESHOLD, -1)
         self.start = self.end = _LIBC.sbrk(0) // mmap.PAGESIZE * mmap.PAGESIZE
 
-    def rest(self, peak):
-        """Next time it is as large as it ever got, and at least the peak with a half for fragments."""
-        self.end = max(self.end, _LIBC.sbrk(0), self.start + peak * 3 // 2)
+    def rest(self):
+        """A heap goes on growing for some steps, as it fragments. One that grew gets room for more."""
+        if _LIBC.sbrk(0) > self.end + 2 * _BLOCK:
+            self.end = self.start + (_LIBC.sbrk(0) - self.start) * 5 // 4
         _LIBC.malloc_trim(0)
 
     def wake(self):
         blocks = []
-        while _LIBC.sbrk(0) < self.end and (block := _LIBC.malloc(2**22)):
+        while _LIBC.sbrk(0) < self.end and (block := _LIBC.malloc(_BLOCK)):
             blocks.append(block)
         for block in blocks:
             _LIBC.free(block)

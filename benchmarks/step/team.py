@@ -44,7 +44,7 @@ def _rank(make, rank, store, line):
         )
         before, heap, step = meters.in_use(), meters.Heap(), make()
         gc.collect()
-        heap.rest(0)
+        heap.rest()
         line.send(None)
         while line.recv():
             heap.wake()
@@ -54,8 +54,8 @@ def _rank(make, rank, store, line):
             loss = step()
             dist.barrier()
             seconds, sent = time.perf_counter() - began, meters.written() - written
-            heap.rest(peak := meters.take_peak() - before)
-            line.send(Sample(seconds, loss, peak, sent))
+            heap.rest()
+            line.send(Sample(seconds, loss, meters.take_peak() - before, sent))
     except Exception:
         line.send(Failed(traceback.format_exc()))
 

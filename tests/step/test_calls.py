@@ -1,6 +1,9 @@
 """What the parallel model's methods promise."""
 
 import copy
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -22,6 +25,7 @@ from tests.invariant import (
     share,
 )
 from tests.tiny import batch, packed, padded, tiny
+from torch_5d.health import whereabouts
 
 EACH = (Layout(microbatches=2), Layout(tp=2, cp=2), Layout(pp=2, tp=2), Layout(pp=2, zero=3))
 UNPIPED = (
@@ -54,6 +58,28 @@ class TestCalls(InvariantTest):
         weighted = batch() | {"loss_weights": torch.randn(8, 11)}
         self.assert_matches_one_process(tiny("gemma2"), layout, [weighted | {"extras": extras}], distil)
         self.assert_matches_one_process(tiny("granite"), layout, [weighted])
+
+    @layouts(*EACH, Layout(ep=2, recompute="full"), Layout(pp=2, schedule="zb-v", zero=1))
+    def test_no_tensor_waits_for_the_garbage_collector(self, layout):
+        """Also when the watchdog reads the stack in the middle of a step."""
+
+        def watched(logits, targets):
+            with ThreadPoolExecutor() as pool:
+                assert pool.submit(lambda own: len(whereabouts.stack(own)), threading.get_ident()).result()
+            return F.cross_entropy(logits, targets, reduction="none")
+
+        model = layout.apply(tiny("mixtral"))
+        model.forward_backward(share(batch(), model), loss_fn=watched)  # Imports leave garbage.
+        gc.collect()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            model.forward_backward(share(batch(), model), loss_fn=watched)
+            gc.collect()
+            left = [x.shape for x in gc.garbage if isinstance(x, torch.Tensor)]
+        finally:
+            gc.set_debug(0)
+            gc.garbage.clear()
+        self.assertEqual(left, [])
 
     @layouts(*EACH)
     def test_lists_of_any_lengths(self, layout):

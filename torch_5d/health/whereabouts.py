@@ -34,10 +34,12 @@ class Note:
 def stack(thread: int) -> list[FrameType]:
     """Innermost first. While `thread` has handed on the baton, that of the thread which holds it."""
     stacks = {ident: _walk(frame) for ident, frame in sys._current_frames().items()}
-    own = stacks.get(thread, [])
-    if any(_in(frame, baton) for frame in own[:4]):
-        return next((s for s in stacks.values() if any(f.f_code.co_name == "run_second" for f in s)), own)
-    return own
+    found = stacks.get(thread, [])
+    if any(_in(frame, baton) for frame in found[:4]):
+        found = next((s for s in stacks.values() if any(f.f_code.co_name == "run_second" for f in s)), found)
+    # It holds this very frame. Left as a cycle, it would keep the step's tensors until a collection.
+    stacks.clear()
+    return found
 
 
 def _walk(frame: FrameType | None) -> list[FrameType]:

@@ -65,12 +65,11 @@ def head(work: Workload, part: Slice) -> Sizes:
     chunks = ceil_div(tokens, max(h, _SMALL_LOGITS // entries))
     chunk, wide, cast = ceil_div(tokens, chunks) * entries, max(c, 4), c * (c < 4)
     slope, later = wide * shape.capped_logits, chunks > 1
-    # Beside a chunk's logits: their gradient on its way to 16 bits, the head's, or the next chunk's logits.
+    # Beside a chunk's logits: their gradient on its way to 16 bits, or the head's.
     beside = [
         chunk * (slope + cast) - entries * h * r * (not later),
         chunk * cast + entries * h * c * (c != r),
     ]
-    beside.append(chunk * (wide * bool(cast) + slope) * later)
     beside.append(chunk * wide * part.tp * (_CUSTOM + (part.tp > 1)) * work.whole_logits)
     running = own * h * (c + _norm(shape, c, alias=True)) + 3 * tokens * h * c
     return Sizes(

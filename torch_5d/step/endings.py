@@ -34,6 +34,7 @@ class Loss:
 
     def _guarded(self, loss_fn: LossFn) -> LossFn:
         """Only the last stage calls it, so its errors wait for the outcome, or the others would hang."""
+        outcome = self.outcome  # With `self`, a cycle would keep the batch until a collection.
 
         def guarded(logits: Tensor, targets: Tensor, **extras: Tensor) -> Tensor:
             try:
@@ -48,7 +49,7 @@ class Loss:
             except Exception as error:
                 fault = ValueError(f"loss_fn raised {type(error).__name__}: {error}")
                 fault.__cause__ = error
-            self.outcome.fault = self.outcome.fault or fault
+            outcome.fault = outcome.fault or fault
             return logits.new_zeros(len(targets))
 
         return guarded

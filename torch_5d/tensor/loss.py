@@ -154,6 +154,7 @@ class Head:
                 )
             if dhidden is not None:
                 dhidden[rows] = self._backward(hidden[rows], grad, slope)
+            del logits, slope, grad  # or they would outlast the making of the next chunk's
         return losses, dhidden
 
     @torch.no_grad()
