@@ -18,7 +18,7 @@ _PEERS = {
 }
 # Of the first loss, and of what the first update takes off it.
 _TOLERANCES = {"fp32": (1e-5, 1e-3), "bf16": (1e-3, 2e-2)}
-_ROUNDS = ((7, 1.5), (5, 4), (3, float("inf")))  # for a step of less than so many seconds
+_ROUNDS = ((7, 2.5), (5, 9), (3, float("inf")))  # for a step of less than so many seconds
 _CLOSE = 1.1  # A peer within this of the fastest stays in, if there is memory for it.
 
 
