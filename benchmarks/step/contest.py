@@ -63,7 +63,7 @@ class Contest:
                 continue
             best, *others = sorted(self.teams, key=lambda name: self.first[name]["seconds"])
             # Room for two more teams, and for what their allocators waste.
-            room = meters.available() > 2.5 * RANKS * self.first[best]["memory"]
+            room = meters.spare() > 2.5 * RANKS * self.first[best]["memory"]
             for place, other in enumerate(others):
                 if place or not room or self.first[other]["seconds"] > _CLOSE * self.first[best]["seconds"]:
                     self._dismiss(other)

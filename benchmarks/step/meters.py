@@ -13,7 +13,7 @@ _LIBC.sbrk.restype = _LIBC.malloc.restype = ctypes.c_void_p
 _LIBC.sbrk.argtypes = _LIBC.free.argtypes = [ctypes.c_void_p]
 _LIBC.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _MADV_POPULATE_WRITE = -1, -4, 23
-_BLOCK, _SHORT = 2**22, 14 * 2**30  # bytes
+_BLOCK = 2**22
 
 
 def preloaded(folder):
@@ -29,7 +29,7 @@ def preloaded(folder):
 
 
 class Heap:
-    """Keeps freed memory in a step, as a GPU's allocator does, and between steps unless the machine is short.
+    """Keeps freed memory in a step, as a GPU's allocator does, and gives it back between steps.
 
     Page faults would cost most to whoever allocates most: the peers. So they are all taken before the step.
     """
@@ -43,8 +43,7 @@ class Heap:
         """A heap goes on growing for some steps, as it fragments. One that grew gets room for more."""
         if _LIBC.sbrk(0) > self.end + 2 * _BLOCK:
             self.end = self.start + (_LIBC.sbrk(0) - self.start) * 5 // 4
-        if available() < _SHORT:
-            _LIBC.malloc_trim(0)
+        _LIBC.malloc_trim(0)
 
     def wake(self):
         blocks = []
@@ -76,5 +75,6 @@ def written():
     return _field("/proc/self/io", "wchar")
 
 
-def available():
-    return 1024 * _field("/proc/meminfo", "MemAvailable")
+def spare():
+    """What may still be taken. A third is left, since a virtual machine may have less than it shows."""
+    return 1024 * (_field("/proc/meminfo", "MemAvailable") - _field("/proc/meminfo", "MemTotal") // 3)

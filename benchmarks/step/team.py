@@ -18,7 +18,6 @@ from benchmarks.step import meters
 from benchmarks.step.cases import RANKS
 
 PATIENCE = 1200  # seconds, for one step
-_RESERVE = 2**31  # bytes. With less left, the ranks are ended before the machine is.
 
 
 class Sample(NamedTuple):
@@ -80,7 +79,7 @@ class Team:
         answers, waiting, deadline = [], list(self.lines), time.monotonic() + PATIENCE
         try:
             while waiting:
-                if meters.available() < _RESERVE:
+                if meters.spare() < 0:
                     raise MemoryError(
                         "This machine has too little memory for the case. Choose a smaller one."
                     )
