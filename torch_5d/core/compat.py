@@ -61,6 +61,11 @@ def local(x: Tensor) -> Tensor:
     return x._local_tensor if isinstance(x, DTensor) else x
 
 
+def laid_out_like(shard: Tensor, whole: Any) -> DTensor:
+    """`shard` as a DTensor of the layout and dtype of `whole`, far quicker than by `from_local`."""
+    return DTensor(shard, whole._spec, requires_grad=False)
+
+
 def norms(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return list(torch._foreach_norm(tensors, 2, dtype=dtype))
 

@@ -37,7 +37,7 @@ class Ledger:
         (self.w, self.c, self.r), self.zero = work.widths, zero
         self.parameters = self.gradients = self.optimizer = self.activations = self.messages = 0.0
         self.peak, self._most = Memory(), 0.0
-        # On gloo, the buffers of collectives are kept for reuse until the call ends.
+        # On gloo, the buffers of collectives are kept for reuse until another size is needed.
         self._pools, self._staging, self._free = work.hardware.backend == "gloo", 0.0, list[float]()
         self._sending: list[float] = []  # the buffers of reductions that have started
         self._reducing = False
@@ -59,9 +59,10 @@ class Ledger:
             self.peak = Memory(self.parameters, gradients, self.optimizer, activations, logits, buffers)
 
     def _take(self, size: float) -> float:
-        if fitting := [kept for kept in self._free if kept >= size]:
-            self._free.remove(size := min(fitting))
+        if size in self._free:
+            self._free.remove(size)
         else:
+            self.forget_buffers()
             self._staging += size
         return size
 

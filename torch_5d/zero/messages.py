@@ -19,12 +19,12 @@ class Buffers:
         self._free: list[Tensor] = []
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
-        size = numel * dtype.itemsize
-        fitting = [i for i, raw in enumerate(self._free) if len(raw) >= size]
-        if not fitting:
-            return memory.empty([numel], dtype, "cpu")
-        raw = self._free.pop(min(fitting, key=lambda i: len(self._free[i])))
-        return raw[:size].view(dtype)
+        """A new size means another kind of block, so the old sizes would only lie idle."""
+        for index, raw in enumerate(self._free):
+            if len(raw) == numel * dtype.itemsize:
+                return self._free.pop(index).view(dtype)
+        self.clear()
+        return memory.empty([numel], dtype, "cpu")
 
     def give(self, x: Tensor) -> None:
         self._free.append(torch.empty(0, dtype=torch.uint8, device="cpu").set_(x.untyped_storage()))

@@ -96,6 +96,6 @@ class Weight:
         ):
             return
         if self.parameter.grad is None:
-            self.parameter.grad = self.as_dtensor(self.reduced.to(self.dtype))
+            self.parameter.grad = compat.laid_out_like(self.reduced.to(self.dtype), self.parameter)
         else:
             compat.local(self.parameter.grad).add_(self.reduced)
