@@ -40,7 +40,13 @@ def _against_plain(case):
     model = t5.parallelize(case.build(), t5.init_mesh(device="cpu"))
     ours = _stepper(model, lambda: model.forward_backward({"input_ids": ids}))
     theirs = _stepper(plain, lambda: loop.causal_loss(plain)(ids).backward())
-    return [theirs() / ours() for _ in range(6)][1:]
+    for step in (theirs, ours) * 2:
+        step()
+    ratios, deadline = [], time.monotonic() + 30
+    while len(ratios) < 7 or time.monotonic() < deadline:
+        seconds = {step: step() for step in (theirs, ours)[:: (-1) ** len(ratios)]}
+        ratios.append(seconds[theirs] / seconds[ours])
+    return ratios
 
 
 def alone():

@@ -3,8 +3,8 @@
     make bench
     make bench ARGS="--models wide moe --layouts zero3 tp --tokens 8192 --precisions bf16 --rounds 7"
 
-With none of the five choices it runs the cases of docs/benchmarks.md. With any, it runs every combination
-of them, and one that is left out takes all its values.
+With no choice but --precisions it runs the cases of docs/benchmarks.md. With any other, it runs every
+combination of the five, and one that is left out takes all its values.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import timeit
 from pathlib import Path
 
 from benchmarks.step import link, meters
@@ -44,13 +45,22 @@ def _arguments():
 def _cases(args):
     from benchmarks.step.cases import SUITE, Case
 
-    cases = SUITE
-    if any(getattr(args, name) for name in _CHOICES):
+    cases = [case for case in SUITE if case.precision in (args.precisions or _CHOICES["precisions"])]
+    if any(getattr(args, name) for name in _CHOICES if name != "precisions"):
         *chosen, links = (getattr(args, name) or values for name, values in _CHOICES.items())
         cases = [case for one in itertools.product(*chosen) if (case := Case(*one, tuple(links))).possible]
     if not cases:
         sys.exit("No such case can run: ep needs the model moe, and the model long needs tp or cp.")
     return [case._replace(compiled=case.compiled or args.compile) for case in cases]
+
+
+def _bf16_slowdown():
+    import torch
+
+    def seconds(x):
+        return min(timeit.repeat(lambda: x @ x, number=1, repeat=3))
+
+    return seconds(torch.ones(512, 512, dtype=torch.bfloat16)) / seconds(torch.ones(512, 512))
 
 
 def main():
@@ -71,11 +81,16 @@ def _run(args):
     cases, modules, rows = _cases(args), contest.peer_modules(), []
     kept = args.results.read_text().splitlines() if args.results and args.results.exists() else []
     done = {(*x["case"]["links"], *(x["case"] | {"links": ()}).values()): x for x in map(json.loads, kept)}
+    found = {case: [done.get((name, *case._replace(links=()))) for name in case.links] for case in cases}
+    if any(case.precision == "bf16" and None in found[case] for case in cases) and _bf16_slowdown() > 5:
+        sys.exit(
+            "This CPU has no bf16 instructions, so those cases would take days and time only their "
+            "emulation. Add --precisions fp32."
+        )
     logging.disable_progress_bar()
     gc.freeze()
     print(report.HEADER, flush=True)
-    for case in cases:
-        results = [done.get((name, *case._replace(links=()))) for name in case.links]
+    for case, results in found.items():
         if None in results:
             results = contest.Contest(case, modules).run(args.rounds)
             if args.results:
