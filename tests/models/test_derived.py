@@ -1,5 +1,6 @@
 """Models from transformers that no table names. `scripts/sweep.py` tries all of them."""
 
+import contextlib
 import copy
 import warnings
 
@@ -98,7 +99,13 @@ class TestDerived(InvariantTest):
 class TestSample(InvariantTest):
     @parametrize("name", ["bart", "bloom", "cohere2", "glm4_moe", "gpt_bigcode", "jamba", "phi"])
     def test_no_type_is_wrong(self, name):
-        model = zoo.build(name)
+        self.assert_exact_in_each_dimension(zoo.build(name))
+
+    def test_the_settings_that_refusals_advise(self):
+        self.assert_exact_in_each_dimension(zoo.build("rwkv", rescale_every=0))
+        self.assert_exact_in_each_dimension(zoo.build("big_bird", attention_type="original_full"))
+
+    def assert_exact_in_each_dimension(self, model):
         expected = sweeping.references(model)
         for dimension in sweeping.LAYOUTS:
             self.assertIn(sweeping.judge(model, expected, dimension)[0], (EXACT, REPEATED, ABSENT))
@@ -159,3 +166,51 @@ def test_attention_that_differs_from_ours_stays_the_models_own(monkeypatch):
 def test_refusals(build, sizes, message):
     with pytest.raises(t5.PlanError, match=message):
         vet(build(), sizes, None)
+
+
+def before_blocks(act):
+    """An OLMo whose own forward does something to its second block."""
+    model = zoo.build("olmo")
+    block, forward = model.model.layers[1], model.model.forward
+    block.register_buffer("count", torch.zeros(()))
+
+    def edited(*args, **kwargs):
+        with torch.no_grad():
+            act(block, model.training)
+        return forward(*args, **kwargs)
+
+    model.model.forward = edited
+    return model
+
+
+def halve(block):
+    block.mlp.up_proj.weight.div_(2)
+
+
+def after_inference(model):
+    model(torch.ones(1, 4, dtype=torch.long))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: before_blocks(lambda b, training: training and halve(b)), "up_proj.weight outside its own"),
+        (lambda: before_blocks(lambda b, training: training or halve(b)), "up_proj.weight outside its own"),
+        (
+            lambda: before_blocks(lambda b, _: setattr(b.mlp, "act_fn", torch.nn.ReLU())),
+            "replaces model.layers.1.mlp.act_fn",
+        ),
+        (lambda: before_blocks(lambda b, _: b.count.add_(1)), None),
+        (lambda: zoo.build("rwkv", rescale_every=1), "rescale_every=0"),
+        (lambda: after_inference(zoo.build("rwkv", rescale_every=1)), "rescale_every=0"),
+        (lambda: zoo.build("big_bird"), 'attention_type="original_full"'),
+    ],
+)
+def test_trials_leave_a_model_that_changes_itself_as_it_was(build, message):
+    model = build()
+    modules, state = dict(model.named_modules()), copy.deepcopy(model.state_dict())
+    with pytest.raises(t5.PlanError, match=message) if message else contextlib.nullcontext():
+        vet(model, {}, None)
+    assert dict(model.named_modules()) == modules
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)

@@ -180,5 +180,7 @@ def probe(setting: Setting) -> Wiring:
     )
     if parts.derived:
         with torch.no_grad(), seeded(setting.device):
-            tail.check(setting, wiring, Rehearsal(setting, setting.inputs(LENGTH), training=False))
+            evaluation = Rehearsal(setting, setting.inputs(LENGTH), training=False)
+            _check_calls(parts, evaluation)
+            tail.check(setting, wiring, evaluation)
     return wiring

@@ -16,7 +16,7 @@ from torch_5d.core.patch import Change, parameter_slots, patched
 from torch_5d.models import logits
 from torch_5d.models.adapter import Adapter, Inputs
 from torch_5d.models.parts import Parts
-from torch_5d.models.stubs import Arguments, forgetting, stubs, trial_state
+from torch_5d.models.stubs import Arguments, decoys, forgetting, stubs, trial_state
 from torch_5d.models.wiring import Passed
 
 ROWS, LENGTH = 2, 5
@@ -101,15 +101,20 @@ class Rehearsal(TorchFunctionMode):
         self.made: dict[int, Tensor] = {}  # by id, what was computed from blocks' results
         self.versions: dict[int, int] = {}
         changes = trial_state(parts.model, parts.container, setting.dtype, setting.device, training)
+        changes += decoys(parts.container)
         changes += [(vars(parts.head), "forward", self._head)]
         changes += [(vars(parts.norm), "forward", self._norm)] if parts.norm else []
         self.state = changes
+        modules = dict(parts.model.named_modules())
         with patched(changes), forgetting(parts.model):
             self.names: dict[int, list[str]] = {}
             for name, _, weight in parameter_slots(parts.model):
                 self.names.setdefault(id(weight), []).append(name)
             with patched(stubs(parts.container, self._block)), self:
                 self.output = setting.adapter.run(inputs)
+            for name, module in parts.model.named_modules():
+                if modules.get(name, module) is not module:
+                    raise PlanError(f"The model replaces {name} as it runs. Do that before parallelize.")
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         late = (

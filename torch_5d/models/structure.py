@@ -101,6 +101,12 @@ def spec(model: Any) -> ModelSpec:
     for name, module in model.named_modules():
         if rate := vars(module).get("layerdrop"):
             raise PlanError(f"{name} skips blocks at random (layerdrop={rate}). Set that to 0 in the config.")
+        if "layers_are_rescaled" in vars(module) and module.config.rescale_every > 0:
+            raise PlanError(f"{name} rescales its weights when it evaluates. Load it with rescale_every=0.")
+        if vars(module).get("attention_type") == "block_sparse":
+            raise PlanError(
+                f'{name} swaps its attention for short rows. Load it with attention_type="original_full".'
+            )
     return ModelSpec(
         embedding=embedding, blocks=_blocks(model, embedding), head=_name(model, _head(model, kind), "head")
     )

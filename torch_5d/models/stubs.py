@@ -85,6 +85,18 @@ def trial_state(
     return changes
 
 
+def decoys(blocks: nn.Module) -> list[Change]:
+    """Keeps the real weights and buffers from a forward pass that reaches through its stubs."""
+    changes: list[Change] = []
+    for _, (module, key), weight in parameter_slots(blocks):
+        zeros = torch.zeros(1 + sum(weight.shape), dtype=weight.dtype, device=weight.device)
+        decoy = nn.Parameter(zeros.as_strided(weight.shape, [1] * weight.ndim), requires_grad=False)
+        changes.append((compat.parameters(module), key, decoy))
+    for table in map(compat.buffers, blocks.modules()):
+        changes += [(table, key, buffer.clone()) for key, buffer in table.items() if buffer is not None]
+    return changes
+
+
 def _like(buffer: Tensor) -> Tensor:
     """On the meta device, values that differ as a table's would, and are the same in every run."""
     if not buffer.is_meta:
@@ -98,7 +110,8 @@ def _like(buffer: Tensor) -> Tensor:
 @contextlib.contextmanager
 def forgetting(model: nn.Module) -> Iterator[None]:
     """Undoes what modules keep of a trial run, such as a table for its length."""
-    tables = [t for m in model.modules() for t in (vars(m), compat.buffers(m), compat.parameters(m))]
+    kinds = vars, compat.buffers, compat.parameters, compat.children
+    tables = [table(module) for module in model.modules() for table in kinds]
     before = [dict(table) for table in tables]
     try:
         yield
