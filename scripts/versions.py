@@ -27,8 +27,11 @@ def tested(folder: Path, torch: str, transformers: str, arguments: list[str]) ->
         venv.create(home, with_pip=True)
     python = str(home / "bin/python")
     pins = [f"torch=={torch}.*", f"transformers=={transformers}.*"]
-    if subprocess.call([python, "-m", "pip", "install", "--quiet", *pins, "--editable", f"{ROOT}[dev]"]):
-        return "not installed"
+    # torchao goes off the path, where the Makefile puts it and the fp8 tests look for it.
+    fp8 = ["--no-deps", "--upgrade", "--target", str(home / "fp8"), "torchao==0.18.0"]
+    for packages in [*pins, "--editable", f"{ROOT}[dev]"], fp8:
+        if subprocess.call([python, "-m", "pip", "install", "--quiet", *packages]):
+            return "not installed"
     environment = os.environ | {"PATH": f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}"}
     status = subprocess.call([python, "-m", "pytest", "-q", *arguments], cwd=ROOT, env=environment)
     return "failed" if status else "passed"
