@@ -105,6 +105,14 @@ class TestSample(InvariantTest):
         self.assert_exact_in_each_dimension(zoo.build("rwkv", rescale_every=0))
         self.assert_exact_in_each_dimension(zoo.build("big_bird", attention_type="original_full"))
 
+    @parametrize("every", [3, 6])
+    def test_an_rwkv_too_shallow_to_rescale_its_weights(self, every):
+        plain, rows = zoo.build("rwkv", rescale_every=every), batch(rows=4)
+        self.assert_exact_in_each_dimension(plain)
+        self.assert_exact_in_each_dimension(plain.train())
+        model = sweeping.LAYOUTS["pp"].apply(copy.deepcopy(plain))
+        self.assertEqual(model.evaluate(share(rows, model)), plain_loss(plain.eval(), rows))
+
     def assert_exact_in_each_dimension(self, model):
         expected = sweeping.references(model)
         for dimension in sweeping.LAYOUTS:

@@ -28,6 +28,7 @@ _SETTINGS = {
     "nemotron": {"num_key_value_heads": 8},
     "qwen4_exp": {"text_config": _INDEXER},
     "qwen4_exp_text": _INDEXER,
+    "rwkv": {"rescale_every": 2},  # so that 3 blocks are rescaled, as the stock 32 are
     "xmod": {"default_language": "en_XX"},
 }
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change, patched
-from torch_5d.models import llama4
+from torch_5d.models import llama4, rwkv
 from torch_5d.models.adapter import Adapter, Inputs
 from torch_5d.models.structure import Task
 
@@ -89,7 +89,7 @@ class TransformersAdapter(Adapter):
         AttentionMaskInterface.register(OURS, _mask)
         # On copies, because other models may have been built from the same config.
         copies: dict[int, Any] = {}
-        changes = llama4.changes(self.model)
+        changes = llama4.changes(self.model) + rwkv.changes(self.model)
         for module in self.model.modules():
             if vars(module).get("gradient_checkpointing"):
                 changes.append((vars(module), "gradient_checkpointing", False))

@@ -10,7 +10,7 @@ from torch import nn
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside
 from torch_5d.core.patch import patched
-from torch_5d.models import llama4
+from torch_5d.models import llama4, rwkv
 from torch_5d.models.spec import ModelSpec
 from torch_5d.models.stubs import close, seeded, trial_state
 
@@ -101,7 +101,7 @@ def spec(model: Any) -> ModelSpec:
     for name, module in model.named_modules():
         if rate := vars(module).get("layerdrop"):
             raise PlanError(f"{name} skips blocks at random (layerdrop={rate}). Set that to 0 in the config.")
-        if "layers_are_rescaled" in vars(module) and module.config.rescale_every > 0:
+        if rwkv.rescales(module):
             raise PlanError(f"{name} rescales its weights when it evaluates. Load it with rescale_every=0.")
         if vars(module).get("attention_type") == "block_sparse":
             raise PlanError(
