@@ -1,0 +1,231 @@
+"""Autograd functions that a compiled block holds as `torch.library` operators.
+
+Dynamo cannot trace a collective, a shape that depends on data or a deferred weight gradient, and it
+compiles anew for each Python object that it has to guard. So it sees an `Operator` as one opaque call
+each way, and the operator's state as a tensor input: a *handle*, whose storage carries the object.
+
+A block's operators pass a *token* from one to the next, and its gradient back. The compiler can then
+neither drop one nor reorder two, so collectives keep the program's order on all ranks.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+Options = Sequence[bool | int | float]
+
+LIBRARY = torch.library.Library("torch_5d", "FRAGMENT")
+DEFINED: dict[str, Any] = {}  # every `OpOverload` that `define` has made
+_CLASSES: dict[str, type["Operator"]] = {}
+
+
+def new_token() -> Tensor:
+    return torch.empty(1, dtype=torch.float32, device="cpu")
+
+
+def _carrying(state: object) -> Tensor:
+    tensor = new_token()
+    tensor.untyped_storage().state = state  # type: ignore[attr-defined]
+    return tensor
+
+
+def _carried(tensor: Tensor) -> Any:
+    return tensor.untyped_storage().state  # type: ignore[attr-defined]
+
+
+def handle(owner: object) -> Tensor:
+    """A tensor that stands for `owner`, and does not keep it alive. Make it outside compiled code."""
+    return _carrying(weakref.ref(owner))
+
+
+def owner_of(handle: Tensor) -> Any:
+    return _carried(handle)()
+
+
+class _Chain:
+    token: Tensor | None = None  # Set only while Dynamo traces a block, so no two threads share it.
+
+
+chain = _Chain()
+
+
+def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """An operator for any device, with no autograd formula. It may keep its inputs and outputs."""
+    LIBRARY.define(name + schema)
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"torch_5d::{name}", fake, lib=LIBRARY)
+    DEFINED[name] = getattr(torch.ops.torch_5d, name).default
+    return DEFINED[name]
+
+
+class Operator:
+    """A subclass is written as an autograd function, and called by `run(owner, options, *tensors)`.
+
+        forward(ctx, owner, options, *tensors) -> a tuple of new tensors
+        backward(ctx, *grads) -> (None, None, a gradient or None for each tensor)
+
+    Neither is ever traced. `forward` runs on the caller's thread, so it may read context variables, draw
+    random numbers and put anything on `ctx`. `backward` may run on another thread, and has only `ctx`.
+    Compiled, outputs and gradients are made contiguous, and selective recomputation never repeats
+    `forward`. Uncompiled it does, so pass what is dear through `replay.remember`.
+    """
+
+    label: ClassVar[str]  # It defines `torch_5d::{label}` and `torch_5d::{label}_backward`.
+    forward: ClassVar[Callable[..., Any]]
+    backward: ClassVar[Callable[..., Any]]
+    _eager: ClassVar[Any]
+
+    def __init_subclass__(cls) -> None:
+        both = {"forward": staticmethod(cls.forward), "backward": staticmethod(cls.backward)}
+        cls._eager = type(cls.__name__, (torch.autograd.Function,), both)
+        _CLASSES[cls.label] = cls
+        _define_both(cls)
+
+    @staticmethod
+    def fake(options: Options, *tensors: Any) -> Sequence[Tensor]:
+        """Empty tensors with the outputs' shapes and dtypes."""
+        raise NotImplementedError
+
+    @staticmethod
+    def saved(options: Options, *tensors: Any) -> Sequence[int]:
+        """Which of `(*tensors, *outputs)` go to `save_for_backward`. The compiler may recompute the inputs.
+
+        Whatever else is saved, of any shape, waits on `ctx`.
+        """
+        return ()
+
+    @staticmethod
+    def accumulated(options: Options, *tensors: Any) -> Sequence[int]:
+        """Which tensors are weights whose gradients `backward` hands to their `Accumulator`s."""
+        return ()
+
+    @classmethod
+    def run(cls, owner: Any, options: Options, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        """`owner` is None, or has `owner.handle = handle(owner)`. Each value of `options` is compiled."""
+        if not torch.compiler.is_compiling():
+            return cls._eager.apply(owner, options, *tensors)
+        held = None if owner is None else owner.handle
+        token, *outputs = _in_graph(cls.label, chain.token, held, tuple(options), *tensors)
+        if chain.token is not None:
+            chain.token = token
+        return tuple(outputs)
+
+
+class _Context:
+    """What an operator's `ctx` is in a compiled graph. The token that `forward` returns carries it."""
+
+    def __init__(self, needs: Sequence[bool]) -> None:
+        self.needs_input_grad = (False, False, *needs)
+        self.saved_tensors: tuple[Any, ...] = ()
+        self.materialize = True
+        self.blanks: list[tuple[torch.Size, torch.dtype, torch.device]] = []  # like each input, then output
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        self.saved_tensors = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self.materialize = value
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        pass
+
+    def zeros(self, index: int) -> Tensor:
+        shape, dtype, device = self.blanks[index]
+        return torch.zeros(shape, dtype=dtype, device=device)
+
+
+def _define_both(cls: type[Operator]) -> None:
+    def forward(
+        token: Any, held: Any, options: Options, tensors: list[Any], needs: list[bool]
+    ) -> list[Tensor]:
+        ctx = _Context(needs)
+        results = cls.forward(ctx, None if held is None else owner_of(held), options, *tensors)
+        outputs = [y.contiguous() for y in results]
+        known = [*tensors, *results]
+        ctx.blanks = [x if x is None else (x.shape, x.dtype, x.device) for x in known]
+        # What the graph will hand back is not kept here too.
+        places = {id(known[index]): place for place, index in enumerate(cls.saved(options, *tensors))}
+        ctx.saved_tensors = tuple(x if x is None else places.get(id(x), x) for x in ctx.saved_tensors)
+        return [_carrying([ctx]), *outputs]
+
+    def backward(
+        token: Any, carrier: Tensor, saved: list[Any], grads: list[Any], wanted: list[int], *_: Any
+    ) -> list[Tensor]:
+        ctx = _carried(carrier).pop()
+        inputs = len(ctx.blanks) - len(grads)
+        found: Sequence[Any] = [None] * inputs
+        if any(ctx.needs_input_grad) and any(grad is not None for grad in grads):
+            ctx.saved_tensors = tuple(saved[x] if type(x) is int else x for x in ctx.saved_tensors)
+            if ctx.materialize:
+                grads = [ctx.zeros(inputs + i) if grad is None else grad for i, grad in enumerate(grads)]
+            found = cls.backward(ctx, *grads)[2:]
+        results = (ctx.zeros(i) if found[i] is None else found[i].to(ctx.blanks[i][1]) for i in wanted)
+        return [new_token(), *(x.contiguous() for x in results)]
+
+    def fake_forward(token: Any, held: Any, options: Options, tensors: list[Any], needs: Any) -> list[Tensor]:
+        return [new_token(), *(y.new_empty(y.shape) for y in cls.fake(options, *tensors))]
+
+    define(
+        cls.label,
+        "(Tensor? token, Tensor? owner, Scalar[] options, Tensor?[] tensors, bool[] needs) -> Tensor[]",
+        forward,
+        fake_forward,
+    )
+    define(
+        f"{cls.label}_backward",
+        "(Tensor? token, Tensor carrier, Tensor?[] saved, Tensor?[] grads, int[] wanted, SymInt[] sizes, "
+        "str kinds) -> Tensor[]",
+        backward,
+        _fake_backward,
+    )
+
+
+def _fake_backward(
+    token: Any, carrier: Any, saved: Any, grads: Any, wanted: Any, sizes: list[int], kinds: str
+) -> list[Tensor]:
+    """`kinds` has "dimensions,dtype,device" for each gradient, and `sizes` their shapes, end to end."""
+    results, rest = [new_token()], iter(sizes)
+    for dimensions, dtype, device in (kind.split(",") for kind in kinds.split()):
+        shape = [next(rest) for _ in range(int(dimensions))]
+        results.append(torch.empty(shape, dtype=getattr(torch, dtype.removeprefix("torch.")), device=device))
+    return results
+
+
+class _InGraph(torch.autograd.Function):
+    """What AOTAutograd traces in an operator's place."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, name: str, token: Any, held: Any, options: Options, needs: list[bool], *tensors: Any
+    ) -> tuple[Tensor, ...]:
+        cls = _CLASSES[name]
+        carrier, *outputs = DEFINED[name](token, held, options, tensors, needs)
+        known, accumulated = [*tensors, *outputs], cls.accumulated(options, *tensors)
+        ctx.save_for_backward(carrier, *(known[index] for index in cls.saved(options, *tensors)))
+        ctx.set_materialize_grads(False)
+        ctx.name, ctx.inputs = name, len(tensors)
+        ctx.wanted = [i for i, needed in enumerate(needs) if needed and i not in accumulated]
+        ctx.sizes = [size for i in ctx.wanted for size in tensors[i].shape]
+        ctx.kinds = " ".join(f"{x.ndim},{x.dtype},{x.device}" for x in (tensors[i] for i in ctx.wanted))
+        if not any(needs):
+            ctx.mark_non_differentiable(*outputs)
+        return carrier, *outputs
+
+    @staticmethod
+    def backward(ctx: Any, token: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        carrier, *saved = ctx.saved_tensors
+        backward = DEFINED[f"{ctx.name}_backward"]
+        token, *found = backward(token, carrier, saved, grads, ctx.wanted, ctx.sizes, ctx.kinds)
+        results = dict(zip(ctx.wanted, found, strict=True))
+        token = token if ctx.needs_input_grad[1] else None
+        return None, token, None, None, None, *(results.get(i) for i in range(ctx.inputs))
+
+
+@torch.compiler.allow_in_graph
+def _in_graph(name: str, token: Any, held: Any, options: Options, *tensors: Any) -> tuple[Tensor, ...]:
+    needs = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in tensors]
+    return _InGraph.apply(name, token, held, options, needs, *tensors)
