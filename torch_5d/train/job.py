@@ -1,7 +1,6 @@
 """Everything about a run that can be checked before a rank starts."""
 
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -9,18 +8,15 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from torch_5d.train import architecture, optimizer, order, tokenizer, unhonoured
+from torch_5d.train import architecture, optimizer, unhonoured
 from torch_5d.train.batch_size import check_warmup
-from torch_5d.train.corpus import Corpus, Files, open_corpus
-from torch_5d.train.data import Data
-from torch_5d.train.encoder import Encoder
+from torch_5d.train.data import Data, open_data, prompt_ids
 from torch_5d.train.errors import InputError
 from torch_5d.train.layout import Layout, lay_out
 from torch_5d.train.metrics import flops_per_token
-from torch_5d.train.recipe import Recipe, Torch5D
+from torch_5d.train.recipe import Recipe
 from torch_5d.train.sample import MAX_PARAMETERS
 
-CHECKED_TOKENS = 2**18
 MAX_BLOCKS = 4096
 EXPORT = "hf"  # In the dump folder.
 
@@ -64,11 +60,9 @@ def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str, 
     model = architecture.empty_model(config, recipe.training.dtype)
     if device == "cpu":
         _check_memory(model, local_ranks / world_size)
-    training, validation = _data(recipe, config.get_text_config())
-    for data in filter(None, (training, validation)):
-        warnings += _check_length(data, config)
-        data.check(CHECKED_TOKENS)
-    prompt = _prompt(recipe.torch_5d.sample_prompt, training)
+    training, validation, notes = open_data(recipe, config, architecture.assets_of(recipe))
+    warnings += notes
+    prompt = prompt_ids(recipe.torch_5d.sample_prompt, training)
     if prompt and model.num_parameters() > MAX_PARAMETERS:
         warnings.append(f"No sample is drawn from a model of more than {MAX_PARAMETERS:,} parameters.")
         prompt = []
@@ -101,79 +95,6 @@ def _check_memory(model: PreTrainedModel, share: float) -> None:
             f"Training {model.num_parameters():,} parameters takes at least {needed / 2**30:,.0f} GiB here, "
             f"and the machine has {present / 2**30:,.0f}. Try --shrink, or torch-5d dry-run."
         )
-
-
-def _data(recipe: Recipe, config: PreTrainedConfig) -> tuple[Data, Data | None]:
-    training, validation, ours = recipe.training, recipe.validation, recipe.torch_5d
-    corpus = open_corpus("training", training.dataset, training.dataset_path, ours, config.vocab_size)
-    held_out = None
-    if validation.enable:
-        held_out = open_corpus(
-            "validation", validation.dataset, validation.dataset_path, ours, config.vocab_size
-        )
-    encoder = _encoder(recipe, config, corpus, held_out)
-    seed = recipe.debug.seed if ours.shuffle else None
-    data = Data("training", corpus, encoder, training.seq_len, repeat=True, seed=seed)
-    length = validation.seq_len or training.seq_len
-    return data, Data("validation", held_out, encoder, length, repeat=False) if held_out else None
-
-
-def _encoder(recipe: Recipe, config: PreTrainedConfig, corpus: Corpus, held_out: Corpus | None) -> Encoder:
-    ours, assets = recipe.torch_5d, architecture.assets_of(recipe)
-    tokenised = all(isinstance(x, Files) and x.tokenised for x in (corpus, held_out) if x)
-    tokens = None
-    if ours.tokenizer == "bpe":
-        tokens = tokenizer.byte_level(config.vocab_size, _texts(corpus, ours, config.vocab_size))
-    elif ours.tokenizer is None and assets:
-        try:
-            tokens = tokenizer.pretrained(assets)
-        except InputError:
-            if not tokenised or ours.sample_prompt:
-                raise
-    elif ours.tokenizer or not tokenised:
-        tokens = tokenizer.byte_level()
-    if tokens:
-        return Encoder(tokens, config.vocab_size, ours, tokens.end)
-    if ours.sample_prompt:
-        raise InputError("torch_5d.sample_prompt needs the data's tokenizer. Set model.hf_assets_path.")
-    # A config class's own default would be some other token in this data.
-    ends = config.eos_token_id if "model_type" not in ours.config else ours.config.get("eos_token_id")
-    ends = () if ends is None else (ends,) if isinstance(ends, int) else tuple(ends)
-    return Encoder(tokenizer.byte_level(), config.vocab_size, ours, ends, needs_tokenizer=False)
-
-
-def _texts(corpus: Corpus, keys: Torch5D, vocab_size: int) -> Iterator[str]:
-    """The start of the corpus, from which byte pairs are learnt."""
-    plain = Encoder(tokenizer.byte_level(), vocab_size, keys, ())
-    shards = corpus.shards(None)
-    for record, _ in order.records(
-        shards, order.Place(), seed=None, unordered=corpus.unordered, repeat=False
-    ):
-        yield plain.tokenizer.decode(plain(record).ids.tolist())
-
-
-def _check_length(data: Data, config: PreTrainedConfig) -> list[str]:
-    positions = getattr(config, "max_position_embeddings", None) or data.length
-    if data.length <= positions:
-        return []
-    problem = f"{data.name}.seq_len = {data.length} is past the model's {positions} positions."
-    if getattr(config, "rope_parameters", None):  # Rotary positions have no table to run out of.
-        return [problem]
-    raise InputError(f"{problem} Use seq_len = {positions} or less.")
-
-
-def _prompt(text: str, data: Data) -> list[int]:
-    if not text:
-        return []
-    ids = [*data.tokenizer.begin, *data.tokenizer.encode(text)]
-    if len(ids) >= data.length:
-        raise InputError(
-            f"torch_5d.sample_prompt has {len(ids)} tokens, which leaves none of seq_len = {data.length}. "
-            'Shorten it, or set it to "".'
-        )
-    if max(ids, default=0) >= data.vocab_size:
-        raise InputError(f"torch_5d.sample_prompt has id {max(ids)}, in a vocabulary of {data.vocab_size}.")
-    return ids
 
 
 def _board(recipe: Recipe) -> Path | None:

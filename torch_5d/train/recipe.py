@@ -177,6 +177,8 @@ class Torch5D:
     validation_split: str = "validation"
     token_dtype: Literal["uint16", "uint32", "int32", "int64"] | None = None
     shuffle: bool = False
+    chat_template: str = ""
+    packing: bool | None = None
     # Training.
     z_loss: Amount = 0.0
     no_weight_decay: tuple[str, ...] = ()
