@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from expecttest import assert_expected_inline
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from benchmarks.attention import Meter, fake_group
 from tests.context.reference import assert_exact, exact, features, inputs, with_gradients
@@ -49,11 +50,21 @@ def test_autocast_takes_mixed_dtypes():
         assert torch.equal(out, plain[0]) and torch.equal(dq, plain[1].float())
 
 
-def test_a_compiled_caller():
-    tokens = Tokens(None, 16)
-    function = torch.compile(lambda q, k, v: attend(q + 0, k, v, tokens, window=5) + 0, backend="aot_eager")
-    actual = [x.double() for x in with_gradients(function, *inputs(16))]
-    torch.testing.assert_close(actual, exact(inputs(16), window=5), atol=2e-5, rtol=2e-5)
+def test_one_graph_serves_every_batch():
+    counter = CompileCounterWithBackend("aot_eager")
+
+    @torch.compile(backend=counter, fullgraph=True)
+    def block(tokens, q, k, v, sinks):
+        return attend(q + 0, k, v, tokens, window=5, sinks=sinks) + 0
+
+    q, k, v, grad = inputs(16)
+    tensors = [q, k, v, torch.linspace(-1, 1, 4), grad]
+    for name in ("causal", "packed", "ids that return", "holes"):
+        mask = features(16)[name]
+        tokens = Tokens(None, 16, **mask)
+        actual = [x.double() for x in with_gradients(functools.partial(block, tokens), *tensors)]
+        torch.testing.assert_close(actual, exact(tensors, window=5, **mask), atol=2e-5, rtol=2e-5)
+    assert counter.frame_count == 1
 
 
 def test_a_short_row_is_replayed_too():

@@ -1,4 +1,4 @@
-"""Attention over a sharded sequence, as one autograd node."""
+"""Attention over a sharded sequence, as one operator."""
 
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch_5d.context.tokens import Tokens
 from torch_5d.context.ulysses import Trade
 from torch_5d.context.unfused import Scoring
 from torch_5d.core import replay
+from torch_5d.core.operators import Operator, Options
 
 
 def ring_attention(
@@ -77,22 +78,24 @@ def attend(
     sinks: Tensor | None = None,
     dropout: float = 0.0,
     seed: int = 0,
+    draws: bool = False,
 ) -> Tensor:
     """`ring_attention` for described `tokens`. The result's `transpose(1, 2)` is contiguous.
 
-    Dropout draws from `seed` alone. A query that sees no key, or lies past the length, gives zeros.
+    Dropout draws from `seed` alone, to which `draws` adds a number from the host's generator. A query that
+    sees no key, or lies past the length, gives zeros. Compiled code reads nothing of the batch in `tokens`.
     """
     ordinary = window is None and sinks is None and not softcap and not dropout
-    if ordinary and tokens.plain and _suits_torch(q, v, tokens.length, causal):
+    eager = not torch.compiler.is_compiling()
+    if eager and ordinary and tokens.plain and _suits_torch(q, v, tokens.length, causal):
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
-    if not q.shape[2] == k.shape[2] == tokens.local_length:
-        raise ValueError(
-            f"This rank holds {tokens.local_length} tokens, but attention got {q.shape[2]} queries and "
-            f"{k.shape[2]} keys. Only self-attention without a cache is supported."
-        )
-    scoring = Scoring(q.shape[-1] ** -0.5 if scale is None else scale, softcap, dropout, seed)
-    run = torch.compiler.disable(_run) if torch.compiler.is_compiling() else _run
-    return run(q, k, v, sinks, tokens, Band.of(tokens.length, causal, window), scoring)
+    if checks.autocasts(q):
+        dtype = q.dtype if q.dtype == torch.float64 else torch.get_autocast_dtype(q.device.type)
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    options = (tokens.inner > 1, causal, window or 0, scale, softcap or 0.0, dropout, seed, draws)
+    (out,) = _Attention.run(tokens, options, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), sinks)
+    return out.transpose(1, 2)
 
 
 def _suits_torch(q: Tensor, v: Tensor, length: int, causal: bool) -> bool:
@@ -107,26 +110,42 @@ def _suits_torch(q: Tensor, v: Tensor, length: int, causal: bool) -> bool:
     )
 
 
-def _run(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, tokens: Tokens, band: Band, scoring: Scoring
-) -> Tensor:
-    if checks.autocasts(q):
-        dtype = q.dtype if q.dtype == torch.float64 else torch.get_autocast_dtype(q.device.type)
-        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+def _kernel(tokens: Tokens, options: Any, q: Tensor, k: Tensor) -> Kernel:
+    _, causal, window, scale, softcap, dropout, seed, draws = options
+    if not q.shape[1] == k.shape[1] == tokens.local_length:
+        raise ValueError(
+            f"This rank holds {tokens.local_length} tokens, but attention got {q.shape[1]} queries and "
+            f"{k.shape[1]} keys. Only self-attention without a cache is supported."
+        )
     if q.is_cuda and tokens.size > 1 and not tokens.connected:
         # NCCL needs every rank in a group's first call, and a mask may leave some out of a turn.
         dist.all_reduce(q.new_zeros(1), group=tokens.group)
         tokens.connected = True
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    return _Attention.apply(q, k, v, sinks, Kernel(q, tokens, band, scoring)).transpose(1, 2)
+    if dropout and draws:
+        seed += int(torch.randint(2**62, (), device="cpu"))
+    band = Band.of(tokens.length, causal, window or None)
+    return Kernel(q, tokens, band, Scoring(scale, softcap, dropout, seed))
 
 
-class _Attention(torch.autograd.Function):
-    """On [batch, tokens, heads, size]."""
+class _Attention(Operator):
+    """On q, k and v as [batch, tokens, heads, size], and sinks. The first option says if heads are traded."""
+
+    label = "attention"
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, kernel: Kernel) -> Tensor:
-        tokens = kernel.tokens
+    def fake(options: Options, *tensors: Any) -> list[Tensor]:
+        q, _, v, _ = tensors
+        return [q.new_empty(*q.shape[:3], v.shape[3])]
+
+    @staticmethod
+    def saved(options: Options, *tensors: Any) -> tuple[int, ...]:
+        return () if options[0] else (0, 1, 2, 4)
+
+    @staticmethod
+    def forward(
+        ctx: Any, tokens: Tokens, options: Options, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+    ) -> tuple[Tensor]:
+        kernel = _kernel(tokens, options, q, k)
         trade = Trade(tokens, q.shape[2], k.shape[2]) if tokens.inner > 1 else None
         ctx.kernel, ctx.trade = kernel, trade
         if trade is not None:
@@ -136,7 +155,7 @@ class _Attention(torch.autograd.Function):
             out, lse = replay.remember(lambda: transport.forward(kernel, q, k, v, sinks))
             saved = [q, k, v, out, lse]
         ctx.save_for_backward(*saved, sinks)
-        return out
+        return (out,)
 
     @staticmethod
     @once_differentiable
@@ -149,11 +168,11 @@ class _Attention(torch.autograd.Function):
         sums = transport.backward(kernel, grad, q, k, v, out, lse) if q.shape[2] else (q, k, v)
         grads = [x.to(q.dtype) for x in sums]
         d_sinks = None
-        if ctx.needs_input_grad[3]:
+        if ctx.needs_input_grad[5]:
             heads = slice(None) if trade is None else trade.heads
             d_sinks = torch.zeros_like(sinks)
             d_sinks[heads] = -((sinks[heads] - lse).exp() * (grad.to(lse.dtype) * out).sum(-1)).sum((0, 1))
-        return *(grads if trade is None else trade.to_tokens(*grads)), d_sinks, None
+        return None, None, *(grads if trade is None else trade.to_tokens(*grads)), d_sinks
 
 
 def _traded_forward(

@@ -10,6 +10,7 @@ from torch_5d.context import order
 from torch_5d.context.masks import Band, Documents
 from torch_5d.context.tiles import Grain, Tile, plan_tiles
 from torch_5d.core.errors import divisors, suggest
+from torch_5d.core.operators import handle
 
 TRANSPORTS = ("ring", "all-gather", "ulysses", "ulysses-ring")
 
@@ -62,6 +63,7 @@ class Tokens:
         self.gathers = transport == "all-gather" and self.size > 1
         self.documents = Documents(length, documents, padding)
         self.connected = False  # Whether a collective has run on the group for these tokens.
+        self.handle = handle(self)
         self._routes: dict[tuple[Band, Grain], Route] = {}
 
     @cached_property

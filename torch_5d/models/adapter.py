@@ -34,9 +34,8 @@ class Attention:
     tokens: Tokens
     rank: int  # Ranks that share a random stream hold different heads, which must not drop alike.
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, *, dropout: float = 0.0, **options: Any) -> Tensor:
-        seed = int(torch.randint(2**62, (), device="cpu")) + self.rank if dropout else 0
-        return attend(q, k, v, self.tokens, dropout=dropout, seed=seed, **options)
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        return attend(q, k, v, self.tokens, seed=self.rank, draws=True, **options)
 
 
 class SdpaCalls(TorchFunctionMode):
