@@ -1,12 +1,11 @@
 """Small corpora, and ways to look at them."""
 
-from torch_5d.train import order
-from torch_5d.train.corpus import open_corpus
-from torch_5d.train.data import Data
-from torch_5d.train.encoder import Encoder
+from torch_5d.train.data import Data, order
+from torch_5d.train.data.corpus import open_corpus
+from torch_5d.train.data.encoder import Encoder
+from torch_5d.train.data.sources import held
+from torch_5d.train.data.tokenizer import byte_level
 from torch_5d.train.recipe import Torch5D
-from torch_5d.train.sources import held
-from torch_5d.train.tokenizer import byte_level
 
 BYTES = byte_level()
 

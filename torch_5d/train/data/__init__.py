@@ -1,6 +1,6 @@
 """From a recipe's data sets to batches: files, records, tokens, rows."""
 
 from torch_5d.train.data.prepare import open_data, prompt_ids
-from torch_5d.train.data.stream import Batch, Data, Stream, Team
+from torch_5d.train.data.stream import Batch, Data, DataChanged, Stream, Team
 
-__all__ = ["Batch", "Data", "Stream", "Team", "open_data", "prompt_ids"]
+__all__ = ["Batch", "Data", "DataChanged", "Stream", "Team", "open_data", "prompt_ids"]

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from transformers import PreTrainedConfig
 
-from torch_5d.train import order, tokenizer
-from torch_5d.train.corpus import Corpus, Files, open_corpus
+from torch_5d.train.data import order, tokenizer
+from torch_5d.train.data.corpus import Corpus, Files, open_corpus
+from torch_5d.train.data.encoder import Encoder
 from torch_5d.train.data.stream import Data
-from torch_5d.train.encoder import Encoder
 from torch_5d.train.errors import InputError
 from torch_5d.train.recipe import Recipe, Torch5D
 

@@ -17,18 +17,22 @@ import torch
 from torch import Tensor
 
 from torch_5d.core.layout import even
-from torch_5d.train import order
-from torch_5d.train.corpus import Corpus
-from torch_5d.train.encoder import IGNORED, Encoder, Tokens
+from torch_5d.train.data import order
+from torch_5d.train.data.corpus import Corpus
+from torch_5d.train.data.encoder import IGNORED, Encoder, Tokens
+from torch_5d.train.data.order import Place
+from torch_5d.train.data.sources import Record
+from torch_5d.train.data.tokenizer import Tokenizer
 from torch_5d.train.errors import InputError
-from torch_5d.train.order import Place
-from torch_5d.train.sources import Record
-from torch_5d.train.tokenizer import Tokenizer
 
 Batch = dict[str, Tensor]
 _AHEAD_SIZE = 4  # Characters that are read ahead for each token that a batch needs.
 _AHEAD_RECORDS = 2**16
 _BAD = -1
+
+
+class DataChanged(InputError):
+    """A checkpoint's place in the data no longer holds what it held."""
 
 
 class Team(NamedTuple):
@@ -144,7 +148,7 @@ class Stream:
             pass
         except InputError as error:
             cause = f" ({str(error).rstrip('.')})"
-        raise InputError(
+        raise DataChanged(
             f"The checkpoint's place in the {self.data.name} data no longer holds what it held{cause}. The "
             "files, the tokenizer or the shuffling have changed. Restore them, or read the data from its "
             "start with --checkpoint.exclude_from_loading dataloader."

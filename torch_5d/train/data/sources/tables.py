@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch_5d.train.data.sources import Mark, Record, Shard, held
 from torch_5d.train.errors import InputError, Interruption
-from torch_5d.train.sources import Mark, Record, Shard, held
 
 PARQUET = (".parquet", ".pq")
 _ROWS = 64  # Decoded at once.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch_5d.train.sources import START, Mark, Record, Shard, held
+from torch_5d.train.data.sources import START, Mark, Record, Shard, held
 
 NAMES = ("pydoc", "pydoc_validation", "pydoc_chat", "pydoc_chat_validation")
 

@@ -13,8 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from torch_5d.train.data.sources import START, BadRecord, Mark, Record, Shard
 from torch_5d.train.errors import InputError, RecordError
-from torch_5d.train.sources import START, BadRecord, Mark, Record, Shard
 
 MAX_LINE = 2**24  # Characters.
 PIECE = 2**16  # Characters of a text file that are tokenised at once.

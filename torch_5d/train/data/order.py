@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torch_5d.train.sources import START, Mark, Record, Shard
+from torch_5d.train.data.sources import START, Mark, Record, Shard
 
 GROUP = 16  # Shards.
 WINDOW_RECORDS, WINDOW_SIZE = 2**16, 2**24

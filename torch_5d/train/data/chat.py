@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from torch_5d.train.sources import BadRecord
-from torch_5d.train.sources.lines import is_unicode
-from torch_5d.train.tokenizer import Tokenizer
+from torch_5d.train.data.sources import BadRecord
+from torch_5d.train.data.sources.lines import is_unicode
+from torch_5d.train.data.tokenizer import Tokenizer
 
 Message = dict[str, Any]
 FIELDS = ("messages", "conversations", "tools", "prompt", "completion", "instruction", "input", "output")

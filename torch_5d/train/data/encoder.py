@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torch_5d.train import chat
+from torch_5d.train.data import chat
+from torch_5d.train.data.sources import BadRecord, Record
+from torch_5d.train.data.sources.arrays import Stored
+from torch_5d.train.data.sources.lines import is_unicode
+from torch_5d.train.data.tokenizer import Tokenizer
 from torch_5d.train.errors import RecordError
 from torch_5d.train.recipe import Torch5D
-from torch_5d.train.sources import BadRecord, Record
-from torch_5d.train.sources.arrays import Stored
-from torch_5d.train.sources.lines import is_unicode
-from torch_5d.train.tokenizer import Tokenizer
 
 IGNORED = -100
 
