@@ -32,8 +32,33 @@ def test_it_finds_what_trying_everything_finds(gib):
     hardware = dataclasses.replace(H100, memory_gib=gib, reserved_gib=0, gpus_per_node=2)
     found = search(SMALL, hardware, {"cp": 1}, gpus=4, global_batch=4)
     estimates = [found.estimator.estimate(layout) for _, layout in every(found)]
-    assert found.best(1)[0].step_seconds == pytest.approx(min(x.step_seconds for x in estimates if x.fits))
+    roomy = [x.step_seconds for x in estimates if x.memory_gib <= hardware.safe_gib]
+    assert found.best(1)[0].step_seconds == pytest.approx(min(roomy))
     assert gib == 80 or not min(estimates, key=lambda x: x.step_seconds).fits
+
+
+def test_it_leaves_room_for_fragmentation_unless_nothing_else_fits():
+    def fastest(gib, **pins):
+        hardware = dataclasses.replace(H100, memory_gib=gib, reserved_gib=0)
+        return search(SMALL, hardware, pins, gpus=4, global_batch=4).best(1)[0]
+
+    free = fastest(80)
+    tight = 1.01 * free.memory_gib
+    assert fastest(tight).memory_gib <= 0.95 * tight
+    pinned = fastest(tight, **{key: getattr(free, key) for key in CHOICES})
+    assert pinned.fits
+    assert "fragmentation" in pinned.warnings[0]
+    assert not free.warnings
+
+
+def test_windows_are_priced_at_the_variable_length_kernels_rate():
+    def seconds(config, share):
+        hardware = dataclasses.replace(H100, varlen_share=share, block_us=0)
+        return search(config, hardware, PLAIN | {"dp": 16}).best(1)[0].step_seconds
+
+    windowed = SMALL | {"model_type": "mistral", "sliding_window": 1024}
+    assert seconds(windowed, 0.5) > seconds(windowed, 1.0)
+    assert seconds(SMALL, 0.5) == seconds(SMALL, 1.0)
 
 
 @pytest.mark.parametrize("config", [SMALL, MOE])

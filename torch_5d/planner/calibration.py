@@ -46,7 +46,9 @@ def _device(
     properties = torch.get_device_module(device).get_device_properties(device)
     known = [Hardware.load(name) for name in presets() if name in properties.name.lower()]
     facts = {"name": properties.name, "memory_gib": properties.total_memory / 2**30}
-    return facts | {"reserved_gib": min(3.0, facts["memory_gib"] / 8)}, base or next(iter(known), None)
+    base = base or next(iter(known), None)
+    facts |= {"reserved_gib": min(3.0, facts["memory_gib"] / 8), "fragmentation": 0.05}
+    return facts | {"varlen_share": base.varlen_share if base else 1.0}, base
 
 
 def calibrate(

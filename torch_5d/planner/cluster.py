@@ -18,7 +18,12 @@ _PRESETS = Path(__file__).parent / "hardware"
 
 _RATE, _TIME, _SHARE = (1e-6, 1e9), (0.0, 1e9), (0.0, 1.0)
 _RANGES = {"_tflops": _RATE, "_gb_per_s": _RATE, "_us": _TIME, "_gib": _TIME, "overlap": _SHARE}
-_RANGES |= {"_microbatches": _TIME, "jitter": _SHARE}
+_RANGES |= {
+    "_microbatches": _TIME,
+    "jitter": _SHARE,
+    "fragmentation": (0.0, 0.5),
+    "varlen_share": (0.01, 1.0),
+}
 _CHOICES = {"dtype": tuple(DTYPE_BYTES), "backend": ("nccl", "gloo"), "collective": COLLECTIVES}
 
 
@@ -47,6 +52,8 @@ class Hardware:
     network_gb_per_s: float
     gpus_per_node: int = 8
     reserved_gib: float = 0.0
+    fragmentation: float = 0.0
+    varlen_share: float = 1.0
     block_us: float = 0.0
     node_latency_us: float = 0.0
     network_latency_us: float = 0.0
@@ -71,6 +78,11 @@ class Hardware:
     @property
     def usable_gib(self) -> float:
         return self.memory_gib - self.reserved_gib
+
+    @property
+    def safe_gib(self) -> float:
+        """What tensors can fill while the caching allocator still finds whole blocks for them."""
+        return self.usable_gib * (1 - self.fragmentation)
 
     def slowest(self, gpus: int) -> float:
         """How much longer the slowest of so many GPUs computes than the average one."""

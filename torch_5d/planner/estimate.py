@@ -120,6 +120,6 @@ class Estimator:
             memory={item: size / GIB for item, size in items._asdict().items()},
             seconds=seconds._asdict(),
             traffic={dimension: round(max(each[dimension] for each in sent)) for dimension in DIMENSIONS},
-            warnings=tuple(warnings_of(work, layout)),
+            warnings=tuple(warnings_of(work, layout, sum(items) / GIB)),
             _work=work,
         )

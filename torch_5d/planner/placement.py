@@ -7,8 +7,13 @@ from torch_5d.planner.links import Group, Links
 from torch_5d.planner.shape import ceil_div
 
 
-def warnings_of(work: Workload, layout: Layout) -> Iterator[str]:
+def warnings_of(work: Workload, layout: Layout, memory_gib: float) -> Iterator[str]:
     links, hardware = Links(work.hardware, work.gpus), work.hardware
+    if hardware.safe_gib < memory_gib <= hardware.usable_gib:
+        yield (
+            f"The layout fills {memory_gib:.1f} of {hardware.usable_gib:.4g} GiB, so fragmentation may run "
+            "it out of memory. Set PYTORCH_ALLOC_CONF=expandable_segments:True, or recompute more."
+        )
     if (nodes := links.nodes(Group(layout.tp, 1))) > 1:
         yield (
             f"tp={layout.tp} crosses {nodes} nodes of {hardware.gpus_per_node} GPUs, so every block waits "

@@ -15,6 +15,7 @@ from torch_5d.core.errors import PlanError
 from torch_5d.pipeline.table import MAX_FORWARDS
 from torch_5d.planner.estimate import Estimate, Estimator
 from torch_5d.planner.layout import Layout, Workload
+from torch_5d.planner.ledger import GIB
 from torch_5d.planner.pins import MAX_GPUS, Pins
 from torch_5d.planner.screen import Screen
 from torch_5d.planner.space import Space
@@ -43,23 +44,28 @@ class Search:
                 whole = layout._replace(schedule=schedule, chunks=chunks)
                 yield self.screen.memory(whole, state), whole
 
-    def _refined(self, turn: int, layout: Layout) -> Iterator[tuple[float, Layout]]:
+    def _refined(self, turn: int, layout: Layout, limit: float) -> Iterator[tuple[float, Layout]]:
         if turn == _MESH:
             for zero in self.space.zeros(layout):
                 sharded = layout._replace(zero=zero)
-                if self.screen.memory(sharded, self.screen.state(sharded)) <= self.limit:
+                if self.screen.memory(sharded, self.screen.state(sharded)) <= limit:
                     yield self.screen.unscheduled_seconds(sharded), sharded
             return
         priced = {}
         for least, whole in self.scheduled(layout):
-            if least <= self.limit:
+            if least <= limit:
                 key = whole.schedule if layout.ep > 1 or self.work.shape.tied else ""
                 if key not in priced:
                     priced[key] = self.screen.priced(whole)
                 yield self.screen.seconds(whole, priced[key]), whole
 
     def best(self, top: int, effort: int = EFFORT) -> list[Estimate]:
-        """The fastest layouts that fit: one for each mesh, unless there are too few meshes."""
+        """The fastest layouts that leave room for fragmentation, or if there is none, that fit at all."""
+        limits = dict.fromkeys((self.work.hardware.safe_gib * GIB, self.limit))
+        return next(filter(None, (self._fastest(top, effort, limit) for limit in limits)), [])
+
+    def _fastest(self, top: int, effort: int, limit: float) -> list[Estimate]:
+        """One for each mesh, unless there are too few meshes."""
         heap = [(self.screen.unsharded_seconds(layout), _MESH, layout) for layout in self.batches()]
         heapq.heapify(heap)
         each, tried = -(-top // len(self.space.meshes)), Counter[tuple[int, ...]]()
@@ -77,12 +83,12 @@ class Search:
             if spent or (len(same) == each and seconds >= same[-1].step_seconds):
                 continue
             if turn < _SCHEDULE:
-                for sharper, child in self._refined(turn, layout):
+                for sharper, child in self._refined(turn, layout, limit):
                     heapq.heappush(heap, (sharper, turn + 1, child))
                 continue
-            worst = self.estimator.memory(layout, self.limit)
+            worst = self.estimator.memory(layout, limit)
             left -= 4 * len(self.work.shape.blocks) + layout.pp**2
-            if sum(worst[1]) <= self.limit:
+            if sum(worst[1]) <= limit:
                 left, tried[mesh] = left - self._actions(layout), tried[mesh] + 1
                 same[:] = sorted([*same, self.estimator.estimate(layout, worst)], key=_order)[:each]
                 ranked = sorted((one for listed in found.values() for one in listed), key=_order)
