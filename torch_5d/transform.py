@@ -92,6 +92,8 @@ def parallelize(
     _warn_of_16_bits(entries)
 
     axes = Axes(grid, sharded=plan.zero != 0, ep=plan.ep, expert_tp=plan.expert_tp)
+    if mixed:
+        axes.connect(axes.dispatch, axes.expert.replicas, axes.expert.shards)
     if weights is None:
         take_first_ranks_values([*model.parameters(), *model.buffers()], grid.device)
     zeros = tail.entry_zeros(parts, plan.param_dtype, axes.device)

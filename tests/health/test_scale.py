@@ -2,17 +2,14 @@
 
 # ruff: noqa: E501
 
-import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-import torch
 import torch.distributed as dist
 from expecttest import assert_expected_inline
 
 from torch_5d.core.meeting import Meeting
-from torch_5d.health import whereabouts
 from torch_5d.health.pace import StageTimes, slowest
 from torch_5d.health.roll import Roll
 from torch_5d.health.whereabouts import Note
@@ -85,14 +82,3 @@ def test_slow_ranks_among_stages_of_different_costs():
     assert slowest(even, [1, 1, 1]) == (9, 3.2, 1.0)
     assert slowest([*even, StageTimes(1.0, 1.6, 30)], [1, 3, 1, 1]) == (30, 1.6, 1.0)
     assert slowest([StageTimes(0.01, 0.09, 1)], [1]) is None
-
-
-def test_an_accelerators_wait_is_named_by_the_flight_recorder():
-    entries = [
-        {"profiling_name": "nccl:all_gather", "process_group": ["3", "tp"], "retired": True},
-        {"profiling_name": "nccl:all_reduce", "process_group": ["0", "default_pg"], "retired": False},
-    ]
-    assert whereabouts.on_device() == "a kernel"
-    dump = mock.Mock(return_value=json.dumps({"entries": entries}).encode())
-    with mock.patch.object(torch._C._distributed_c10d, "_dump_nccl_trace_json", dump, create=True):
-        assert whereabouts.on_device() == "nccl:all_reduce over all ranks"

@@ -204,11 +204,18 @@ orthogonalise = _muon._zeropower_via_newtonschulz
 muon_rate = _muon._adjust_lr
 
 
-def unfinished_collectives() -> list[dict[str, Any]]:
-    """What NCCL's flight recorder has seen enqueued and not finished, oldest first."""
+def recorded_collectives() -> list[dict[str, Any]]:
+    """The entries of NCCL's flight recorder, finished or not, oldest first."""
     dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", None)
-    entries = json.loads(dump(True, True)).get("entries", []) if dump else []
-    return [entry for entry in entries if not entry.get("retired")]
+    return json.loads(dump(True, False)).get("entries", []) if dump else []
+
+
+def high_priority_nccl(timeout: timedelta | None) -> Any:
+    """Options for a new group. torch warns unless they have the group's timeout."""
+    options: Any = vars(dist)["ProcessGroupNCCL"].Options(is_high_priority_stream=True)
+    if timeout is not None:
+        options._timeout = timeout
+    return options
 
 
 def forget_process_groups() -> None:

@@ -2,10 +2,7 @@
 
 import math
 import os
-import weakref
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,15 +10,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from torch_5d.core import compat
+from torch_5d.core import groups
 from torch_5d.core.errors import PlanError, divisors, nearest, suggest
+from torch_5d.core.groups import world
 from torch_5d.core.meeting import alike
 from torch_5d.core.rendezvous import start_world
 
 DIMENSIONS = ("pp", "dp_replicate", "dp", "cp", "tp")
-
-# A group costs sockets and threads, or GPU memory, and is never freed. So each is made once a world.
-_GROUPS: weakref.WeakKeyDictionary[ProcessGroup, dict[Any, ProcessGroup]] = weakref.WeakKeyDictionary()
 
 
 def init_mesh(
@@ -42,8 +37,8 @@ def init_mesh(
     device_type = _start(device)
     with alike("init_mesh", {name: str(size) for name, size in sizes.items()}):  # Or making groups hangs.
         ranks = torch.arange(world, device="cpu").view(*sizes.values())
-    groups = [_group(name, ranks, dim) for dim, name in enumerate(DIMENSIONS)]
-    return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=DIMENSIONS)
+    lines = [groups.line(name, ranks, dim) for dim, name in enumerate(DIMENSIONS)]
+    return DeviceMesh.from_group(lines, device_type, ranks, mesh_dim_names=DIMENSIONS)
 
 
 def fit(sizes: dict[str, int], world: int) -> dict[str, int]:
@@ -91,11 +86,6 @@ def _start(device: str | torch.device | None) -> str:
     return device.type
 
 
-def world() -> ProcessGroup:
-    assert dist.group.WORLD is not None
-    return dist.group.WORLD
-
-
 def ranks_per_node() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
 
@@ -104,20 +94,6 @@ def only_group(mesh: DeviceMesh) -> ProcessGroup:
     if mesh.ndim != 1:
         raise PlanError(f"A ParallelStyle needs a 1-D mesh, not {mesh.ndim}-D. Pass a slice, as mesh['tp'].")
     return mesh.get_group()
-
-
-def _group(purpose: str, ranks: Tensor, dim: int) -> ProcessGroup:
-    """This rank's line of `ranks` along `dim`. Every rank must call it alike.
-
-    Purposes get groups of their own, because NCCL runs the collectives of one group in turn.
-    """
-    lines = sorted(ranks.movedim(dim, -1).reshape(-1, ranks.size(dim)).tolist())
-    key = (purpose, tuple(map(tuple, lines))) if ranks.size(dim) > 1 else "alone"
-    made = _GROUPS.setdefault(world(), {})
-    if key not in made:
-        timeout: timedelta | None = compat.timeout(world())  # A new group would wait 30 minutes.
-        made[key], _ = dist.new_subgroups_by_enumeration(lines, timeout=timeout, group_desc=purpose)
-    return made[key]
 
 
 @dataclass(frozen=True)
@@ -186,7 +162,7 @@ class Grid:
 
 
 def _axis(purpose: str, ranks: Tensor, dim: int) -> Axis:
-    group = _group(purpose, ranks, dim)
+    group = groups.line(purpose, ranks, dim)
     return Axis(group, ranks.size(dim), group.rank())
 
 
@@ -211,17 +187,16 @@ class Axes:
     def __init__(self, grid: Grid, *, sharded: bool, ep: int, expert_tp: int) -> None:
         self.device = torch.device("meta") if grid.is_meta else grid.device
         self._grid, along = grid, self.along
+        groups.connect(world(), self.device)
         self.pp, self.cp, self.tp = along("pp", "pp"), along("cp", "cp"), along("tp", "tp")
-        if self.device.type != "cpu" and self.pp.size > 1:
-            # NCCL needs all ranks in a group's first call, and a pipeline's messages have only two.
-            dist.all_reduce(torch.zeros(1, device=self.device), group=self.pp.group)
         self.stage = along("stage", "dp_replicate", "dp", "cp", "tp")
-        self.same_batch = along("same_batch", "pp", "cp", "tp")
+        self.same_batch = _axis("same_batch", grid.merged(("pp", "cp", "tp")), 1)
         data = grid.merged(("dp_replicate",), ("dp",)).flatten(1)
         self.data_rank, self.data_size = int((data == dist.get_rank()).nonzero()[0, 1]), data.size(1)
 
         dense = grid.merged(("dp_replicate",), ("dp", "cp"), ("tp",))
         self.dense = _domain(dense, ("tp",), sharded, self.device)
+        self.connect(self.dense.replicas, self.dense.shards)
         # These ranks hold the same shard of a weight that tp does not cut.
         self.copies = along("copies", "dp_replicate", "tp", *(() if sharded else ("dp", "cp")))
 
@@ -231,4 +206,11 @@ class Axes:
 
     def along(self, purpose: str, *names: str) -> Axis:
         """The ranks that differ from this one only in these dimensions. All ranks call it together."""
-        return _axis(purpose, self._grid.merged(names), 1)
+        axis = _axis(purpose, self._grid.merged(names), 1)
+        self.connect(axis)
+        return axis
+
+    def connect(self, *axes: Axis) -> None:
+        """Only those that a step uses, since a communicator takes GPU memory."""
+        for axis in axes:
+            groups.connect(axis.group, self.device)

@@ -20,6 +20,7 @@ class Waits:
         self.count = 0  # grows whenever the rank advances
         self.limit: timedelta | None = None  # for gloo's sends and receives, if not their group's first
         self.spans: list[tuple[Any, Any]] = []
+        self.opened: Any = None  # the stamp at the start of the outermost wait that the host is in
         self._seconds = 0.0
 
     def stamp(self) -> Any:
@@ -29,6 +30,12 @@ class Waits:
         event = torch.Event(self.device, enable_timing=True)
         event.record()
         return event
+
+    def holds_device(self) -> bool:
+        """Whether an accelerator's stream has come to the start of a wait, and not to its end."""
+        opened = self.opened
+        inside = (start.query() and not end.query() for start, end in list(self.spans))
+        return any(inside) or (opened is not None and opened.query())
 
     def seconds(self) -> float:
         """Spent waiting so far. A wait that the device has not come through yet counts later."""
@@ -66,16 +73,19 @@ class Wait:
         self._record = record = RECORD.get()
         if record:
             self._outer, record.now, record.failed = record.now, self, None
-            self._start = None if self._outer else record.stamp()
+            if not self._outer:
+                record.opened = record.stamp()
             record.count += 1
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         if record := self._record:
-            record.now, self._outer = self._outer, None
+            record.now, self._outer, start = self._outer, None, None
+            if record.now is None:
+                start, record.opened = record.opened, None
             if kind:
                 record.failed = record.failed or self
                 return
             record.count += 1
-            if self._start is not None:
-                record.spans.append((self._start, record.stamp()))
+            if start is not None:
+                record.spans.append((start, record.stamp()))

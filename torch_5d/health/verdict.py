@@ -26,6 +26,10 @@ def verdict(notes: Sequence[Note], size: int, cause: str) -> str:
         guilty, first = {note.rank for note in busy[0]}, busy[0][0]
         head = f"{named(guilty)} {'is' if len(guilty) == 1 else 'are'} stuck {first.place}, at {first.line}."
         groups.remove(busy[0])
+    elif guilty := _hung_gpus(notes):
+        head = f"the GPU of {named(guilty)} is stuck in a kernel."
+        if len(guilty) > 1:
+            head = f"a GPU among {named(guilty)} is stuck in a kernel, or a link between them is down."
     else:
         guilty = _out_of_step(notes)
         head = "every rank waits for another"
@@ -36,6 +40,21 @@ def verdict(notes: Sequence[Note], size: int, cause: str) -> str:
     if rest := [note.rank for group in groups[_LINES:] for note in group]:
         lines.append(f"  {len(rest)} more ranks are in {len(groups) - _LINES} other places")
     return "\n".join(lines)
+
+
+def _hung_gpus(notes: Sequence[Note]) -> set[int]:
+    """The GPUs that have work left, and wait for no rank that is behind them in a group's collectives."""
+    least: dict[str, tuple[int, bool]] = {}  # For each group, the progress of its last rank.
+    for note in notes:
+        for group, number in note.completed.items():
+            progress = number, note.next_group == group
+            least[group] = min(least.get(group, progress), progress)
+    return {
+        note.rank
+        for note in notes
+        if note.in_kernel
+        and not (note.next_group and least[note.next_group] < (note.completed[note.next_group], True))
+    }
 
 
 def _out_of_step(notes: Sequence[Note]) -> set[int]:

@@ -27,7 +27,7 @@ from torch_5d.core.meeting import job_store
 from torch_5d.core.mesh import world
 from torch_5d.core.together import RankError
 from torch_5d.core.waits import RECORD, Wait, Waits
-from torch_5d.health import whereabouts
+from torch_5d.health import flight_recorder, whereabouts
 from torch_5d.health.roll import Roll
 from torch_5d.health.verdict import where
 from torch_5d.health.whereabouts import Note
@@ -128,9 +128,13 @@ class Watch:
     def _note_at(self, frames: list[FrameType], mark: Wait | None) -> Note:
         place = f"in {self._call}{whereabouts.action(frames)}" if self._inside else f"after {self._call}"
         wait, peers = whereabouts.marked(mark) if mark else (whereabouts.raw_collective(frames), [])
-        if not wait and self._device_waits():
-            wait = whereabouts.on_device()
-        return Note(self.roll.rank, place, wait, peers, "" if wait else whereabouts.line(frames))
+        if not self._device_waits():
+            return Note(self.roll.rank, place, wait, peers, "" if wait else whereabouts.line(frames))
+        seen = flight_recorder.progress()
+        note = Note(self.roll.rank, place, wait or seen.unfinished or "a kernel", peers)
+        note.in_kernel = not self.waits.holds_device()
+        note.completed, note.next_group = seen.completed, seen.next_group
+        return note
 
     def _device_waits(self) -> bool:
         work = self._device_work

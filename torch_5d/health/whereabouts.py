@@ -9,7 +9,7 @@ from types import FrameType
 
 import torch.distributed as dist
 
-from torch_5d.core import baton, compat
+from torch_5d.core import baton
 from torch_5d.core.waits import Wait
 from torch_5d.pipeline import executor
 from torch_5d.pipeline.program import Step
@@ -29,6 +29,10 @@ class Note:
     peers: list[int] = field(default_factory=list)  # those that it waits for, if known
     line: str = ""  # of code, if it is in no collective
     idle: float = 0.0  # seconds since it last advanced
+    # A GPU's own place, which the host may be well past.
+    in_kernel: bool = False  # its stream has work left, and is in none of our waits
+    completed: dict[str, int] = field(default_factory=dict)  # each group's last sequence number
+    next_group: str = ""  # of its oldest unfinished call, if that is a collective
 
 
 def stack(thread: int) -> list[FrameType]:
@@ -77,17 +81,10 @@ def marked(wait: Wait) -> tuple[str, list[int]]:
     ranks = dist.get_process_group_ranks(wait.group)
     others = [rank for rank in ranks if rank != dist.get_rank()]
     peers = [ranks[peer] for peer in wait.peers] or (others if len(others) == 1 else [])
-    return _over(wait.what, wait.group.group_desc), sorted(set(peers))[:8]
+    return over(wait.what, wait.group.group_desc), sorted(set(peers))[:8]
 
 
-def on_device() -> str:
-    """What an accelerator's stream waits for. The host may be well past it."""
-    for entry in compat.unfinished_collectives():
-        return _over(entry["profiling_name"], entry["process_group"][1])
-    return "a kernel"
-
-
-def _over(what: str, purpose: str) -> str:
+def over(what: str, purpose: str) -> str:
     return f"{what} over {'all ranks' if purpose == 'default_pg' else purpose}"
 
 

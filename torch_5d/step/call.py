@@ -91,6 +91,8 @@ class Call:
         with (
             self.monitor.during("backward"),  # if the user's autograd calls, and not one of our methods
             torch.inference_mode(False),
+            # On CUDA, backward would run on autograd's own thread, which sees no context variable.
+            torch.autograd.set_multithreading_enabled(False),
             torch.no_grad(),
             torch.random.fork_rng(devices),
             program.store.call(passes),
