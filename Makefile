@@ -13,8 +13,9 @@ export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
-	@# Off the path, since transformers would import it in every test's process.
+	@# Off the path, since transformers and torch would import them in every test's process.
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/fp8 torchao==0.18.0
+	$(if $(filter Linux,$(shell uname)),$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/triton triton==3.6.0)
 	touch $@
 
 demo: $(INSTALLED)

@@ -1,5 +1,6 @@
 """Each model under each dimension alone, each pair, and all at once."""
 
+import contextlib
 from functools import partial
 from itertools import combinations
 from unittest import mock
@@ -8,9 +9,9 @@ import pytest
 import torch
 from torch.testing._internal.common_utils import parametrize
 
+from tests import nccl_route
 from tests.invariant import InvariantTest, Layout, layouts
 from tests.tiny import MAIN, MOE, batch, tiny
-from torch_5d.core import collectives
 
 
 def cases(each):
@@ -18,17 +19,25 @@ def cases(each):
     return parametrize("family,layout", both, name_fn=lambda family, layout: f"{family}_{layout}")
 
 
+ALONE = (
+    [Layout(dp=2, zero=zero, microbatches=2) for zero in range(4)]
+    + [Layout(tp=2), Layout(tp=2, sequence_parallel=False), Layout(cp=2)]
+    + [Layout(pp=2, schedule=schedule) for schedule in ("gpipe", "1f1b", "zb-h1")]
+    + [Layout(dp=2, ep=2), Layout(cp=2, ep=2), Layout(tp=2, ep=2)]
+)
+
+
 class TestOneDimension(InvariantTest):
     world_size = 2
 
-    @cases(
-        [Layout(dp=2, zero=zero, microbatches=2) for zero in range(4)]
-        + [Layout(tp=2), Layout(tp=2, sequence_parallel=False), Layout(cp=2)]
-        + [Layout(pp=2, schedule=schedule) for schedule in ("gpipe", "1f1b", "zb-h1")]
-        + [Layout(dp=2, ep=2), Layout(cp=2, ep=2), Layout(tp=2, ep=2)]
-    )
+    @cases(ALONE)
     def test(self, family, layout):
         self.assert_matches_one_process(tiny(family), layout)
+
+    @cases(ALONE)
+    def test_as_under_nccl(self, family, layout):
+        with nccl_route.taken():
+            self.assert_matches_one_process(tiny(family), layout, [batch(0)])
 
 
 class TestPairs(InvariantTest):
@@ -40,16 +49,24 @@ class TestPairs(InvariantTest):
         + [Layout(dp_replicate=2, dp=2), Layout(dp=4, ep=2)]
     )
     def test(self, family, layout):
-        self.assert_matches_one_process(tiny(family), layout)
+        with nccl_route.taken() if family in MOE else contextlib.nullcontext():
+            self.assert_matches_one_process(tiny(family), layout)
 
 
 class TestOtherPaths(InvariantTest):
     world_size = 4
 
-    @layouts(Layout(tp=2, ep=2), Layout(cp=2, pp=2, ep=2, zero=3, context="all-gather"))
-    def test_the_backends_own_collectives_as_under_nccl(self, layout):
-        with mock.patch.object(collectives, "by_messages", return_value=False):
-            self.assert_matches_one_process(tiny("deepseek_v3"), layout)
+    @layouts(
+        Layout(tp=2, ep=2),
+        Layout(cp=2, pp=2, ep=2, zero=3, context="all-gather"),
+        Layout(cp=4, ep=4, ranks_per_node=2, context="ulysses-ring", recompute="selective"),
+        Layout(cp=2, tp=2, ep=2, expert_tp=2, recompute="full"),
+        Layout(dp_replicate=2, dp=2, ep=2),
+        *(Layout(pp=2, ep=2, schedule=name) for name in ("interleaved", "zb-v", "dualpipe", "dualpipe-v")),
+    )
+    def test_as_under_nccl(self, layout):
+        with nccl_route.taken():
+            self.assert_matches_one_process(tiny("deepseek_v3"), layout, [batch(0), batch(1)])
 
     @pytest.mark.long
     def test_traced_blocks(self):
@@ -75,4 +92,5 @@ class TestAllAtOnce(InvariantTest):
         ]
     )
     def test(self, family, layout):
-        self.assert_matches_one_process(tiny(family), layout)
+        with nccl_route.taken():
+            self.assert_matches_one_process(tiny(family), layout)
