@@ -9,7 +9,6 @@ from expecttest import assert_expected_inline
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import torch_5d as t5
-from tests import nccl_route
 from torch_5d.core import collectives, groups
 
 
@@ -21,9 +20,8 @@ def rank_of_512():
 
 
 def test_a_dimension_of_one_rank_costs_one_group(rank_of_512):
-    with mock.patch.object(
-        dist.distributed_c10d, "_new_group_with_tag", wraps=dist.distributed_c10d._new_group_with_tag
-    ) as made:
+    c10d = dist.distributed_c10d
+    with mock.patch.object(c10d, "_new_group_with_tag", wraps=c10d._new_group_with_tag) as made:
         mesh = t5.init_mesh(pp=8, dp=8, tp=8, device="cpu")
     assert made.call_count == 3 * 64 + 1
     assert dist.get_process_group_ranks(mesh.get_group("cp")) == [77]
@@ -36,11 +34,19 @@ def test_each_kind_of_call_is_made_once_in_advance(rank_of_512):
         real = getattr(collectives, name)
         return lambda *args: calls.append(f"{args[-1].group_desc} {name}") or real(*args)
 
-    names = ("all_reduce", "all_gather", "all_to_all", "exchange")
-    with nccl_route.taken(), mock.patch.multiple(collectives, **{name: logged(name) for name in names}):
+    calling = {name: logged(name) for name in ("all_reduce", "all_gather", "all_to_all", "exchange")}
+    with mock.patch.multiple(collectives, by_messages=lambda *_: False, **calling):
         for name in ("pp", "dp", "cp", "tp", "tp"):
             groups.connect(mesh.get_group(name), torch.device("cpu"))
     assert_expected_inline(
-        ", ".join(calls),
-        """pp all_reduce, pp all_gather, pp exchange, cp all_reduce, cp all_gather, cp all_to_all, tp all_reduce, tp all_gather""",
+        "\n".join(calls),
+        """\
+pp all_reduce
+pp all_gather
+pp exchange
+cp all_reduce
+cp all_gather
+cp all_to_all
+tp all_reduce
+tp all_gather""",
     )
