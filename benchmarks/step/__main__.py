@@ -3,8 +3,8 @@
     make bench
     make bench ARGS="--models wide moe --layouts zero3 tp --tokens 8192 --precisions bf16 --rounds 7"
 
-With no choice but --precisions it runs the cases of docs/benchmarks.md. With any other, it runs every
-combination of the five, and one that is left out takes all its values.
+With no choice but --precisions and --compile it runs the cases of docs/benchmarks.md. With any other, it
+runs every combination of the five, and one that is left out takes all its values.
 """
 
 import argparse
@@ -32,7 +32,9 @@ def _arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     for name, values in _CHOICES.items():
         parser.add_argument(f"--{name}", nargs="+", choices=values, type=type(values[0]))
-    parser.add_argument("--compile", action="store_true", help="every contender compiles its blocks")
+    parser.add_argument(
+        "--compile", action="store_true", help="every contender compiles its blocks and its loss"
+    )
     parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", help="default: 3 to 7")
     parser.add_argument(
         "--results", type=Path, help="a JSON Lines file to add to. Its cases are not run again"
@@ -43,9 +45,10 @@ def _arguments():
 
 
 def _cases(args):
-    from benchmarks.step.cases import SUITE, Case
+    from benchmarks.step.cases import COMPILED_SUITE, SUITE, Case
 
-    cases = [case for case in SUITE if case.precision in (args.precisions or _CHOICES["precisions"])]
+    suite = COMPILED_SUITE if args.compile else SUITE
+    cases = [case for case in suite if case.precision in (args.precisions or _CHOICES["precisions"])]
     if any(getattr(args, name) for name in _CHOICES if name != "precisions"):
         *chosen, links = (getattr(args, name) or values for name, values in _CHOICES.items())
         cases = [case for one in itertools.product(*chosen) if (case := Case(*one, tuple(links))).possible]

@@ -53,7 +53,9 @@ def ddp(case):
     optimizer = ZeroRedundancyOptimizer(
         model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, **loop.ADAMW
     )
-    loss_of = torch.autocast("cpu", case.dtype, enabled=case.dtype != torch.float32)(loop.causal_loss(model))
+    loss_of = torch.autocast("cpu", case.dtype, enabled=case.dtype != torch.float32)(
+        loop.causal_loss(model, case)
+    )
     return loop.stepper(
         case, loss_of, optimizer, lambda last: contextlib.nullcontext() if last else model.no_sync()
     )
@@ -71,7 +73,7 @@ def _sharded(model, case):
 def fsdp(case):
     model = _sharded(_built(case), case)
     return loop.stepper(
-        case, loop.causal_loss(model), loop.adamw(model.parameters()), loop.fsdp_stage(model, case)
+        case, loop.causal_loss(model, case), loop.adamw(model.parameters()), loop.fsdp_stage(model, case)
     )
 
 
@@ -100,10 +102,10 @@ def tensor(case, sequence_parallel=True):
     parallelize_module(model, init_device_mesh("cpu", (RANKS,)), plan)
     if model.config.tie_word_embeddings:
         model.lm_head.weight = model.model.embed_tokens.weight
-    positions = torch.arange(case.length)[None]
+    positions, loss = torch.arange(case.length)[None], loop.loss_function(case)
 
     def loss_of(ids):
-        return loop.mean_loss(model(ids, position_ids=positions).logits, loop.targets_of(ids))
+        return loss(model(ids, position_ids=positions).logits, loop.targets_of(ids))
 
     return loop.stepper(case, loss_of, loop.optimizer_for(model.parameters()), lambda _: loss_parallel())
 
@@ -139,10 +141,11 @@ def all_gather_context(case):
     model = _built(case)
     model.config._attn_implementation = "all_gather"
     model = _sharded(model, case)
+    summed = loop.loss_function(case, lambda x, y: F.cross_entropy(x.float(), y, reduction="sum"))
 
     def loss_of(ids):
         logits, targets = model(ids[:, own], position_ids=own[None]).logits, loop.targets_of(ids)
-        total = F.cross_entropy(logits.flatten(0, 1).float(), targets[:, own].flatten(), reduction="sum")
+        total = summed(logits.flatten(0, 1), targets[:, own].flatten())
         return total * RANKS / int((targets != -100).sum())  # FSDP2 averages.
 
     return loop.stepper(case, loss_of, loop.adamw(model.parameters()))
@@ -172,10 +175,10 @@ def pipeline(case, count):
     device, tied = torch.device("cpu"), model.config.tie_word_embeddings and count == 2
     stages = [pipelining.PipelineStage(m, i, count, device) for m, i in zip(modules, indices, strict=True)]
     if count == 2:
-        schedule = pipelining.Schedule1F1B(stages[0], case.microbatches, loop.mean_loss)
+        schedule = pipelining.Schedule1F1B(stages[0], case.microbatches, loop.loss_function(case))
     else:  # Its scaling spoils the gradient of a tied weight, and Adam needs none.
         schedule = pipelining.ScheduleZBVZeroBubble(
-            stages, case.microbatches, loop.mean_loss, scale_grads=False
+            stages, case.microbatches, loop.loss_function(case), scale_grads=False
         )
     optimizer, table = loop.optimizer_for(modules.parameters()), model.lm_head.weight if tied else None
 

@@ -101,3 +101,5 @@ SUITE = [
     Case("long", "cp", 8192, "fp32"),
     Case("long", "tp", 8192, "fp32", LINKS),
 ]
+# Compiling every contender takes longer than timing it.
+COMPILED_SUITE = [case for case in SUITE if case.tokens == 2048 and case.model != "smollm2"]

@@ -67,6 +67,10 @@ def mean_loss(logits, targets):
     return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
+def loss_function(case, loss=mean_loss):
+    return torch.compile(loss) if case.compiled else loss
+
+
 def fsdp_stage(model, case):
     """What makes an FSDP2 model that does not reshard after forward ZeRO-1 or 2."""
 
@@ -97,8 +101,9 @@ def stepper(case, loss_of, optimizer, around=None, rows=None):
     return step
 
 
-def causal_loss(model):
-    return lambda ids: mean_loss(model(ids).logits, targets_of(ids))
+def causal_loss(model, case):
+    loss = loss_function(case)
+    return lambda ids: loss(model(ids).logits, targets_of(ids))
 
 
 def balanced(case, stages):

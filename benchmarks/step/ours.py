@@ -52,7 +52,7 @@ def limit(case):
     optimizer = loop.optimizer_for(weights if whole else own[dist.get_rank()])
     # A pipeline's microbatches keep their size, and each rank takes half of them.
     halved = case._replace(layout="tp") if case.layout == "pp" else case
-    step = loop.stepper(halved, loop.causal_loss(model), optimizer, rows=rows)
+    step = loop.stepper(halved, loop.causal_loss(model, case), optimizer, rows=rows)
     return lambda: (step(), model.zero_grad())[0]
 
 

@@ -54,7 +54,7 @@ def zero(case):
     model = case.build()
     loop.compile_blocks(model.model.layers, case)
     engine, micros = _engine(case, model), case.rows(dist.get_rank()).chunk(case.microbatches)
-    loss_of = loop.causal_loss(engine)
+    loss_of = loop.causal_loss(engine, case)
 
     def step():
         total = 0.0
@@ -99,6 +99,6 @@ def pipeline(case):
         for spec, module in zip(ends, (inner.embed_tokens, model.lm_head), strict=True):
             spec.build = lambda module=module: module
     layers = [ends[0], *(_Block(block, tables) for block in inner.layers), inner.norm, ends[1]]
-    cut = _Cut(layers, 1 + loop.balanced(case, 2)[0], num_stages=RANKS, loss_fn=loop.mean_loss)
+    cut = _Cut(layers, 1 + loop.balanced(case, 2)[0], num_stages=RANKS, loss_fn=loop.loss_function(case))
     engine, micros = _engine(case, cut), [(x, loop.targets_of(x)) for x in ids.chunk(case.microbatches)]
     return lambda: float(engine.train_batch(iter(micros))) / RANKS

@@ -86,12 +86,8 @@ def _settings(case):
     return job, ParallelDims(**sizes, world_size=RANKS)
 
 
-def _loss(case):
-    return torch.compile(loop.mean_loss) if case.compiled else loop.mean_loss
-
-
 def plain(case):
-    (model, _, parallelize), (job, dims), loss = _model(case), _settings(case), _loss(case)
+    (model, _, parallelize), (job, dims), loss = _model(case), _settings(case), loop.loss_function(case)
     parallelize(model, dims, job)
     for module in model.modules():
         if isinstance(module, FSDPModule):  # Or it picks a reduction that gloo refuses.
@@ -109,7 +105,9 @@ def pipeline(case):
     job.parallelism.module_fqns_per_model_part, job.parallelism.pipeline_parallel_degree = stages, RANKS
     job.parallelism.pipeline_parallel_schedule = "ZBVZeroBubble"
     job.parallelism.pipeline_parallel_microbatch_size = len(ids) // case.microbatches
-    schedule, parts, *_ = pipeline_llm(model, dims, job, torch.device("cpu"), args, parallelize, _loss(case))
+    schedule, parts, *_ = pipeline_llm(
+        model, dims, job, torch.device("cpu"), args, parallelize, loop.loss_function(case)
+    )
     optimizer = loop.optimizer_for(weight for part in parts for weight in part.parameters())
 
     def step():

@@ -31,4 +31,4 @@ def loaded(case):
         ).train()
         dist.barrier()
     loop.compile_blocks(model.model.layers, case)
-    return loop.stepper(case, loop.causal_loss(model), loop.optimizer_for(model.parameters()))
+    return loop.stepper(case, loop.causal_loss(model, case), loop.optimizer_for(model.parameters()))
