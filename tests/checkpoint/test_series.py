@@ -5,8 +5,9 @@ import threading
 import pytest
 
 import torch_5d as t5
-from tests.checkpoint.runs import Small, flip, held_back
+from tests.checkpoint.runs import Small, files, flip, held_back
 from torch_5d.checkpoint import manifest, series
+from torch_5d.checkpoint.lineage import Lineage
 
 
 def save(folder, *steps):
@@ -20,7 +21,7 @@ def steps(folder):
 
 def test_newest_first_and_nothing_else(tmp_path):
     assert series.whole(tmp_path / "none") == []
-    save(tmp_path, 9, 10, 2)
+    save(tmp_path, 2, 9, 10)
     for name in ("step-11", "step-x", "logs"):
         (tmp_path / name).mkdir()
     assert series.whole(tmp_path) == [(n, tmp_path / f"step-{n}") for n in (10, 9, 2)]
@@ -56,7 +57,45 @@ def test_a_flipped_bit_does_not_cost_the_last_good_one(tmp_path, monkeypatch):
     monkeypatch.setattr(series, "_READ_BACK", 0)  # as for a large one, which the run has gone back behind
     save(tmp_path, 3)
     series.prune(tmp_path, 1)
-    assert steps(tmp_path) == [4, 3]
+    assert steps(tmp_path) == [3]
+
+
+def test_the_history_written_last_wins_and_the_other_is_set_aside(tmp_path):
+    save(tmp_path, 4, 8, 12, 10, 11)
+    assert steps(tmp_path) == [11, 10, 8, 4]
+    series.prune(tmp_path, 2)
+    assert sorted(os.listdir(tmp_path)) == ["abandoned", "step-10", "step-11"]
+    (aside,) = tmp_path.glob("abandoned/*/*")
+    assert t5.load(aside, Small()) == 12
+
+
+def test_a_lineage_outranks_the_clock(tmp_path):
+    for step, serial, parent_step in [(13, 3, 8), (8, 1, -1), (12, 2, 8)]:
+        t5.save(series.path_of(tmp_path, step), Small(), extra=Lineage(serial, None, parent_step).as_extra())
+    assert steps(tmp_path) == [13, 8]
+
+
+def test_only_what_a_save_wrote_is_removed(tmp_path):
+    save(tmp_path / "archive", 1)
+    (tmp_path / "step-1").symlink_to("archive/step-1")
+    save(tmp_path, 2, 3)
+    (tmp_path / "step-2/hf").mkdir()
+    for name in ("hf/model.safetensors", "notes.txt"):
+        (tmp_path / "step-2" / name).write_text("mine")
+    series.prune(tmp_path, 1)
+    assert steps(tmp_path) == [3, 1]
+    left = {str(path): content for path, content in files(tmp_path / "step-2").items()}
+    assert left == {"hf": False, "hf/model.safetensors": b"mine", "notes.txt": b"mine"}
+
+
+def test_a_save_reads_only_the_new_checkpoint(tmp_path, monkeypatch):
+    save(tmp_path, *range(11))
+    series.prune(tmp_path, 10)
+    save(tmp_path, 11)
+    read, opened = manifest.Manifest.read, set()
+    monkeypatch.setattr(manifest.Manifest, "read", lambda path: opened.add(path.name) or read(path))
+    series.prune(tmp_path, 10)
+    assert opened == {"step-11"} and steps(tmp_path) == list(range(11, 1, -1))
 
 
 def test_a_newer_format_is_listed_and_never_removed(tmp_path):
