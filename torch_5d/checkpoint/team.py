@@ -23,6 +23,7 @@ from torch_5d.model import ParallelModel, program_of, watched
 
 _KINDS: tuple[type[Exception], ...] = (DamageError, CheckpointError, ValueError)
 _PATIENCE = 600, 7 * 86400  # seconds, at least and at most: one rank's disk may be far slower than another's
+_CONNECTING = timedelta(seconds=120)  # All ranks start to connect together.
 
 # A backend costs sockets and threads, so each world gets one.
 _LINES: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
@@ -38,7 +39,8 @@ class Team:
         self._agreed = False  # Until then a ValueError is about the arguments.
         if isinstance(model, ParallelModel):
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
-            self._model, self._timeout = model, model.plan.timeout or 0
+            seconds = min(max(model.plan.timeout or 0, _PATIENCE[0]), _PATIENCE[1])
+            self._model, self._timeout = model, timedelta(seconds=seconds)
 
     def __enter__(self) -> None:
         """A failure inside is kept for the next `agree` or `decide`."""
@@ -73,8 +75,18 @@ class Team:
         """Training never uses this backend, and `destroy_process_group` does not end a save that does."""
         if (world := mesh.world()) not in _LINES:
             store = dist.PrefixStore("torch-5d/checkpoints", world.get_group_store())
-            timeout = timedelta(seconds=min(max(self._timeout, _PATIENCE[0]), _PATIENCE[1]))
-            _LINES[world] = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+            attempt = (store.add("attempts", 1) - 1) // self.size  # A failed one has left its addresses.
+            fault = None
+            try:
+                fresh = dist.PrefixStore(str(attempt), store)
+                line = dist.ProcessGroupGloo(fresh, self.rank, self.size, _CONNECTING)
+            except RuntimeError as error:
+                fault = CheckpointError(
+                    f"{self.doing} failed: the ranks cannot connect over gloo ({str(error).splitlines()[0]}). "
+                    "Set GLOO_SOCKET_IFNAME to a network interface over which they reach each other."
+                )
+            raise_everywhere(fault, CheckpointError)
+            _LINES[world] = line
         return _LINES[world]
 
     def decide(self, report: Any = None, act: Callable[[list[Any]], None] = lambda reports: None) -> None:
@@ -122,11 +134,13 @@ class Team:
     def _send(self, message: Any, rank: int) -> None:
         data = as_tensor(json.dumps(message).encode())
         for x in (torch.tensor([len(data)], device="cpu"), data):
-            self._line.send([x], rank, 0).wait()
+            self._line.send([x], rank, 0).wait(self._timeout)
 
     def _receive(self, rank: int) -> Any:
-        self._line.recv([length := torch.zeros(1, dtype=torch.long, device="cpu")], rank, 0).wait()
-        self._line.recv([data := torch.empty(int(length), dtype=torch.uint8, device="cpu")], rank, 0).wait()
+        length = torch.zeros(1, dtype=torch.long, device="cpu")
+        self._line.recv([length], rank, 0).wait(self._timeout)
+        data = torch.empty(int(length), dtype=torch.uint8, device="cpu")
+        self._line.recv([data], rank, 0).wait(self._timeout)
         return json.loads(bytes(raw(data)))
 
 
