@@ -30,13 +30,13 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 import psutil
 import torch
 import torch._dynamo  # The first optimizer would import it, in every rank of every attempt.
-from torch.distributed.launcher.api import elastic_launch
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from transformers import AutoModelForCausalLM, MixtralConfig
 
 import torch_5d as t5
 import torch_5d.train.loop
 from torch_5d.cli import main as command
-from torch_5d.train.launch import agent_config
 
 RANKS, KILLS_A_RUN, STEPS_A_KILL = 2, 10, 2
 PATIENCE = 120  # Seconds without what is waited for, after which a run counts as hung.
@@ -97,7 +97,18 @@ class Run:
     def _launch(self, argv: list[str], restarts: int) -> None:
         for descriptor in (1, 2):
             os.dup2(os.open(self.log, os.O_WRONLY | os.O_APPEND), descriptor)
-        config = agent_config(RANKS, "fork", str(self.folder / "agent"), restarts)
+        config = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=RANKS,
+            run_id="soak",
+            rdzv_backend="c10d",
+            rdzv_endpoint="127.0.0.1:0",
+            local_addr="127.0.0.1",
+            max_restarts=restarts,
+            start_method="fork",
+            logs_specs=DefaultLogsSpecs(log_dir=str(self.folder / "agent")),
+        )
         elastic_launch(config, _rank)(argv)
 
     def kill(self, moment: str, dice: random.Random) -> str | None:

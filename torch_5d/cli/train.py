@@ -60,6 +60,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    command.hide_gpus(args.device)
     if args.trainer == "torch-5d":
         return command.reported(lambda: _train(args), args.json)
     try:

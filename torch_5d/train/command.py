@@ -32,6 +32,12 @@ def failed(error: Exception, as_json: bool) -> int:
     return 1 if isinstance(error, RunError) else 2
 
 
+def hide_gpus(device: str | None) -> None:
+    """For a CPU run, before torch is imported, so that its ranks can be forked and take no GPU's memory."""
+    if device == "cpu" and "torch" not in sys.modules:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def is_joined() -> bool:
     """Whether a launcher has started this process as a rank."""
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ

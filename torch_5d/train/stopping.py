@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def deferring_sigterm(wanted: bool) -> Iterator[Callable[[], bool]]:
-    """Gives whether the signal has come. If it has, later ones are ignored too, since the rank is leaving."""
+    """Gives whether the signal has come. A process that leaves by an error after it ignores later ones too."""
     come: list[int] = []
     if not wanted or threading.current_thread() is not threading.main_thread():
         yield lambda: False
@@ -16,6 +16,8 @@ def deferring_sigterm(wanted: bool) -> Iterator[Callable[[], bool]]:
     before = signal.signal(signal.SIGTERM, lambda number, _: come.append(number))
     try:
         yield lambda: bool(come)
-    finally:
+    except BaseException:
         if not come:
             signal.signal(signal.SIGTERM, before)
+        raise
+    signal.signal(signal.SIGTERM, before)

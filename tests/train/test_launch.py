@@ -1,0 +1,121 @@
+"""Local ranks: what they listen on, how they are started, and how they end."""
+
+import ipaddress
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+import torch_5d as t5
+from tests import tiny
+from torch_5d.train import launch
+from torch_5d.train.errors import InputError, Interruption, RunError
+from torch_5d.train.stopping import deferring_sigterm
+
+
+def _launch(start, pipe):
+    try:
+        pipe.send(start())
+    except BaseException as error:
+        pipe.send(error)
+
+
+def launched(start):
+    """What `start` returns or raises, in a process from the fork server."""
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.Process(target=_launch, args=(start, theirs))
+    process.start()
+    try:
+        assert ours.poll(60), "The launcher has not ended."
+        return ours.recv()
+    finally:
+        process.kill()
+
+
+def on_two_ranks(work):
+    return launched(partial(launch.on_local_ranks, work, 2, "cpu"))
+
+
+def listening(folder):
+    t5.save(folder, t5.parallelize(tiny.tiny("llama"), t5.init_mesh(device="cpu")))
+    launcher = psutil.Process().parent() if dist.get_world_size() > 1 else psutil.Process()
+    processes = [launcher, *launcher.children()]
+    found = [c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+    dist.barrier()
+    return found
+
+
+def on_a_machine_set_up_for_a_cluster(ranks, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "cluster0"
+    work = partial(listening, folder)
+    return launch.on_local_ranks(work, ranks, "cpu") if ranks > 1 else launch.run_here(work, "cpu")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_local_job_listens_on_loopback_alone(ranks, tmp_path):
+    addresses = launched(partial(on_a_machine_set_up_for_a_cluster, ranks, tmp_path))
+    assert len(addresses) >= ranks and all(ipaddress.ip_address(x).is_loopback for x in addresses)
+
+
+def interrupt_while_stopped():
+    if os.environ["RANK"] == "0":
+        time.sleep(0.3)
+        os.kill(os.getppid(), signal.SIGINT)
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def terminate_after_the_last_step():
+    with deferring_sigterm(True):
+        pass
+    if os.environ["RANK"] == "0":
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(600)
+
+
+def fail_beside_a_rank_that_ignores_sigterm():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if os.environ["RANK"] == "1":
+        raise InputError("Bad.")
+    time.sleep(600)
+
+
+def die():
+    if os.environ["RANK"] == "1":
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(600)
+
+
+@pytest.mark.parametrize(
+    ("work", "kind", "text"),
+    [
+        (interrupt_while_stopped, KeyboardInterrupt, ""),
+        (terminate_after_the_last_step, RunError, "Stopped by SIGTERM."),
+        pytest.param(fail_beside_a_rank_that_ignores_sigterm, InputError, "Bad.", marks=pytest.mark.slow),
+        (die, Interruption, "Rank 1 was ended by SIGKILL. It may have run out of memory."),
+    ],
+)
+def test_the_launcher_ends_its_ranks_and_names_the_cause(work, kind, text):
+    error = on_two_ranks(work)
+    assert (type(error), str(error)) == (kind, text)
+
+
+def test_cpu_ranks_are_not_forked_where_a_gpu_is_visible(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    assert launch.start_method("cpu") == launch.start_method("cuda") == "spawn"
+
+
+def test_a_cpu_run_hides_the_gpus_before_torch_is_imported():
+    program = (
+        "import os, sys; from torch_5d.cli import main; main(['train', 'none.toml', '--device=cpu']);"
+        "print(repr(os.environ['CUDA_VISIBLE_DEVICES']), 'torch' in sys.modules)"
+    )
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "0"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"'' False\n"
