@@ -109,7 +109,7 @@ def _prices(program: Program, weight: Weight, pp_rank: int) -> tuple[int, ...]:
     """Bytes for each number of the shard as weight, gradient and state, and of the part during a call."""
     plan, size, owned = program.plan, weight.dtype.itemsize, weight.holders[0] == pp_rank
     trained = weight.trainable if weight.parameter is None else weight.parameter.requires_grad
-    computed, sharded = plan.param_dtype or weight.dtype, weight.layout.shards > 1
+    computed, sharded = weight.compute_dtype(plan.param_dtype), weight.layout.shards > 1
     copy = computed.itemsize * (plan.zero != 3 if sharded else computed != weight.dtype)
     summed = plan.reduce_dtype.itemsize * (trained and sharded and plan.zero == 1)
     return size, size * (trained and owned), 2 * size * (trained and owned), copy + summed

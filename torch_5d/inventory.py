@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_5d.core import compat
+from torch_5d.core import compat, precision
 from torch_5d.core.errors import PlanError
 from torch_5d.core.layout import Cut, Layout
 from torch_5d.core.mesh import Axes
@@ -28,7 +28,9 @@ class Entry:
     tensor: Tensor
     names: list[str]
     slots: list[Slot]
-    cuts: tuple[Cut | None, ...] = (None,)  # over tp, or for experts over ep and expert_tp
+    cuts: tuple[Cut | None, ...]  # over tp, or for experts over ep and expert_tp
+    stored: torch.dtype
+    kept_in_fp32: bool = False
 
 
 @dataclass
@@ -59,7 +61,7 @@ def parameters(parts: Parts, tensor_cuts: Mapping[Slot, Cut], plan: Plan) -> lis
         if not tensor.is_floating_point():
             raise PlanError(f"{name} has the dtype {tensor.dtype}. Load the model without quantisation.")
         own = cuts.get(slot, (None,))
-        entry = entries.setdefault(id(tensor), Entry(tensor, [], [], own))
+        entry = entries.setdefault(id(tensor), Entry(tensor, [], [], own, tensor.dtype))
         if parts.unused.issuperset(entry.names):  # Where nothing reads it, it may have any shape.
             entry.cuts = own
         elif entry.cuts != own and name not in parts.unused:
@@ -68,6 +70,11 @@ def parameters(parts: Parts, tensor_cuts: Mapping[Slot, Cut], plan: Plan) -> lis
             )
         entry.names.append(name)
         entry.slots.append(slot)
+    for entry in entries.values():
+        entry.kept_in_fp32 = not parts.kept_in_fp32(plan.param_dtype).isdisjoint(entry.slots)
+        if entry.tensor.requires_grad:
+            kept = not parts.kept_in_fp32(plan.master_dtype).isdisjoint(entry.slots)
+            entry.stored = precision.master_dtype(entry.tensor.dtype, plan.master_dtype, kept)
     return list(entries.values())
 
 
@@ -89,7 +96,9 @@ def weights(
             holders=tuple(dict.fromkeys(rank for segment in segments for rank in holders[segment])),
             domain=domain,
             layout=Layout(tuple(entry.tensor.shape), cuts, *shards),
-            dtype=entry.tensor.dtype,
+            dtype=entry.stored,
+            model_dtype=entry.tensor.dtype,
+            kept_in_fp32=entry.kept_in_fp32,
             trainable=entry.tensor.requires_grad,
             lookup=not lookups.isdisjoint(entry.names),
             used=bool(used),

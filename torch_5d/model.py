@@ -50,7 +50,11 @@ class ParallelModel(nn.Module):
         self.config = program.adapter.config
         self.mesh = mesh
         self._monitor = Monitor(program)
-        self.plan: Plan = dataclasses.replace(program.plan, timeout=self._monitor.timeout)
+        widest = max((weight.dtype for weight in program.store.everything), key=lambda dtype: dtype.itemsize)
+        masters = program.plan.master_dtype or torch.promote_types(widest, torch.float32)
+        self.plan: Plan = dataclasses.replace(
+            program.plan, timeout=self._monitor.timeout, master_dtype=masters
+        )
         self.data_rank, self.data_size = program.axes.data_rank, program.axes.data_size
         self._program = program
         nothing = DTensor.from_local(torch.empty(0, device=program.axes.device), program.axes.dense.mesh)

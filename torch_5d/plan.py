@@ -40,6 +40,7 @@ class Plan:
     context: str = "ring"
     recompute: str = "none"
     param_dtype: torch.dtype | None = None
+    master_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype = torch.float32
     compile: bool = False
     seed: int = 0
@@ -80,7 +81,7 @@ def _way_out(name: str, value: Any) -> str | None:
             way = "Use a list with the number of blocks in each stage."
         case "sequence_parallel" | "compile" | "skip_nonfinite" | "fp8":
             fine, way = type(value) is bool, "Use True or False."
-        case "param_dtype" | "reduce_dtype":
+        case "param_dtype" | "master_dtype" | "reduce_dtype":
             fine, way = value in _FLOATS, f"Use one of: {', '.join(map(str, _FLOATS))}."
         case "routing":
             fine, way = isinstance(value, Routing), "Use a Routing, or None for the model's own router."

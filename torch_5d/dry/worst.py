@@ -44,7 +44,7 @@ def _kept_for_weights(program: Program, tokens: int) -> float:
     for weight in program.store.everything:
         if len(shape := weight.layout.part_shape) > 1:
             copies = program.adapter.experts_per_token / program.axes.tp.size if len(shape) == 3 else 1
-            size = (program.plan.param_dtype or weight.dtype).itemsize
+            size = weight.compute_dtype(program.plan.param_dtype).itemsize
             widths[program.parts.segment(weight.name)] += round(sum(shape[-2:]) * copies * size)
     return _UNSHARED * tokens * widths[len(program.blocks)]
 
@@ -55,7 +55,7 @@ def _state(program: Program, rank: int) -> int:
     for weight in program.store.everything:
         if rank in weight.holders:
             part, stored = math.prod(weight.layout.padded_shape), weight.dtype.itemsize
-            whole = (plan.param_dtype or weight.dtype).itemsize * (zero < 3)
+            whole = weight.compute_dtype(plan.param_dtype).itemsize * (zero < 3)
             whole += plan.reduce_dtype.itemsize * (zero < 2)
             sharded = stored * (1 + (zero >= 2) + 2 * (rank == weight.holders[0]))
             total += part * whole + part * sharded // weight.layout.shards

@@ -5,16 +5,17 @@ from collections import defaultdict
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from torch_5d.core import compat, linear, versions
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside, matching
-from torch_5d.core.patch import parameter_slots, patched
+from torch_5d.core.patch import Slot, parameter_slots, patched
 from torch_5d.core.segments import ENTRY
 from torch_5d.expert.form import expert_count
-from torch_5d.models import hf, lora, structure
+from torch_5d.models import hf, lora, precision, structure
 from torch_5d.models.adapter import Adapter
 from torch_5d.models.hf_adapter import OURS, TransformersAdapter
 from torch_5d.models.spec import ModelSpec, registered
@@ -40,6 +41,7 @@ class Parts:
         self.task = structure.task(self.core) if self.derived else Task.NEXT
         self.late: set[str] = set()  # used after the last block, though in neither the norm nor the head
         self.unused = lora.replaced(model)  # weights that the forward never reads
+        self._kept: dict[torch.dtype | None, set[Slot]] = {}
         self.wrapped = bool(unwrapped := lora.unwrapped(model))
         with patched(unwrapped):
             if spec is None:
@@ -120,6 +122,11 @@ class Parts:
         adapter = TransformersAdapter(self.core, attention, self.task, self.embedding)
         adapter.by_token, adapter.verified = self.known, self.known and lora.is_plain(self.model)
         return adapter
+
+    def kept_in_fp32(self, dtype: torch.dtype | None) -> set[Slot]:
+        if dtype not in self._kept:
+            self._kept[dtype] = precision.kept_in_fp32(self.model, dtype)
+        return self._kept[dtype]
 
     def segment(self, name: str) -> int:
         """Which segment the parameter or buffer `name` belongs to."""

@@ -42,7 +42,12 @@ class Setting(NamedTuple):
         """What a block needs for a trial run. Its experts, which are ours to run, just pass tokens on."""
         experts = [module for module in block.modules() if module in self.parts.experts.values()]
         idle: list[Change] = [(vars(module), "forward", passing) for module in experts]
-        return trial_state(block, None, self.dtype, self.device, training=False) + idle
+        return self.state(block, None, training=False) + idle
+
+    def state(self, module: nn.Module, skip: nn.Module | None, training: bool) -> list[Change]:
+        return trial_state(
+            module, skip, self.dtype, self.device, training, self.parts.kept_in_fp32(self.dtype)
+        )
 
 
 def passing(*args: Any, **kwargs: Any) -> Tensor:
@@ -100,7 +105,7 @@ class Rehearsal(TorchFunctionMode):
         self.read_late: set[int] = set()  # and the ids of all tensors that are
         self.made: dict[int, Tensor] = {}  # by id, what was computed from blocks' results
         self.versions: dict[int, int] = {}
-        changes = trial_state(parts.model, parts.container, setting.dtype, setting.device, training)
+        changes = setting.state(parts.model, parts.container, training)
         changes += decoys(parts.container)
         changes += [(vars(parts.head), "forward", self._head)]
         changes += [(vars(parts.norm), "forward", self._norm)] if parts.norm else []

@@ -2,14 +2,15 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torch_5d.core import compat
-from torch_5d.core.patch import Change, parameter_slots
+from torch_5d.core.patch import Change, Slot, parameter_slots
+from torch_5d.core.precision import compute_dtype
 
 
 class Enough(BaseException):
@@ -67,16 +68,20 @@ def random_view(like: Tensor, dtype: torch.dtype, device: torch.device) -> Tenso
 
 
 def trial_state(
-    model: nn.Module, skip: nn.Module | None, dtype: torch.dtype | None, device: torch.device, training: bool
+    model: nn.Module,
+    skip: nn.Module | None,
+    dtype: torch.dtype | None,
+    device: torch.device,
+    training: bool,
+    kept_in_fp32: Collection[Slot] = (),
 ) -> list[Change]:
     """Gives the model, but for `skip`, random weights that take no memory."""
     skipped = set(skip.modules()) if skip is not None else set()
     changes: list[Change] = []
     for _, (module, key), weight in parameter_slots(model):
         if module not in skipped:
-            changes.append(
-                (compat.parameters(module), key, random_view(weight, dtype or weight.dtype, device))
-            )
+            own = compute_dtype(weight.dtype, dtype, (module, key) in kept_in_fp32)
+            changes.append((compat.parameters(module), key, random_view(weight, own, device)))
     for module in (module for module in model.modules() if module not in skipped):
         changes.append((vars(module), "training", training))
         for key, buffer in compat.buffers(module).items():

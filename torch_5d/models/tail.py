@@ -14,6 +14,7 @@ from torch import Tensor
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change, parameter_slots, patched
+from torch_5d.core.precision import compute_dtype
 from torch_5d.core.segments import ENTRY
 from torch_5d.models.adapter import Adapter, Inputs
 from torch_5d.models.parts import Parts
@@ -25,15 +26,14 @@ from torch_5d.tensor.embedding import Lookups
 
 def entry_zeros(parts: Parts, dtype: torch.dtype | None, device: torch.device) -> list[Change]:
     """Stands in for the weights before the blocks, on a stage that lacks them."""
-    return [
-        (
-            compat.parameters(module),
-            key,
-            torch.zeros((), dtype=dtype or x.dtype, device=device).expand(x.shape),
-        )
-        for name, (module, key), x in parameter_slots(parts.model)
-        if parts.segment(name) == ENTRY
-    ]
+    changes: list[Change] = []
+    for name, (module, key), x in parameter_slots(parts.model):
+        if parts.segment(name) == ENTRY:
+            own = compute_dtype(x.dtype, dtype, (module, key) in parts.kept_in_fp32(dtype))
+            changes.append(
+                (compat.parameters(module), key, torch.zeros((), dtype=own, device=device).expand(x.shape))
+            )
+    return changes
 
 
 def blank_lookup(ids: Tensor, table: Tensor, padding: int | None) -> Tensor:

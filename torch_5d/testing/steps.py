@@ -17,6 +17,7 @@ from torch.distributed.tensor import Replicate
 
 from torch_5d.checkpoint.gather import full_state_dict
 from torch_5d.core.mesh import init_mesh
+from torch_5d.models.precision import kept_in_fp32
 from torch_5d.models.spec import ModelSpec
 from torch_5d.tensor.loss import LossFn
 from torch_5d.testing import plain
@@ -71,9 +72,10 @@ def plain_steps(model: nn.Module, samples: Sequence[Sample], loss_fn: Any, dtype
     plain.use_plainest_kernels(model)
     parameters, steps = dict(model.named_parameters()), []
     weights = {name: x.data for name, x in parameters.items()}
+    kept = {id(getattr(*slot)) for slot in kept_in_fp32(model, dtype)}
     for sample in samples:
         for name, x in parameters.items():
-            x.data, x.grad = weights[name].to(dtype), None
+            x.data, x.grad = weights[name].to(torch.float32 if id(x) in kept else dtype), None
         loss = plain.loss(model, sample.batch, loss_fn)
         loss.backward()
         trained = {name: x for name, x in parameters.items() if x.requires_grad}

@@ -96,6 +96,10 @@ def _prepare(model: Any, spec: ModelSpec | None, loss_fn: LossFn | None, asked: 
     own = torch.float32 if is_config else next(model.parameters()).dtype
     if layout.plan.param_dtype is None and own.itemsize < 4:
         layout = layout.replace(param_dtype=own)
+    if layout.plan.master_dtype is not None:
+        if layout.plan.master_dtype != torch.float32:
+            notes.append("master_dtype is left out: it only rounds the optimizer's steps.")
+        layout = layout.replace(master_dtype=None)
     return _Trial(Subject(small, spec or registered(core(small)), loss_fn), layout, rows, report)
 
 

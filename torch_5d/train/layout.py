@@ -33,7 +33,7 @@ def lay_out(recipe: Recipe, world_size: int, flag: str = "--nproc") -> Layout:
     mesh = _mesh(recipe, world_size, flag)
     rows = rows_of(recipe, mesh["dp_replicate"] * mesh["dp"])
     fields = plan_fields(recipe, rows)
-    fields |= {name: getattr(torch, fields[name]) for name in ("param_dtype", "reduce_dtype")}
+    fields |= {name: getattr(torch, x) for name, x in fields.items() if name.endswith("_dtype") and x}
     fields["routing"] = fields["routing"] and Routing(**fields["routing"])
     plan = Plan(**fields)
     # `parallelize` would raise the same errors, but only once the ranks have started.

@@ -51,7 +51,7 @@ class WholeUnit:
             weight.shard = torch.zeros(weight.layout.shard_shape, dtype=weight.dtype, device=device)
             # A weight with no elements is here whatever its shards, and its part has another shape.
             padded = weight.shard.view(weight.layout.padded_shape)
-            weight.compute_with(padded.to(param_dtype or weight.dtype))
+            weight.compute_with(padded.to(weight.compute_dtype(param_dtype)))
 
     def prefetch(self) -> None:
         pass

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from torch_5d.core import compat
+from torch_5d.core import compat, precision
 from torch_5d.core.gradients import Accumulator, attach
 from torch_5d.core.layout import Layout, Piece, corner
 from torch_5d.core.mesh import Domain
@@ -28,7 +28,9 @@ class Weight:
     holders: tuple[int, ...]
     domain: Domain
     layout: Layout
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the shard: the master dtype, unless it was frozen when it came
+    model_dtype: torch.dtype  # as the model had it, and as it is exported
+    kept_in_fp32: bool
     trainable: bool
     lookup: bool  # used only as an embedding, whose backward pass does not read it
     used: bool = True  # false if the model's forward never reads it, so that it gets no gradient
@@ -42,6 +44,9 @@ class Weight:
     @property
     def name(self) -> str:
         return self.names[0]
+
+    def compute_dtype(self, param_dtype: torch.dtype | None) -> torch.dtype:
+        return precision.compute_dtype(self.model_dtype, param_dtype, self.kept_in_fp32)
 
     @property
     def uncut(self) -> bool:
