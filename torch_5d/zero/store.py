@@ -64,12 +64,13 @@ class Store:
                 weight.layout.part_shape, weight.layout.padded_shape, dtype, device
             )
             sharded = weight.layout.shards > 1 and 0 not in weight.layout.padded_shape
-            alike[sharded, weight.segments, id(weight.domain), weight.dtype, weight.lookup].append(weight)
+            dtypes = weight.dtype, weight.compute_dtype(param_dtype)
+            alike[sharded, weight.segments, id(weight.domain), dtypes, weight.lookup].append(weight)
         units: list[Unit] = []
         for (sharded, *_), weights in alike.items():
             if sharded:
                 dtype = weights[0].accumulator.dtype
-                policy = MixedPrecisionPolicy(param_dtype or weights[0].dtype, dtype)
+                policy = MixedPrecisionPolicy(weights[0].compute_dtype(param_dtype), dtype)
                 units.append(unit := ShardedUnit(weights, device, policy, self._buffers))
                 root.add_module(str(len(units)), unit.holder)
             else:
