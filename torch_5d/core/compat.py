@@ -150,6 +150,18 @@ flash_attention = torch.ops.aten._scaled_dot_product_flash_attention.default
 flash_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_backward.default
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention.default
 efficient_attention_backward = torch.ops.aten._scaled_dot_product_efficient_attention_backward.default
+cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention.default
+cudnn_attention_backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default
+varlen_attention = torch.ops.aten._flash_attention_forward.default
+varlen_attention_backward = torch.ops.aten._flash_attention_backward.default
+sdpa_choice = torch._fused_sdp_choice
+
+_DISPATCH_KEYS = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+
+def ordinary_dispatch() -> Any:
+    """Lets autograd and the compiler work inside an operator, which a dispatch mode calls with both off."""
+    return torch._C._ForceDispatchKeyGuard(*_DISPATCH_KEYS)
 
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
