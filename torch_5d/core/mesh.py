@@ -78,11 +78,7 @@ def _start(device: str | torch.device | None) -> str:
         if index >= 0:
             torch.cuda.set_device(index)
     if not dist.is_initialized():
-        backend = dist.get_default_backend_for_device(device)
-        if "WORLD_SIZE" in os.environ:
-            start_world(backend)
-        else:
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        start_world(dist.get_default_backend_for_device(device))
     return device.type
 
 
