@@ -89,7 +89,6 @@ def parallelize(
         narrowed = _in_fp8(parts, sizes["tp"]) if plan.fp8 else []
         source = open_source(model, weights, plan.seed)
     warn_of_repeats(parts, sizes)
-    _warn_of_16_bits(entries)
 
     axes = Axes(grid, sharded=plan.zero != 0, ep=plan.ep, expert_tp=plan.expert_tp)
     if mixed:
@@ -135,14 +134,3 @@ def _in_fp8(parts: Parts, tp: int) -> list[str]:
             f"fp8 needs {needed}, so {len(odd)} layers stay in bf16, such as {odd[0]}.", stacklevel=3
         )
     return fitting
-
-
-def _warn_of_16_bits(entries: list[inventory.Entry]) -> None:
-    for entry in entries:
-        if entry.tensor.requires_grad and entry.tensor.element_size() <= 2:
-            warnings.warn(
-                f"{entry.names[0]} is trained in {entry.tensor.dtype}, which loses small updates. Load "
-                f"the model with dtype=torch.float32, and use Plan(param_dtype={entry.tensor.dtype}).",
-                stacklevel=3,
-            )
-            return

@@ -68,6 +68,7 @@ class Estimate:
             **{name: getattr(self, name) for name in (*ours, "stage_layers")},
             **{name: getattr(work, name) for name in kept},
             param_dtype=getattr(torch, work.param_dtype),
+            master_dtype=None if work.dtype == "float32" else getattr(torch, work.dtype),
             reduce_dtype=getattr(torch, work.reduce_dtype),
         )
 

@@ -128,6 +128,7 @@ def plan_fields(recipe: Recipe, rows: int) -> dict[str, Any]:
         context=ours.context,
         recompute=recipe.activation_checkpoint.mode,
         param_dtype=training.mixed_precision_param,
+        master_dtype=None if training.dtype == "float32" else training.dtype,
         reduce_dtype=training.mixed_precision_reduce,
         compile=recipe.compile.enable and "model" in recipe.compile.components,
         fp8=ours.fp8,
