@@ -2,9 +2,10 @@
 
 import ctypes
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -262,6 +263,48 @@ def load_alone(reader: Any, planner: Any) -> None:
 
 def uncompiled(model: nn.Module) -> nn.Module:
     return getattr(model, "_orig_mod", model)
+
+
+def forbid_buffer_reuse(ops: Iterable[Any]) -> None:
+    """Inductor overwrites a buffer after its last use in a graph. Not so these operators' tensors."""
+    from torch._inductor import lowering, virtualized  # slow to import
+
+    def lower(op: Any, *args: Any, **kwargs: Any) -> Any:
+        graph = virtualized.V.graph
+        results = lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
+        outputs = pytree.tree_leaves(results)
+        kernel = graph.operations[-1 - len(outputs)]  # Each output is an operation of its own.
+        assert kernel.op_overload is op
+        for name in [x.get_name() for x in (*kernel.inputs, *outputs) if x is not None]:
+            buffer = graph.name_to_buffer.get(name)
+            graph.never_reuse_buffers.update([name, *(buffer.get_inputs_that_alias_output() if buffer else ())])
+        return results
+
+    for op in ops:
+        if op not in lowering.lowerings:
+            lowering.add_needs_realized_inputs(op)
+            lowering.add_layout_constraint(op, lowering.constrain_to_fake_tensors)
+            lowering.lowerings[op] = partial(lower, op)
+
+
+def compiler_settings(graphs: int, recompute: bool) -> list[Callable[[], Callable[[], None]]]:
+    """Each applies settings when called, and returns what undoes them. `config.patch` is too slow.
+
+    A function may have so many `graphs`. With `recompute` they keep only what is dear to compute again.
+    """
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as functorch
+
+    settings = [dynamo._make_closure_patcher(recompile_limit=graphs)]  # type: ignore[attr-defined]
+    flags = {"aggressive_recomputation": True, "is_non_builtin_to_include": True}
+    return settings + [functorch._make_closure_patcher(**flags)] * recompute  # type: ignore[attr-defined]
+
+
+def tracing_errors() -> tuple[type[Exception], ...]:
+    """What `torch.compile(fullgraph=True)` raises, before any of a call has run, if it gives up."""
+    from torch._dynamo import exc
+
+    return exc.Unsupported, exc.UserError, exc.TorchRuntimeError, exc.FailOnRecompileLimitHit
 
 
 # What a dry run needs.
