@@ -9,11 +9,12 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from benchmarks.attention import Meter, fake_group
 from tests.context.reference import assert_exact, exact, features, inputs, with_gradients
-from torch_5d.context import fused, ring_attention, unshard
+from torch_5d.context import ring_attention, unshard
 from torch_5d.context.attention import attend
 from torch_5d.context.order import local_positions
 from torch_5d.context.tokens import Tokens
 from torch_5d.core import replay
+from torch_5d.kernels.attention import fused
 
 
 def test_order():

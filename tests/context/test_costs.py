@@ -1,24 +1,25 @@
 """What one rank computes, sends and holds, counted at torch's dispatcher on a fake process group."""
 
 import itertools
-from contextlib import nullcontext
 
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from torch._subclasses.fake_tensor import FakeTensorMode
 
-from benchmarks.attention import count, inputs, ring_formula
+from benchmarks.attention import Meter, both_passes, count, fake_group, inputs, ring_formula
 from tests.context.reference import packed
+from torch_5d.context.attention import attend
+from torch_5d.context.tokens import Tokens
+
+GPU = {"device": "meta", "dtype": torch.bfloat16}
 
 
-@pytest.mark.parametrize(("local", "mode"), [(64, nullcontext), (640, nullcontext), (40960, FakeTensorMode)])
-def test_work_is_even_bytes_are_few_and_memory_is_flat(local, mode):
+@pytest.mark.parametrize(("local", "kind"), [(64, {}), (640, {}), (40960, GPU)])
+def test_work_is_even_bytes_are_few_and_memory_is_flat(local, kind):
     peaks = {}
     for size in (2, 4, 8):
-        with mode():
-            tensors = inputs(local, 2, 1, 8)
-            meters = [count(size, rank, tensors) for rank in range(size)]
+        tensors = inputs(local, 2, 1, 8, **kind)
+        meters = [count(size, rank, tensors) for rank in range(size)]
         assert 0 < max(m.pairs for m in meters) <= 1.02 * min(m.pairs for m in meters)
         assert 0 < max(m.sent for m in meters) <= ring_formula(size, *tensors[1:3])
         peaks[size] = max(m.peak for m in meters)
@@ -59,15 +60,49 @@ def test_latent_heads_run_on_the_fused_kernel():
 @pytest.mark.parametrize("options", [{}, {"window": 4096}], ids=str)
 def test_a_million_tokens(options):
     local = 2**20 // 64
-    with FakeTensorMode():
-        tensors = inputs(local, 8, 2, 128, dtype=torch.bfloat16)
-        meter = count(64, 17, tensors, **options)
+    tensors = inputs(local, 8, 2, 128, **GPU)
+    meter = count(64, 17, tensors, **options)
     assert meter.pairs > 0
     assert meter.largest <= 2 * tensors[0].nbytes and meter.peak <= 10 * tensors[0].nbytes
 
 
 @pytest.mark.parametrize("transport", ["all-gather", "ulysses", "ulysses-ring"])
-def test_other_transports_run_on_fake_tensors(transport):
-    with FakeTensorMode():
-        meter = count(4, 1, inputs(16, 4, 4, 8), transport=transport, ranks_per_node=2)
-    assert meter.pairs > 0
+def test_other_transports_run_on_meta_tensors(transport):
+    assert count(4, 1, inputs(16, 4, 4, 8, **GPU), transport=transport, ranks_per_node=2).pairs > 0
+
+
+class Messages(Meter):
+    """Keeps the storage of every message alive, as NCCL does while the GPU lags behind the host."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "c10d":
+            self.storages |= {x.untyped_storage() for x in args[0]}
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+@pytest.mark.parametrize(("transport", "most"), [("ring", 5), ("ulysses", 14), ("ulysses-ring", 7)])
+def test_a_host_that_runs_ahead_reserves_no_more_for_messages(transport, most):
+    tensors, counts, microbatches = inputs(256, 8, 8, 8, **GPU), [], []
+    with fake_group(8, 2) as group, Messages() as meter:
+        for documents in (None, None, packed([700, 1348]), packed([100, 1000, 948])):
+            microbatches.append(
+                Tokens(group, 2048, documents=documents, transport=transport, ranks_per_node=2)
+            )
+            both_passes(lambda q, k, v: attend(q, k, v, microbatches[-1]), *tensors)
+            counts.append(len(meter.storages))
+    assert counts[0] == counts[-1] <= most
+
+
+@pytest.mark.parametrize("size", [2, 8])
+def test_only_latents_travel(size):
+    q, _, _, grad = inputs(256, 128, 1, 192, **GPU)
+    latent, rotary = (torch.empty(1, 1, 256, n, **GPU) for n in (512, 64))
+    up = torch.empty(128 * 256, 512, **GPU)
+    with fake_group(size, 1) as group, Meter() as meter:
+        tokens = Tokens(group, 256 * size)
+        both_passes(lambda *x: attend(*x, tokens, causal=False, up=up), q, latent, rotary, grad[..., :128])
+    assert meter.sent == ring_formula(size, latent, rotary) and set(meter.kernels) == {"cudnn"}

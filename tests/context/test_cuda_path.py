@@ -1,51 +1,118 @@
-"""The calls to CUDA's kernels, without a GPU: shapes on meta tensors, and numbers on stand-ins."""
+"""The calls to CUDA's kernels, without a GPU: shapes and counts on meta tensors, and numbers on stand-ins."""
+
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
+from expecttest import assert_expected_inline
 
-from tests.context.reference import assert_exact, features, inputs, packed, with_gradients
+from benchmarks.attention import BATCHES, LENGTH, Meter, count_batch, needed_pairs
+from tests.context.reference import assert_exact, exact, features, inputs, packed, with_gradients
+from tests.context.stand_ins import cuda_route
 from torch_5d.context.attention import attend
 from torch_5d.context.tokens import Tokens
-from torch_5d.core import compat
+from torch_5d.core import compat, replay
 
 
-class Kernels(TorchDispatchMode):
-    """Notes which kernels run, and holds their arguments to CUDA's alignment."""
-
-    def __init__(self):
-        super().__init__()
-        self.used = set()
+class Aligned(Meter):
+    """Holds the kernels' arguments to CUDA's alignment."""
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if "scaled_dot_product" in func.__name__:
-            self.used.add(func.__name__.split("_")[4])
+        if func.namespace == "aten" and "attention" in func.__name__:
             for x in args:
-                if isinstance(x, torch.Tensor) and x.ndim == 4:
-                    assert x.stride(-1) == 1 and not any(
+                if isinstance(x, torch.Tensor) and x.ndim > 2 and x.element_size() == args[0].element_size():
+                    assert x.stride(-1) == 1
+                    assert x.shape[-1] % 32 == 0 or not any(
                         n % 8 for n in (x.storage_offset(), *x.stride()[:-1])
                     )
-        return func(*args, **(kwargs or {}))
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
+@pytest.mark.parametrize("taped", [False, True])
 @pytest.mark.parametrize(
-    ("dtype", "size", "v_size", "options", "used"),
+    ("dtype", "size", "v_size", "mask", "options", "used"),
     [
-        (torch.bfloat16, 192, 128, {}, {"flash"}),
-        (torch.bfloat16, 64, 64, {"documents": packed([1500, 1501])}, {"flash"}),
-        (torch.float16, 20, 20, {"documents": packed([2900, 50, 51])}, {"flash", "efficient"}),
-        (torch.float32, 64, 64, {"padding": torch.arange(3001)[None] % 9 == 0}, {"efficient"}),
-        (torch.float64, 8, 8, {}, set()),
+        (torch.bfloat16, 192, 128, {}, {}, {"cudnn"}),
+        (torch.bfloat16, 256, 256, {}, {}, {"varlen"}),
+        (torch.bfloat16, 192, 128, {"documents": packed([1500, 1572])}, {}, {"varlen"}),
+        (torch.float16, 20, 20, {"documents": packed([2900, 50, -122])}, {}, {"varlen"}),
+        (torch.bfloat16, 64, 64, {"documents": packed([3072])}, {"causal": False}, {"cudnn"}),
+        (torch.bfloat16, 256, 256, {}, {"softcap": 50.0, "window": 100}, set()),
+        (torch.bfloat16, 64, 64, {"padding": torch.arange(3072)[None] % 9 == 0}, {}, {"efficient"}),
+        (torch.bfloat16, 512, 512, {}, {}, {"efficient"}),
+        (torch.float32, 64, 64, {"documents": packed([2900, 50, 122])}, {}, {"efficient"}),
+        (torch.float64, 8, 8, {}, {}, set()),
     ],
 )
-def test_shapes(dtype, size, v_size, options, used):
-    tensors = [x.to("meta") for x in inputs(3001, batch=1, size=size, v_size=v_size, dtype=dtype)]
-    tokens = Tokens(None, 3001, **options)
-    with Kernels() as kernels:
-        out, *gradients = with_gradients(lambda q, k, v: attend(q, k, v, tokens), *tensors)
+def test_shapes(dtype, size, v_size, mask, options, used, taped):
+    shapes = [(4, size), (2, size), (2, v_size), (4, v_size)]
+    tensors = [torch.empty(1, 3072, *s, dtype=dtype, device="meta").transpose(1, 2) for s in shapes]
+    function = functools.partial(attend, tokens=Tokens(None, 3072, **mask), **options)
+    with Aligned() as meter, replay.playing(replay.Tape() if taped else None):
+        out, *gradients = with_gradients(function, *tensors)
     assert [(x.shape, x.dtype) for x in (*gradients, out)] == [(x.shape, dtype) for x in tensors]
-    assert out.transpose(1, 2).is_contiguous() and kernels.used == used
+    assert out.transpose(1, 2).is_contiguous()
+    assert set(meter.kernels) == used
+
+
+@pytest.mark.parametrize("name", BATCHES)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_layer_makes_one_call_each_way(name, recompute):
+    (meter,) = count_batch(name, 1, recompute=recompute)
+    assert meter.kernels == ["varlen", "varlen"]
+    assert meter.pairs == 2 * needed_pairs(name)
+
+
+@pytest.mark.parametrize("name", BATCHES)
+@pytest.mark.parametrize(("size", "transport"), [(2, "ring"), (8, "ring"), (2, "all-gather"), (2, "ulysses")])
+def test_ranks_compute_just_the_pairs_needed(name, size, transport):
+    meters = count_batch(name, size, transport=transport)
+    assert {kernel for meter in meters for kernel in meter.kernels} <= {"varlen", "cudnn"}
+    shares = size if transport == "ulysses" else 1  # Each has all pairs, for some heads.
+    assert sum(meter.pairs for meter in meters) == 2 * shares * needed_pairs(name)
+
+
+def test_a_plain_ring_makes_one_cudnn_call_a_turn():
+    meters = count_batch(None, 4)
+    assert sum(meter.pairs for meter in meters) == LENGTH * (LENGTH + 1)
+    assert {kernel for meter in meters for kernel in meter.kernels} == {"cudnn"}
+    timeline = "".join(event[0] for event in meters[1].events)  # Sends and kernels, forward and backward.
+    assert_expected_inline(timeline, """skskskksksksskskskk""")
+
+
+@pytest.mark.parametrize("name", features(16))
+@pytest.mark.parametrize("taped", [False, True])
+def test_numbers(name, taped):
+    """Under a tape attention is our operator, and without one it may be the kernel's own autograd node."""
+    with cuda_route() as ran, replay.playing(replay.Tape() if taped else None):
+        assert_exact(None, inputs(16, v_size=16), **features(16)[name])
+        assert_exact(None, inputs(17, size=12, v_size=6), layout={"multiple": 4}, **features(17)[name])
+        assert_exact(None, [x.contiguous() for x in inputs(16, v_size=16)], **features(16)[name])
+    assert ran or name in ("ids that return", "all padding")
+
+
+@pytest.mark.parametrize("name", ["packed", "left and right padding", "window both ways", "sinks"])
+def test_soft_caps(name):
+    with cuda_route() as ran:
+        assert_exact(None, inputs(37, v_size=4), softcap=1.5, **features(37)[name])
+    assert set(ran) == {"flex"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiled", [False, True])
+def test_soft_caps_through_torchs_flex_attention(compiled):
+    def function(tokens, *tensors):
+        return attend(*tensors, tokens, softcap=1.5)
+
+    caller = torch.compile(function, backend="aot_eager", fullgraph=True) if compiled else function
+    for length in (24, 45):
+        tensors, mask = inputs(length), features(length)["packed"]
+        with cuda_route(real_flex=True) as ran:
+            actual = with_gradients(functools.partial(caller, Tokens(None, length, **mask)), *tensors)
+        assert ran == ["flex"] * (1 + compiled)
+        expected = exact(tensors, softcap=1.5, **mask)
+        torch.testing.assert_close([x.double() for x in actual], expected, atol=2e-5, rtol=2e-5)
 
 
 def efficient(q, k, v, bias, with_lse, dropout, causal, *, scale):
@@ -62,9 +129,10 @@ def efficient_backward(grad, q, k, v, bias, out, lse, seed, offset, dropout, wan
 
 
 @pytest.mark.parametrize("name", ["causal", "packed", "holes", "window", "sinks"])
-def test_numbers(name, monkeypatch):
+def test_numbers_in_fp32(name, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
     monkeypatch.setattr(torch.Tensor, "is_meta", True, raising=False)
     monkeypatch.setattr(compat, "efficient_attention", efficient)
     monkeypatch.setattr(compat, "efficient_attention_backward", efficient_backward)
-    assert_exact(None, inputs(45, size=12, v_size=6), **features(45)[name])
+    with replay.playing(replay.Tape()):
+        assert_exact(None, inputs(45, size=12, v_size=6), **features(45)[name])

@@ -1,8 +1,13 @@
+from unittest import mock
+
 import torch
 from torch.testing._internal.common_utils import parametrize
 
+from tests.context.stand_ins import cuda_route
 from tests.invariant import InvariantTest, Layout, layouts, share
 from tests.tiny import batch, packed, padded, tiny
+from torch_5d.context import ring
+from torch_5d.core import collectives
 
 
 class TestContext(InvariantTest):
@@ -21,6 +26,27 @@ class TestContext(InvariantTest):
     def test_packed_and_padded(self, family, layout):
         ep = {"ep": 2} if family == "deepseek_v3" else {}
         self.assert_matches_one_process(tiny(family), Layout(**layout.settings, **ep), [packed(), padded()])
+
+    @layouts(
+        Layout(cp=4, zero=3), Layout(cp=2, tp=2, recompute="selective"), Layout(cp=2, pp=2, schedule="zb-v")
+    )
+    def test_latents_travel_in_place_of_keys_and_values(self, layout):
+        sizes = set()
+
+        def exchange(sends, receives, group):
+            sizes.update(x.shape[2:] for _, x in sends)
+            return collectives.exchange(sends, receives, group)
+
+        with mock.patch.object(ring, "exchange", exchange):
+            self.assert_matches_one_process(tiny("deepseek_v3"), layout, [packed()])
+        self.assertEqual(sizes, {(1, 8 + 4)})
+
+    @parametrize("family", ["gemma2", "deepseek_v3", "mistral"])
+    @layouts(Layout(recompute="selective"), Layout(cp=2, tp=2))
+    def test_a_gpus_route(self, family, layout):
+        with cuda_route() as ran:
+            self.assert_matches_one_process(tiny(family), layout, [packed(), padded()])
+        self.assertTrue(ran)
 
     @parametrize("family", ["llama", "gpt2", "mistral"])
     def test_labels_on_padding_are_used_as_given(self, family):

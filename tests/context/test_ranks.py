@@ -1,18 +1,31 @@
 """Every transport against one process, on real ranks."""
 
+import contextlib
 import functools
+import itertools
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from benchmarks.attention import Meter
-from tests.context.reference import assert_exact, exact, features, inputs, local, packed, with_gradients
+from tests.context.reference import (
+    assert_exact,
+    attention,
+    exact,
+    features,
+    inputs,
+    local,
+    packed,
+    with_gradients,
+)
+from tests.context.stand_ins import cuda_route
 from tests.ranks import RanksTest
-from torch_5d.context import fused, ring_attention, shard, unshard
+from torch_5d.context import ring_attention, shard, unshard
 from torch_5d.context.attention import attend
 from torch_5d.context.tokens import Tokens
 from torch_5d.core import replay
+from torch_5d.kernels.attention import fused
 
 TRANSPORTS = [
     {"transport": "ring"},
@@ -56,6 +69,38 @@ class TestOnEightRanks(RanksTest):
         for layout, size in zip(TRANSPORTS[1:], (3, 3, 8), strict=True):
             for options in features(37).values():
                 assert_exact(my_group(size), inputs(37, v_size=12), layout=layout, **options)
+
+    def test_a_gpus_route(self):
+        """Each group of ranks takes other features."""
+        named = features(40)
+        cases = [*named.values(), named["packed"] | {"softcap": 2.0}, named["sinks"] | {"window": 9}]
+        with cuda_route() as ran:
+            for layout, size in zip([TRANSPORTS[0], *TRANSPORTS], (2, 4, 2, 2, 4), strict=True):
+                for options in cases[self.rank // size :: 8 // size]:
+                    assert_exact(my_group(size), inputs(40, v_size=16), layout=layout, **options)
+            assert_exact(my_group(4), inputs(32))
+            assert_exact(my_group(4), inputs(32), softcap=2.0)
+        self.assertEqual({name.split("_")[0] for name in ran}, {"flash", "cudnn", "flex"})
+
+    def test_latents(self):
+        generator, documents = torch.Generator().manual_seed(0), packed([9, 1, 14], [-4, 18, -2])
+        q, _, _, grad = inputs(24, size=16, v_size=8, dtype=torch.float64)
+        shapes = (2, 1, 24, 5), (2, 1, 24, 4), (4 * (12 + 8), 5)
+        latent, rotary, up = (torch.randn(s, generator=generator, dtype=torch.float64) for s in shapes)
+
+        def whole(q, latent, rotary, up):
+            both = (latent[:, 0] @ up.T).unflatten(2, (4, -1)).transpose(1, 2)
+            k = torch.cat([both[..., :12], rotary.expand(-1, 4, -1, -1)], 3)
+            return attention(q, k, both[..., 12:], documents=documents)
+
+        *expected, d_up = with_gradients(whole, q, latent, rotary, up, grad)
+        for layout, route in itertools.product(TRANSPORTS, (contextlib.nullcontext, cuda_route)):
+            tokens = Tokens(my_group(4), 24, documents=documents, **layout)
+            *shares, own_grad = (local(x, tokens) for x in (q, latent, rotary, grad))
+            with route():
+                ours = with_gradients(lambda *x, t=tokens: attend(*x[:3], t, up=x[3]), *shares, up, own_grad)
+            dist.all_reduce(ours[-1], group=tokens.group)
+            self.assert_same(ours, [*(local(x, tokens) for x in expected), d_up], 1e-10)
 
     def test_blocks_of_many_tiles(self):
         # Each pair of ranks takes another feature.

@@ -1,36 +1,63 @@
-"""Plans as data: tiles cover what the mask shows exactly once, and both ends of a message agree."""
+"""Plans as data: calls cover what the mask shows exactly once, and both ends of a message agree."""
 
 from types import SimpleNamespace
+from unittest import mock
 
+import pytest
 import torch
 from expecttest import assert_expected_inline
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.context import stand_ins
 from tests.context.reference import dense_mask, packed
-from torch_5d.context.blocks import CPU, Kernel
-from torch_5d.context.masks import Band
-from torch_5d.context.tiles import Grain, Mask
 from torch_5d.context.tokens import Tokens
-from torch_5d.context.unfused import Scoring
+from torch_5d.kernels.attention import cudnn, flex, varlen
+from torch_5d.kernels.attention.backends import CPU, Backend
+from torch_5d.kernels.attention.masks import Band
+from torch_5d.kernels.attention.tiled import TileCall
+from torch_5d.kernels.attention.tiles import Grain, Mask
 
 
 def on_rank(size, rank, length, **options):
     return Tokens(SimpleNamespace(size=lambda: size, rank=lambda: rank), length, **options)
 
 
-def all_tiles(route):
-    return route.tiles + [tile for step in route.steps for tile in step.tiles]
+def route_of(tokens, band, kernel, rows=1):
+    return tokens.route(band, Backend(kernel, rows, torch.float32, torch.device("cpu")))
 
 
-def shown(tile, kernel):
-    """What a kernel lets through."""
-    seen = torch.ones(len(tile.queries), len(tile.keys), dtype=torch.bool)
-    if tile.mask is Mask.CAUSAL:
-        assert len(tile.queries) == len(tile.keys)
+def all_calls(route):
+    return route.calls + [call for step in route.steps for call in step.calls]
+
+
+def shown(call):
+    """What a kernel lets through, as [queries, keys] or for each row."""
+    shape = call.q.stop - call.q.start, call.k.stop - call.k.start
+    if isinstance(call, varlen.VarlenCall):
+        return stand_ins.varlen_mask(*call._arguments[:4], call._arguments[5], call.left, call.right)
+    if isinstance(call, flex.FlexCall):
+        seen = stand_ins.flex_mask(call.block_mask)
+        assert seen.sum() == seen[: shape[0], : shape[1]].sum()
+        return seen[: shape[0], : shape[1]]
+    seen = torch.ones(shape, dtype=torch.bool)
+    if call.causal:
+        assert shape[0] == shape[1]
         return seen.tril()
-    bias = kernel.bias(tile, torch.empty(0))
+    bias = call.bias(torch.empty(0)) if isinstance(call, TileCall) else None
     return seen if bias is None else seen & (bias[:, 0] == 0)
+
+
+def pairs_of(calls, queries, keys):
+    """The row, query and key of each pair that the calls compute, on two rows at these positions."""
+    rows = torch.arange(2)[:, None]
+    for call in calls:
+        q_rows, q = (call.of_queries(x).unsqueeze(-1) for x in torch.broadcast_tensors(rows, queries))
+        k_rows, k = (call.of_keys(x).unsqueeze(-2) for x in torch.broadcast_tensors(rows, keys))
+        *pairs, seen = torch.broadcast_tensors(q_rows, k_rows, q, k, shown(call))
+        q_rows, k_rows, q, k = (x[seen] for x in pairs)
+        assert torch.equal(q_rows, k_rows)
+        yield from zip(q_rows.tolist(), q.tolist(), k.tolist(), strict=True)
 
 
 @st.composite
@@ -48,40 +75,50 @@ def batches(draw):
 GRAINS = [Grain(4, 12, 4, 4), Grain(3, 8, 2, 100), Grain(2, 6, 6, 0, bounded=True), CPU]
 
 
-@settings(derandomize=True, deadline=None, max_examples=250, database=None)
-@given(batches(), st.integers(1, 5), st.booleans(), st.none() | st.integers(1, 80), st.sampled_from(GRAINS))
-def test_tiles_cover_the_mask_once(batch, size, causal, window, grain):
+def assert_covered_once(batch, size, causal, window, kernel):
     length, ids = batch
     band = Band.of(length, causal, window)
     ranks = [on_rank(size, rank, length, **ids) for rank in range(size)]
-    covered = torch.zeros(2, length, length, dtype=torch.long)
+    covered = []
     for tokens in ranks:
-        route, kernel = (
-            tokens.route(band, grain),
-            Kernel(torch.empty(1, 1, 1, 1), tokens, band, Scoring(1, None, 0, 0)),
-        )
-        blocks = [(route.tiles, tokens.positions.tolist())]
+        route, mine = route_of(tokens, band, kernel, 2), tokens.positions
+        own = sorted(pairs_of(route.calls, mine, mine))
+        assert sorted(pairs_of(route.halves[0] + route.halves[1], mine, mine)) == own
+        covered += own
         for turn, step in enumerate(route.steps):
             owner = ranks[step.owner]
-            lending = owner.route(band, grain).steps[turn]
+            lending = route_of(owner, band, kernel, 2).steps[turn]
             assert (lending.borrower, lending.lent_count) == (tokens.rank, step.borrowed)
-            blocks.append(
-                (step.tiles, [i for place in lending.lent for i in owner.positions[place].tolist()])
-            )
-        for tiles, keys in blocks:
-            for tile in tiles:
-                q, k = tile.queries, tile.keys
-                assert tokens.positions[tile.q].tolist() == list(q) and keys[tile.k] == list(k)
-                if grain.bounded or tile.mask & (Mask.BAND | Mask.DOCUMENTS):
-                    assert len(q) <= grain.strip and len(k) <= grain.width
-                assert tile.mask is not Mask.BAND or grain.bounded or shown(tile, kernel).any(-1).all()
-                covered[tile.rows, q.start : q.stop, k.start : k.stop] += shown(tile, kernel)
-    assert (covered == dense_mask(length, causal=causal, window=window, **ids)).all()
+            keys = torch.cat([mine[:0], *(owner.positions[place] for place in lending.lent)])
+            covered += pairs_of(step.calls, mine, keys)
+        for call in all_calls(route) if isinstance(kernel, Grain) else ():
+            tile = call.tile
+            if kernel.bounded or tile.mask & (Mask.BAND | Mask.DOCUMENTS):
+                assert len(tile.queries) <= kernel.strip and len(tile.keys) <= kernel.width
+            assert tile.mask is not Mask.BAND or kernel.bounded or shown(call).any(-1).all()
+    expected = dense_mask(length, causal=causal, window=window, **ids).expand(2, -1, -1)
+    assert sorted(covered) == list(map(tuple, expected.nonzero().tolist()))
+
+
+LAYOUTS = batches(), st.integers(1, 5), st.booleans(), st.none() | st.integers(1, 80)
+
+
+@settings(derandomize=True, deadline=None, max_examples=250, database=None)
+@given(*LAYOUTS, st.sampled_from(GRAINS))
+def test_tiles_cover_the_mask_once(batch, size, causal, window, grain):
+    assert_covered_once(batch, size, causal, window, grain)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200, database=None)
+@given(*LAYOUTS, st.sampled_from(["varlen", "cudnn", "flex"]))
+def test_a_gpus_calls_cover_the_mask_once(batch, size, causal, window, kernel):
+    with mock.patch.object(cudnn, "MULTIPLE", 1), mock.patch.object(flex, "BLOCK", 4):
+        assert_covered_once(batch, size, causal, window, kernel)
 
 
 def test_tiles_of_a_packed_row():
     tokens = Tokens(None, 2048, documents=packed([1280, 20, 30, 40, 300, -378]))
-    tiles = tokens.route(Band.of(2048, True, None), CPU).tiles
+    tiles = [call.tile for call in route_of(tokens, Band.of(2048, True, None), CPU).calls]
     lines = [
         f"{t.queries.start}:{t.queries.stop} x {t.keys.start}:{t.keys.stop} {t.mask.name}" for t in tiles
     ]
@@ -111,7 +148,27 @@ def test_tiles_of_a_packed_row():
 def test_tiny_documents_and_scattered_padding_make_few_tiles():
     length = 2**20
     position, band = torch.arange(length)[None], Band.of(length, True, None)
-    tiny = all_tiles(on_rank(64, 5, length, documents=position // 16).route(band, CPU))
+    tiny = all_calls(route_of(on_rank(64, 5, length, documents=position // 16), band, CPU))
     assert len(tiny) == length // 64 // CPU.strip
-    scattered = all_tiles(on_rank(64, 5, length, padding=position % 50 == 7).route(band, CPU))
-    assert len(scattered) == len(all_tiles(on_rank(64, 5, length).route(band, CPU)))
+    scattered = all_calls(route_of(on_rank(64, 5, length, padding=position % 50 == 7), band, CPU))
+    assert len(scattered) == len(all_calls(route_of(on_rank(64, 5, length), band, CPU)))
+
+
+def test_sequences_of_a_padded_batch():
+    """Padding after a row's tokens sees them all, and so takes a call of its own."""
+    padding = torch.stack([torch.arange(10) < 3, torch.arange(10) >= 8, torch.arange(10) >= 5])
+    calls = route_of(Tokens(None, 10, padding=padding), Band.of(10, True, None), "varlen", 3).calls
+    assert_expected_inline(
+        "\n".join(f"{x.q.start}, {x.k.start} + {x.edges}, window {x.left}, {x.right}" for x in calls),
+        """\
+3, 3 + [(0, 0), (7, 7), (15, 15), (17, 15), (17, 17), (22, 22)], window -1, 0
+18, 10 + [(0, 0), (2, 8), (7, 8), (7, 10), (12, 15)], window -1, -1""",
+    )
+
+
+@pytest.mark.slow
+def test_more_documents_than_a_grid_has_sequences():
+    documents = torch.arange(70_000)[None]
+    calls = route_of(Tokens(None, 70_000, documents=documents), Band.of(70_000, True, None), "varlen").calls
+    assert sum(len(call.edges) - 1 for call in calls) == 70_000
+    assert max(len(call.edges) - 1 for call in calls) < 2**16

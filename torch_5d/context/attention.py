@@ -9,15 +9,16 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
-from torch_5d.context import checks, fused, gather, ring
-from torch_5d.context.blocks import CPU, Kernel
-from torch_5d.context.masks import Band
+from torch_5d.context import checks, gather, latents, ring
+from torch_5d.context.blocks import Kernel
 from torch_5d.context.sharding import true_length
 from torch_5d.context.tokens import Tokens
 from torch_5d.context.ulysses import Trade
-from torch_5d.context.unfused import Scoring
 from torch_5d.core import replay
 from torch_5d.core.operators import Operator, Options
+from torch_5d.kernels.attention import backends, fused
+from torch_5d.kernels.attention.call import Scoring, autocasts
+from torch_5d.kernels.attention.masks import Band
 
 
 def ring_attention(
@@ -79,38 +80,58 @@ def attend(
     dropout: float = 0.0,
     seed: int = 0,
     draws: bool = False,
+    up: Tensor | None = None,
 ) -> Tensor:
     """`ring_attention` for described `tokens`. The result's `transpose(1, 2)` is contiguous.
 
-    Dropout draws from `seed` alone, to which `draws` adds a number from the host's generator. A query that
-    sees no key, or lies past the length, gives zeros. Compiled code reads nothing of the batch in `tokens`.
+    Dropout draws from `seed` alone, to which `draws` adds a number from the host's generator. With `up`, k
+    and v are MLA's latents and rotary keys, as `latents` has them. A query that sees no key, or lies past
+    the length, gives zeros. Compiled code reads nothing of the batch in `tokens`.
     """
-    ordinary = window is None and sinks is None and not softcap and not dropout
-    eager = not torch.compiler.is_compiling()
-    if eager and ordinary and tokens.plain and _suits_torch(q, v, tokens.length, causal):
+    # Autograd's own nodes cost the host least, where one kernel does it all and no tape wants its result.
+    direct = not torch.compiler.is_compiling() and tokens.size == 1 and not replay.is_playing()
+    direct = direct and sinks is None and up is None and not dropout
+    if (
+        direct
+        and tokens.plain
+        and window is None
+        and not softcap
+        and _suits_torch(q, v, tokens.length, causal)
+    ):
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
-    if checks.autocasts(q):
+    if autocasts(q):
         dtype = q.dtype if q.dtype == torch.float64 else torch.get_autocast_dtype(q.device.type)
-        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+        q, k, v, up = q.to(dtype), k.to(dtype), v.to(dtype), None if up is None else up.to(dtype)
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    if up is not None and tokens.inner > 1:  # Ulysses deals out heads, so it needs them.
+        (k, v), up = latents.expand(q, k, v, up), None
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     options = (tokens.inner > 1, causal, window or 0, scale, softcap or 0.0, dropout, seed, draws)
-    (out,) = _Attention.run(tokens, options, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), sinks)
-    return out.transpose(1, 2)
+    if direct:
+        kernel = _kernel(tokens, options, q, k, v, None)
+        if (call := kernel.route.only) is not None and call.differentiable:
+            out = call.output(call.of_queries(q), call.of_keys(k), call.of_keys(v), kernel.scoring)
+            return (out if out.ndim == 4 else out.unflatten(0, q.shape[:2])).contiguous().transpose(1, 2)
+    return _Attention.run(tokens, options, q, k, v, up, sinks)[0].transpose(1, 2)
 
 
 def _suits_torch(q: Tensor, v: Tensor, length: int, causal: bool) -> bool:
-    """Whether torch's own call is one fused kernel with the right layout, and no tape wants its result."""
+    """Whether torch's own call is one fused kernel with the right layout."""
     _, heads, queries, size = q.shape
     return (
         queries == length == v.shape[2]
         and size == v.shape[3]
         and q.stride()[1:] == (size, heads * size, 1)
-        and (not causal or length <= CPU.triangle if q.is_cpu else fused.has_flash(q, size))
-        and not replay.is_playing()
+        and not q.is_meta
+        and (not causal or length <= backends.CPU.triangle if q.is_cpu else fused.has_flash(q, size))
     )
 
 
-def _kernel(tokens: Tokens, options: Any, q: Tensor, k: Tensor) -> Kernel:
+def _v_size(q: Tensor, v: Tensor, up: Tensor | None) -> int:
+    return v.shape[3] if up is None else latents.value_size(q, v, up)
+
+
+def _kernel(tokens: Tokens, options: Any, q: Tensor, k: Tensor, v: Tensor, up: Tensor | None) -> Kernel:
     _, causal, window, scale, softcap, dropout, seed, draws = options
     if not q.shape[1] == k.shape[1] == tokens.local_length:
         raise ValueError(
@@ -124,55 +145,54 @@ def _kernel(tokens: Tokens, options: Any, q: Tensor, k: Tensor) -> Kernel:
     if dropout and draws:
         seed += int(torch.randint(2**62, (), device="cpu"))
     band = Band.of(tokens.length, causal, window or None)
-    return Kernel(q, tokens, band, Scoring(scale, softcap, dropout, seed))
+    return Kernel.of(q, _v_size(q, v, up), tokens, band, Scoring(scale, softcap, dropout, seed))
 
 
 class _Attention(Operator):
-    """On q, k and v as [batch, tokens, heads, size], and sinks. The first option says if heads are traded."""
+    """On q, k and v as [batch, tokens, heads, size], `up` and sinks. Option 0 says if heads travel."""
 
     label = "attention"
 
     @staticmethod
     def fake(options: Options, *tensors: Any) -> list[Tensor]:
-        q, _, v, _ = tensors
-        return [q.new_empty(*q.shape[:3], v.shape[3])]
+        q, _, v, up, _ = tensors
+        return [q.new_empty(*q.shape[:3], _v_size(q, v, up))]
 
     @staticmethod
     def saved(options: Options, *tensors: Any) -> tuple[int, ...]:
-        return () if options[0] else (0, 1, 2, 4)
+        return () if options[0] else (0, 1, 2, 5)
 
     @staticmethod
-    def forward(
-        ctx: Any, tokens: Tokens, options: Options, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
-    ) -> tuple[Tensor]:
-        kernel = _kernel(tokens, options, q, k)
+    def forward(ctx: Any, tokens: Tokens, options: Options, *tensors: Any) -> tuple[Tensor]:
+        q, k, v, up, sinks = tensors
+        kernel = _kernel(tokens, options, q, k, v, up)
         trade = Trade(tokens, q.shape[2], k.shape[2]) if tokens.inner > 1 else None
         ctx.kernel, ctx.trade = kernel, trade
         if trade is not None:
             out, *saved = replay.remember(lambda: _traded_forward(kernel, trade, q, k, v, sinks))
         else:
             transport = gather if tokens.gathers else ring
-            out, lse = replay.remember(lambda: transport.forward(kernel, q, k, v, sinks))
+            out, lse = replay.remember(lambda: transport.forward(kernel, q, k, v, up, sinks))
             saved = [q, k, v, out, lse]
-        ctx.save_for_backward(*saved, sinks)
+        ctx.save_for_backward(*saved, up, sinks)
         return (out,)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse, sinks = ctx.saved_tensors
+        q, k, v, out, lse, up, sinks = ctx.saved_tensors
         kernel, trade = ctx.kernel, ctx.trade
         if trade is not None:
             (grad,) = trade.to_heads(grad)
         transport = gather if kernel.tokens.gathers else ring
-        sums = transport.backward(kernel, grad, q, k, v, out, lse) if q.shape[2] else (q, k, v)
+        sums = transport.backward(kernel, grad, q, k, v, up, out, lse) if q.shape[2] else (q, k, v)
         grads = [x.to(q.dtype) for x in sums]
-        d_sinks = None
-        if ctx.needs_input_grad[5]:
+        d_up, d_sinks = None if up is None else grads.pop(), None
+        if ctx.needs_input_grad[6]:
             heads = slice(None) if trade is None else trade.heads
             d_sinks = torch.zeros_like(sinks)
             d_sinks[heads] = -((sinks[heads] - lse).exp() * (grad.to(lse.dtype) * out).sum(-1)).sum((0, 1))
-        return None, None, *(grads if trade is None else trade.to_tokens(*grads)), d_sinks
+        return None, None, *(grads if trade is None else trade.to_tokens(*grads)), d_up, d_sinks
 
 
 def _traded_forward(
@@ -181,7 +201,7 @@ def _traded_forward(
     """The output, and then what backward needs, which stays cut by heads."""
     q, k, v = trade.to_heads(q, k, v)
     if q.shape[2]:
-        out, lse = ring.forward(kernel, q, k, v, None if sinks is None else sinks[trade.heads])
+        out, lse = ring.forward(kernel, q, k, v, None, None if sinks is None else sinks[trade.heads])
     else:
         out, lse = v, q.new_empty(q.shape[:3])
     return *trade.to_tokens(out), q, k, v, out, lse

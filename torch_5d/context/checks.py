@@ -2,10 +2,10 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from torch_5d.context import order
+from torch_5d.kernels.attention.call import autocasts
 
 
 def check_tensors(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> None:
@@ -24,10 +24,6 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> None
         raise ValueError(f"q, k and v are {kinds}. Give them one floating-point dtype and one device.")
     if sinks is not None and sinks.shape != q.shape[1:2]:
         raise ValueError(f"sinks is {list(sinks.shape)}. Pass one logit for each of {q.shape[1]} heads.")
-
-
-def autocasts(x: Tensor) -> bool:
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
 def check_options(window: int | None, softcap: float | None) -> None:

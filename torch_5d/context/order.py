@@ -41,13 +41,3 @@ def join(shares: Sequence[Tensor], dim: int) -> Tensor:
     """Every rank's [..., s/size, ...] -> [..., s, ...] in natural order"""
     halves = [x.tensor_split(2, dim) for x in shares]
     return torch.cat([early for early, _ in halves] + [late for _, late in reversed(halves)], dim)
-
-
-def overlap(a: range, b: range) -> range:
-    return range(max(a.start, b.start), min(a.stop, b.stop))
-
-
-def hull(ranges: list[range]) -> range:
-    """The shortest range that holds them all."""
-    filled = [r for r in ranges if r]
-    return range(min(r.start for r in filled), max(r.stop for r in filled)) if filled else range(0)

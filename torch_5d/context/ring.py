@@ -7,62 +7,50 @@ values side by side: [batch, tokens, KV heads, key size + value size].
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
-from torch_5d.context.blocks import UNSEEN, Backward, Forward, Kernel, zeros
-from torch_5d.context.fused import Gradients
-from torch_5d.context.tokens import Route, Step
-from torch_5d.context.unfused import wide
+from torch_5d.context.blocks import Backward, Forward, Kernel, Sum
+from torch_5d.context.tokens import Step
 from torch_5d.core.collectives import Pending, exchange
 
 
-def forward(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
-    if sinks is None and kernel.is_one_tile(q, k):
-        out, lse = kernel.forward(kernel.route.tiles[0], q, k, v)
-        return out.to(q.dtype).contiguous(), lse.clamp_(min=UNSEEN)
-    blocks = _Blocks(kernel, k, v)
-    softmax = Forward(kernel, q, v.shape[-1], sinks)
-    softmax.add(kernel.route.tiles, k, v)
-    for step in kernel.route.steps:
-        softmax.add(step.tiles, *split(blocks.next(), k))
-    return softmax.result()
+def forward(
+    kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, up: Tensor | None, sinks: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    blocks, softmax = _borrowed(kernel, k, v), Forward(kernel, q, up)
+    softmax.add(kernel.route.calls, k, v)
+    for step, block in blocks:
+        softmax.add(step.calls, *split(block, k))
+    return softmax.result(sinks)
 
 
 def backward(
-    kernel: Kernel, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
-) -> Gradients:
-    own = kernel.route.tiles
-    if kernel.is_one_tile(q, k):
-        return kernel.backward(own[0], (grad, q, out, lse), k, v)
-    blocks = _Blocks(kernel, k, v)
-    sums, dk, dv = Backward(kernel, grad, q, out, lse), zeros(k), zeros(v)
-    returns = _Returns(kernel, dk, dv)
-    # This rank's own tiles hide both the first block's way here and the last gradient's way back.
-    sums.add(own[::2], k, v, dk, dv)
-    for step in kernel.route.steps:
-        returns.start(step, _block_gradient(sums, step, blocks.next(), k, v))
-    sums.add(own[1::2], k, v, dk, dv)
+    kernel: Kernel, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, up: Tensor | None, out: Tensor, lse: Tensor
+) -> tuple[Tensor, ...]:
+    blocks, sums = _borrowed(kernel, k, v), Backward(kernel, grad, q, up, out, lse)
+    own = Sum(k), Sum(v)
+    returns = _Returns(kernel, k, v, own)
+    # This rank's own keys hide both the first block's way here and the last gradient's way back.
+    first, last = kernel.route.halves
+    sums.add(first, k, v, *own)
+    for step, block in blocks:
+        keys, values = split(block, k)
+        theirs = Sum(keys), Sum(values)
+        sums.add(step.calls, keys, values, *theirs)
+        returns.start(step, *theirs)
+    sums.add(last, k, v, *own)
     returns.finish()
-    return sums.dq, dk, dv
+    return sums.results(own[0].result(), own[1].result())
 
 
 def split(block: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
     return block[..., : k.shape[-1]], block[..., k.shape[-1] :]
 
 
-def _block_gradient(sums: Backward, step: Step, block: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    route = sums.kernel.route
-    total = _empty_block(route, step.borrowed, k, v, wide(k)).zero_()
-    sums.add(step.tiles, *split(block, k), *split(total, k))
-    return total if total.dtype == k.dtype else _empty_block(route, step.borrowed, k, v, k.dtype).copy_(total)
-
-
-def _empty_block(route: Route, tokens: int, k: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
-    """Blocks take buffers of one size, so the allocator reuses them and every turn has the same peak."""
-    batch, heads, size = k.shape[0], k.shape[2], k.shape[3] + v.shape[3]
-    buffer = k.new_empty(batch * route.widest * heads * size, dtype=dtype)
-    return buffer[: batch * tokens * heads * size].view(batch, tokens, heads, size)
+def _empty_block(kernel: Kernel, tokens: int, k: Tensor, v: Tensor) -> Tensor:
+    """Any block fits in any buffer, so that a few serve all turns and all microbatches."""
+    (batch, own, heads, _), size = k.shape, k.shape[3] + v.shape[3]
+    return kernel.tokens.buffers.take((batch, tokens, heads, size), k, batch * own * heads * size)
 
 
 def _lent_parts(step: Step, block: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -72,49 +60,56 @@ def _lent_parts(step: Step, block: Tensor, k: Tensor, v: Tensor) -> Iterator[tup
         yield from zip(split(part, k), (k[:, place], v[:, place]), strict=True)
 
 
-class _Blocks:
+def _borrowed(kernel: Kernel, k: Tensor, v: Tensor) -> Iterator[tuple[Step, Tensor]]:
     """The borrowed blocks in turn. The first is on its way from the start, and the next while one is used."""
+    steps, group, buffers = kernel.route.steps, kernel.tokens.group, kernel.tokens.buffers
+    if not steps or group is None:
+        return iter(())
 
-    def __init__(self, kernel: Kernel, k: Tensor, v: Tensor) -> None:
-        self.route, self.group, self.k, self.v = kernel.route, kernel.tokens.group, k, v
-        self.steps = iter(self.route.steps)
-        self.flying = self._start()
-
-    def next(self) -> Tensor:
-        assert self.flying is not None
-        block, pending = self.flying
-        pending.wait()
-        self.flying = self._start()
-        return block
-
-    def _start(self) -> tuple[Tensor, Pending] | None:
-        step, k, v = next(self.steps, None), self.k, self.v
-        if step is None or self.group is None:
-            return None
-        lent = _empty_block(self.route, step.lent_count, k, v, k.dtype)
+    def start(step: Step) -> tuple[Tensor, Tensor, Pending]:
+        lent, arriving = (
+            _empty_block(kernel, step.lent_count, k, v),
+            _empty_block(kernel, step.borrowed, k, v),
+        )
         for part, own in _lent_parts(step, lent, k, v):
             part.copy_(own)
-        arriving = _empty_block(self.route, step.borrowed, k, v, k.dtype)
-        return arriving, exchange([(step.borrower, lent)], [(step.owner, arriving)], self.group)
+        return lent, arriving, exchange([(step.borrower, lent)], [(step.owner, arriving)], group)
+
+    def turns(flying: tuple[Tensor, Tensor, Pending]) -> Iterator[tuple[Step, Tensor]]:
+        for turn, step in enumerate(steps, 1):
+            lent, block, pending = flying
+            pending.wait()
+            buffers.give(lent)
+            if turn < len(steps):
+                flying = start(steps[turn])
+            yield step, block
+            buffers.give(block)
+
+    return turns(start(steps[0]))
 
 
 class _Returns:
     """Sends each borrowed block's gradient to its owner, and adds up those that come back."""
 
-    def __init__(self, kernel: Kernel, dk: Tensor, dv: Tensor) -> None:
-        self.route, self.group, self.dk, self.dv = kernel.route, kernel.tokens.group, dk, dv
-        self.flying: tuple[Step, Tensor, Pending] | None = None
+    def __init__(self, kernel: Kernel, k: Tensor, v: Tensor, own: tuple[Sum, Sum]) -> None:
+        self.kernel, self.k, self.v, self.own = kernel, k, v, own
+        self.flying: tuple[Step, Tensor, Tensor, Pending] | None = None
 
-    def start(self, step: Step, d_block: Tensor) -> None:
-        assert self.group is not None
+    def start(self, step: Step, dk: Sum, dv: Sum) -> None:
+        group = self.kernel.tokens.group
+        assert group is not None
         self.finish()
-        arriving = _empty_block(self.route, step.lent_count, self.dk, self.dv, d_block.dtype)
-        pending = exchange([(step.owner, d_block)], [(step.borrower, arriving)], self.group)
-        self.flying = step, arriving, pending
+        sent, arriving = (
+            _empty_block(self.kernel, n, self.k, self.v) for n in (step.borrowed, step.lent_count)
+        )
+        for place, total in zip(split(sent, self.k), (dk, dv), strict=True) if step.borrowed else ():
+            place.copy_(total.result())
+        self.flying = step, sent, arriving, exchange([(step.owner, sent)], [(step.borrower, arriving)], group)
 
     def finish(self) -> None:
         if self.flying is not None:
-            (step, arrived, pending), self.flying = self.flying, None
+            (step, sent, arrived, pending), self.flying = self.flying, None
             pending.wait()
-            for part, own in _lent_parts(step, arrived, self.dk, self.dv):
+            for part, own in _lent_parts(step, arrived, self.own[0].widened(), self.own[1].widened()):
                 own.add_(part)
+            self.kernel.tokens.buffers.give(sent, arrived)

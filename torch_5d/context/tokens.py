@@ -1,4 +1,4 @@
-"""One microbatch's tokens, and the tiles and messages that attention over them needs."""
+"""One microbatch's tokens, and the kernel calls and messages that attention over them needs."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -6,11 +6,12 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from torch_5d.context import order
-from torch_5d.context.masks import Band, Documents
-from torch_5d.context.tiles import Grain, Tile, plan_tiles
+from torch_5d.context import buffers, order
 from torch_5d.core.errors import divisors, suggest
 from torch_5d.core.operators import handle
+from torch_5d.kernels.attention.backends import Backend, Planner
+from torch_5d.kernels.attention.call import Call
+from torch_5d.kernels.attention.masks import Band, Documents, hull, overlap
 
 TRANSPORTS = ("ring", "all-gather", "ulysses", "ulysses-ring")
 
@@ -22,7 +23,7 @@ class Step(NamedTuple):
     lent: list[slice]  # Places in this rank's keys.
     owner: int
     borrowed: int  # A count of keys.
-    tiles: list[Tile]
+    calls: list[Call]
 
     @property
     def lent_count(self) -> int:
@@ -30,9 +31,10 @@ class Step(NamedTuple):
 
 
 class Route(NamedTuple):
-    tiles: list[Tile]  # On this rank's own keys, or on all of them after an all-gather.
+    calls: list[Call]  # On this rank's own keys, or on all of them after an all-gather.
     steps: list[Step]
-    widest: int = 0  # The most keys in one message.
+    halves: tuple[list[Call], list[Call]]  # The work of `calls`, to go before the steps and after them.
+    only: Call | None = None  # The one call, if it takes all tokens and none has to travel.
 
 
 class Tokens:
@@ -63,29 +65,29 @@ class Tokens:
         self.gathers = transport == "all-gather" and self.size > 1
         self.documents = Documents(length, documents, padding)
         self.connected = False  # Whether a collective has run on the group for these tokens.
+        self.buffers = buffers.shared_by(group)
         self.handle = handle(self)
-        self._routes: dict[tuple[Band, Grain], Route] = {}
+        self._routes: dict[tuple[Band, Backend], Route] = {}
 
     @cached_property
     def positions(self) -> Tensor:
         return order.local_positions(self.length, self.size, self.rank, self.multiple)
 
-    def route(self, band: Band, grain: Grain) -> Route:
-        if (band, grain) not in self._routes:
-            self._routes[band, grain] = self._plan(band, grain)
-        return self._routes[band, grain]
+    def route(self, band: Band, backend: Backend) -> Route:
+        if (route := self._routes.get((band, backend))) is None:
+            route = self._routes[band, backend] = self._plan(band, backend)
+        return route
 
-    def _plan(self, band: Band, grain: Grain) -> Route:
+    def _plan(self, band: Band, backend: Backend) -> Route:
         # Neighbours that trade heads hold, together, one share of a shorter ring's zig-zag.
         size = self.size // self.inner
         me, lane = divmod(self.rank, self.inner)
         held = [order.spans(self.local_length * self.inner, size, rank) for rank in range(size)]
-
-        def tiles(keys: list[range]) -> list[Tile]:
-            return plan_tiles(held[me], keys, self.documents, band, grain)
-
+        planner = Planner(backend, self.documents, band, held[me])
         if self.gathers or size == 1:
-            return Route(tiles([range(self.local_length * self.size)]), [])
+            calls, length = planner.calls([range(self.local_length * self.size)]), self.local_length
+            alone = self.size == 1 and len(calls) == 1 and calls[0].covers(backend.rows, length, length)
+            return Route(calls, [], (calls, []), calls[0] if alone else None)
         reach = [[self.documents.reach(span, band) for span in spans] for spans in held]
         steps = []
         for turn in range(1, size):
@@ -93,13 +95,14 @@ class Tokens:
             lent = _places(held[me], _needed(held[me], reach[borrower]))
             keys = [span for span in _needed(held[owner], reach[me]) if span]
             borrower, owner = borrower * self.inner + lane, owner * self.inner + lane
-            steps.append(Step(borrower, lent, owner, sum(map(len, keys)), tiles(keys)))
-        return Route(tiles(held[me]), steps, max(max(s.borrowed, s.lent_count) for s in steps))
+            steps.append(Step(borrower, lent, owner, sum(map(len, keys)), planner.calls(keys)))
+        own = planner.calls(held[me])
+        return Route(own, steps, planner.halves(own))
 
 
 def _needed(keys: list[range], reach: list[range]) -> list[range]:
     """The part of each span of keys that is in reach. Owner and borrower both work it out."""
-    return [order.hull([order.overlap(span, seen) for seen in reach]) for span in keys]
+    return [hull([overlap(span, seen) for seen in reach]) for span in keys]
 
 
 def _places(held: list[range], parts: list[range]) -> list[slice]:

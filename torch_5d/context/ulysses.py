@@ -4,14 +4,15 @@ Heads need not divide. KV heads are dealt out whole, with their query heads. If 
 than ranks, several ranks get a copy of one and part its query heads, and a rank may be left with none.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
 from torch_5d.context import order
-from torch_5d.context.blocks import zeros
 from torch_5d.context.tokens import Tokens
 from torch_5d.core.collectives import exchange
+from torch_5d.kernels.attention.call import wide
 
 
 def deal_heads(heads: int, kv_heads: int, size: int) -> list[tuple[slice, slice]]:
@@ -42,42 +43,47 @@ class Trade:
     def to_heads(self, *tensors: Tensor) -> list[Tensor]:
         """[b, s/cp, h, d] -> [b, s/cp x inner, h/inner, d]"""
         sends = [[x[:, :, heads] for x, heads in zip(tensors, deal, strict=False)] for deal in self.deals]
-        received = self._all_to_all(sends, [sends[self.lane]] * len(sends))
-        return [order.join(shares, 1) for shares in zip(*received, strict=True)]
+        with self._all_to_all(sends, [sends[self.lane]] * len(sends)) as received:
+            return [order.join(shares, 1) for shares in zip(*received, strict=True)]
 
     def to_tokens(self, *tensors: Tensor) -> list[Tensor]:
         """[b, s/cp x inner, h/inner, d] -> [b, s/cp, h, d], summing the copies of a head."""
         size, local = self.tokens.inner, self.tokens.local_length
         sends = [[order.share(x, size, lane, 1) for x in tensors] for lane in range(size)]
+        shapes = [(len(x), local, count, x.shape[-1]) for x, count in zip(tensors, self.counts, strict=False)]
+        kind, copied = tensors[0], len(tensors) > 1 and self.counts[1] < size
         totals = [
-            zeros(x.new_empty(()).expand(len(x), local, count, x.shape[-1]))
-            for x, count in zip(tensors, self.counts, strict=False)
+            kind.new_zeros(shape, dtype=wide(kind)) if copied else kind.new_empty(shape) for shape in shapes
         ]
         places = [[x[:, :, heads] for x, heads in zip(totals, deal, strict=False)] for deal in self.deals]
-        for mine, parts in zip(places, self._all_to_all(sends, places), strict=True):
-            for place, part in zip(mine, parts, strict=True):
-                place.add_(part)
-        return [x.to(tensors[0].dtype) for x in totals]
+        with self._all_to_all(sends, places) as received:
+            for mine, parts in zip(places, received, strict=True):
+                for place, part in zip(mine, parts, strict=True):
+                    (place.add_ if copied else place.copy_)(part)
+        return [x.to(kind.dtype) for x in totals]
 
-    def _all_to_all(self, sends: Sequence[list[Tensor]], like: Sequence[list[Tensor]]) -> list[list[Tensor]]:
-        """Sends each neighbour its tensors as one message, and returns theirs, shaped as in `like`."""
+    @contextlib.contextmanager
+    def _all_to_all(
+        self, sends: Sequence[list[Tensor]], like: Sequence[list[Tensor]]
+    ) -> Iterator[list[list[Tensor]]]:
+        """Sends each neighbour its tensors as one message, and lends theirs, shaped as in `like`."""
         group, first = self.tokens.group, self.tokens.rank - self.lane
         assert group is not None
         received, outgoing, incoming = list(sends), [], []
         for lane in range(len(sends)):
             if lane != self.lane:
-                message, places = _message(sends[lane], sends[lane][0])
+                message, places = self._message(sends[lane], sends[lane][0])
                 for place, x in zip(places, sends[lane], strict=True):
                     place.copy_(x)
                 outgoing.append((first + lane, message))
-                message, received[lane] = _message(like[lane], sends[lane][0])
+                message, received[lane] = self._message(like[lane], sends[lane][0])
                 incoming.append((first + lane, message))
         exchange(outgoing, incoming, group).wait()
-        return received
+        yield received
+        self.tokens.buffers.give(*(message for _, message in outgoing + incoming))
 
-
-def _message(like: list[Tensor], kind: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """A flat buffer with the dtype and device of `kind`, and views of it with the shapes of `like`."""
-    sizes = [x.numel() for x in like]
-    flat = kind.new_empty(sum(sizes))
-    return flat, [part.view(x.shape) for part, x in zip(flat.split(sizes), like, strict=True)]
+    def _message(self, like: list[Tensor], kind: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """A flat buffer with the dtype and device of `kind`, and views of it with the shapes of `like`."""
+        sizes = [x.numel() for x in like]
+        flat = self.tokens.buffers.take((sum(sizes),), kind)
+        return flat, [part.view(x.shape) for part, x in zip(flat.split(sizes), like, strict=True)]

@@ -16,11 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from torch_5d.context import fused
 from torch_5d.core import compat
 from torch_5d.dry.kernels import Kernels
 from torch_5d.dry.meter import Meter
 from torch_5d.dry.values import Values
+from torch_5d.kernels.attention import fused
 
 
 @contextlib.contextmanager

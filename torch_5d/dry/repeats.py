@@ -59,7 +59,8 @@ def repeating_attention(meter: Meter) -> Iterator[None]:
     def repeating(inner: Callable[..., tuple[Tensor, ...]]) -> Any:
         def run(kernel: Kernel, *tensors: Tensor | None) -> tuple[Tensor, ...]:
             shapes = tuple(None if x is None else (x.shape, x.stride(), x.dtype) for x in tensors)
-            key = inner, kernel.band, kernel.scoring._replace(seed=0), shapes
+            # A call that leaves new buffers behind is not like the next.
+            key = inner, kernel.band, kernel.scoring._replace(seed=0), shapes, kernel.tokens.buffers.nbytes
             if key in effects:
                 return effects[key].repeat(meter)
             results, effects[key] = _observed(meter, lambda: inner(kernel, *tensors))

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change, patched
 from torch_5d.models import llama4, rwkv
@@ -42,8 +43,13 @@ def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, *
     return None
 
 
+def unexpanded(latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
+    """In the place of a latent attention layer's `expand_kv`."""
+    return latent, rotary
+
+
 def _attention(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -59,12 +65,18 @@ def _attention(
         raise PlanError(
             f"{type(module).__name__} attends with {unknown or 'a mask of its own'}, which we cannot."
         )
+    up = None
+    if getattr(module, "expand_kv", None) is unexpanded:
+        if mask.attention is None or compat.has_hooks(module.kv_b_proj):
+            key, value = type(module).expand_kv(module, key, value)
+        else:
+            up = module.kv_b_proj.weight
     if mask.attention is None:  # A trial run, in which only shapes matter.
         out = F.scaled_dot_product_attention(query, key, value, scale=scaling, enable_gqa=True)
         out = out if s_aux is None else out + s_aux[:, None, None]
     else:
         options = {"causal": mask.causal, "window": mask.window, "scale": scaling, "softcap": softcap}
-        out = mask.attention(query, key, value, dropout=dropout, sinks=s_aux, **options)
+        out = mask.attention(query, key, value, dropout=dropout, sinks=s_aux, up=up, **options)
     return out.transpose(1, 2).contiguous(), None
 
 

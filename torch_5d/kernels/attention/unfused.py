@@ -3,26 +3,10 @@
 Shapes are as in `fused`. The query heads of one KV head are folded into its rows, so keys are not repeated.
 """
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
-from torch_5d.context.fused import Gradients
-
-
-class Scoring(NamedTuple):
-    """How products of queries and keys become weights."""
-
-    scale: float
-    softcap: float | None
-    dropout: float
-    seed: int
-
-
-def wide(x: Tensor) -> torch.dtype:
-    """The dtype that sums over `x` are kept in."""
-    return torch.promote_types(x.dtype, torch.float32)
+from torch_5d.kernels.attention.call import Gradients, Scoring, wide
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scoring: Scoring) -> tuple[Tensor, Tensor]:

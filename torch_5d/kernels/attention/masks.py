@@ -1,7 +1,11 @@
-"""Which keys a query sees. Planning reads runs of tokens on the host; only a tile's mask is ever built."""
+"""Who sees whom: runs of queries see ranges of keys (`Documents`), within a `Band` around each query.
+
+Every kernel's calls are planned from this, on the host. Only a tile's mask is ever built.
+"""
 
 import math
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
@@ -9,10 +13,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_5d.context.order import hull, overlap
 from torch_5d.core import host
 
 HIDDEN = -1  # The document of a token that takes no part.
+
+
+def overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
+def hull(ranges: list[range]) -> range:
+    """The shortest range that holds them all."""
+    filled = [r for r in ranges if r]
+    return range(min(r.start for r in filled), max(r.stop for r in filled)) if filled else range(0)
 
 
 class Band(NamedTuple):
@@ -76,14 +89,17 @@ class Row:
 
     def __init__(self, queries: Runs, keys: Runs) -> None:
         self.queries, self.keys = queries, keys
-        self._extents: dict[int, range] = {}
+        # The ranges of keys that each document's queries see, in order.
+        self.seen: dict[int, list[range]] = {document: [] for document in (*queries.ids, *keys.ids)}
         for document, start, stop in zip(keys.ids, keys.starts, keys.starts[1:], strict=False):
-            earlier = self._extents.get(document)
-            self._extents[document] = range(earlier.start if earlier else start, stop)
+            self.seen[document].append(range(start, stop))
+        counts = Counter(queries.ids)
+        self.runs = max((max(counts[i], len(x)) for i, x in self.seen.items() if i != HIDDEN), default=0)
 
     def reach(self, queries: range, document: int, band: Band) -> range:
         """A range that holds every key which these queries of one document see."""
-        return overlap(self._extents.get(document, range(0)), band.seen_by_any(queries))
+        seen = self.seen[document]
+        return overlap(range(seen[0].start, seen[-1].stop), band.seen_by_any(queries)) if seen else range(0)
 
 
 class Documents:
@@ -102,6 +118,7 @@ class Documents:
                 pairs = zip(ids[i] if ids else [0] * length, hides[i], strict=True)
                 keys = Runs.of([HIDDEN if hidden else document for document, hidden in pairs])
             self.rows.append(Row(queries, keys))
+        self.runs = max(row.runs for row in self.rows)  # The most pieces that a document is in.
 
     def reach(self, queries: range, band: Band) -> range:
         """A range that holds every key which these queries see, in any row."""

@@ -4,6 +4,7 @@ Tensors are [batch, heads, tokens, size], and `lse` is each query's log-sum-exp.
 output and `lse` of the whole row of tiles, which makes a tile's gradients its exact part of the sum.
 """
 
+import functools
 import math
 
 import torch
@@ -11,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_5d.core import compat
-
-Gradients = tuple[Tensor, Tensor, Tensor]
+from torch_5d.kernels.attention.call import Gradients
 
 _WIDE_BELOW = 768  # queries, below which the CPU's backward kernel is quicker in fp32 than in 16 bits
 
@@ -23,9 +23,13 @@ def supports(q: Tensor) -> bool:
 
 def has_flash(q: Tensor, size: int) -> bool:
     """Whether an unmasked tile with heads of `size` runs on CUDA's flash kernel."""
-    present = q.is_cuda and torch.cuda.is_available()
-    recent = not present or torch.cuda.get_device_capability(q.device) >= (8, 0)
+    recent = not q.is_cuda or _is_ampere_or_later(q.device)
     return supports(q) and recent and q.element_size() == 2 and size % 8 == 0 and (size <= 192 or size == 256)
+
+
+@functools.cache
+def _is_ampere_or_later(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def forward(

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-from torch_5d.context.masks import Band, Documents, Row
-from torch_5d.context.order import hull, overlap
+from torch_5d.kernels.attention.masks import Band, Documents, Row, hull, overlap
 
 
 class Mask(enum.Flag):

@@ -1,0 +1,108 @@
+"""What a mask shows of a block, as ranges of keys for ranges of queries.
+
+Ranges here are places in the tensors, which hold spans of the sequence side by side. Slices share no pair,
+so each can go to another call of a kernel.
+"""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+from torch_5d.kernels.attention.masks import Band, Documents, hull, overlap
+
+
+class Slice(NamedTuple):
+    """Query i sees those of `keys` from i + low to i + high. Each query and each key is in a pair."""
+
+    row: int
+    queries: range
+    keys: range
+    low: int
+    high: int
+
+    @property
+    def has_lower_edge(self) -> bool:
+        return self.low > self.keys.start - self.queries[-1]
+
+    @property
+    def has_upper_edge(self) -> bool:
+        return self.high < self.keys[-1] - self.queries.start
+
+    @property
+    def pairs(self) -> int:
+        return self._pairs_up_to(self.high) - self._pairs_up_to(self.low - 1)
+
+    def _pairs_up_to(self, high: int) -> int:
+        def triangle(query: int, key: int) -> int:
+            side = max(query + high - key, 0)
+            return side * (side + 1) // 2
+
+        q, k = self.queries, self.keys
+        from_first = triangle(q.stop, k.start) - triangle(q.start, k.start)
+        return from_first - triangle(q.stop, k.stop) + triangle(q.start, k.stop)
+
+    def part(self, queries: range, keys: range) -> list["Slice"]:
+        return trimmed(
+            self.row, overlap(self.queries, queries), overlap(self.keys, keys), self.low, self.high
+        )
+
+    def flattened(self, queries: int, keys: int) -> "Slice":
+        """The same pairs, where rows of so many queries and keys lie end to end."""
+        q_at, k_at = self.row * queries, self.row * keys
+        edges = self.low + k_at - q_at, self.high + k_at - q_at
+        return Slice(0, _moved(self.queries, q_at), _moved(self.keys, k_at), *edges)
+
+
+def trimmed(row: int, queries: range, keys: range, low: int, high: int) -> list[Slice]:
+    """The slice of these pairs, if there are any."""
+    queries = overlap(queries, range(keys.start - high, keys.stop - low))
+    keys = overlap(keys, range(queries.start + low, queries.stop + high))
+    if not queries or not keys:
+        return []
+    return [Slice(row, queries, keys, max(low, keys.start - queries[-1]), min(high, keys[-1] - queries[0]))]
+
+
+def find(queries: list[range], keys: list[range], documents: Documents, band: Band) -> list[Slice]:
+    """The slices between a tensor that holds the spans `queries` and one that holds the spans `keys`."""
+    found = []
+    for index, row in enumerate(documents.rows):
+        by_document: dict[int, list[Slice]] = {}
+        for q_span, q_shift in _shifts(queries):
+            for run, document in row.queries.within(q_span):
+                for seen in row.seen[document]:
+                    for k_span, k_shift in _shifts(keys):
+                        q, k = _moved(run, q_shift), _moved(overlap(seen, k_span), k_shift)
+                        diagonal = k_shift - q_shift
+                        for piece in trimmed(index, q, k, diagonal - band.before, diagonal + band.after):
+                            _push(by_document.setdefault(document, []), piece)
+        found += [piece for pieces in by_document.values() for piece in pieces]
+    return found
+
+
+def extent(ranges: list[range], total: int) -> slice:
+    """What a call takes of `total` tokens. If that is most, taking all spares a copy of its result."""
+    span = hull(ranges)
+    return slice(0, total) if 4 * len(span) > 3 * total else slice(span.start, span.stop)
+
+
+def _shifts(spans: list[range]) -> Iterator[tuple[range, int]]:
+    """Each span, and what turns its positions into places."""
+    for span, at in zip(spans, accumulate(map(len, spans), initial=0), strict=False):
+        yield span, at - span.start
+
+
+def _moved(span: range, shift: int) -> range:
+    return range(span.start + shift, span.stop + shift)
+
+
+def _push(pieces: list[Slice], piece: Slice) -> None:
+    """Joins slices wherever one can stand for two, as for the two chunks of a zig-zag."""
+    while pieces:
+        last = pieces[-1]
+        queries, keys = hull([last.queries, piece.queries]), hull([last.keys, piece.keys])
+        both = Slice(piece.row, queries, keys, min(last.low, piece.low), max(last.high, piece.high))
+        if both.pairs != last.pairs + piece.pairs:  # It holds both, so it then holds more.
+            break
+        pieces.pop()
+        piece = both
+    pieces.append(piece)
