@@ -22,7 +22,7 @@ from torch_5d.core.patch import commit
 from torch_5d.expert import apply as experts
 from torch_5d.health.arguments import same_everywhere
 from torch_5d.model import ParallelModel
-from torch_5d.models import shortcuts, tail
+from torch_5d.models import latents, shortcuts, tail
 from torch_5d.models.analysis import Analysis, analyse, warn_of_repeats
 from torch_5d.models.mixtures import mixtures
 from torch_5d.models.parts import Parts
@@ -105,6 +105,7 @@ def parallelize(
     # Context, tensor and experts change what modules do. None touches a weight, so ZeRO can then allocate
     # just the shards, and compilation sees blocks as they will run. Stages recompute blocks themselves.
     commit(found.changes)
+    commit(latents.changes(parts, plan, sizes, narrowed))
     commit([] if plan.compile else shortcuts.changes(parts))  # A compiler fuses more than they do.
     parts.tensor.products = dict.fromkeys(narrowed, float8.product(axes.device)) if narrowed else {}
     parts.tensor.apply(axes.tp, plan.sequence_parallel)
