@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from torch_5d.config.repository import is_local
 from torch_5d.core.errors import PlanError
 from torch_5d.planner import text
 from torch_5d.planner.cluster import presets
@@ -14,7 +15,6 @@ from torch_5d.planner.files import as_toml, require_folder, save
 from torch_5d.planner.layout import Workload
 from torch_5d.planner.shape import ceil_div
 from torch_5d.planner.subject import Subject
-from torch_5d.train.described import is_local
 from torch_5d.train.recipe import Recipe
 
 Values = dict[str, Any]  # by `section.key`

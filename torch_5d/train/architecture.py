@@ -1,40 +1,82 @@
-"""The transformers model that a recipe describes, and where its weights are."""
+"""The `ModelSource` that a recipe describes."""
 
-import copy
-from collections.abc import Mapping
+import contextlib
+import functools
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
-from transformers.utils import cached_file
-
-from torch_5d.core.errors import suggest
-from torch_5d.train.described import base_values, is_local, uses_flavor
+from torch_5d.checkpoint.errors import CheckpointError
+from torch_5d.checkpoint.manifest import Manifest
+from torch_5d.config import overrides, source
+from torch_5d.config.repository import ADAPTER, CONFIG, Repository, is_local, read_json
+from torch_5d.config.source import ModelSource
+from torch_5d.core.errors import PlanError
+from torch_5d.train import command
+from torch_5d.train.described import base_values, uses_flavor, weights_name
 from torch_5d.train.errors import InputError
 from torch_5d.train.flavors import flavor_values
 from torch_5d.train.recipe import Recipe
+
+_ASSETS, _START = "model.hf_assets_path", "checkpoint.initial_load_path"
 
 
 class WholeConfig(dict[str, Any]):
     """Values for `[torch_5d.config]` that come from a config and not from a person, so none is misspelt."""
 
 
-def assets_of(recipe: Recipe) -> str:
-    return _folder_or_name("model.hf_assets_path", recipe.model.hf_assets_path)
+@contextlib.contextmanager
+def _as_input_error() -> Iterator[None]:
+    try:
+        yield
+    except PlanError as error:
+        raise InputError(str(error)) from None
 
 
-def config_of(recipe: Recipe, *, download: bool = True) -> PreTrainedConfig:
-    """`[torch_5d.config]`: alone if it has a `model_type`, else over the assets' config.json or the flavor.
+@_as_input_error()
+def source_of(
+    recipe: Recipe, *, stored: Path | None = None, resumes: Path | None = None, weights: bool = True
+) -> ModelSource:
+    """Resolves the recipe's names, and fetches what the run will read. Without `weights`, those are left.
 
-    Without `download`, the hub is asked only for a model that the recipe describes in no other way.
+    A run that `resumes` from a checkpoint needs neither the hub nor its first folders, if it `stored` them.
     """
-    ours = recipe.torch_5d.config
-    if isinstance(ours, WholeConfig):
-        return config_from(ours, {})
-    if "model_type" in ours:
-        return config_from({}, ours)
-    return config_from(base_values(recipe, download) or _stored_config(assets_of(recipe)), ours)
+    names = _Names(recipe, stored if resumes else None)
+    config, origin = _config(recipe, names, download=True)
+    pretrained, saved = names.pretrained(), _origin(resumes)
+    wanted = weights and pretrained is not None
+    if resumes:
+        # Older runs built the text model alone, and their checkpoints have no record of their source.
+        config.architectures = [saved["class"]] if "class" in saved else config.architectures
+        wanted = wanted and "source" not in saved and pretrained is not None and pretrained.has_weights
+    elif weights:
+        _check_start(recipe, names, config)
+    if pretrained and wanted:
+        pretrained.weight_files()
+    vocabulary = names.vocabulary() if recipe.torch_5d.tokenizer is None else None
+    folder = str(pretrained.folder) if pretrained and wanted else None
+    found = ModelSource(
+        config, origin, pretrained, vocabulary, folder, tuple(names.opened.values()), names.record
+    )
+    found.side_files()
+    return found
+
+
+@_as_input_error()
+def config_of(recipe: Recipe, *, download: bool = True) -> Any:
+    """Without `download`, the hub is asked only for a model that the recipe describes in no other way."""
+    return _config(recipe, _Names(recipe), download)[0]
+
+
+@_as_input_error()
+def config_from(stored: Mapping[str, Any], typed: Mapping[str, Any]) -> Any:
+    return overrides.config_from(stored, typed)
+
+
+@_as_input_error()
+def empty_model(config: Any, dtype: str) -> Any:
+    return source.empty_model(config, dtype)
 
 
 def notes(recipe: Recipe, *, download: bool = True) -> list[str]:
@@ -50,79 +92,161 @@ def notes(recipe: Recipe, *, download: bool = True) -> list[str]:
     return [f"The model is transformers' {values['model_type']} in that flavor's sizes, with its own {own}."]
 
 
-def config_from(stored: Mapping[str, Any], typed: Mapping[str, Any]) -> PreTrainedConfig:
-    """`typed` lies over `stored`, and only its keys are checked for spelling."""
-    values, ours = copy.deepcopy(dict(stored)), copy.deepcopy(dict(typed))
-    model_type = str(ours.pop("model_type", values.pop("model_type", ""))).lower()
-    if model_type not in CONFIG_MAPPING:
-        hint = suggest(model_type, CONFIG_MAPPING.keys())
-        hint = hint if len(hint) < 80 else "Use the model_type of a config.json, such as 'llama'."
-        raise InputError(f"transformers has no model_type {model_type!r}. {hint}")
-    try:
-        stock = AutoConfig.for_model(model_type, **copy.deepcopy(values))
-        known = [*stock.to_dict(), *stock.attribute_map, "head_dim"]  # Many read it, and do not declare it.
-        # transformers would keep a misspelt key, and build the default in its place.
-        if unknown := [key for key in ours if key not in known]:
-            raise InputError(f"Unknown key 'torch_5d.config.{unknown[0]}'. {suggest(unknown[0], known)}")
-        return AutoConfig.for_model(model_type, **(values | ours))
-    except InputError:
-        raise
-    except Exception as error:  # Each config class validates in its own way.
-        raise InputError(f"The model's config is not valid: {one_line(error)}") from None
+class _Names:
+    """Opens each of a recipe's folders and hub models once, when it is first needed."""
+
+    def __init__(self, recipe: Recipe, stored: Path | None = None) -> None:
+        self.recipe, self.stored = recipe, stored
+        self.opened: dict[str, Repository] = {}
+        self.record = (
+            read_json(stored / source.RECORD) if stored and (stored / source.RECORD).is_file() else {}
+        )
+
+    def assets(self) -> Repository | None:
+        return self._open(_ASSETS, self.recipe.model.hf_assets_path)
+
+    def pretrained(self) -> Repository | None:
+        keys = self.recipe.checkpoint
+        if keys.initial_load_in_hf and not weights_name(self.recipe):
+            raise InputError(f"checkpoint.initial_load_in_hf needs initial_load_path or {_ASSETS}.")
+        return self._open(_START if keys.initial_load_path else _ASSETS, weights_name(self.recipe))
+
+    def vocabulary(self) -> Repository | None:
+        """Pretrained weights never get a stand-in: with no tokenizer anywhere, loading theirs will fail."""
+        named = [one for one in (self.assets(), self.pretrained()) if one]
+        return next((one for one in named if one.has_tokenizer), named[0] if named else None)
+
+    def is_stored(self, name: str) -> bool:
+        return name in self.record.get("folders", {}) and not os.path.isdir(os.path.expanduser(name))
+
+    def _open(self, key: str, name: str) -> Repository | None:
+        if name and name not in self.opened:
+            if self.stored and self.is_stored(name):
+                found = Repository(name, (self.stored / self.record["folders"][name]).absolute())
+            elif not is_local(name):
+                found = Repository.open(
+                    name, _launchers_store(), os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+                )
+            elif not (found := Repository.open(name)).folder.is_dir():
+                raise InputError(f"{key} = {name!r} is no folder (looked from {Path.cwd()}).")
+            self.opened[name] = found
+        return self.opened.get(name)
 
 
-def empty_model(config: PreTrainedConfig, dtype: str) -> PreTrainedModel:
-    """The model on the meta device."""
+@functools.cache  # Without torchrun's agent, rank 0 hosts the store, which must outlive this call.
+def _launchers_store() -> Any:
+    if not command.is_joined() or os.environ["WORLD_SIZE"] == "1":
+        return None
+    import torch.distributed as dist
+
+    return next(dist.rendezvous("env://"))[0]
+
+
+def _config(recipe: Recipe, names: _Names, download: bool) -> tuple[Any, str]:
+    """`[torch_5d.config]` over the weights' config, else the assets' or the flavor, and which it was."""
+    typed, start = recipe.torch_5d.config, weights_name(recipe)
+    if isinstance(typed, WholeConfig):
+        return overrides.config_from(typed, {}), "[torch_5d.config]"
+    described, origin = _described(recipe, names, download)
+    asks = download or described is None or os.path.isdir(os.path.expanduser(start))
+    pretrained = names.pretrained() if start and asks else None
+    theirs = pretrained.read(CONFIG) if pretrained else None
+    if pretrained is None or theirs is None or "model_type" not in theirs:
+        if described is None:
+            raise InputError(_no_config(recipe))
+        return overrides.config_from(described, typed), origin
+    ours = overrides.config_from(described, typed) if described not in (None, theirs) else None
+    config = overrides.config_from(theirs, {key: x for key, x in typed.items() if key != "model_type"})
+    if ours is not None:
+        _check_agrees(ours, origin, config, pretrained.name)
+    return config, str(pretrained)
+
+
+def _described(recipe: Recipe, names: _Names, download: bool) -> tuple[Any, str]:
+    """What the recipe says of the model apart from its weights, or None."""
+    if "model_type" in recipe.torch_5d.config:
+        return {}, "[torch_5d.config]"
+    if not names.is_stored(name := recipe.model.hf_assets_path) and (values := base_values(recipe, download)):
+        return values, "model.flavor" if uses_flavor(recipe, download) else name
+    values = assets.read(CONFIG) if (assets := names.assets()) else None
+    if values is not None and "model_type" in values:
+        return values, str(assets)
+    model = recipe.model
+    flavored = model.name or model.flavor
+    return flavor_values(
+        model.name, model.flavor, recipe.training.seq_len
+    ) if flavored else None, "model.flavor"
+
+
+def _no_config(recipe: Recipe) -> str:
+    key, name = (_ASSETS, x) if (x := recipe.model.hf_assets_path) else (_START, weights_name(recipe))
+    if not name:
+        return f"The recipe has no model. Set {_ASSETS}, or torch_5d.config.model_type."
+    return (
+        f"{key} = {name!r} has no config.json with a model_type. Name a folder or hub model that has one, "
+        "or describe the model in [torch_5d.config]."
+    )
+
+
+def _check_agrees(ours: Any, origin: str, theirs: Any, name: str) -> None:
+    if found := overrides.contradiction(ours, theirs):
+        key, value, stored = found
+        leave = {
+            "[torch_5d.config]": "Take model_type out of it",
+            "model.flavor": "Remove model.name and flavor",
+        }
+        way = leave.get(origin, f"Name a folder with only a tokenizer in {_ASSETS}")
+        raise InputError(
+            f"The weights of {name} were trained with {key} = {stored!r}, and {origin} gives {value!r}. "
+            f"{way} to use their config. To change it on purpose, set torch_5d.config.{key}."
+        )
+
+
+def _check_start(recipe: Recipe, names: _Names, config: Any) -> None:
+    keys = recipe.checkpoint
+    if (pretrained := names.pretrained()) and ADAPTER in pretrained.files:
+        raise InputError(
+            f"{pretrained.name!r} holds a PEFT adapter, which would be left out. Merge it (merge_and_unload), "
+            "or name the base model."
+        )
+    if keys.initial_load_path and not keys.initial_load_in_hf:
+        _check_checkpoint(recipe, config)
+    if keys.initial_load_in_hf is not None or keys.initial_load_path or recipe.model.flavor:
+        return
+    if (assets := names.assets()) and assets.has_weights:
+        raise InputError(
+            f"{_ASSETS} = {assets.name!r} has weights, and the recipe does not say whether to start from them. "
+            "Set checkpoint.initial_load_in_hf = true to fine-tune them, or false to start from random ones."
+        )
+
+
+def _check_checkpoint(recipe: Recipe, config: Any) -> None:
+    """One of our checkpoints has its config too."""
+    from torch_5d.checkpoint.origin import decoded
+
+    name = recipe.checkpoint.initial_load_path
+    saved = _origin(Path(name).expanduser())
+    if values := decoded(saved.get("config")):
+        config.architectures = [saved["class"]]
+        typed = {key: x for key, x in recipe.torch_5d.config.items() if key != "model_type"}
+        if found := overrides.contradiction(config, overrides.config_from(values, typed)):
+            raise InputError(
+                f"{name} was trained with {found[0]} = {found[2]!r}, and the recipe gives {found[1]!r}. "
+                f"Set torch_5d.config.{found[0]} to the one that you mean."
+            )
+
+
+def _origin(checkpoint: Path | None) -> dict[str, Any]:
+    """Loading it will say what is wrong with one that cannot be read."""
     try:
-        with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
-    except Exception as error:
-        raise InputError(f"transformers cannot build this {config.model_type}: {one_line(error)}") from None
+        return Manifest.read(checkpoint).origin if checkpoint else {}
+    except CheckpointError:
+        return {}
+
+
+def assets_of(recipe: Recipe) -> str:
+    return source_of(recipe, weights=False).tokenizer
 
 
 def weights_of(recipe: Recipe) -> str | None:
-    """The folder or hub name to start from, or None for the model's initialiser."""
-    checkpoint = recipe.checkpoint
-    if not checkpoint.initial_load_in_hf:
-        return None
-    given = _folder_or_name("checkpoint.initial_load_path", checkpoint.initial_load_path)
-    if not (source := given or assets_of(recipe)):
-        raise InputError("checkpoint.initial_load_in_hf needs initial_load_path or model.hf_assets_path.")
-    if single := _file(source, "model.safetensors"):
-        return str(Path(single).parent)  # Fetched once, so that no rank asks the hub again.
-    if not _file(source, "model.safetensors.index.json"):
-        raise InputError(f"{source!r} has neither model.safetensors nor model.safetensors.index.json.")
-    return source
-
-
-def _folder_or_name(key: str, source: str) -> str:
-    path = Path(source).expanduser()
-    if source and path.is_dir():
-        return str(path)
-    if is_local(source):
-        raise InputError(f"{key} = {source!r} is no folder (looked from {Path.cwd()}).")
-    return source
-
-
-def _stored_config(assets: str) -> dict[str, Any]:
-    way_out = "Name a folder or hub model that has one, or describe the model in [torch_5d.config]."
-    if not assets:
-        raise InputError("The recipe has no model. Set model.hf_assets_path, or torch_5d.config.model_type.")
-    try:
-        values, _ = PreTrainedConfig.get_config_dict(assets)
-    except (OSError, ValueError) as error:
-        raise InputError(f"model.hf_assets_path = {assets!r}: {one_line(error)}") from None
-    if "model_type" not in values:
-        raise InputError(f"model.hf_assets_path = {assets!r} has no config.json with a model_type. {way_out}")
-    return values
-
-
-def _file(source: str, name: str) -> str | None:
-    try:
-        return cached_file(source, name)
-    except OSError:
-        return None
-
-
-def one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]
+    return source_of(recipe).weights

@@ -1,16 +1,17 @@
 """What a recipe says of its model with no file read. It imports neither torch nor transformers."""
 
-import os
 from pathlib import Path
 
+from torch_5d.config.limits import check_sizes
+from torch_5d.config.repository import is_local
 from torch_5d.train.flavors import HUB_CONFIGS, Values, flavor_values
 from torch_5d.train.recipe import Recipe
 
 
-def is_local(source: str) -> bool:
-    """As against a name on the hub."""
-    exists = bool(source) and os.path.exists(os.path.expanduser(source))
-    return exists or source.startswith((".", "/", "~")) or source.count("/") > 1
+def weights_name(recipe: Recipe) -> str:
+    """The folder or hub model whose weights the run starts from, or empty."""
+    keys = recipe.checkpoint
+    return keys.initial_load_path or recipe.model.hf_assets_path if keys.initial_load_in_hf else ""
 
 
 def uses_flavor(recipe: Recipe, download: bool) -> bool:
@@ -33,5 +34,6 @@ def base_values(recipe: Recipe, download: bool) -> Values | None:
 def config_values(recipe: Recipe) -> Values | None:
     """The model's config as config.json would have it, less the defaults, or None if it is in such a file."""
     ours = recipe.torch_5d.config
+    check_sizes(ours)
     base = {} if "model_type" in ours else base_values(recipe, download=False)
     return None if base is None else base | ours

@@ -1,17 +1,18 @@
 """What a command's MODEL or RECIPE argument names. transformers is imported only when it is needed."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torch_5d.config.limits import check_sizes
+from torch_5d.config.repository import CONFIG, Repository, is_local, read_json
+from torch_5d.core.errors import PlanError
 from torch_5d.train import unhonoured
-from torch_5d.train.described import is_local
 from torch_5d.train.errors import InputError
 from torch_5d.train.flavors import HUB_CONFIGS
-from torch_5d.train.reader import MAX_BYTES, read_recipe, shipped
+from torch_5d.train.reader import read_recipe, shipped
 from torch_5d.train.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -56,42 +57,22 @@ def is_recipe(source: str) -> bool:
 def model_values(source: str) -> dict[str, Any]:
     """What a model's config.json holds."""
     path = Path(source).expanduser()
-    if path.suffix.lower() == ".json":
-        return _read(path)
-    return _read(path / "config.json") if is_local(source) else HUB_CONFIGS.get(source) or _fetched(source)
-
-
-def _read(path: Path) -> dict[str, Any]:
-    if not os.path.isfile(path):
+    is_file = path.suffix.lower() == ".json"
+    if (is_file or is_local(source)) and not os.path.isfile(path := path if is_file else path / CONFIG):
         raise InputError(f"There is no file {path}. Name a config.json, its folder, a hub model or a recipe.")
-    if (size := path.stat().st_size) > 16 * MAX_BYTES:
-        raise InputError(f"{path} has {size:,} bytes, and a config has at most {16 * MAX_BYTES:,}.")
     try:
-        values = json.loads(path.read_bytes(), object_hook=_special_float)
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} cannot be read as JSON: {error}.") from None
-    if not isinstance(values, dict) or "model_type" not in values:
+        values = read_json(path) if is_local(source) else HUB_CONFIGS.get(source) or _fetched(source)
+        check_sizes(values)
+    except PlanError as error:
+        raise InputError(str(error)) from None
+    if "model_type" not in values:
         raise InputError(f"{path} has no model_type. Name the config.json of a transformers model.")
     return values
 
 
-def _special_float(table: dict[str, Any]) -> Any:
-    """transformers writes an infinity as a table."""
-    return float(table["__float__"]) if table.keys() == {"__float__"} else table
-
-
 def _fetched(name: str) -> dict[str, Any]:
-    from transformers import PreTrainedConfig
-
     try:
-        values, _ = PreTrainedConfig.get_config_dict(name)
-    except (OSError, ValueError) as error:
-        values, reason = {}, " ".join(str(error).split())[:120]
-    else:
-        reason = "It has no config.json with a model_type"
-    if "model_type" not in values:
-        raise InputError(
-            f"{name!r} is no file, folder or shipped recipe ({', '.join(shipped())}), and no model that the "
-            f"hub gives: {reason}"
-        )
-    return values
+        return Repository.open(name).read(CONFIG) or {}
+    except PlanError as error:
+        hint = "" if "/" in name else f" Nor is it a shipped recipe ({', '.join(shipped())})."
+        raise PlanError(f"{error}{hint}") from None

@@ -1,0 +1,1 @@
+"""What a model is made from. Importing it loads neither torch nor transformers."""
