@@ -102,10 +102,10 @@ def tensor(case, sequence_parallel=True):
     parallelize_module(model, init_device_mesh("cpu", (RANKS,)), plan)
     if model.config.tie_word_embeddings:
         model.lm_head.weight = model.model.embed_tokens.weight
-    positions, loss = torch.arange(case.length)[None], loop.loss_function(case)
+    positions = torch.arange(case.length)[None]
 
     def loss_of(ids):
-        return loss(model(ids, position_ids=positions).logits, loop.targets_of(ids))
+        return loop.mean_loss(model(ids, position_ids=positions).logits, loop.targets_of(ids))
 
     return loop.stepper(case, loss_of, loop.optimizer_for(model.parameters()), lambda _: loss_parallel())
 

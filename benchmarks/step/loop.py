@@ -68,7 +68,8 @@ def mean_loss(logits, targets):
 
 
 def loss_function(case, loss=mean_loss):
-    return torch.compile(loss) if case.compiled else loss
+    """Upstream's `loss_parallel` fails in the backward of a compiled loss."""
+    return torch.compile(loss) if case.compiled and case.layout != "tp" else loss
 
 
 def fsdp_stage(model, case):

@@ -277,7 +277,9 @@ def forbid_buffer_reuse(ops: Iterable[Any]) -> None:
         assert kernel.op_overload is op
         for name in [x.get_name() for x in (*kernel.inputs, *outputs) if x is not None]:
             buffer = graph.name_to_buffer.get(name)
-            graph.never_reuse_buffers.update([name, *(buffer.get_inputs_that_alias_output() if buffer else ())])
+            graph.never_reuse_buffers.update(
+                [name, *(buffer.get_inputs_that_alias_output() if buffer else ())]
+            )
         return results
 
     for op in ops:
