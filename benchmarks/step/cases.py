@@ -101,5 +101,11 @@ SUITE = [
     Case("long", "cp", 8192, "fp32"),
     Case("long", "tp", 8192, "fp32", LINKS),
 ]
-# Compiling every contender takes longer than timing it.
-COMPILED_SUITE = [case for case in SUITE if case.tokens == 2048 and case.model != "smollm2"]
+# Compiling every contender takes longer than timing it. So each layout has one small case, for any CPU.
+COMPILED_SUITE = [
+    Case("wide", "zero2", 2048, "fp32", LINKS),
+    Case("wide", "tp", 2048, "fp32", LINKS),
+    Case("wide", "pp", 2048, "fp32", LINKS),
+    Case("moe", "ep", 2048, "fp32", LINKS),
+    Case("long", "cp", 2048, "fp32", LINKS),
+]
