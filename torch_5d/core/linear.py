@@ -1,86 +1,94 @@
 """A linear layer whose weight gradient is summed in place and can be deferred."""
 
-import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torch_5d.core import compat, operators, replay
 from torch_5d.core.differentiable import Transfer
 from torch_5d.core.gradients import Accumulator, accumulator_of
-from torch_5d.core.replay import remember
-
-
-def _rows(x: Tensor) -> Tensor:
-    return x.reshape(x.shape[:-1].numel(), x.size(-1))
+from torch_5d.core.operators import chain
 
 
 def accumulate(accumulator: Accumulator, x: Tensor, dy: Tensor, transposed: bool) -> None:
-    x, dy = _rows(x.detach()), _rows(dy.detach())
-    a, b = (x.T, dy) if transposed else (dy.T, x)
-    accumulator.later(lambda: accumulator.add_product(a, b))
+    """Both are [tokens, features]."""
+    a, b = (x.t(), dy) if transposed else (dy.t(), x)
+    if accumulator.queue is None:
+        accumulator.add_product(a, b)
+    else:  # A view of a saved tensor would keep the graph alive.
+        accumulator.later(partial(accumulator.add_product, a.detach(), b.detach()))
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.flatten(0, -2) if x.ndim > 1 else x[None]
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, layer: "Forward") -> Tensor:
+    y = F.linear(x, weight.t() if layer.transposed else weight, bias)
+    return layer.then.forward(y) if layer.then else y
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, then: Transfer | None
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: "Forward") -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.transposed, ctx.then, ctx.accumulator = transposed, then, accumulator_of(weight)
-
-        def compute() -> Tensor:
-            y = F.linear(x, weight.T if transposed else weight, bias)
-            return then.forward(y) if then else y
-
-        return remember(compute).detach()
+        ctx.layer, ctx.accumulator = layer, accumulator_of(weight)
+        return replay.remember(partial(_product, x, weight, bias, layer)).detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        dy = _rows(ctx.then.backward(dy) if ctx.then else dy)
-        dx = db = None
-        if ctx.needs_input_grad[0]:
-            dx = (dy @ (weight.T if ctx.transposed else weight)).view(x.shape)
-        if ctx.needs_input_grad[1]:
-            accumulate(ctx.accumulator, x, dy, ctx.transposed)
-        if ctx.needs_input_grad[2]:
-            db = dy.sum(0)
-        return dx, None, db, None, None
+        (x, weight), layer, needs = ctx.saved_tensors, ctx.layer, ctx.needs_input_grad
+        dy = _rows(layer.then.backward(dy) if layer.then else dy)
+        dx = dy.mm(weight.t() if layer.transposed else weight).view_as(x) if needs[0] else None
+        if needs[1]:
+            accumulate(ctx.accumulator, _rows(x), dy, layer.transposed)
+        return dx, None, dy.sum(0) if needs[2] else None, None
 
 
-# A compiled graph cannot hold a Python object, so it finds its layer by a number.
-_LAYERS: "weakref.WeakValueDictionary[int, Forward]" = weakref.WeakValueDictionary()
+_linear = operators.applying(_Linear)
 
 
-@torch.library.custom_op("torch_5d::weight_gradient", mutates_args=())
-def _weight_gradient(x: Tensor, dy: Tensor, number: Tensor) -> Tensor:
-    layer = _LAYERS[int(number)]
+def _weight_gradient(x: Tensor, dy: Tensor, handle: Tensor, token: Tensor | None) -> Tensor:
+    layer = operators.owner_of(handle)
     accumulator = accumulator_of(layer.module.weight)
     assert accumulator is not None
-    if accumulator.queue is not None:  # The graph goes on to reuse its buffers.
-        x, dy = x.clone(), dy.clone()
     accumulate(accumulator, x, dy, layer.transposed)
-    return torch.zeros_like(number)
+    return operators.new_token()
 
 
-_weight_gradient.register_fake(lambda x, dy, number: torch.empty_like(number))
+_WEIGHT_GRADIENT = operators.define(
+    "weight_gradient",
+    "(Tensor x, Tensor dy, Tensor owner, Tensor? token) -> Tensor",
+    _weight_gradient,
+    lambda *_: operators.new_token(),
+)
 
 
 class _Tap(torch.autograd.Function):
-    """Passes `y` on. The weight's work poses as the gradient of `number`, so no compiler drops it."""
+    """Passes on `y`, a product with a detached weight. That weight's work poses as the token's gradient."""
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, x: Tensor, number: Tensor) -> Tensor:
-        ctx.save_for_backward(x, number)
-        return y.clone()
+    def forward(ctx: Any, y: Tensor, x: Tensor, handle: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x, handle)
+        ctx.set_materialize_grads(False)
+        return y.detach(), token.detach()
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, Tensor]:
-        x, number = ctx.saved_tensors
-        return dy, None, _weight_gradient(x, dy, number)
+    def backward(ctx: Any, dy: Tensor | None, token: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, handle = ctx.saved_tensors
+        if dy is not None:
+            token = _WEIGHT_GRADIENT(_rows(x), _rows(dy), handle, token)
+        return dy, None, None, token
+
+
+@torch.compiler.allow_in_graph
+def _tap(y: Tensor, x: Tensor, handle: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:
+    compat.forbid_buffer_reuse([_WEIGHT_GRADIENT])
+    return _Tap.apply(y, x.detach(), handle, token)
 
 
 class Forward:
@@ -104,33 +112,42 @@ class Forward:
         self.product = product
         self.module: Any = module
         self.transposed, self.first, self.then = transposed, first, then
-        self.number = None
-        if accumulates:
-            _LAYERS[id(self)] = self
-            self.number = torch.tensor(id(self), dtype=torch.float64, device="cpu", requires_grad=True)
+        self.accumulates, self.handle = accumulates, operators.handle(self)
 
     def __call__(self, x: Tensor) -> Tensor:
         weight, bias = self.module.weight, self.module.bias
         x = self.first(x) if self.first else x
         inner = None if self.then else bias
-        ours = self.number is not None and (torch.compiler.is_compiling() or accumulator_of(weight))
-        if ours and not (torch.compiler.is_compiling() or self.product):
-            y = self.accumulating(x, weight, inner)
+        if self.product or not self.accumulates or not has_accumulator(weight):
+            y = self._by_autograd(x, weight, inner)
         else:
-            tapped = ours and weight.requires_grad
-            matrix = weight.detach() if tapped else weight
-            if self.product:
-                y = self.product(x, matrix if self.transposed else matrix.T)
-                y = y if inner is None else y + inner
-            else:
-                y = F.linear(x, matrix.T if self.transposed else matrix, inner)
-            y = _Tap.apply(y, x.detach(), self.number) if tapped else y
-            y = self.then(y) if self.then else y
+            y = self.accumulating(x, weight, inner)
         return y + bias if self.then and bias is not None else y
 
     def accumulating(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """The product and `then`, outside compiled code."""
-        return _Linear.apply(x, weight, bias, self.transposed, self.then)
+        """The product and `then`. In a graph the matmuls stay visible, for the compiler to fuse and tune."""
+        return _linear(x, weight, bias, self) if chain.token is None else self._by_autograd(x, weight, bias)
+
+    def _by_autograd(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        tapped = (
+            self.accumulates and torch.is_grad_enabled() and weight.requires_grad and has_accumulator(weight)
+        )
+        matrix = weight.detach() if tapped else weight
+        if self.product:
+            y = self.product(x, matrix if self.transposed else matrix.T)
+            y = y if bias is None else y + bias
+        else:
+            y = F.linear(x, matrix.T if self.transposed else matrix, bias)
+        if tapped and chain.token is not None:
+            y, chain.token = _tap(y, x, self.handle, chain.token)
+        elif tapped:
+            y, _ = _Tap.apply(y, x.detach(), self.handle, operators.new_token().requires_grad_())
+        return self.then(y) if self.then else y
+
+
+def has_accumulator(weight: Tensor) -> bool:
+    """Dynamo would guard on the accumulator itself. In a compiled block every parameter has one."""
+    return accumulator_of(weight) is not None if chain.token is None else isinstance(weight, nn.Parameter)
 
 
 def is_plain(module: nn.Module) -> bool:

@@ -15,6 +15,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from torch_5d.core import compat
+
 Options = Sequence[bool | int | float]
 
 LIBRARY = torch.library.Library("torch_5d", "FRAGMENT")
@@ -23,33 +25,48 @@ _CLASSES: dict[str, type["Operator"]] = {}
 
 
 def new_token() -> Tensor:
-    return torch.empty(1, dtype=torch.float32, device="cpu")
+    return torch.zeros(1, dtype=torch.float32, device="cpu")
 
 
-def _carrying(state: object) -> Tensor:
+def carrying(state: object) -> Tensor:
+    """A tensor from which, and from any alias of which, `carried` gets `state`."""
     tensor = new_token()
     tensor.untyped_storage().state = state  # type: ignore[attr-defined]
     return tensor
 
 
-def _carried(tensor: Tensor) -> Any:
+def carried(tensor: Tensor) -> Any:
     return tensor.untyped_storage().state  # type: ignore[attr-defined]
 
 
 def handle(owner: object) -> Tensor:
     """A tensor that stands for `owner`, and does not keep it alive. Make it outside compiled code."""
-    return _carrying(weakref.ref(owner))
+    return carrying(weakref.ref(owner))
 
 
 def owner_of(handle: Tensor) -> Any:
-    return _carried(handle)()
+    return carried(handle)()
 
 
 class _Chain:
-    token: Tensor | None = None  # Set only while Dynamo traces a block, so no two threads share it.
+    """Set only while Dynamo traces a block, so no two threads share it."""
+
+    token: Tensor | None = None
+    last: Tensor | None = None  # the token of the last operator that has work to do in the forward pass
+    selective = False  # whether the block is under selective recomputation
 
 
 chain = _Chain()
+
+
+def applying(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which serves only `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def _packed(x: Tensor) -> Tensor:
+    """Inductor asserts a result's strides and alignment."""
+    return x.clone(memory_format=torch.contiguous_format) if x.storage_offset() else x.contiguous()
 
 
 def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -71,7 +88,8 @@ class Operator:
     Neither is ever traced. `forward` runs on the caller's thread, so it may read context variables, draw
     random numbers and put anything on `ctx`. `backward` may run on another thread, and has only `ctx`.
     Compiled, outputs and gradients are made contiguous, and selective recomputation never repeats
-    `forward`. Uncompiled it does, so pass what is dear through `replay.remember`.
+    `forward`. Uncompiled it does, so pass what is dear through `replay.remember`. A graph may pass on an
+    alias of a weight, so find its `Accumulator` through `owner`.
     """
 
     label: ClassVar[str]  # It defines `torch_5d::{label}` and `torch_5d::{label}_backward`.
@@ -81,7 +99,7 @@ class Operator:
 
     def __init_subclass__(cls) -> None:
         both = {"forward": staticmethod(cls.forward), "backward": staticmethod(cls.backward)}
-        cls._eager = type(cls.__name__, (torch.autograd.Function,), both)
+        cls._eager = applying(type(cls.__name__, (torch.autograd.Function,), both))
         _CLASSES[cls.label] = cls
         _define_both(cls)
 
@@ -107,11 +125,11 @@ class Operator:
     def run(cls, owner: Any, options: Options, *tensors: Tensor | None) -> tuple[Tensor, ...]:
         """`owner` is None, or has `owner.handle = handle(owner)`. Each value of `options` is compiled."""
         if not torch.compiler.is_compiling():
-            return cls._eager.apply(owner, options, *tensors)
+            return cls._eager(owner, options, *tensors)
         held = None if owner is None else owner.handle
         token, *outputs = _in_graph(cls.label, chain.token, held, tuple(options), *tensors)
         if chain.token is not None:
-            chain.token = token
+            chain.token = chain.last = token
         return tuple(outputs)
 
 
@@ -139,23 +157,24 @@ class _Context:
 
 
 def _define_both(cls: type[Operator]) -> None:
+    # Inductor takes an operator's device from its first tensor, so tokens come last.
     def forward(
-        token: Any, held: Any, options: Options, tensors: list[Any], needs: list[bool]
+        tensors: list[Any], options: Options, needs: list[bool], held: Any, token: Any
     ) -> list[Tensor]:
         ctx = _Context(needs)
         results = cls.forward(ctx, None if held is None else owner_of(held), options, *tensors)
-        outputs = [y.contiguous() for y in results]
+        outputs = [_packed(y) for y in results]
         known = [*tensors, *results]
         ctx.blanks = [x if x is None else (x.shape, x.dtype, x.device) for x in known]
         # What the graph will hand back is not kept here too.
         places = {id(known[index]): place for place, index in enumerate(cls.saved(options, *tensors))}
         ctx.saved_tensors = tuple(x if x is None else places.get(id(x), x) for x in ctx.saved_tensors)
-        return [_carrying([ctx]), *outputs]
+        return [carrying([ctx]), *outputs]
 
     def backward(
-        token: Any, carrier: Tensor, saved: list[Any], grads: list[Any], wanted: list[int], *_: Any
+        grads: list[Any], saved: list[Any], carrier: Tensor, wanted: list[int], *_: Any
     ) -> list[Tensor]:
-        ctx = _carried(carrier).pop()
+        ctx = carried(carrier).pop()
         inputs = len(ctx.blanks) - len(grads)
         found: Sequence[Any] = [None] * inputs
         if any(ctx.needs_input_grad) and any(grad is not None for grad in grads):
@@ -164,28 +183,28 @@ def _define_both(cls: type[Operator]) -> None:
                 grads = [ctx.zeros(inputs + i) if grad is None else grad for i, grad in enumerate(grads)]
             found = cls.backward(ctx, *grads)[2:]
         results = (ctx.zeros(i) if found[i] is None else found[i].to(ctx.blanks[i][1]) for i in wanted)
-        return [new_token(), *(x.contiguous() for x in results)]
+        return [new_token(), *map(_packed, results)]
 
-    def fake_forward(token: Any, held: Any, options: Options, tensors: list[Any], needs: Any) -> list[Tensor]:
+    def fake_forward(tensors: list[Any], options: Options, *_: Any) -> list[Tensor]:
         return [new_token(), *(y.new_empty(y.shape) for y in cls.fake(options, *tensors))]
 
     define(
         cls.label,
-        "(Tensor? token, Tensor? owner, Scalar[] options, Tensor?[] tensors, bool[] needs) -> Tensor[]",
+        "(Tensor?[] tensors, Scalar[] options, bool[] needs, Tensor? owner, Tensor? token) -> Tensor[]",
         forward,
         fake_forward,
     )
     define(
         f"{cls.label}_backward",
-        "(Tensor? token, Tensor carrier, Tensor?[] saved, Tensor?[] grads, int[] wanted, SymInt[] sizes, "
-        "str kinds) -> Tensor[]",
+        "(Tensor?[] grads, Tensor?[] saved, Tensor carrier, int[] wanted, SymInt[] sizes, str kinds, "
+        "Tensor? token) -> Tensor[]",
         backward,
         _fake_backward,
     )
 
 
 def _fake_backward(
-    token: Any, carrier: Any, saved: Any, grads: Any, wanted: Any, sizes: list[int], kinds: str
+    grads: Any, saved: Any, carrier: Any, wanted: Any, sizes: list[int], kinds: str, token: Any
 ) -> list[Tensor]:
     """`kinds` has "dimensions,dtype,device" for each gradient, and `sizes` their shapes, end to end."""
     results, rest = [new_token()], iter(sizes)
@@ -203,7 +222,7 @@ class _InGraph(torch.autograd.Function):
         ctx: Any, name: str, token: Any, held: Any, options: Options, needs: list[bool], *tensors: Any
     ) -> tuple[Tensor, ...]:
         cls = _CLASSES[name]
-        carrier, *outputs = DEFINED[name](token, held, options, tensors, needs)
+        carrier, *outputs = DEFINED[name](tensors, options, needs, held, token)
         known, accumulated = [*tensors, *outputs], cls.accumulated(options, *tensors)
         ctx.save_for_backward(carrier, *(known[index] for index in cls.saved(options, *tensors)))
         ctx.set_materialize_grads(False)
@@ -219,7 +238,7 @@ class _InGraph(torch.autograd.Function):
     def backward(ctx: Any, token: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         carrier, *saved = ctx.saved_tensors
         backward = DEFINED[f"{ctx.name}_backward"]
-        token, *found = backward(token, carrier, saved, grads, ctx.wanted, ctx.sizes, ctx.kinds)
+        token, *found = backward(grads, saved, carrier, ctx.wanted, ctx.sizes, ctx.kinds, token)
         results = dict(zip(ctx.wanted, found, strict=True))
         token = token if ctx.needs_input_grad[1] else None
         return None, token, None, None, None, *(results.get(i) for i in range(ctx.inputs))
@@ -227,5 +246,6 @@ class _InGraph(torch.autograd.Function):
 
 @torch.compiler.allow_in_graph
 def _in_graph(name: str, token: Any, held: Any, options: Options, *tensors: Any) -> tuple[Tensor, ...]:
+    compat.forbid_buffer_reuse(DEFINED.values())
     needs = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in tensors]
     return _InGraph.apply(name, token, held, options, needs, *tensors)

@@ -17,6 +17,7 @@ from torch_5d.core.segments import ENTRY
 from torch_5d.expert.visit import Visit, visiting
 from torch_5d.models.stubs import Arguments
 from torch_5d.step.agreement import Outcome
+from torch_5d.step.compiled import is_compiled
 from torch_5d.step.endings import Ending
 from torch_5d.step.microbatch import Microbatch
 from torch_5d.step.program import Program
@@ -111,12 +112,16 @@ class Stage:
         return []
 
     def _first_run(self, kept: _Held, micro: Microbatch) -> list[Tensor]:
-        recompute = self.program.plan.recompute if self.context.graph else "full"
-        kept.tape = replay.Tape() if recompute == "selective" else None
-        with torch.set_grad_enabled(recompute == "none"):
+        graph = self.context.graph
+        recompute = self.program.plan.recompute if graph else "full"
+        compiled = is_compiled(self.program.blocks[kept.segment - 1])
+        keeps = recompute == "none" or (compiled and recompute == "selective")  # in its backward graph
+        kept.tape = replay.Tape() if recompute == "selective" and not keeps else None
+        # Without gradients it would be another graph, whose kernels might round, route and drop otherwise.
+        with torch.set_grad_enabled(keeps or (compiled and graph)):
             outputs = self._block(kept, micro, first=True)
-        kept.outputs = outputs if recompute == "none" else None
-        return outputs
+        kept.outputs = outputs if keeps else None
+        return outputs if keeps else [y.detach() for y in outputs]
 
     def _block(self, kept: _Held, micro: Microbatch, first: bool) -> list[Tensor]:
         assert kept.arguments is not None

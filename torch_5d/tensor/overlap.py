@@ -6,6 +6,7 @@ first, and its own while those sums travel. In a backward pass the weights' grad
 Inside, tokens are `ranked`: [tp x rows x s/tp, features], one rank's after another.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,10 +18,18 @@ from torch_5d.core import collectives, linear
 from torch_5d.core.collectives import Pending
 from torch_5d.core.differentiable import Transfer
 from torch_5d.core.gradients import accumulator_of
+from torch_5d.core.operators import Operator, Options, chain, handle
 from torch_5d.core.replay import remember
 from torch_5d.tensor.region import RegionForward
 
-_READY = "products"
+
+class _Thread(threading.local):
+    """Not a ContextVar, which Dynamo cannot trace."""
+
+    ready: Any = ()  # inside a `Door`: (tokens, layer, their product) for each layer still to be called
+
+
+_thread = _Thread()
 
 
 def _ranked(x: Tensor, ranks: int) -> Tensor:
@@ -83,87 +92,126 @@ def _gather(x: Tensor, group: ProcessGroup) -> tuple[Tensor, Tensor, Pending]:
     return own, parts.flatten(0, 1), arriving
 
 
-class _Row(torch.autograd.Function):
-    """[rows, s, features/tp] -> [rows, s/tp, h]"""
+class _Row(Operator):
+    """[rows, s, features/tp] -> [rows, s/tp, h]. The options are (transposed, tp)."""
+
+    label = "matmul_reduce_scatter"
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, transposed: bool, group: ProcessGroup) -> Tensor:
+    def forward(ctx: Any, layer: "RowForward", options: Options, x: Tensor, weight: Tensor) -> tuple[Tensor]:
         ctx.save_for_backward(x, weight)
-        ctx.transposed, ctx.group, ctx.accumulator = transposed, group, accumulator_of(weight)
-        matrix = weight if transposed else weight.T
+        ctx.layer, ctx.accumulator, group = layer, accumulator_of(layer.module.weight), layer.group
+        matrix = weight if layer.transposed else weight.t()
         y = remember(lambda: _scattered([(_ranked(x, group.size()), matrix)], group))
-        return y.view(*x.shape[:-2], -1, y.size(-1)).detach()
+        return (y.view(*x.shape[:-2], -1, y.size(-1)).detach(),)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), group = ctx.saved_tensors, ctx.group
+        (x, weight), group, transposed = ctx.saved_tensors, ctx.layer.group, ctx.layer.transposed
         own, whole, arriving = _gather(dy, group)
-        matrices = [weight.T if ctx.transposed else weight] * ctx.needs_input_grad[0]
+        matrices = [weight.t() if transposed else weight] * ctx.needs_input_grad[2]
         found = _products(own, whole, arriving, matrices, group)
-        if ctx.needs_input_grad[1]:
-            linear.accumulate(ctx.accumulator, _ranked(x, group.size()), whole, ctx.transposed)
-        return _natural(found[0], group.size(), dy.shape[:-1]) if found else None, None, None, None
-
-
-class _Columns(torch.autograd.Function):
-    """[rows, s/tp, h] -> all tokens [rows, s, h], and their product with each weight"""
+        if ctx.needs_input_grad[3]:
+            linear.accumulate(ctx.accumulator, _ranked(x, group.size()), whole, transposed)
+        return None, None, _natural(found[0], group.size(), dy.shape[:-1]) if found else None, None
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, transposed: bool, group: ProcessGroup, *weights: Tensor
-    ) -> tuple[Tensor, ...]:
+    def fake(options: Any, *tensors: Any) -> list[Tensor]:
+        (transposed, ranks), (x, weight) = options, tensors
+        return [x.new_empty(*x.shape[:-2], x.size(-2) // ranks, weight.size(1 if transposed else 0))]
+
+    @staticmethod
+    def saved(options: Options, *tensors: Any) -> Sequence[int]:
+        return 0, 1
+
+    @staticmethod
+    def accumulated(options: Options, *tensors: Any) -> Sequence[int]:
+        return (1,)
+
+
+class _Columns(Operator):
+    """[rows, s/tp, h] -> all tokens [rows, s, h], and their product with each weight.
+
+    The options are (transposed, tp, regather). With the last, only the rank's own tokens are kept.
+    """
+
+    label = "all_gather_matmul"
+
+    @staticmethod
+    def forward(ctx: Any, door: "Door", options: Options, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        group, ctx.regather = door.group, options[2]
         own, whole, arriving = _gather(x, group)
-        matrices = [weight if transposed else weight.T for weight in weights]
+        matrices = [weight if door.transposed else weight.t() for weight in weights]
 
         def natural(y: Tensor) -> Tensor:
             return _natural(y, group.size(), x.shape[:-1])
 
         results = remember(lambda: tuple(map(natural, _products(own, whole, arriving, matrices, group))))
         arriving.wait()
-        ctx.save_for_backward(whole, *weights)
+        ctx.save_for_backward(x if ctx.regather else whole, *weights)
         ctx.set_materialize_grads(False)
-        ctx.transposed, ctx.group, ctx.shape = transposed, group, x.shape
-        ctx.accumulators = [accumulator_of(weight) for weight in weights]
+        ctx.door, ctx.shape = door, x.shape
+        ctx.accumulators = [accumulator_of(column.weight) for column in door.columns]
         return tuple(y.detach() for y in (natural(whole), *results))
 
     @staticmethod
     def backward(ctx: Any, dwhole: Tensor | None, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
-        (whole, *weights), group = ctx.saved_tensors, ctx.group
+        (whole, *weights), group, transposed = ctx.saved_tensors, ctx.door.group, ctx.door.transposed
         grads = {i: _ranked(dy, group.size()) for i, dy in enumerate(dys) if dy is not None}
+        trained, arriving = [i for i in grads if ctx.needs_input_grad[3 + i]], Pending()
+        if ctx.regather and trained:
+            _, whole, arriving = _gather(whole, group)
 
         def weigh() -> None:
-            for i, dy in grads.items():
-                if ctx.needs_input_grad[3 + i]:
-                    linear.accumulate(ctx.accumulators[i], whole, dy, ctx.transposed)
+            arriving.wait()
+            for i in trained:
+                linear.accumulate(ctx.accumulators[i], whole, grads[i], transposed)
 
         dx = None
-        if grads and ctx.needs_input_grad[0]:
-            pairs = [(dy, weights[i].T if ctx.transposed else weights[i]) for i, dy in grads.items()]
+        if grads and ctx.needs_input_grad[2]:
+            pairs = [(dy, weights[i].t() if transposed else weights[i]) for i, dy in grads.items()]
             dx = _scattered(pairs, group, weigh).view(ctx.shape)
         else:
             weigh()
-        if dwhole is not None and ctx.needs_input_grad[0]:  # Something else has read the tokens too.
+        if dwhole is not None and ctx.needs_input_grad[2]:  # Something else has read the tokens too.
             more = collectives.reduce_scatter(dwhole, -2, group)
             dx = more if dx is None else dx.add_(more)
-        return dx, None, None, *[None] * len(weights)
+        return None, None, dx, *[None] * len(weights)
+
+    @staticmethod
+    def fake(options: Any, *tensors: Any) -> list[Tensor]:
+        (transposed, ranks, _), (x, *weights) = options, tensors
+        widths = [x.size(-1), *(weight.size(1 if transposed else 0) for weight in weights)]
+        return [x.new_empty(*x.shape[:-2], x.size(-2) * ranks, width) for width in widths]
+
+    @staticmethod
+    def saved(options: Options, *tensors: Any) -> Sequence[int]:
+        return range(0 if options[2] else 1, len(tensors))
+
+    @staticmethod
+    def accumulated(options: Options, *tensors: Any) -> Sequence[int]:
+        return range(1, len(tensors))
 
 
 class RowForward(linear.Forward):
     def __init__(self, module: torch.nn.Module, group: ProcessGroup, **options: Any) -> None:
         super().__init__(module, **options)
-        self.group = group
+        self.group, self.ranks = group, group.size()
 
     def accumulating(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return _Row.apply(x, weight, self.transposed, self.group)
+        return _Row.run(self, (self.transposed, self.ranks), x, weight)[0]
 
 
 class ColumnForward(linear.Forward):
     """Takes its product from the `Door`, if it is called on what that let in."""
 
     def accumulating(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if (y := vars(x).get(_READY, {}).pop(self.module, None)) is None:
-            return super().accumulating(x, weight, bias)
-        return y if bias is None else y + bias
+        ready = _thread.ready
+        for index, (tokens, module, y) in enumerate(ready):
+            if tokens is x and module is self.module:
+                del ready[index]
+                return y if bias is None else y + bias
+        return super().accumulating(x, weight, bias)
 
 
 class Door(RegionForward):
@@ -180,17 +228,20 @@ class Door(RegionForward):
     ) -> None:
         super().__init__(inner, enter)
         self.group, self.columns, self.transposed, self.by_token = group, columns, transposed, by_token
+        self.ranks, self.handle = group.size(), handle(self)
 
     def through(self, x: Tensor, inner: Callable[[Tensor], Any]) -> Any:
         weights = [column.weight for column in self.columns]
-        if torch.compiler.is_compiling() or not all(map(accumulator_of, weights)):
+        if not all(linear.has_accumulator(weight) for weight in weights):
             return super().through(x, inner)
         tokens = x.reshape(1, -1, x.size(-1)) if self.by_token else x  # One row needs no reordering.
-        whole, *products = _Columns.apply(tokens, self.transposed, self.group, *weights)
-        vars(whole)[_READY] = dict(zip(self.columns, products, strict=True))
+        whole, *products = _Columns.run(
+            self, (self.transposed, self.ranks, chain.selective), tokens, *weights
+        )
+        _thread.ready = [(whole, *pair) for pair in zip(self.columns, products, strict=True)]
         del products
         try:
             result = inner(whole)
         finally:
-            del vars(whole)[_READY]
+            _thread.ready = ()
         return result.view(x.shape) if self.by_token else result
