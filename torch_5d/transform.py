@@ -29,6 +29,7 @@ from torch_5d.models.parts import Parts
 from torch_5d.models.spec import ModelSpec
 from torch_5d.plan import Plan, resolve
 from torch_5d.step.batch import Limits
+from torch_5d.step.compiled import compile_blocks
 from torch_5d.step.program import Program
 from torch_5d.step.staging import Stages, cut_stages
 from torch_5d.zero.store import Store
@@ -110,7 +111,7 @@ def parallelize(
     parts.tensor.products = dict.fromkeys(narrowed, float8.product(axes.device)) if narrowed else {}
     parts.tensor.apply(axes.tp, plan.sequence_parallel)
     experts.apply(mixed, axes, plan.ranks_per_node or 1, plan.sequence_parallel)
-    blocks = [torch.compile(block) if plan.compile else block for block in parts.blocks.values()]
+    blocks = compile_blocks(parts.blocks, plan) if plan.compile else list(parts.blocks.values())
     store = Store(placed, axes, plan.zero or 0, plan.param_dtype, plan.reduce_dtype)
     materialise(source, store, buffers)
 

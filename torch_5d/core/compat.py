@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import _muon, adam
 from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import CheckpointPolicy
 
 
 def version(x: Tensor) -> int:
@@ -289,6 +290,18 @@ def forbid_buffer_reuse(ops: Iterable[Any]) -> None:
             lowering.lowerings[op] = partial(lower, op)
 
 
+def _keep_operators_and_choices(joint: torch.fx.GraphModule, inputs: Any) -> torch.fx.GraphModule:
+    """Ours communicate, and a choice that is made again from other roundings may differ."""
+    aten = torch.ops.aten
+    for node in joint.graph.nodes:
+        if isinstance(op := node.target, torch._ops.OpOverload) and (
+            (op.namespace != "aten" and op.namespace != "prims")
+            or op.overloadpacket in (aten.topk, aten.sort, aten.argmax, aten.max, aten._grouped_mm)
+        ):
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return joint
+
+
 def compiler_settings(graphs: int, recompute: bool) -> list[Callable[[], Callable[[], None]]]:
     """Each applies settings when called, and returns what undoes them. `config.patch` is too slow.
 
@@ -298,7 +311,7 @@ def compiler_settings(graphs: int, recompute: bool) -> list[Callable[[], Callabl
     from torch._functorch import config as functorch
 
     settings = [dynamo._make_closure_patcher(recompile_limit=graphs)]  # type: ignore[attr-defined]
-    flags = {"aggressive_recomputation": True, "is_non_builtin_to_include": True}
+    flags = {"aggressive_recomputation": True, "joint_custom_pass": _keep_operators_and_choices}
     return settings + [functorch._make_closure_patcher(**flags)] * recompute  # type: ignore[attr-defined]
 
 
