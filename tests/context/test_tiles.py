@@ -166,9 +166,17 @@ def test_sequences_of_a_padded_batch():
     )
 
 
+def test_padding_with_one_position_is_one_sequence():
+    ids = {"documents": packed([20] + [1] * 40, [1] * 17 + [3] + [1] * 40), "padding": None}
+    calls = route_of(Tokens(None, 60, **ids), Band.of(60, True, None), "varlen", 2).calls
+    assert len(calls) == 2 and max(len(call.edges) for call in calls) < 8
+    for size in (1, 2):
+        assert_covered_once((60, ids), size, True, None, "varlen")
+
+
 @pytest.mark.slow
 def test_more_documents_than_a_grid_has_sequences():
-    documents = torch.arange(70_000)[None]
-    calls = route_of(Tokens(None, 70_000, documents=documents), Band.of(70_000, True, None), "varlen").calls
+    documents = torch.arange(140_000)[None] // 2
+    calls = route_of(Tokens(None, 140_000, documents=documents), Band.of(140_000, True, None), "varlen").calls
     assert sum(len(call.edges) - 1 for call in calls) == 70_000
     assert max(len(call.edges) - 1 for call in calls) < 2**16

@@ -7,26 +7,48 @@ sequence's last query with its last key: that query sees from `left` keys before
 import math
 import sys
 from functools import cached_property
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import torch
 from torch import Tensor
 
 from torch_5d.core import compat, host
 from torch_5d.kernels.attention.call import UNSEEN, Call, Gradients, Scoring, aligned
-from torch_5d.kernels.attention.masks import overlap
+from torch_5d.kernels.attention.masks import hull, overlap
 from torch_5d.kernels.attention.slices import Slice, extent
 
 _ANY = sys.maxsize
 _MOST_SLICES = (2**16 - 3) // 3  # A grid has 65,535 sequences, and a slice may bring two gaps.
+_LEAST_DIAGONAL = 16  # tokens, for which it is worth a call of its own
 
 
 def plan(slices: list[Slice], queries: int, keys: int, device: torch.device) -> list[Call]:
     """As few calls as can hold these flattened slices of `queries` and `keys` tokens."""
+    slices = _with_diagonals(slices)
     groups = _grouped(slices)
     if len(groups) > 1:
         groups = min(groups, _grouped([part for piece in slices for part in _at_last_key(piece)]), key=len)
     return [VarlenCall(group, queries, keys, device) for group in groups]
+
+
+def _with_diagonals(slices: list[Slice]) -> list[Slice]:
+    """Joins long runs of one-token documents, as padding with a constant position makes.
+
+    The kernel's backward pass takes memory for 128 more queries with each sequence.
+    """
+
+    def line(numbered: tuple[int, Slice]) -> tuple[int, int] | int:
+        index, (_, queries, keys, low, _) = numbered
+        return (queries.start - index, low) if len(queries) == len(keys) == 1 else index
+
+    joined = []
+    for _, members in groupby(enumerate(slices), line):
+        run = [piece for _, piece in members]
+        if len(run) >= _LEAST_DIAGONAL:
+            queries, keys = hull([run[0].queries, run[-1].queries]), hull([run[0].keys, run[-1].keys])
+            run = [run[0]._replace(queries=queries, keys=keys)]
+        joined += run
+    return joined
 
 
 def _at_last_key(piece: Slice) -> list[Slice]:
