@@ -100,6 +100,11 @@ def test_parallelize_accepts_what_is_offered(family, gpus, pins):
         ({"model_type": "gemma2", "head_dim": 128}, {"dp": 4, "tp": 2, "zero": 2, "recompute": "selective"}),
         ({"model_type": "mixtral"}, {"dp": 8, "ep": 4, "pp": 2, "schedule": "dualpipe", "chunks": 2}),
         ({"model_type": "olmo"}, {"dp": 1, "cp": 4, "context": "all-gather"}),
+        ({"model_type": "mistral", "sliding_window": 1024}, {"dp": 2}),
+        (
+            {"model_type": "deepseek_v3", "first_k_dense_replace": 4, "num_key_value_heads": 16},
+            {"dp": 1, "cp": 4, "context": "all-gather"},
+        ),
     ],
 )
 def test_memory_and_bytes_are_a_dry_runs(changes, pins):

@@ -128,7 +128,8 @@ def shape_of(values: Mapping[str, Any], name: str, **traits: Any) -> Shape:
         "shortcuts": config.family in _FAMILIES and config.family not in ("olmo", "nemotron"),
         "activation": str(config.get("hidden_act") or "silu"),
         "dropout": bool(config.get("resid_pdrop")),
-        "stored_scores": bool(config.get("attention_dropout") or config.get("attn_logit_softcapping")),
+        "dropped_scores": bool(config.get("attention_dropout")),
+        "capped_scores": bool(config.get("attn_logit_softcapping")),
         "capped_logits": bool(config.get("final_logit_softcapping")),
     }
     fields["experts"] = experts if any(block.sparse for block in fields["blocks"]) else None

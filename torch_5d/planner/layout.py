@@ -33,6 +33,22 @@ class Workload:
         """The bytes of a stored weight, of a number in a block, and of a gradient."""
         return DTYPE_BYTES[self.dtype], DTYPE_BYTES[self.param_dtype], DTYPE_BYTES[self.reduce_dtype]
 
+    @property
+    def has_varlen(self) -> bool:
+        """Whether a window is one kernel call, and a soft cap is fused."""
+        return self.hardware.backend != "gloo" and self.widths[1] == 2
+
+    @property
+    def stores_scores(self) -> bool:
+        return self.shape.dropped_scores or (self.shape.capped_scores and not self.has_varlen)
+
+    def sent_latent(self, cp: int) -> int:
+        """The numbers of a token's latent, if that travels in place of its keys and values."""
+        latent = self.shape.latent
+        return (
+            latent.kv + latent.rotary if latent and cp > 1 and self.context in ("ring", "all-gather") else 0
+        )
+
 
 class Slice(NamedTuple):
     """The choices that decide what a block computes and keeps on one rank."""

@@ -129,5 +129,7 @@ def _doubts(work: Workload) -> Iterator[str]:
         )
     if 0 < shape.positions < work.seq_len:
         yield f"The model has learned {shape.positions} positions, too few for a sequence of {work.seq_len}."
-    if shape.stored_scores:
+    if work.stores_scores:
         yield "Attention with dropout or a soft cap cannot use a fused kernel, and is slower than predicted."
+    elif shape.capped_scores:
+        yield "Attention with a soft cap runs on FlexAttention, and is slower than predicted."

@@ -64,7 +64,8 @@ class Shape:
     activation: str = "silu"
     shortcuts: bool = False  # whether its RMS norms and SwiGLU run on our fused functions
     dropout: bool = False  # on a block's two residuals
-    stored_scores: bool = False  # a soft cap or dropout keeps attention off the fused kernels
+    dropped_scores: bool = False  # dropout keeps attention off the fused kernels
+    capped_scores: bool = False  # so does a soft cap, except in 16 bits on a GPU
     capped_logits: bool = False
     experts: Experts | None = None
     latent: Latent | None = None

@@ -217,9 +217,17 @@ def _attention(work: Workload, part: Slice) -> int:
     if latent := shape.latent:
         # The values are a view of the product that also held the keys.
         saved += c * heads * (shape.key_size - latent.rotary) + (norm + c) * (latent.query + latent.kv)
+        saved -= _expanded(work, part) * c
     elif shape.fused and not shape.positions:
         saved += c * rotated
     return saved + heads * (shape.value_size * c * (1 + _trades(work, part)) + 4)
+
+
+def _expanded(work: Workload, part: Slice) -> int:
+    """Numbers for a token that attention makes from a latent, and does not save."""
+    shape = work.shape
+    both = 2 * shape.key_size - shape.rotary_size + shape.value_size
+    return shape.local_heads(part.tp)[0] * both if work.sent_latent(part.cp) else 0
 
 
 def _attention_results(work: Workload, part: Slice) -> int:
@@ -239,11 +247,14 @@ def _attention_backward(work: Workload, part: Slice, kind: Block) -> float:
     (heads, kv_heads), both = shape.local_heads(part.tp), shape.key_size + shape.value_size
     queries, keys = tokens * heads * shape.key_size, tokens * kv_heads * both
     total = c * (tokens * heads * shape.value_size + queries + keys)
-    if part.cp > 1 or shape.stored_scores or (kind.window or work.seq_len) < work.seq_len:
+    windowed = (kind.window or work.seq_len) < work.seq_len and not work.has_varlen
+    if part.cp > 1 or work.stores_scores or windowed:
         total += 4 * (queries + keys)
-    if part.cp > 1:
+    if work.sent_latent(part.cp):
+        total += keys * ((2 * c + 4) * part.cp if work.context == "all-gather" else 2 * c)
+    elif part.cp > 1:
         total += keys * ((c + 8) * part.cp if work.context == "all-gather" else 4 + 4 * c)
-    if shape.stored_scores:
+    if work.stores_scores:
         span = part.length(work) // (1 + (part.cp > 1))
         total += 13 * part.micro_batch * heads * min(span, _SCORE_TILE[0]) * min(span, _SCORE_TILE[1])
     return total

@@ -149,10 +149,17 @@ class Pricer:
         shape, links, (cp, tp, *_), context = self.shape, self.links, self.part, self.work.context
         (heads, kv_heads), group = shape.local_heads(tp), Group(cp, tp)
         both = self.tokens * self.c * (shape.key_size + shape.value_size)
+        expanding = 0.0  # Each rank makes keys and values from the latents of the others.
+        if shape.latent and (latent := self.work.sent_latent(cp)):
+            both, kv_heads = self.tokens * self.c * latent, 1
+            made = heads * (shape.key_size - shape.rotary_size + shape.value_size)
+            expanding = 0.75 * (cp - 1) * self._matmuls(self.tokens, shape.latent.kv, made)[0]
+        expansions = Passes(expanding, expanding * (3 + self.again))
         if context == "all-gather":
             gathered, wide = (cp - 1) * both * kv_heads, max(4 / self.c, 1)
             one = links.seconds("all_gather", gathered, group)
-            return Passes(one, one * (1 + wide + self.again)), gathered * (2 + wide + self.again)
+            passes = Passes(one + expansions.forward, one * (1 + wide + self.again) + expansions.input)
+            return passes, gathered * (2 + wide + self.again)
         per_node = max(self.hardware.gpus_per_node // tp, 1)
         inner = {"ring": 1, "ulysses": cp}.get(context) or max(d for d in divisors(cp) if d <= per_node)
         traded = formulas.all_gather(both * (heads + max(kv_heads, inner)), inner)
@@ -174,7 +181,7 @@ class Pricer:
             )
         backward += forward * self.again
         sent = traded * (2 + self.again) + turns * keys * (2.5 + self.again)
-        return Passes(forward, backward), sent
+        return Passes(forward + expansions.forward, backward + expansions.input), sent
 
     def _dispatch(self) -> tuple[Passes, float]:
         """There and back. Each row's experts and their weights ride with it on the way there."""
