@@ -1,9 +1,9 @@
 """Has a model's routers and experts run over the mesh."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import nn
 
 from torch_5d.core.mesh import Axes
 from torch_5d.expert import balance, layer
@@ -17,7 +17,7 @@ class Mixture:
     experts: nn.Module
     shared: nn.Module | None  # known to be called next, on the same tokens
     routed: Routed | None  # None if its router needs nothing of us
-    factors: Callable[[str], list[tuple[Tensor, Tensor, float]]] | None = None  # of low-rank updates
+    factors: layer.Factors | None = None
 
 
 def apply(mixtures: Sequence[Mixture], axes: Axes, ranks_per_node: int, sequence_parallel: bool) -> None:
@@ -26,13 +26,14 @@ def apply(mixtures: Sequence[Mixture], axes: Axes, ranks_per_node: int, sequence
     for index, mixture in enumerate(mixtures):
         shared = None
         if mixture.shared is not None and axes.dispatch.size > 1:
-            shared = vars(mixture.shared)["forward"] = layer.Shared(mixture.shared, mixture.shared.forward)
+            shared = layer.SharedExperts(mixture.shared.forward)
+            vars(mixture.shared)["forward"] = shared.forward
         if (routed := mixture.routed) is not None:
             sequence = axes.cp if repeated else axes.along("sequence", "cp", "tp")
             vars(routed.module)["forward"] = balance.Forward(
                 routed, sequence, repeated.size if repeated else 1
             )
-        vars(mixture.experts)["forward"] = layer.Forward(
+        vars(mixture.experts)["forward"] = layer.StackedExperts(
             mixture.experts,
             axes.dispatch.group,
             axes.device,
@@ -43,4 +44,4 @@ def apply(mixtures: Sequence[Mixture], axes: Axes, ranks_per_node: int, sequence
             capacity_factor=routed.routing.capacity_factor if routed else None,
             shared=shared,
             factors=mixture.factors,
-        )
+        ).forward

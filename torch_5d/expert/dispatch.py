@@ -5,34 +5,31 @@ If the group spans nodes the way has two hops: to the rank at the same place in 
 wanted, and from there to that node's ranks. So a token also crosses to a node once.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from torch_5d.core import collectives
-from torch_5d.expert.flight import Flight, Hop
-from torch_5d.expert.rows import count, spread
+from torch_5d.core import collectives, operators
+from torch_5d.core.operators import Operator, Options
+from torch_5d.core.replay import remember
+from torch_5d.expert.exchange import Exchange, Hop
+from torch_5d.expert.rows import RowMap, count
 
 
-class Arrived(NamedTuple):
-    """The tokens that have an expert on this rank."""
+class InFlight(NamedTuple):
+    """Tokens that have been sent off."""
 
+    ticket: Tensor  # It carries their `Exchange`, and gradients find their way back through it.
     tokens: Tensor  # [n, h]
-    experts: Tensor  # [n, k], all of each token's. A dropped choice is the number of experts
-    weights: Tensor  # [n, k]
-    pairs: int  # how many of the n x k are here
-    combine: Callable[[Tensor], Tensor]  # takes their results [n, h], and returns each sent token's sum
+    route: Tensor  # [n, 2k]: their weights, then their experts
 
 
-class Dispatch(Protocol):
-    """What a transport must offer. Every step is differentiable in the tokens and the weights."""
-
-    def start(self, tokens: Tensor, experts: Tensor, weights: Tensor) -> Callable[[], Arrived]:
-        """Sends this rank's tokens off, and returns what waits for the others'."""
+def exchange_of(ticket: Tensor) -> Exchange:
+    return ticket.untyped_storage().exchange  # type: ignore[attr-defined]
 
 
 class AllToAll:
@@ -50,6 +47,7 @@ class AllToAll:
         # One hop will do within a node, and must if nodes hold unequal numbers of the group's ranks.
         self.per_node = sizes.pop() if len(sizes) == 1 and len(set(nodes)) > 1 else 1
         self.node, self.place = divmod(group.rank(), self.per_node)
+        self.handle = operators.handle(self)
 
     def _wanted(self, experts: Tensor) -> Tensor:
         """[n, k] -> [n, nodes, ranks in a node], true where the token has an expert."""
@@ -69,9 +67,9 @@ class AllToAll:
         pending.wait()
         return torch.stack([told, heard]).cpu()
 
-    def _hops(self, experts: Tensor) -> tuple[list[Hop], int]:
+    def plan(self, experts: Tensor) -> Exchange:
         """The sizes of every hop, from one exchange of counts and one wait for the device."""
-        told, heard = self.exchange_counts(experts).unflatten(1, (-1, self.per_node))
+        told, heard = remember(lambda: self.exchange_counts(experts)).unflatten(1, (-1, self.per_node))
 
         def hop(sends: Tensor, receives: Tensor, ranks: Any) -> Hop:
             rows = told.new_zeros(2, *told.shape[:2])
@@ -82,34 +80,115 @@ class AllToAll:
         hops = [hop(told[across][:, 1], heard[across][:, 1], across)]
         if self.per_node > 1:
             hops.append(hop(heard[across][:, 2:].sum(0), heard[:, :, 2 + self.place].sum(0), self.node))
-        return hops, int(heard[..., 0].sum())
+        exchange = Exchange(hops, int(heard[..., 0].sum()))
+        self.plan_hop(exchange, experts)
+        return exchange
 
-    def start(self, tokens: Tensor, experts: Tensor, weights: Tensor) -> Callable[[], Arrived]:
-        hops, pairs = self._hops(experts)
-        k, flights = experts.size(1), list[Flight]()
+    def plan_hop(self, exchange: Exchange, experts: Tensor) -> None:
+        """Finds the rows that the next hop sends, from the experts of the tokens that are here."""
+        wanted, hop = self._wanted(experts), exchange.hops[len(exchange.copies)]
+        wanted = wanted[:, self.node] if exchange.copies else wanted.any(2)
+        exchange.copies.append(RowMap.of(wanted.T.nonzero_static(size=sum(hop.sends))[:, 1], len(experts)))
 
-        def take_off(x: Tensor, route: Tensor) -> Tensor:
-            wanted, hop = self._wanted(route[:, k:].long()), hops[len(flights)]
-            wanted = wanted[:, self.node] if flights else wanted.any(2)
-            flights.append(
-                Flight(hop, spread(wanted.T.nonzero_static(size=sum(hop.sends))[:, 1], len(x)), True)
-            )
-            return flights[-1].start(x, route)
-
-        def combine(y: Tensor) -> Tensor:
-            for there in reversed(flights):
-                back = Flight(there.hop, there.copies, False)
-                (y,) = back.wait(back.start(y))
-            return y
-
-        def wait() -> Arrived:
-            x, route = flights[0].wait(ticket)
-            if len(hops) > 1:
-                second = take_off(x, route)
-                x, route = flights[1].wait(second)
-            return Arrived(x, route[:, k:].long(), route[:, :k], pairs, combine)
-
+    def start(self, tokens: Tensor, experts: Tensor, weights: Tensor) -> InFlight:
+        """Sends [n, h] tokens off with their [n, k] choices. Like the next two, it is differentiable."""
         # Expert numbers ride with the weights, which saves a message: fp32 holds them exactly.
         dtype = torch.promote_types(weights.dtype, torch.float32)
-        ticket = take_off(tokens, torch.cat([weights.to(dtype), experts.to(dtype)], 1))
-        return wait
+        route = torch.cat([weights.to(dtype), experts.to(dtype)], 1)
+        (ticket,) = _StartDispatch.run(self, (), tokens, route, experts)
+        return InFlight(ticket, tokens.detach(), route.detach())
+
+    def finish(self, sent: InFlight) -> tuple[Tensor, Tensor, Tensor]:
+        """Waits for the tokens that have an expert here, with all their experts and weights."""
+        x, route = _FinishDispatch.run(self, (), sent.ticket, sent.tokens, sent.route)
+        k = route.size(1) // 2
+        return x, route[:, k:].long(), route[:, :k]
+
+    def combine(self, sent: InFlight, results: Tensor) -> Tensor:
+        """Returns the arrived tokens' results to their ranks, and gives each sent token its sum."""
+        return _Combine.run(None, (), results, sent.ticket.detach(), sent.tokens)[0]
+
+
+# Backward mirrors the two halves of dispatch: the gradient of the second starts the way back, and that of the
+# first waits for it. So what ran between the halves has its backward pass between them too.
+class _StartDispatch(Operator):
+    label = "start_dispatch"
+
+    @staticmethod
+    def fake(options: Options, *tensors: Any) -> Sequence[Tensor]:
+        return (tensors[0].new_empty(1),)
+
+    @staticmethod
+    def forward(
+        ctx: Any, owner: AllToAll, _: Options, x: Tensor, route: Tensor, experts: Tensor
+    ) -> tuple[Tensor]:
+        exchange = ctx.exchange = owner.plan(experts)
+
+        def send() -> tuple[()]:
+            exchange.send(0, (x, route), outward=True)
+            return ()
+
+        remember(send)
+        # On the tokens' device: autograd would run a host tensor's node on another thread, in no set order.
+        ticket = x.new_empty(1)
+        ticket.untyped_storage().exchange = exchange  # type: ignore[attr-defined]
+        return (ticket,)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.exchange.receive(0, outward=False, backward=True), None
+
+
+class _FinishDispatch(Operator):
+    label = "finish_dispatch"
+
+    @staticmethod
+    def fake(options: Options, *tensors: Any) -> Sequence[Tensor]:
+        arrived = torch.library.get_ctx().new_dynamic_size()
+        return [x.new_empty(arrived, x.size(1)) for x in tensors[1:]]
+
+    @staticmethod
+    def forward(ctx: Any, owner: AllToAll, _: Options, ticket: Tensor, *sent: Tensor) -> tuple[Tensor, ...]:
+        exchange = ctx.exchange = exchange_of(ticket)
+        arrived = remember(lambda: exchange.receive(0, outward=True, backward=False))
+        if len(exchange.hops) > 1:
+            owner.plan_hop(exchange, arrived[1].chunk(2, 1)[1].long())
+            arrived = remember(lambda: exchange.cross(1, arrived, outward=True, backward=False))
+        return tuple(x.detach() for x in arrived)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        exchange = ctx.exchange
+        if len(exchange.hops) > 1:
+            grads = exchange.cross(1, grads, outward=False, backward=True)
+        exchange.send(0, grads, outward=False)
+        return None, None, grads[0].new_empty(1), None, None
+
+
+class _Combine(Operator):
+    label = "combine"
+
+    @staticmethod
+    def fake(options: Options, *tensors: Any) -> Sequence[Tensor]:
+        results, _, tokens = tensors
+        return (results.new_empty(tokens.size(0), results.size(1)),)
+
+    @staticmethod
+    def forward(
+        ctx: Any, _: None, options: Options, y: Tensor, ticket: Tensor, sent: Tensor
+    ) -> tuple[Tensor]:
+        exchange = ctx.exchange = exchange_of(ticket)
+
+        def combine() -> Tensor:
+            rows = y
+            for hop in reversed(range(len(exchange.hops))):
+                (rows,) = exchange.cross(hop, (rows,), outward=False, backward=False)
+            return rows
+
+        return (remember(combine).detach(),)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        for hop in range(len(ctx.exchange.hops)):
+            (grad,) = ctx.exchange.cross(hop, (grad,), outward=True, backward=True)
+        return None, None, grad, None, None

@@ -7,6 +7,7 @@ transformers' classes declare others.
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_5d.core import fusions
@@ -45,13 +46,9 @@ class Form:
         if self.own_gate:
             return module._apply_gate(x)
         gate, up = x.chunk(2, dim=-1)
-        return (
-            fusions.swiglu(gate, up) if once and fusions.is_silu(module.act_fn) else module.act_fn(gate) * up
-        )
-
-    def finish(self, module: Any, y: Tensor, experts: Tensor) -> Tensor:
-        y = y + module.down_proj_bias[experts] if self.biased else y
-        return module._apply_post_expert_norm(y, experts) if self.normed else y
+        if once and not torch.compiler.is_compiling() and fusions.is_silu(module.act_fn):
+            return fusions.swiglu(gate, up)
+        return module.act_fn(gate) * up
 
 
 def expert_count(module: Any, name: str) -> int:

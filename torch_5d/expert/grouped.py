@@ -1,14 +1,20 @@
 """One matmul for all of a rank's experts, on rows that are sorted by expert."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_5d.core.differentiable import Transfer
-from torch_5d.core.gradients import accumulator_of
+from torch_5d.core.gradients import Accumulator
+from torch_5d.core.operators import Operator, Options
 from torch_5d.core.replay import remember
+from torch_5d.expert.rows import RowMap, copy_rows, sum_rows
+
+
+class WeightOwner(Protocol):
+    def accumulator(self) -> Accumulator | None: ...
 
 
 def _fused(x: Tensor, weight: Tensor) -> bool:
@@ -31,53 +37,85 @@ def _product(x: Tensor, matrices: Tensor, ends: Tensor, fused: bool) -> Tensor:
 
 
 def _weight_gradient(x: Tensor, dy: Tensor, ends: Tensor, fused: bool) -> Tensor:
+    """[n, a], [n, b] -> [experts, b, a]"""
     if x.size(0) == 0:
         return x.new_zeros(len(ends), dy.size(1), x.size(1))
-    if not fused:
-        return torch.stack([a.T @ b for a, b in zip(_groups(dy, ends), _groups(x, ends), strict=True)])
-    grad = F.grouped_mm(dy.T, x, offs=ends)
-    if grad.is_cpu:
-        return grad
-    # Some GPU kernels leave the gradient of an expert with no rows unwritten.
-    return grad.masked_fill_((ends.diff(prepend=ends.new_zeros(1)) == 0)[:, None, None], 0)
+    if fused:  # Only with `dy` column-major and `x` row-major does CUDA's kernel take groups of any size.
+        return F.grouped_mm(dy.T, x, offs=ends)
+    return torch.stack([a.T @ b for a, b in zip(_groups(dy, ends), _groups(x, ends), strict=True)])
 
 
-class _Grouped(torch.autograd.Function):
+def _accumulate(accumulator: Accumulator, x: Tensor, dy: Tensor, ends: Tensor, fused: bool) -> None:
+    """The grouped kernel can neither add to its result nor widen it, so it costs one more pass."""
+    if accumulator.total is not None and x.size(0) == 0:
+        return
+    if accumulator.total is not None and ends.is_cpu and accumulator.dtype == x.dtype:
+        for total, a, b in zip(accumulator.view(), _groups(dy, ends), _groups(x, ends), strict=True):
+            total.addmm_(a.T, b)
+    else:
+        accumulator.add(_weight_gradient(x, dy, ends, fused))
+
+
+class _GroupedLinear(Operator):
+    label = "grouped_linear"
+
+    @staticmethod
+    def fake(options: Options, *tensors: Any) -> Sequence[Tensor]:
+        x, weight, *_ = tensors
+        rows = tensors[-1].size(0) if len(tensors) > 3 else x.size(0)
+        return (x.new_empty(rows, weight.size(2 if options[0] else 1)),)
+
+    @staticmethod
+    def saved(options: Options, *tensors: Any) -> Sequence[int]:
+        return range(min(len(tensors), 4))
+
+    @staticmethod
+    def accumulated(options: Options, *tensors: Any) -> Sequence[int]:
+        return (1,) if options[1] else ()
+
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, ends: Tensor, then: Transfer | None, transposed: bool
-    ) -> Tensor:
-        ctx.save_for_backward(x, weight, ends)
-        ctx.transposed = transposed
-        ctx.accumulator, ctx.fused, ctx.then = accumulator_of(weight), _fused(x, weight), then
+        ctx: Any, owner: Any, options: Options, x: Tensor, weight: Tensor, ends: Tensor, *summed: Tensor
+    ) -> tuple[Tensor]:
+        ctx.transposed, ctx.fused = options[0], _fused(x, weight)
+        ctx.accumulator = None if owner is None else owner.accumulator()
+        ctx.save_for_backward(x, weight, ends, *summed[:1])
 
         def compute() -> Tensor:
-            y = _product(x, weight if transposed else weight.mT, ends, ctx.fused)
-            return then.forward(y) if then else y
+            y = _product(x.contiguous(), weight if ctx.transposed else weight.mT, ends, ctx.fused)
+            return sum_rows(y, *summed[1:]) if summed else y
 
-        return remember(compute).detach()
+        return (remember(compute).detach(),)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, ends = ctx.saved_tensors
-        x, accumulator, fused = x.detach(), ctx.accumulator, ctx.fused
-        dy = (ctx.then.backward(dy) if ctx.then else dy).contiguous()
-        dx = (
-            _product(dy, weight.mT if ctx.transposed else weight, ends, fused)
-            if ctx.needs_input_grad[0]
-            else None
-        )
+        x, weight, ends, *source = ctx.saved_tensors
+        x, accumulator, fused = x.detach().contiguous(), ctx.accumulator, ctx.fused
+        dy = copy_rows(dy, *source) if source else dy.contiguous()
+        dx = dweight = None
+        if ctx.needs_input_grad[2]:
+            dx = _product(dy, weight.mT if ctx.transposed else weight, ends, fused)
         x, dy = (dy, x) if ctx.transposed else (x, dy)
-        dweight = None
-        if ctx.needs_input_grad[1] and accumulator is None:
+        if ctx.needs_input_grad[3] and accumulator is None:
             dweight = _weight_gradient(x, dy, ends, fused)
-        elif ctx.needs_input_grad[1]:
-            accumulator.later(lambda: accumulator.add(_weight_gradient(x, dy, ends, fused)))
-        return dx, dweight, None, None, None
+        elif ctx.needs_input_grad[3]:
+            accumulator.later(lambda: _accumulate(accumulator, x, dy, ends, fused))
+        return None, None, dx, dweight, *[None] * (len(ctx.needs_input_grad) - 4)
 
 
 def grouped_linear(
-    x: Tensor, weight: Tensor, ends: Tensor, then: Transfer | None = None, transposed: bool = False
+    x: Tensor,
+    weight: Tensor,
+    ends: Tensor,
+    summed: RowMap | None = None,
+    *,
+    transposed: bool = False,
+    owner: WeightOwner | None = None,
 ) -> Tensor:
-    """[n, inputs] x [experts, outputs, inputs] -> [n, outputs]. Expert e's rows end at `ends[e]`."""
-    return _Grouped.apply(x.contiguous(), weight, ends, then, transposed)
+    """[n, inputs] x [experts, outputs, inputs] -> [n, outputs]. Expert e's rows end at `ends[e]`.
+
+    With `summed` the result is each source's sum of those rows, which is less to keep for recomputation.
+    The weight's gradient goes to the `Accumulator` of its `owner`, or else to autograd.
+    """
+    rows = () if summed is None else summed
+    return _GroupedLinear.run(owner, (transposed, owner is not None), x, weight, ends, *rows)[0]

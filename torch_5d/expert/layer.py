@@ -3,8 +3,7 @@
 The module is called as `experts(tokens [n, h], top_k_index [n, k], top_k_weights [n, k])`.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,111 +11,150 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from torch_5d.core import differentiable
-from torch_5d.core.differentiable import Transfer
-from torch_5d.core.layout import chunk
+from torch_5d.core import differentiable, operators
+from torch_5d.core.gradients import Accumulator, accumulator_of
 from torch_5d.core.mesh import Axis
+from torch_5d.core.operators import Operator, Options
 from torch_5d.expert import visit
-from torch_5d.expert.dispatch import AllToAll, Dispatch
 from torch_5d.expert.form import Form
 from torch_5d.expert.grouped import grouped_linear
-from torch_5d.expert.rows import count, spread
+from torch_5d.expert.permute import Permutation
+from torch_5d.expert.routed import RoutedExperts
+from torch_5d.expert.rows import RowMap, count, scale_rows
+
+Factors = Callable[[str], list[tuple[Tensor, Tensor, float]]]  # of a weight's low-rank updates
 
 
-@dataclass
-class Shared:
-    """Takes the place of the `forward` of shared experts, which the model calls next on the same tokens."""
+class SharedExperts:
+    """Shared experts that the model calls right after the routed ones, on the same tokens."""
 
-    module: nn.Module
-    inner: Callable[[Tensor], Tensor]
+    def __init__(self, inner: Callable[[Tensor], Tensor]) -> None:
+        self.inner = inner
+        self.early: Tensor | None = None  # their result. No other microbatch runs before it is taken
 
-    @torch.compiler.disable
-    def __call__(self, x: Tensor) -> Tensor:
-        here = visit.current()
-        return here.early.pop(self.module).view_as(x) if here and self.module in here.early else self.inner(x)
+    def forward(self, x: Tensor) -> Tensor:
+        early, self.early = self.early, None
+        return self.inner(x) if early is None else early.view_as(x)
 
 
-@dataclass
-class Forward:
-    """Takes the place of the module's `forward`. Make it while the module's weights are whole."""
+class _StackedWeight:
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.module, self.name, self.handle = module, name, operators.handle(self)
 
-    module: Any
-    group: ProcessGroup
-    device: torch.device
-    ranks_per_node: int
-    expert_tp: int = 1
-    layer: int = 0
-    repeated: Axis | None = None  # the tensor axis, if each of its ranks has every token
-    capacity_factor: float | None = None
-    shared: Shared | None = None
-    factors: Callable[[str], list[tuple[Tensor, Tensor, float]]] | None = (
-        None  # of a weight's low-rank updates
-    )
+    def accumulator(self) -> Accumulator | None:
+        return accumulator_of(getattr(self.module, self.name))
 
-    def __post_init__(self) -> None:
-        self.form = Form.of(self.module)
-        self.experts, ep = len(self.module.down_proj), self.group.size() // self.expert_tp
-        self.own = chunk(self.experts, ep, self.group.rank() // self.expert_tp)
-        owner = torch.arange(self.experts, device=self.device) // len(chunk(self.experts, ep, 0))
-        self.dispatch: Dispatch | None = None
-        if self.group.size() > 1:
-            self.dispatch = AllToAll(self.group, owner, self.expert_tp, self.ranks_per_node)
 
-    def _compute(self, x: Tensor, experts: Tensor, weights: Tensor, pairs: int | None) -> Tensor:
-        """Each token's weighted sum over those of its experts that are here."""
-        module, form, here = self.module, self.form, len(self.own)
-        local = experts.flatten() - self.own.start
-        local = local.masked_fill((local < 0) | (local >= here), here)
-        order = local.argsort(stable=True)[:pairs]
-        ends = count(local, here + 1)[:-1].cumsum(0, dtype=torch.int32)
-        copies = spread(order // experts.size(1), len(x))
-        hidden, weights = self._linear(copies(x), form.up, ends), weights.flatten()[order, None]
-        if form.biased:
-            hidden = hidden + getattr(module, f"{form.up}_bias")[local[order]]
-        hidden = form.activate(module, hidden, once=visit.current() is not None)
-        if not (form.biased or form.normed):
-            # Weighting before the second matmul spares keeping its output for the router's gradient.
-            return self._linear((hidden * weights).to(x.dtype), "down_proj", ends, copies.adjoint)
-        y = form.finish(module, self._linear(hidden.to(x.dtype), "down_proj", ends), local[order])
-        return copies.adjoint((y * weights).to(x.dtype))
+class StackedExperts(RoutedExperts):
+    """Its `forward` takes the place of the module's. Make it while the module's weights are whole.
 
-    def _linear(self, x: Tensor, name: str, ends: Tensor, then: Transfer | None = None) -> Tensor:
-        transposed, own = self.form.transposed, slice(self.own.start, self.own.stop)
-        y = grouped_linear(x, getattr(self.module, name), ends, then, transposed)
-        for left, right, scale in self.factors(name) if self.factors else ():
-            first, second = (z[own].contiguous() for z in ((left, right) if transposed else (right, left)))
-            low = grouped_linear(x, first, ends, None, transposed) * scale
-            y = y + grouped_linear(low, second, ends, then, transposed)
+    Args:
+        layer: The module's place among the model's layers of experts, if it runs in a stage of ours. Then
+            its load is counted, its weights have `Accumulator`s, and its graph is walked once.
+        repeated: The tensor axis, if each of its ranks has every token.
+    """
+
+    def __init__(
+        self,
+        module: Any,
+        group: ProcessGroup,
+        device: torch.device,
+        ranks_per_node: int,
+        *,
+        expert_tp: int = 1,
+        layer: int | None = None,
+        repeated: Axis | None = None,
+        capacity_factor: float | None = None,
+        shared: SharedExperts | None = None,
+        factors: Factors | None = None,
+    ) -> None:
+        super().__init__(len(module.down_proj), group, expert_tp, ranks_per_node, device)
+        self.module, self.form, self.shared, self.factors = module, Form.of(module), shared, factors
+        self.layer, self.in_stage, self.capacity_factor = layer, layer is not None, capacity_factor
+        self.parts, self.part = (repeated.size, repeated.rank) if repeated else (1, 0)
+        self.gather = differentiable.gather(repeated.group) if repeated else None
+        names = (self.form.up, "down_proj") if self.in_stage else ()
+        self.owners = {name: _StackedWeight(module, name) for name in names}
+        self.handle = operators.handle(self)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        x, experts, weights = hidden_states, top_k_index, top_k_weights
+        if self.in_stage:
+            (experts,) = _CountLoad.run(self, (), experts)
+        if self.capacity_factor and self.dispatch is None:
+            # Leaving dropped choices out would wait for the device, to learn how many rows remain.
+            experts, weights = top_k_index, weights.masked_fill(experts == self.experts, 0)
+        if self.gather is not None:
+            padded = [F.pad(z, (0, 0, 0, -z.size(0) % self.parts)) for z in (x, experts, weights)]
+            x, experts, weights = [z.unflatten(0, (self.parts, -1))[self.part] for z in padded]
+        finish = self.start(x, experts, weights)
+        early = None if self.shared is None else self.shared.inner(hidden_states)
+        y = finish()
+        if self.gather is not None:
+            y = self.gather(y)[: hidden_states.size(0)]  # [n/tp, h] -> [n, h]
+        if self.shared is not None:
+            self.shared.early = early
         return y
 
-    def _over_capacity(self, experts: Tensor, real: Tensor, factor: float) -> Tensor:
+    def compute(self, x: Tensor, permutation: Permutation) -> Tensor:
+        module, form, (tokens, weights, experts, ends) = self.module, self.form, permutation
+        hidden = self._linear(tokens.copy(x), form.up, ends)
+        by_expert = permutation.by_expert() if form.biased else None
+        if by_expert is not None:
+            hidden = hidden + by_expert.copy(getattr(module, f"{form.up}_bias"))
+        hidden = form.activate(module, hidden, once=self.in_stage)
+        if not (form.biased or form.normed):
+            # Weighting before the second matmul spares keeping its output for the router's gradient.
+            return self._linear(scale_rows(hidden, weights).to(x.dtype), "down_proj", ends, tokens)
+        y = self._linear(hidden.to(x.dtype), "down_proj", ends)
+        if by_expert is not None:
+            y = y + by_expert.copy(module.down_proj_bias)
+        if form.normed:
+            y = module._apply_post_expert_norm(y, experts)
+        return tokens.sum(scale_rows(y, weights).to(x.dtype))
+
+    def _linear(self, x: Tensor, name: str, ends: Tensor, summed: RowMap | None = None) -> Tensor:
+        weight, transposed = getattr(self.module, name), self.form.transposed
+        y = grouped_linear(x, weight, ends, summed, transposed=transposed, owner=self.owners.get(name))
+        for left, right, scale in self.factors(name) if self.factors else ():
+            factors = (left, right) if transposed else (right, left)
+            first, second = [z[self.own.start : self.own.stop].contiguous() for z in factors]
+            low = grouped_linear(x, first, ends, transposed=transposed) * scale
+            y = y + grouped_linear(low, second, ends, summed, transposed=transposed)
+        return y
+
+    def over_capacity(self, experts: Tensor, real: Tensor, factor: float) -> Tensor:
         """The choices of real tokens that come too late for their expert."""
         chosen = experts.new_zeros(len(experts), self.experts).scatter_(1, experts, 1) * real
         capacity = (real.sum() * (factor * experts.size(1) / self.experts)).ceil()
         return (chosen.cumsum(0).gather(1, experts) > capacity) & real
 
-    @torch.compiler.disable
-    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        here, tp, experts = visit.current(), self.repeated, top_k_index
-        if here is not None:
-            real, counts = here.real.reshape(-1, 1), here.first and not (tp and tp.rank)
-            if counts:
-                here.tally.load[self.layer, : self.experts] += count(experts, self.experts, real)
-            if self.capacity_factor:
-                late = self._over_capacity(experts, real, self.capacity_factor)
-                experts = experts.masked_fill(late, self.experts)
-                here.tally.dropped += late.sum() * counts
-        x, weights = hidden_states, top_k_weights
-        if tp is not None:
-            padded = (F.pad(z, (0, 0, 0, -len(z) % tp.size)) for z in (x, experts, weights))
-            x, experts, weights = (z.chunk(tp.size)[tp.rank] for z in padded)
-        if self.dispatch is None:
-            kept = int((experts < self.experts).sum()) if self.capacity_factor else None
-            y = self._compute(x, experts, weights, kept)
-        else:
-            wait = self.dispatch.start(x, experts, weights)
-            if self.shared and here:
-                here.early[self.shared.module] = self.shared.inner(hidden_states)
-            arrived = wait()
-            y = arrived.combine(self._compute(*arrived[:4]))
-        return y if tp is None else differentiable.gather(tp.group)(y)[: len(hidden_states)]
+
+class _CountLoad(Operator):
+    """Adds [n, k] choices to the call's statistics, and returns them. A dropped one is the number of experts."""
+
+    label = "count_load"
+
+    @staticmethod
+    def fake(options: Options, *tensors: Any) -> Sequence[Tensor]:
+        return tensors
+
+    @staticmethod
+    def forward(ctx: Any, owner: StackedExperts, _: Options, experts: Tensor) -> tuple[Tensor]:
+        here = visit.current()
+        if here is None:
+            return (experts.clone(),)
+        real, counts = here.real.reshape(-1, 1), here.first and owner.part == 0
+        if counts:
+            load = here.tally.load[owner.layer]
+            load[: owner.experts].add_(count(experts, owner.experts, real))
+        if not owner.capacity_factor:
+            return (experts.clone(),)
+        late = owner.over_capacity(experts, real, owner.capacity_factor)
+        if counts:
+            here.tally.dropped += late.sum()
+        return (experts.masked_fill(late, owner.experts),)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[None, None, None]:
+        return None, None, None

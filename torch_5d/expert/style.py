@@ -25,10 +25,12 @@ class ExpertParallel(ParallelStyle):
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         form.expert_count(module, f"The {type(module).__name__}")
         group, device = mesh.only_group(device_mesh), torch.device(device_mesh.device_type)
-        forward = layer.Forward(module, group, device, self.ranks_per_node or mesh.ranks_per_node())
-        if forward.form.normed:
+        experts = layer.StackedExperts(module, group, device, self.ranks_per_node or mesh.ranks_per_node())
+        if experts.form.normed:
             raise PlanError(
                 f"ExpertParallel cannot spread the norms of a {type(module).__name__}. Use parallelize."
             )
         cuts = {key: spread for (_, key), (spread, _) in form.cuts(module, group.size(), 1).items()}
+        # Only a stage of ours keeps the order of a compiled graph's collectives.
+        forward = torch.compiler.disable(experts.forward)
         return distribute(module, cuts, device_mesh, self.src_data_rank, forward)

@@ -6,11 +6,11 @@ It is kept for each thread, not on a module, so that two microbatches can be in 
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torch_5d.core import host
 
@@ -58,7 +58,6 @@ class Visit:
     first: bool  # false when the block is recomputed
     scale: Callable[[], float | Tensor]  # the gradient of a token's loss, known by the backward pass
     backlog: Callable[[], None]  # does weight gradients that can fill a wait in the backward pass
-    early: dict[nn.Module, Tensor] = field(default_factory=dict)  # shared experts' results
 
 
 _VISIT: ContextVar[Visit | None] = ContextVar("visit", default=None)

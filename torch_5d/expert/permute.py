@@ -1,0 +1,84 @@
+"""Sorts the pairs of a token and one of this rank's experts by expert, as grouped matmuls want them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_5d.core.operators import Operator, Options
+from torch_5d.expert.dispatch import exchange_of
+from torch_5d.expert.rows import RowMap, count
+
+
+class Permutation(NamedTuple):
+    """There is a row for each pair."""
+
+    tokens: RowMap  # from tokens to their rows
+    weights: Tensor  # [rows, 1]: the router's
+    experts: Tensor  # [rows]: counted from this rank's first
+    ends: Tensor  # [experts]: where each one's rows end
+
+    def by_expert(self) -> RowMap:
+        """From experts to their rows."""
+        order = torch.arange(self.experts.size(0), device=self.experts.device)
+        return RowMap(self.experts, order, F.pad(self.ends[:-1], (1, 0)).long()[: self.ends.size(0)])
+
+
+def permute(experts: Tensor, weights: Tensor, own: range, ticket: Tensor | None) -> Permutation:
+    """From [n, k] choices. Those of tokens that arrived with a `ticket` may be of other ranks' experts."""
+    held = None if ticket is None else ticket.detach()
+    options = (own.start, own.stop - own.start)
+    weights, local, ends, source, order, starts = _Permute.run(None, options, weights, experts, held)
+    return Permutation(RowMap(source, order, starts), weights, local, ends)
+
+
+def _fills_groups(x: Tensor) -> bool:
+    """Whether each expert gets one more row, of weight 0, so that none is without rows.
+
+    On some GPUs the grouped kernel leaves such an expert's gradient unwritten. Finding those experts would
+    wait for the device, and masking them would pass over all the gradients.
+    """
+    return not x.is_cpu
+
+
+class _Permute(Operator):
+    label = "permute"
+
+    @staticmethod
+    def fake(options: Options, *tensors: Any) -> Sequence[Tensor]:
+        (weights, experts, ticket), here = tensors, options[1]
+        if ticket is None:
+            rows = experts.numel() + (here if _fills_groups(experts) else 0)
+        else:
+            rows = torch.library.get_ctx().new_dynamic_size()
+        local, source, order = (experts.new_empty(rows, dtype=torch.long) for _ in range(3))
+        ends, starts = local.new_empty(here, dtype=torch.int32), local.new_empty(experts.size(0))
+        return weights.new_empty(rows, 1), local, ends, source, order, starts
+
+    @staticmethod
+    def forward(
+        ctx: Any, _: None, options: Any, weights: Tensor, experts: Tensor, ticket: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        (first, here), (tokens, k) = options, experts.shape
+        local, flat, rows = experts.flatten().long(), weights.flatten(), tokens * k
+        if ticket is not None:
+            local, rows = local - first, exchange_of(ticket).pairs
+            local.masked_fill_((local < 0) | (local >= here), here)
+        if filled := rows > 0 and _fills_groups(experts):
+            local = torch.cat([local, torch.arange(here, device=local.device)])
+            flat, rows = F.pad(flat, (0, here)), rows + here
+        ends = count(local, here + 1)[:-1].cumsum(0, dtype=torch.int32)
+        local, pairs = (x[:rows] for x in local.sort(stable=True))
+        copies = RowMap.of(pairs // k % tokens if filled else pairs // k, tokens)
+        ctx.pairs, ctx.size, ctx.shape = pairs, len(flat), weights.shape
+        ctx.set_materialize_grads(False)
+        return flat[pairs, None], local, ends, *copies
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+        if grad is not None:
+            flat = grad.new_zeros(ctx.size).index_copy_(0, ctx.pairs, grad.flatten())
+            grad = flat[: ctx.shape.numel()].view(ctx.shape)
+        return None, None, grad, None, None

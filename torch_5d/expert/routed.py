@@ -1,0 +1,45 @@
+"""Routed experts over a group of ranks: dispatch, permute, compute and combine."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from torch_5d.core.layout import chunk
+from torch_5d.expert.dispatch import AllToAll
+from torch_5d.expert.permute import Permutation, permute
+
+
+class RoutedExperts:
+    """A subclass says what an expert computes.
+
+    The experts lie in order on the ranks of `group`, where `width` neighbours share each one's width.
+    """
+
+    def __init__(
+        self, experts: int, group: ProcessGroup | None, width: int, ranks_per_node: int, device: torch.device
+    ) -> None:
+        size, rank = (group.size(), group.rank()) if group else (width, 0)
+        self.experts, self.own = experts, chunk(experts, size // width, rank // width)
+        self.dispatch = None
+        if group and size > 1:
+            owner = torch.arange(experts, device=device) // len(chunk(experts, size // width, 0))
+            self.dispatch = AllToAll(group, owner, width, ranks_per_node)
+
+    def compute(self, x: Tensor, permutation: Permutation) -> Tensor:
+        """[n, h] -> [n, h]: each token's weighted sum over those of its experts that are here."""
+        raise NotImplementedError
+
+    def start(self, x: Tensor, experts: Tensor, weights: Tensor) -> Callable[[], Tensor]:
+        """Sends [n, h] tokens to their [n, k] experts. The result waits, and returns each token's sum."""
+        dispatch = self.dispatch
+        if dispatch is None:
+            return lambda: self.compute(x, permute(experts, weights, self.own, None))
+        sent = dispatch.start(x, experts, weights)
+
+        def finish() -> Tensor:
+            x, experts, weights = dispatch.finish(sent)
+            return dispatch.combine(sent, self.compute(x, permute(experts, weights, self.own, sent.ticket)))
+
+        return finish
