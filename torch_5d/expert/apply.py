@@ -30,9 +30,9 @@ def apply(mixtures: Sequence[Mixture], axes: Axes, ranks_per_node: int, sequence
             vars(mixture.shared)["forward"] = shared.forward
         if (routed := mixture.routed) is not None:
             sequence = axes.cp if repeated else axes.along("sequence", "cp", "tp")
-            vars(routed.module)["forward"] = balance.Forward(
+            vars(routed.module)["forward"] = balance.BalancedRouter(
                 routed, sequence, repeated.size if repeated else 1
-            )
+            ).forward
         vars(mixture.experts)["forward"] = layer.StackedExperts(
             mixture.experts,
             axes.dispatch.group,

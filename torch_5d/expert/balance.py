@@ -1,14 +1,16 @@
 """A model's routers under `parallelize`: node limits, the balance loss and the balancing bias."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torch_5d.core import collectives
+from torch_5d.core import collectives, operators
 from torch_5d.core.mesh import Axis
+from torch_5d.core.operators import Operator, Options
+from torch_5d.core.replay import remember
 from torch_5d.expert import visit
 from torch_5d.expert.routing import BIAS, Router, Routing, Rule, step_bias
 
@@ -35,36 +37,19 @@ class Routed:
             step_bias(bias, load[self.layer, : self.rule.experts], self.routing.bias_rate)
 
 
-class WithLoss(torch.autograd.Function):
-    """Passes `x` on, and starts a backward pass through `loss` when one reaches `x`, on whatever stage."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, loss: Tensor, scale: Callable[[], float | Tensor]) -> Tensor:
-        ctx.one, ctx.scale = torch.ones_like(loss), scale
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        return grad, ctx.one * ctx.scale(), None
-
-
-class Forward:
-    """Takes the place of a router's `forward`.
+class BalancedRouter:
+    """Its `forward` takes the place of a router's.
 
     The ranks of `sequence` share each row's tokens, and `repeats` ranks hold each of them.
     """
 
     def __init__(self, routed: Routed, sequence: Axis, repeats: int) -> None:
-        self.routed, self.inner, self.sequence, self.repeats = (
-            routed,
-            routed.module.forward,
-            sequence,
-            repeats,
-        )
+        self.routed, self.inner = routed, routed.module.forward
+        self.sequence, self.repeats = sequence, repeats
+        self.handle = operators.handle(self)
 
-    @torch.compiler.disable
-    def __call__(self, x: Tensor) -> tuple[Tensor, ...]:
-        routed, here = self.routed, visit.current()
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        routed = self.routed
         module: Any = routed.module
         if routed.own_choice:
             logits, weights, index = self.inner(x)
@@ -73,13 +58,45 @@ class Forward:
             logits, weights, index = routed.rule.route(
                 x, module.weight, getattr(module, BIAS, None), routed.routing
             )
-        if routed.routing.balance_loss and here is not None:
-            rule, shape = routed.rule, (*here.real.shape, -1)
-            choices = collectives.all_reduce(rule.choices(index.view(shape), here.real), self.sequence.group)
-            each = rule.balance(logits.view(shape), here.real, choices, here.lengths)
-            # A row counts as much as its tokens do in the loss, so that `tokens=` scales both alike.
-            loss = (each * here.counted).sum() * (routed.routing.balance_loss / self.repeats)
-            if here.first:
-                here.tally.balance += loss.detach()
-            weights = WithLoss.apply(weights, loss, here.scale)
+        if routed.routing.balance_loss:
+            (weights,) = _BalanceLoss.run(self, (), weights, routed.rule.shares(logits), index)
         return logits, weights, index
+
+
+class _BalanceLoss(Operator):
+    """Passes a router's weights on. A backward pass that reaches them starts one through the balance loss.
+
+    That loss is linear in each token's `shares` of its scores.
+    """
+
+    label = "balance_loss"
+
+    @staticmethod
+    def fake(options: Options, *tensors: Any) -> Sequence[Tensor]:
+        return tensors[:1]
+
+    @staticmethod
+    def forward(
+        ctx: Any, owner: BalancedRouter, _: Options, weights: Tensor, shares: Tensor, index: Tensor
+    ) -> tuple[Tensor]:
+        here, routed = visit.current(), owner.routed
+        ctx.here, ctx.shape = here, shares.shape
+        if here is not None:
+            rule, shape, group = routed.rule, (*here.real.shape, -1), owner.sequence.group
+            choices = remember(
+                lambda: collectives.all_reduce(rule.choices(index.reshape(shape), here.real), group)
+            )
+            # A row counts as much as its tokens do in the loss, so that `tokens=` scales both alike.
+            weight = here.counted.to(shares.dtype) * (routed.routing.balance_loss / owner.repeats)
+            ctx.slopes = rule.slopes(choices.to(shares.dtype), here.lengths) * weight[:, None]
+            if here.first:
+                own = (shares.reshape(shape) * here.real[..., None]).sum(1)
+                here.tally.balance += (own * ctx.slopes).sum()
+        return (weights.clone(),)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        here, by_share = ctx.here, None
+        if here is not None:
+            by_share = ((ctx.slopes * here.scale())[:, None] * here.real[..., None]).reshape(ctx.shape)
+        return None, None, grad, by_share, None

@@ -39,6 +39,11 @@ class Form:
     def up(self) -> str:
         return "gate_up_proj" if self.gated else "up_proj"
 
+    def sizes(self, module: Any) -> tuple[int, int]:
+        """The hidden size, and an expert's width."""
+        _, first, second = module.down_proj.shape
+        return (second, first) if self.transposed else (first, second)
+
     def activate(self, module: Any, x: Tensor, once: bool) -> Tensor:
         """`once` says that the graph will not be walked a second time."""
         if not self.gated:

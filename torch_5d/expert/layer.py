@@ -57,7 +57,7 @@ class StackedExperts(RoutedExperts):
     def __init__(
         self,
         module: Any,
-        group: ProcessGroup,
+        group: ProcessGroup | None,
         device: torch.device,
         ranks_per_node: int,
         *,
@@ -131,7 +131,7 @@ class StackedExperts(RoutedExperts):
 
 
 class _CountLoad(Operator):
-    """Adds [n, k] choices to the call's statistics, and returns them. A dropped one is the number of experts."""
+    """Adds [n, k] choices to the statistics, and returns them. A dropped one is the number of experts."""
 
     label = "count_load"
 

@@ -50,7 +50,7 @@ class _Permute(Operator):
     def fake(options: Options, *tensors: Any) -> Sequence[Tensor]:
         (weights, experts, ticket), here = tensors, options[1]
         if ticket is None:
-            rows = experts.numel() + (here if _fills_groups(experts) else 0)
+            rows = experts.numel() + (here if experts.numel() > 0 and _fills_groups(experts) else 0)
         else:
             rows = torch.library.get_ctx().new_dynamic_size()
         local, source, order = (experts.new_empty(rows, dtype=torch.long) for _ in range(3))

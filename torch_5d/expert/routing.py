@@ -107,9 +107,16 @@ class Rule:
         f is the expert's share of the whole row's choices, times the number of experts, and P its mean
         share of a token's scores.
         """
+        shares = (self.shares(logits) * real[..., None]).sum(1)
+        return (shares * self.slopes(choices.to(shares.dtype), lengths)).sum(1)
+
+    def shares(self, logits: Tensor) -> Tensor:
         scores = self.scores(logits)
-        shares = scores / (scores.sum(-1, keepdim=True) + 1e-20) * real[..., None]
-        return (shares.sum(1) * choices).sum(1) * (self.experts / self.top_k) / lengths.clamp(min=1).square()
+        return scores / (scores.sum(-1, keepdim=True) + 1e-20)
+
+    def slopes(self, choices: Tensor, lengths: Tensor) -> Tensor:
+        """[rows, experts]: the derivative of `balance` by one real token's share."""
+        return choices * (self.experts / self.top_k) / lengths.clamp(min=1).square()[:, None]
 
 
 def step_bias(bias: Tensor, load: Tensor, rate: float) -> None:

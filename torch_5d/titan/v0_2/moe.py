@@ -24,7 +24,6 @@ from torch.distributed.tensor.parallel import (
 from torch.overrides import TorchFunctionMode
 
 from torch_5d.core import collectives, mesh
-from torch_5d.expert.balance import WithLoss
 from torch_5d.expert.routing import Routing, Rule, step_bias
 from torch_5d.expert.rows import count
 from torch_5d.titan import release
@@ -59,6 +58,19 @@ class _Gated(Experts):
         rows = rows * weights if self.weighs_inputs else rows
         hidden = F.silu(project(rows, self.module.w1)) * project(rows, self.module.w3)
         return project(hidden if self.weighs_inputs else hidden * weights, self.module.w2)
+
+
+class _WithLoss(torch.autograd.Function):
+    """Passes `x` on, and starts a backward pass through `loss` when one reaches `x`, on whatever stage."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, loss: Tensor, scale: Callable[[], float | Tensor]) -> Tensor:
+        ctx.one, ctx.scale = torch.ones_like(loss), scale
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grad, ctx.one * ctx.scale(), None
 
 
 class CountsOnCpu(TorchFunctionMode):
@@ -113,7 +125,7 @@ class Mixture:
             for group in self.sequence:
                 choices = collectives.all_reduce(choices, group)
             loss = rule.balance(logits, real, choices, choices.sum(1) // rule.top_k).sum()
-            weights = WithLoss.apply(weights, loss, lambda: routing.balance_loss / self.rows)
+            weights = _WithLoss.apply(weights, loss, lambda: routing.balance_loss / self.rows)
         return weights.flatten(0, 1), index.flatten(0, 1)
 
 
