@@ -2,9 +2,11 @@
 
     torchrun --nproc-per-node 2 -m benchmarks.experts layer
     torchrun --nproc-per-node 2 -m benchmarks.experts granite
+    torchrun --nproc-per-node 2 -m benchmarks.experts stages --precision bf16
 
 `layer` times forward and backward of one layer, and needs `pip install --no-deps torchtitan==0.2.2`.
 `granite` downloads a real model, and compares its loss at ep=2 with plain transformers'.
+`stages` times the pipeline of `make bench`'s MoE case with the cut that `parallelize` makes, and with others.
 """
 
 import argparse
@@ -25,6 +27,7 @@ from transformers.distributed.expert_parallel import apply_expert_parallelism
 from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 
 import torch_5d as t5
+from benchmarks.step.cases import DTYPES, Case
 from benchmarks.timing import against, race, show, start
 
 HIDDEN, WIDTH, EXPERTS, TOP_K, TOKENS = 896, 256, 64, 8, 1024  # DeepSeek-V3's widths over 8
@@ -120,11 +123,35 @@ def granite(name="ibm-granite/granite-3.1-1b-a400m-instruct"):
     dist.barrier()
 
 
+def stages(precision, tokens, rounds):
+    case, mesh = Case("moe", "pp", tokens, precision), t5.init_mesh(pp=2, device="cpu")
+    batch = {"input_ids": case.ids()}
+
+    def pipeline(layers):
+        settings = {"schedule": "zb-v", "microbatches": case.microbatches, "param_dtype": case.dtype}
+        return t5.parallelize(case.build(), mesh, t5.Plan(stage_layers=layers, **settings))
+
+    models = {"ours": pipeline(None)}
+    chosen = models["ours"].plan.stage_layers
+    models |= {cut: pipeline(cut) for cut in ((1, 1, 2, 0), (1, 1, 1, 1)) if cut != chosen}
+    times = race(
+        {name: (m.parameters, partial(m.forward_backward, batch)) for name, m in models.items()}, rounds
+    )
+    show(f"parallelize cuts {chosen}\n| other cut | its s | ours, s | speed-up (range) |\n|" + " --- |" * 4)
+    for cut in list(models)[1:]:
+        show(f"| {cut} | {against(times, cut)} |")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["layer", "granite"])
+    parser.add_argument("what", choices=["layer", "granite", "stages"])
+    parser.add_argument("--precision", choices=list(DTYPES), default="fp32", help="for stages")
+    parser.add_argument("--tokens", type=int, default=8192, help="for stages")
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     start()
-    layer(args.rounds) if args.what == "layer" else granite()
+    if args.what == "stages":
+        stages(args.precision, args.tokens, args.rounds)
+    else:
+        layer(args.rounds) if args.what == "layer" else granite()
     dist.destroy_process_group()
