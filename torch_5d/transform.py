@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch_5d import inventory
 from torch_5d.checkpoint.materialise import materialise, take_first_ranks_values
 from torch_5d.checkpoint.sources import open_source
+from torch_5d.config.source import ModelSource
 from torch_5d.core import float8
 from torch_5d.core.errors import PlanError
 from torch_5d.core.mesh import DIMENSIONS, Axes, Grid, ranks_per_node
@@ -73,7 +74,7 @@ def parallelize(
     mesh: DeviceMesh,
     plan: Plan | None = None,
     *,
-    weights: str | os.PathLike[str] | None = None,
+    weights: str | os.PathLike[str] | ModelSource | None = None,
     spec: ModelSpec | None = None,
 ) -> ParallelModel:
     """Lays `model` over `mesh`, and consumes it. Every rank calls this with the same arguments.

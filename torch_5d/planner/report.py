@@ -1,5 +1,6 @@
 """`plan`, and what it returns."""
 
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -105,6 +106,7 @@ def plan(
     if unknown := [key for key in pins if key not in vars(Pins())]:
         raise TypeError(f"plan() got an unexpected keyword argument {unknown[0]!r}")
     found = subject.read(model, {key: str(value) for key, value in (overrides or {}).items()})
+    found = dataclasses.replace(found, gpu=os.fspath(gpu) if isinstance(gpu, str | os.PathLike) else "")
     sizes = {"gpus": gpus, "gpu": gpu, "seq_len": seq_len, "global_batch": global_batch}
     work, pinned = request.resolve(
         found, sizes | pins | {"param_dtype": param_dtype, "context": context}, search

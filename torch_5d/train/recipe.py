@@ -117,7 +117,7 @@ class Checkpoint:
     load_step: Annotated[int, Range(0, 2**31, also=-1)] = -1
     load_only: bool = False
     exclude_from_loading: tuple[Literal["optimizer", "lr_scheduler", "dataloader", "train_state"], ...] = ()
-    initial_load_in_hf: bool = False
+    initial_load_in_hf: bool | None = None  # Must be said where the assets hold weights.
     initial_load_path: str = ""
     initial_load_model_only: bool = True
     last_save_in_hf: bool = False
