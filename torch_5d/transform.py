@@ -25,6 +25,7 @@ from torch_5d.health.arguments import same_everywhere
 from torch_5d.model import ParallelModel
 from torch_5d.models import latents, shortcuts, tail
 from torch_5d.models.analysis import Analysis, analyse, warn_of_repeats
+from torch_5d.models.costs import segment_costs
 from torch_5d.models.mixtures import mixtures
 from torch_5d.models.parts import Parts
 from torch_5d.models.spec import ModelSpec
@@ -64,7 +65,8 @@ def vet(
     found = analyse(parts, plan, sizes, device)
     if found.adapter.recomputes and plan.recompute == "none":
         plan = dataclasses.replace(plan, recompute="full")
-    stages = cut_stages(plan, sizes["pp"], parts.costs(found.adapter.experts_per_token), len(parts.blocks))
+    costs = segment_costs(parts, found.adapter.experts_per_token, plan, sizes["tp"], device.type == "cpu")
+    stages = cut_stages(plan, sizes["pp"], costs, len(parts.blocks))
     entries = inventory.parameters(parts, parts.tensor.cuts(sizes["tp"]), stages.plan)
     return Vetted(parts, found, stages, entries, mixtures(parts, plan.routing))
 

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
+from torch_5d.pipeline.expert_cost import expert_overhead, rates_of
+
 ADAMW = {"lr": 1e-4, "weight_decay": 0.0, "fused": True}
 
 
@@ -108,11 +110,14 @@ def causal_loss(model, case):
 
 
 def balanced(case, stages):
-    """Blocks for each stage of a straight or V-shaped pipeline. The head counts by its multiplications."""
+    """Blocks for each stage of a straight or V-shaped pipeline. Experts count as they do in our own cut."""
     config, layers = case.config, case.config.num_hidden_layers
     h, moe = config.hidden_size, hasattr(config, "moe_intermediate_size")
     ffn = config.num_experts_per_tok * config.moe_intermediate_size if moe else config.intermediate_size
     block = 3 * ffn + 2 * h + 2 * config.num_key_value_heads * config.head_dim + case.length
+    if moe:
+        experts = config.moe_intermediate_size, config.num_experts_per_tok, config.num_experts
+        block += expert_overhead(rates_of(True, case.dtype.itemsize), h, *experts) / h
     with_head = max(int((layers - config.vocab_size / block) / 2 + 0.5), 0)
     other = layers - with_head
     if stages == 2:

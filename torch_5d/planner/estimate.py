@@ -94,13 +94,13 @@ class Estimator:
     def memory(self, layout: Layout, limit: float = math.inf) -> tuple[int, Memory]:
         """Rows are dealt evenly to the microbatches, so the largest may be under `micro_batch`."""
         layout = layout._replace(micro_batch=ceil_div(self._rows(layout), layout.microbatches))
-        stages = self.cut(layout.schedule, layout.pp, layout.chunks)
+        stages = self.cut(layout)
         return memory.worst(self.work, layout, self.catalogue.segments(layout), stages, limit)
 
     def step(self, layout: Layout) -> Step:
         """With microbatches of the average size, which may be a fraction."""
         layout = layout._replace(micro_batch=self._rows(layout) / layout.microbatches)  # type: ignore[arg-type]
-        stages = self.cut(layout.schedule, layout.pp, layout.chunks)
+        stages = self.cut(layout)
         return Step(self.work, layout, self.catalogue.segments(layout), stages)
 
     def estimate(self, layout: Layout, worst: tuple[int, Memory] | None = None) -> Estimate:

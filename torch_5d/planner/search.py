@@ -95,7 +95,7 @@ class Search:
         return ranked[:top]
 
     def _actions(self, layout: Layout) -> int:
-        stages = self.estimator.cut(layout.schedule, layout.pp, layout.chunks)
+        stages = self.estimator.cut(layout)
         return 2 * len(stages.placement) * sum(simulated_counts(stages, layout.microbatches))
 
     def leanest(self) -> Layout:

@@ -7,20 +7,26 @@ from torch_5d.core.errors import PlanError
 from torch_5d.pipeline import schedules
 from torch_5d.pipeline.balance import balance
 from torch_5d.pipeline.costs import Costs
+from torch_5d.pipeline.expert_cost import expert_overhead, rates_of
 from torch_5d.pipeline.table import Cell, Placement, Table
-from torch_5d.planner.layout import Workload
+from torch_5d.planner.layout import Layout, Workload
 from torch_5d.planner.segments import ENTRY, HEAD, Kind
 from torch_5d.planner.shape import ceil_div
 
 _LEAST = 0.01  # of a block: what `parallelize` charges any stage when it orders a table
 
 
+_Weights = tuple[tuple[float, ...], float]  # of each block, and of the head
+
+
 class Stages:
-    def __init__(self, work: Workload, schedule: str, placement: Placement, layers: Sequence[int]) -> None:
+    def __init__(
+        self, work: Workload, schedule: str, placement: Placement, layers: Sequence[int], weights: _Weights
+    ) -> None:
         self.work, self.schedule, self.placement, self.layers = work, schedule, placement, tuple(layers)
         self.ranks = 1 + max(map(max, placement))
         self.chunks = sum(0 in holders for holders in placement)
-        spans, (body, head) = list(pairwise(accumulate(layers, initial=0))), _weights(work)
+        spans, (body, head) = list(pairwise(accumulate(layers, initial=0))), weights
         self.kinds: list[list[Kind]] = [list(work.shape.blocks[a:b]) for a, b in spans]
         self.kinds[0].insert(0, ENTRY)
         self.kinds[-1].append(HEAD)
@@ -64,21 +70,24 @@ class Cutter:
 
     def __init__(self, work: Workload) -> None:
         self.work = work
-        self._layers: dict[Placement, Sequence[int]] = {}
-        self._stages: dict[tuple[str, int, int], Stages] = {}
+        self._layers: dict[tuple[Placement, float], Sequence[int]] = {}
+        self._stages: dict[tuple[str, int, int, float], Stages] = {}
 
-    def __call__(self, schedule: str, ranks: int, chunks: int) -> Stages:
-        if (key := (schedule, ranks, chunks)) not in self._stages:
-            placement = schedules.layout(*key)
-            if placement not in self._layers:
-                self._layers[placement] = self._cut(placement)
-            self._stages[key] = Stages(self.work, schedule, placement, self._layers[placement])
+    def __call__(self, layout: Layout) -> Stages:
+        experts = self.work.shape.experts
+        held = experts.total * layout.tp / (layout.ep * layout.expert_tp) if experts else 0.0
+        if (key := (layout.schedule, layout.pp, layout.chunks, held)) not in self._stages:
+            placement, weights = schedules.layout(*key[:3]), _weights(self.work, held)
+            if (placement, held) not in self._layers:
+                self._layers[placement, held] = self._cut(placement, weights)
+            layers = self._layers[placement, held]
+            self._stages[key] = Stages(self.work, layout.schedule, placement, layers, weights)
         return self._stages[key]
 
-    def _cut(self, placement: Placement) -> Sequence[int]:
+    def _cut(self, placement: Placement, weights: _Weights) -> Sequence[int]:
         layers, blocks = self.work.stage_layers, len(self.work.shape.blocks)
         if layers is None:
-            body, head = _weights(self.work)
+            body, head = weights
             return balance(body, 0.0, head, placement)
         if len(layers) != len(placement) or sum(layers) != blocks:
             raise PlanError(
@@ -88,10 +97,13 @@ class Cutter:
         return layers
 
 
-def _weights(work: Workload) -> tuple[list[float], float]:
-    """The weights that a token meets in each block and in the head, as multiples of the average block's."""
-    shape = work.shape
-    active = {kind: shape.active_parameters(kind) for kind in shape.kinds}
+def _weights(work: Workload, held: float) -> _Weights:
+    """What a token costs in each block and in the head, as multiples of the average block's cost."""
+    shape, overhead = work.shape, 0.0
+    if experts := shape.experts:
+        rates = rates_of(work.hardware.backend == "gloo", work.widths[1])
+        overhead = expert_overhead(rates, shape.hidden, experts.width, experts.chosen, held)
+    active = {kind: shape.active_parameters(kind) + kind.sparse * overhead for kind in shape.kinds}
     unit = sum(active[kind] for kind in shape.blocks) / len(shape.blocks)
     head = shape.vocabulary * shape.hidden + shape.norm_parameters
-    return [active[kind] / unit for kind in shape.blocks], head / unit
+    return tuple(active[kind] / unit for kind in shape.blocks), head / unit
