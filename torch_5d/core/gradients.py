@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_5d.core import memory
+from torch_5d.core.capability import is_ampere_or_later
 from torch_5d.core.layout import corner
 
 Queue = list[Callable[[], None]]
@@ -44,6 +45,13 @@ class Accumulator:
     def add_product(self, a: Tensor, b: Tensor) -> None:
         if self.total is not None and a.dtype == self.dtype:
             self.view().addmm_(a, b)
+        elif a.itemsize == 2 and self.dtype == torch.float32 and is_ampere_or_later(self.device):
+            # The matmul writes its fp32 sums straight into the total. With beta=0 it does not read that.
+            fresh = self.total is None and self.padded == self.shape
+            if fresh:
+                self.total = memory.empty(self.shape, self.dtype, self.device)
+            total = self.view()
+            torch.addmm(total, a, b, out_dtype=torch.float32, beta=0 if fresh else 1, out=total)
         else:
             self.add(torch.mm(a, b, out=memory.empty(self.shape, a.dtype, self.device)))
 

@@ -67,6 +67,7 @@ class Kernels:
             _aten.mm.default: self._product,
             _aten.bmm.default: self._product,
             _aten.addmm.default: self._product,
+            _aten.addmm.dtype_out: lambda op, args, kwargs: kwargs["out"],  # Not every torch has it on meta.
             _aten.copy_.default: self._copy,
             _aten.is_set_to.default: _is_set_to,
             _aten.equal.default: lambda op, args, kwargs: op(*map(self.values.on_host, args)),

@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from torch_5d.core import collectives, memory
-from torch_5d.core.gradients import accumulator_of
+from torch_5d.core.gradients import Accumulator, accumulator_of
 from torch_5d.core.layout import even
 from torch_5d.core.mesh import Axis
+from torch_5d.kernels import loss as kernels
 
 LossFn = Callable[..., Tensor]
 
@@ -34,6 +35,10 @@ def gather_vocabulary(logits: Tensor, sizes: Sequence[int], group: ProcessGroup)
         return logits
     parts = collectives.all_gather(F.pad(logits, (0, max(sizes) - logits.size(-1)))[None], 0, group)
     return torch.cat([part[..., :size] for part, size in zip(parts, sizes, strict=True)], dim=-1)
+
+
+def _accumulator(weight: Tensor | None) -> Accumulator | None:
+    return accumulator_of(weight) if weight is not None and weight.requires_grad else None
 
 
 @dataclass(frozen=True)
@@ -72,59 +77,54 @@ class Head:
         start = sum(self.sizes[: self.tp.rank])
         return slice(start, start + self.sizes[self.tp.rank])
 
-    def _logits(self, hidden: Tensor, buffer: Tensor | None = None) -> Tensor:
-        """[n, h] -> [n, vocabulary/tp], in fp32 at least."""
-        logits = torch.mm(hidden, self.weight.T, out=buffer)
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        if self.bias is not None:
-            logits += self.bias
-        if self.cap:
-            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
-        return logits if self.scale == 1 else logits.mul_(self.scale)
+    def _final(self, product: Tensor) -> Tensor:
+        """[n, vocabulary/tp], in fp32 at least."""
+        return kernels.finalise_(kernels.widened(product), self.bias, self.scale, self.cap or 0.0)
 
-    def _slope(self, logits: Tensor) -> Tensor | float:
-        """The derivative of the final logits by the head's own."""
-        return (logits / self.cap).square_().neg_().add_(1).mul_(self.scale) if self.cap else self.scale
-
-    def _backward(self, hidden: Tensor, grad: Tensor, slope: Tensor | float) -> Tensor:
-        """Adds to the head's gradients, and returns the hidden state's: [n, h] +tp."""
-        if isinstance(slope, Tensor) or slope != 1:
-            grad = grad * slope
-        if self.bias is not None and self.bias.requires_grad and (total := accumulator_of(self.bias)):
+    def _through_final(self, grad: Tensor, final: Tensor | None) -> Tensor:
+        """From the final logits' gradient to the product's, adding the bias's. Only a cap needs `final`."""
+        if self.cap or self.scale != 1:
+            grad = grad * (self.scale if final is None else kernels.slope(final, self.scale, self.cap or 0.0))
+        if total := _accumulator(self.bias):
             total.add(grad.sum(0))
+        return grad
+
+    def _backward(self, hidden: Tensor, grad: Tensor) -> Tensor:
+        """Adds to the weight's gradient, and returns the hidden state's: [n, h] +tp."""
         grad = grad.to(hidden.dtype)
-        if self.weight.requires_grad and (total := accumulator_of(self.weight)):
+        if total := _accumulator(self.weight):
             total.add_product(grad.T, hidden)
         return grad @ self.weight
 
     def _cross_entropy(
-        self, logits: Tensor, ids: Tensor, weights: Tensor | None, z: float
+        self, product: Tensor, ids: Tensor, weights: Tensor | None, z: float
     ) -> tuple[Tensor, Tensor]:
-        """The losses, and their weighted gradient in the place of `logits`."""
-        column = (ids - self._range.start)[:, None]
-        mine = (column >= 0) & (column < logits.size(1))
-        column = column * mine
-        picked = logits.gather(1, column).masked_fill_(~mine, 0)
-        top = logits.amax(1, keepdim=True)
-        lse = logits.sub_(top).exp_().sum(1, keepdim=True).log_() + top
+        """The losses, and with `weights` the product's gradient."""
+        logits = kernels.workspace(product)
+        given = logits, self.bias, ids - self._range.start, self.scale, self.cap or 0.0
+        statistics = kernels.softmax_statistics(*given)
+        lse, picked, top = statistics.unbind()
         if self.tp.size > 1:
-            both = collectives.all_gather(torch.stack([lse, picked])[None], 0, self.tp.group)
+            both = collectives.all_gather(statistics[None, :2], 0, self.tp.group)
             lse, picked = both[:, 0].logsumexp(0), both[:, 1].sum(0)
         if weights is not None:
-            logits.mul_((top - lse).exp_() * weights[:, None] * (1 + 2 * z * lse if z else 1))
-            logits.scatter_add_(1, column, -weights[:, None].to(logits.dtype) * mine)
-        return (lse - picked + z * lse.square() if z else lse - picked)[:, 0], logits
+            dbias = kernels.cross_entropy_gradient(*given, lse, top, weights, z)
+            if total := _accumulator(self.bias):
+                total.add(dbias)
+        return lse - picked + z * lse.square() if z else lse - picked, logits
 
-    def _custom(self, logits: Tensor, chunk: Targets, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _custom(self, product: Tensor, chunk: Targets, weights: Tensor | None) -> tuple[Tensor, Tensor]:
         assert chunk.loss_fn is not None
-        whole = gather_vocabulary(logits, self.sizes, self.tp.group).detach()
+        final = self._final(product)
+        whole = gather_vocabulary(final, self.sizes, self.tp.group).detach()
         with torch.set_grad_enabled(weights is not None):
             losses = chunk.loss_fn(whole.requires_grad_(weights is not None), chunk.ids, **chunk.extras)
-        if weights is None or not losses.requires_grad:
-            return losses, logits.new_zeros(()).expand_as(logits)
-        losses.backward(weights.to(losses.dtype))
-        grad = torch.zeros_like(whole) if whole.grad is None else whole.grad
-        return losses.detach(), grad[:, self._range]
+        if weights is None:
+            return losses, final
+        if losses.requires_grad:
+            losses.backward(weights.to(losses.dtype))
+        grad = final.new_zeros(()).expand_as(final) if whole.grad is None else whole.grad[:, self._range]
+        return losses.detach(), self._through_final(grad, final)
 
     @torch.no_grad()
     def losses(
@@ -142,27 +142,27 @@ class Head:
             out = buffer[: len(span) * len(self.weight)].view(len(span), -1)
             if hidden.is_cpu and stock:
                 out = out.view(-1, len(span)).T  # A CPU's matmuls are a tenth quicker this way round.
-            logits = self._logits(hidden[rows], out)
+            product = torch.mm(hidden[rows], self.weight.T, out=out)
             own = None if weights is None else weights[rows]
-            slope = self._slope(logits)
             if stock:
-                losses[rows], grad = self._cross_entropy(logits, targets.ids[rows], own, z)
+                losses[rows], grad = self._cross_entropy(product, targets.ids[rows], own, z)
             else:
                 extras = {key: value[rows] for key, value in targets.extras.items()}
                 losses[rows], grad = self._custom(
-                    logits, Targets(targets.ids[rows], targets.loss_fn, extras), own
+                    product, Targets(targets.ids[rows], targets.loss_fn, extras), own
                 )
             if dhidden is not None:
-                dhidden[rows] = self._backward(hidden[rows], grad, slope)
-            del logits, slope, grad  # or they would outlast the making of the next chunk's
+                dhidden[rows] = self._backward(hidden[rows], grad)
+            del grad  # or it would outlast the making of the next chunk's
         return losses, dhidden
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
         """[n, h] -> [n, vocabulary], for a caller who asks for all of them."""
-        return gather_vocabulary(self._logits(hidden).to(hidden.dtype), self.sizes, self.tp.group)
+        final = self._final(torch.mm(hidden, self.weight.T))
+        return gather_vocabulary(final.to(hidden.dtype), self.sizes, self.tp.group)
 
     @torch.no_grad()
     def logits_backward(self, hidden: Tensor, grad: Tensor) -> Tensor:
-        slope = self._slope(self._logits(hidden)) if self.cap else self.scale
-        return self._backward(hidden, grad[:, self._range], slope)
+        final = self._final(torch.mm(hidden, self.weight.T)) if self.cap else None
+        return self._backward(hidden, self._through_final(grad[:, self._range], final))

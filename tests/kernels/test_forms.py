@@ -1,0 +1,106 @@
+"""The plain forms, the shortcuts that reach them, and what the meta device shows of the CUDA path."""
+
+import copy
+import sys
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.llama import modeling_llama
+
+from benchmarks.gpu import kernels
+from tests import tiny
+from torch_5d.core.gradients import Accumulator
+from torch_5d.core.patch import commit
+from torch_5d.kernels import forms
+from torch_5d.models import hf, shortcuts
+from torch_5d.models.parts import Parts
+
+# A sum over this many tokens is far off if it is made in 16 bits.
+CASES = kernels.cases(small=True) | {"long norm": (kernels.rms_norm, {"shape": (4, 8192, 16)})}
+
+
+@pytest.mark.parametrize("dtype, allowed", [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)])
+@pytest.mark.parametrize("name", CASES)
+def test_results_and_gradients_are_those_of_the_formula(name, dtype, allowed):
+    function, options = CASES[name]
+    assert function("cpu", dtype, **options) < allowed
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.addmm.dtype_out:
+            self.calls.append((args[0] is kwargs["out"], args[3], kwargs.get("beta", 1)))
+            return kwargs["out"]
+        if not op.is_view:
+            self.calls.append(op.overloadpacket.__name__)
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(
+    "padded, first",
+    [((6, 4), ["empty", (True, torch.float32, 0)]), ((8, 4), ["empty", "zero_", (True, torch.float32, 1)])],
+)
+def test_on_a_gpu_the_matmul_itself_sums_into_fp32(padded, first):
+    total = Accumulator((6, 4), padded, torch.float32, torch.device("meta"))
+    a, b = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((6, 5), (5, 4)))
+    with Calls() as seen:
+        total.add_product(a, b)
+        total.add_product(a, b)
+    assert seen.calls == [*first, (True, torch.float32, 1)]
+
+
+def test_a_triton_that_cannot_start_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_5d.kernels.cuda", None)
+    with pytest.warns(UserWarning, match="Triton cannot start .* run unfused"):
+        assert forms._cuda_forms.__wrapped__() is None
+
+
+def shortened(model, compiled=False):
+    commit(shortcuts.changes(Parts(model), compiled))
+    return {name.rpartition(".")[2] for name, module in model.named_modules() if "forward" in vars(module)}
+
+
+def kept_bytes(model):
+    kept = {}
+
+    def keep(x):
+        kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+        logits = model(tiny.batch()["input_ids"], use_cache=False).logits
+    return sum(kept.values()), logits.detach()
+
+
+@pytest.mark.parametrize("family", hf.FAMILIES)
+def test_shortcuts_keep_less_and_compute_the_same(family):
+    plain = tiny.tiny(family)
+    model = copy.deepcopy(plain)
+    assert shortened(model) >= ({"act"} if family == "gpt2" else {"input_layernorm", "self_attn", "norm"})
+    (ours, logits), (theirs, expected) = kept_bytes(model), kept_bytes(plain)
+    assert ours < theirs
+    torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_what_a_user_has_replaced_stays_theirs(monkeypatch):
+    assert "mlp" in shortened(tiny.tiny("llama"))
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, k))
+    monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", lambda self, x: x * self.weight)
+    assert shortened(tiny.tiny("llama", hidden_act="relu")) == set()
+
+
+def test_a_hook_on_the_activation_still_runs():
+    model = tiny.tiny("llama")
+    shortened(model)
+    mlp = model.model.layers[0].mlp
+    mlp.act_fn.register_forward_hook(lambda module, args, y: y * 0)
+    assert not mlp(torch.ones(1, 16)).any()
+
+
+def test_beside_compiled_blocks_the_last_norm_is_fused():
+    assert shortened(tiny.tiny("llama"), compiled=True) == {"norm"}

@@ -1,0 +1,98 @@
+"""Cross-entropy over a rank's range of the vocabulary, as two operators with the ranks' sum between them.
+
+On CUDA `softmax_statistics` reads each logit once, and `cross_entropy_gradient` reads it again and writes its
+gradient in its place. Bias, scale and cap are applied in registers both times:
+
+    final = cap * tanh(scale * (logits + bias) / cap), or without the tanh if cap is 0
+
+`columns` has each token's target as an index into this range. It lies outside if another rank has the target.
+"""
+
+import torch
+from torch import Tensor
+
+from torch_5d.kernels import forms
+
+
+def widened(logits: Tensor) -> Tensor:
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def workspace(logits: Tensor) -> Tensor:
+    """What both operators take for the head's product. The plain forms work in it, so theirs is wide."""
+    return logits if forms.is_fused(logits) else widened(logits)
+
+
+def finalise_(logits: Tensor, bias: Tensor | None, scale: float, cap: float) -> Tensor:
+    if bias is not None:
+        logits += bias
+    if cap:
+        return logits.mul_(scale / cap).tanh_().mul_(cap)
+    return logits if scale == 1 else logits.mul_(scale)
+
+
+def slope(final: Tensor, scale: float, cap: float) -> Tensor | float:
+    """The derivative of the final logits by the head's own."""
+    return torch.addcmul(final.new_full((), scale), final, final, value=-scale / cap**2) if cap else scale
+
+
+def _own(columns: Tensor, entries: int) -> tuple[Tensor, Tensor]:
+    """[n, 1] each: a valid column, and whether it is the target."""
+    mine = (columns >= 0) & (columns < entries)
+    return (columns * mine)[:, None], mine[:, None]
+
+
+def _plain_statistics(
+    logits: Tensor, bias: Tensor | None, columns: Tensor, scale: float, cap: float
+) -> Tensor:
+    """Leaves the final logits if they are capped, for the slope. Otherwise it leaves exp(final - top)."""
+    final, (column, mine) = finalise_(logits, bias, scale, cap), _own(columns, logits.size(1))
+    picked, top = final.gather(1, column).masked_fill_(~mine, 0)[:, 0], final.amax(1)
+    shifted = final - top[:, None] if cap else final.sub_(top[:, None])
+    return torch.stack([shifted.exp_().sum(1).log_() + top, picked, top])
+
+
+def _plain_gradient(
+    logits: Tensor,
+    bias: Tensor | None,
+    columns: Tensor,
+    scale: float,
+    cap: float,
+    lse: Tensor,
+    top: Tensor,
+    weights: Tensor,
+    z: float,
+) -> Tensor:
+    (column, mine), factor = _own(columns, logits.size(1)), slope(logits, scale, cap)
+    if cap:
+        logits.sub_(top[:, None]).exp_()
+    else:
+        weights = weights * factor
+    logits.mul_(((top - lse).exp_() * weights * (1 + 2 * z * lse if z else 1))[:, None])
+    logits.scatter_add_(1, column, -weights[:, None].to(logits.dtype) * mine)
+    if cap:
+        logits.mul_(factor)
+    return logits.new_empty(0) if bias is None else logits.sum(0)
+
+
+def _wide_empty(like: Tensor, *shape: int) -> Tensor:
+    return like.new_empty(shape, dtype=torch.promote_types(like.dtype, torch.float32))
+
+
+# [3, n]: over this range, the log-sum-exp, the target's logit or 0, and the largest logit, `top`.
+# It may overwrite `logits`, which only `cross_entropy_gradient` can read afterwards.
+softmax_statistics = forms.define(
+    "softmax_statistics",
+    "(Tensor(a!) logits, Tensor? bias, Tensor columns, float scale, float cap) -> Tensor",
+    _plain_statistics,
+    lambda logits, *_: _wide_empty(logits, 3, logits.size(0)),
+)
+# Turns `logits` into the gradient of sum(weights * (lse - target's logit + z * lse^2)), where `lse` is over
+# all ranges. It returns the bias's gradient, which is empty if there is no bias.
+cross_entropy_gradient = forms.define(
+    "cross_entropy_gradient",
+    "(Tensor(a!) logits, Tensor? bias, Tensor columns, float scale, float cap, Tensor lse, Tensor top, "
+    "Tensor weights, float z) -> Tensor",
+    _plain_gradient,
+    lambda logits, bias, *_: _wide_empty(logits, 0 if bias is None else logits.size(1)),
+)
