@@ -1,6 +1,6 @@
 """Direct preference optimisation (DPO) under any layout, with `log_probs` and `loss_weights`.
 
-    torchrun --nproc-per-node 2 examples/dpo.py [MODEL]
+    torch-5d launch --nproc 2 examples/dpo.py [MODEL]
 
 A pair's loss is -log sigmoid(margin), where margin = beta x (chosen - rejected), and each of the two is an
 answer's log-probability less the reference model's. That is no sum over tokens, but its gradient is: that of

@@ -1,7 +1,7 @@
 """A GPT in plain PyTorch, and the spec that lets it run under data, tensor, context and pipeline parallelism.
 
 python examples/gpt.py --check                  # compares a layout with one process
-torchrun --nproc-per-node 4 examples/gpt.py     # learns this file's bytes
+torch-5d launch --nproc 4 examples/gpt.py       # learns this file's bytes
 """
 
 import sys

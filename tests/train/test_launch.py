@@ -1,5 +1,6 @@
 """Local ranks: what they listen on, how they are started, and how they end."""
 
+import io
 import ipaddress
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ import torch.distributed as dist
 
 import torch_5d as t5
 from tests import tiny
+from torch_5d.cli import main
 from torch_5d.train import launch
 from torch_5d.train.errors import InputError, Interruption, RunError
 from torch_5d.train.stopping import deferring_sigterm
@@ -119,3 +121,18 @@ def test_a_cpu_run_hides_the_gpus_before_torch_is_imported():
     )
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "0"}
     assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"'' False\n"
+
+
+def command(*argv):
+    sys.stdout = io.StringIO()  # The fork server's is another test's file.
+    return main(argv)
+
+
+def test_a_program_of_ones_own_gets_its_ranks_and_its_arguments(tmp_path):
+    (program := tmp_path / "program.py").write_text(
+        "import sys, pathlib, torch_5d\n"
+        "mesh = torch_5d.init_mesh(device='cpu')\n"
+        "pathlib.Path(f'{__file__}.{mesh.get_rank()}').write_text(f'{mesh.size()} {sys.argv[1:]}')\n"
+    )
+    assert launched(partial(command, "launch", "--nproc=2", "--device=cpu", str(program), "--a.b", "1")) == 0
+    assert [path.read_text() for path in tmp_path.glob("program.py.*")] == ["2 ['--a.b', '1']"] * 2
