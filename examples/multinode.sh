@@ -19,4 +19,4 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT="${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}"
 exec torchrun \
     --nnodes "$nodes" --node-rank "$node" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
     --master-addr "$host" --master-port "${PORT:-29500}" --max-restarts "${RESTARTS:-3}" \
-    -m torch_5d train "$@" --checkpoint.enable
+    -m torch_5d train "$@"

@@ -23,4 +23,4 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
 srun torchrun \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node gpu --max-restarts 3 \
     --rdzv-backend c10d --rdzv-endpoint "${hosts%%$'\n'*}:29500" --rdzv-id "$SLURM_JOB_ID" \
-    -m torch_5d train "$@" --checkpoint.enable
+    -m torch_5d train "$@"

@@ -120,7 +120,7 @@ def test_a_loss_that_is_not_finite_fails_the_run(train, recipe, tmp_path):
     status, _, err = train(recipe, "--nproc", "2", *keys).result()
     assert status == 1 and "Traceback" not in err
     assert err.count("The step is skipped.") == 2 and "after 2 skipped in a row" in err
-    assert len(list((tmp_path / "checkpoint").iterdir())) <= 2  # Broken weights push no checkpoint out.
+    assert not list((tmp_path / "checkpoint").iterdir())  # Broken weights are not saved.
 
 
 def test_bad_input_that_only_the_ranks_meet(train, recipe, tmp_path):
@@ -169,6 +169,7 @@ def test_smollm2_starts_from_the_loss_of_plain_transformers(train):
         "validation.enable": "false",
         "metrics.enable_tensorboard": "false",
         "torch_5d.sample_prompt": "",
+        "checkpoint.enable": "false",
     }
     try:
         job = job_of("smollm2-135m", short, world_size=4)

@@ -24,6 +24,7 @@ from tests.invariant import (
 )
 from torch_5d.expert.routing import Rule
 from torch_5d.train.architecture import config_of, empty_model
+from torch_5d.train.consensus import from_coordinator
 from torch_5d.train.job import prepare
 from torch_5d.train.layout import lay_out, world_of
 from torch_5d.train.loop import Trainer
@@ -112,7 +113,7 @@ class Shrunk(InvariantTest):
                 return inner(max_norm)
 
             with contextlib.redirect_stdout(io.StringIO()), mock.patch.object(model, "clip_grad_norm_", clip):
-                summary = Trainer(job, model).run()
+                summary = Trainer(job, model, from_coordinator(job.identity)).run()
             batch = next(job.training.batches(summary["rows"]))
             after = float(model.evaluate(share(batch, model)))
             assert_copies_identical(model)

@@ -17,22 +17,27 @@ from torch_5d.train import job as jobs
 PATIENCE = 120  # Seconds after which a command counts as hung.
 
 
-def _main(argv, folder):
+def _main(argv, logs, setup):
     os.setsid()  # A job of its own, as under a shell.
-    for descriptor, name in ((1, "out"), (2, "err")):
-        os.dup2(os.open(folder / name, os.O_WRONLY), descriptor)
+    for descriptor, log in enumerate(logs, 1):
+        os.dup2(os.open(log, os.O_WRONLY), descriptor)
+    if setup:
+        setup()
     jobs.CHECKED_TOKENS = 1  # So that a small file can have a line that only the ranks reach.
     sys.exit(main(["train", "--device", "cpu", *argv]))
 
 
 class Command:
-    """`torch-5d train` in a process from the fork server, which has made the imports."""
+    """`torch-5d train` in a process from the fork server, which has made the imports.
 
-    def __init__(self, folder, argv):
-        self.out, self.err = folder / "out", folder / "err"
+    `setup` is called in that process first, to plant a fault.
+    """
+
+    def __init__(self, log, argv, setup=None):
+        self.out, self.err = log.with_suffix(".out"), log.with_suffix(".err")
         self.out.write_text("")
         self.err.write_text("")
-        self.process = multiprocessing.Process(target=_main, args=(argv, folder))
+        self.process = multiprocessing.Process(target=_main, args=(argv, (self.out, self.err), setup))
         self.process.start()
 
     def result(self):
@@ -57,8 +62,8 @@ class Command:
 def train(tmp_path):
     started = []
 
-    def train(*argv):
-        started.append(Command(tmp_path, argv))
+    def train(*argv, setup=None):
+        started.append(Command(tmp_path / f"command-{len(started)}", argv, setup))
         return started[-1]
 
     yield train

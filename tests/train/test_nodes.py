@@ -62,7 +62,7 @@ def test_slurm_starts_one_torchrun_a_node(tmp_path):
     words = subprocess.check_output(command, env=job | {"PATH": f"{tmp_path}:{PATH}"}, text=True).splitlines()
     args = parse_args(words[words.index("torchrun") + 1 :])
     assert (args.nnodes, args.rdzv_endpoint, args.training_script) == ("2", "first:29500", "torch_5d")
-    assert args.training_script_args == ["train", "my recipe.toml", "--checkpoint.enable"]
+    assert args.training_script_args == ["train", "my recipe.toml"]
 
 
 @pytest.mark.slow
@@ -75,6 +75,7 @@ def test_two_nodes_train_as_one_process_and_survive_a_dead_rank(tmp_path):
     command += [
         "--json",
         "--device=cpu",
+        "--checkpoint.enable",
         "--checkpoint.interval=1",
         "--parallelism.pipeline_parallel_degree=2",
     ]

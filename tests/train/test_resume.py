@@ -48,7 +48,7 @@ def weights(recipe, summary):
 
 
 def saved(folder):
-    return sorted(int(path.name.removeprefix("step-")) for path in (folder / "checkpoint").iterdir())
+    return sorted(int(path.name.removeprefix("step-")) for path in folder.glob("checkpoint/step-*"))
 
 
 @pytest.mark.slow
@@ -109,7 +109,7 @@ def test_what_a_checkpoint_cannot_go_on_with(run, recipe, tmp_path):
     first = run("run", "--training.steps=2").summary()
     for keys, cause in [
         (["--checkpoint.initial_load_in_hf=false", "--torch_5d.config.hidden_size=8"], "another model"),
-        (["--training.dataset_path=", "--training.dataset=pydoc"], "no longer holds what it held"),
+        (["--training.dataset_path=", "--training.dataset=pydoc"], "exclude_from_loading dataloader"),
         (["--checkpoint.load_step=1"], "step-1: it does not exist"),
     ]:
         status, _, err = run("run", *keys).result()

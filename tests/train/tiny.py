@@ -23,6 +23,7 @@ dump_folder = '{folder}/outputs'
 [model]
 hf_assets_path = '{folder}/model'
 [checkpoint]
+enable = false
 initial_load_in_hf = true
 [training]
 dataset_path = '{folder}/train.jsonl'

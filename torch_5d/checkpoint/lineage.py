@@ -14,8 +14,8 @@ class Lineage:
     """A checkpoint that was saved without one has the defaults, and is placed by its time and step."""
 
     serial: int = 0  # Counts the saves to a folder, since the clocks of machines differ.
-    parent: str | None = None  # The id of the checkpoint that this one was trained from.
-    parent_step: int | None = None  # That checkpoint's step, or -1 if the count of steps began anew.
+    parent_serial: int | None = None  # Of the checkpoint that this one was trained from.
+    parent_step: int | None = None  # Its step. -1 makes no other checkpoint in the folder an ancestor.
     sound_step: int | None = None  # The latest ancestor from which training went on soundly.
 
     def as_extra(self) -> dict[str, Any]:

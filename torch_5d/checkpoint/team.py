@@ -81,8 +81,9 @@ class Team:
                 fresh = dist.PrefixStore(str(attempt), store)
                 line = dist.ProcessGroupGloo(fresh, self.rank, self.size, _CONNECTING)
             except RuntimeError as error:
+                cause = str(error).splitlines()[0]
                 fault = CheckpointError(
-                    f"{self.doing} failed: the ranks cannot connect over gloo ({str(error).splitlines()[0]}). "
+                    f"{self.doing} failed: the ranks cannot connect over gloo ({cause}). "
                     "Set GLOO_SOCKET_IFNAME to a network interface over which they reach each other."
                 )
             raise_everywhere(fault, CheckpointError)

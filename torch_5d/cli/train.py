@@ -2,17 +2,15 @@
 
 import argparse
 import contextlib
-import dataclasses
 import functools
-import json
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from torch_5d.train import command
 from torch_5d.train.errors import InputError
+from torch_5d.train.lock import locked
 from torch_5d.train.reader import found, overridden, read_recipe, shipped
 from torch_5d.train.recipe import Recipe
 
@@ -90,15 +88,22 @@ def _train(args: argparse.Namespace) -> dict[str, Any]:
         if args.shrink:
             recipe, world_size = _shrunk(recipe, args.overrides, world_size if joined else args.nproc)
             local_ranks = local_ranks if joined else world_size
-        job = prepare(recipe, left, world_size, launch.choose_device(args.device, local_ranks), local_ranks)
-    if command.is_first_rank():
-        for warning in job.warnings:
+    device, restarts = launch.choose_device(args.device, local_ranks), recipe.torch_5d.max_restarts
+
+    def attempt() -> dict[str, Any]:
+        """Each prepares its own job, since a later one resumes what the first began."""
+        with _needing_an_extra():
+            job = prepare(recipe, left, world_size, device, local_ranks)
+        for warning in job.warnings if command.is_first_rank() else ():
             print(f"warning: {warning}", file=sys.stderr)
-        _show_keys(recipe)
-    work, restarts = functools.partial(train, job), recipe.torch_5d.max_restarts
-    if joined or (world_size == 1 and not restarts):
-        return launch.run_here(work, job.device)
-    return launch.on_local_ranks(work, world_size, job.device, restarts)
+        for folder in () if joined else job.locked:
+            with locked(folder):  # Rank 0 will hold it. A second job's ranks must not touch the first's GPUs.
+                pass
+        if joined or (world_size == 1 and not restarts):
+            return launch.run_here(functools.partial(train, job), device)
+        return launch.on_local_ranks(functools.partial(train, job), world_size, device)
+
+    return launch.with_restarts(attempt, 0 if joined else restarts)
 
 
 def _shrunk(recipe: Recipe, overrides: dict[str, str], world_size: int | None) -> tuple[Recipe, int]:
@@ -106,19 +111,6 @@ def _shrunk(recipe: Recipe, overrides: dict[str, str], world_size: int | None) -
 
     recipe, world_size = shrink(recipe, world_size)
     return overridden(recipe, {k: v for k, v in overrides.items() if not k.startswith(_SHRUNK)}), world_size
-
-
-def _show_keys(recipe: Recipe) -> None:
-    text = json.dumps(dataclasses.asdict(recipe), indent=2, default=str)
-    if recipe.job.print_config:
-        print(text, flush=True)
-    if recipe.job.save_config_file:
-        path = Path(recipe.job.dump_folder, recipe.job.save_config_file).expanduser()
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text + "\n")
-        except OSError as error:
-            raise InputError(f"job.save_config_file cannot be written: {error}.") from None
 
 
 @contextlib.contextmanager

@@ -1,81 +1,146 @@
-"""A run's checkpoints: which to go on from, when to save, and which to keep."""
+"""A run's checkpoints: loading the one to go on from, saving, and which to keep."""
 
 import contextlib
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
-import torch.distributed as dist
 
-from torch_5d import CheckpointError, export_hf, load, save
+from torch_5d import CheckpointError, load, save
 from torch_5d.checkpoint import series
 from torch_5d.checkpoint.errors import DamageError
+from torch_5d.checkpoint.lineage import Lineage
+from torch_5d.train import resuming
+from torch_5d.train.consensus import from_coordinator, is_coordinator
+from torch_5d.train.data import DataChanged
 from torch_5d.train.errors import InputError, Interruption
-from torch_5d.train.job import Job
+from torch_5d.train.identity import RunIdentity
 from torch_5d.train.progress import Progress
-from torch_5d.train.report import Report
+from torch_5d.train.recipe import Recipe
+from torch_5d.train.resuming import Candidate, Saved, StartKeys
+
+T = TypeVar("T")
+Opener = Callable[[dict[str, Any] | None], T]  # Opens the data at a saved place, or raises `DataChanged`.
+
+
+class Speaker(Protocol):
+    def say(self, *lines: str) -> None: ...
+    def warn(self, text: str) -> None: ...
 
 
 class Checkpoints:
-    """All ranks make the same calls."""
+    """All ranks make the same calls, while rank 0 holds the folder's lock."""
 
-    def __init__(self, job: Job, model: Any, optimizer: torch.optim.Optimizer, report: Report) -> None:
-        self.job, self.model, self.optimizer, self.report = job, model, optimizer, report
-        self.keys, self.folder = job.recipe.checkpoint, job.checkpoints
-        self.saves = self.folder is not None and not self.keys.load_only
+    def __init__(
+        self,
+        recipe: Recipe,
+        folder: Path | None,
+        run: RunIdentity,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        report: Speaker,
+    ) -> None:
+        self.recipe, self.keys, self.folder, self.run = recipe, recipe.checkpoint, folder, run
+        self.model, self.optimizer, self.report = model, optimizer, report
+        self.saves = folder is not None and not self.keys.load_only
+        self.resumed: Saved | None = None
         self.newest: Path | None = None  # That is whole.
-        self._pending: tuple[Path, Future[None] | None] | None = None
+        self._next = Lineage(parent_step=-1)  # Of the next save.
+        self._pending: tuple[int, Future[None] | None] | None = None
+        self._has_saved = False
+        self._removal: threading.Thread | None = None
 
-    def resume(self) -> Progress:
-        """Loads the run's newest sound checkpoint, else the one that the recipe starts from, if any."""
-        keys = self.keys
+    def resume(self, open_data: Opener[T]) -> tuple[Progress, T]:
+        """Loads the newest sound checkpoint of the history, else the one that the recipe starts from."""
         try:
-            if self.folder and (progress := self._resume_own(self.folder)):
-                return progress
-            if keys.initial_load_path and not keys.initial_load_in_hf:
-                path = Path(keys.initial_load_path).expanduser()
-                if not keys.initial_load_model_only:
-                    return self._go_on_from(path)
-                load(path, self.model)
-                self.report.say(f"Starting from the weights of {path}")
+            found, serial = from_coordinator(self._survey)
+            self._next = replace(self._next, serial=serial)
+            return self._resume_own(found, open_data) if found else self._start(open_data)
         except CheckpointError as error:
             raise InputError(str(error)) from None
-        return Progress()
 
-    def _resume_own(self, folder: Path) -> Progress | None:
-        asked = self.keys.load_step != -1
-        found = [(series.path_of(folder, self.keys.load_step), True)] if asked else _listed(folder)
-        for path, looks_whole in found:
+    def _survey(self) -> tuple[list[Candidate], int]:
+        if self.folder is None:
+            return [], 0
+        if self.saves:
+            self._set_aside()  # A kill may have come between a save and this.
+        return resuming.candidates(self.recipe, self.folder), series.next_serial(self.folder)
+
+    def _resume_own(self, found: list[Candidate], open_data: Opener[T]) -> tuple[Progress, T]:
+        for path, looks_whole, asked in found:
             try:
-                progress = self._go_on_from(path)
+                saved = from_coordinator(partial(Saved.read, path))
+                resuming.check_same_run(self.recipe, self.run, saved)
+                anew = asked or not self.saves or self.run.has_other_data(saved.run)
+                applied = () if anew else saved.start_keys.excluded
+                progress, data = self._go_on_from(saved, applied, open_data)
             except CheckpointError as error:
                 # Another model's checkpoint, or one of a newer format, must not be trained past.
                 if asked or (looks_whole and not isinstance(error, DamageError)):
                     raise
                 self.report.warn(f"{path} is passed over. {error}")
-            else:
-                self._is_newest(path)
-                return progress
-        if found:
-            raise InputError(
-                f"No checkpoint in {folder} can be loaded. Restore one, or start anew with another "
-                "job.dump_folder."
-            )
-        return None
+                continue
+            self.newest, self._next = path, replace(self._next, parent_serial=saved.lineage.serial)
+            if progress.step and path.parent == self.folder:
+                self._next = replace(
+                    self._next, parent_step=progress.step, sound_step=saved.lineage.sound_step
+                )
+            if self.keys.load_step != -1 and not asked:
+                self.report.say(
+                    f"The run has gone back to step {self.keys.load_step} already, with these settings."
+                )
+            return progress, data
+        raise InputError(
+            f"No checkpoint in {self.folder} can be loaded. Restore one, or start anew with another "
+            "job.dump_folder."
+        )
 
-    def _go_on_from(self, path: Path) -> Progress:
-        excluded = self.keys.exclude_from_loading
-        extra = load(path, self.model, None if "optimizer" in excluded else self.optimizer)
-        progress = Progress.from_extra(extra, excluded, path)
-        self.report.summary["resumed_from"] = str(path)
+    def _start(self, open_data: Opener[T]) -> tuple[Progress, T]:
+        if path := resuming.initial_checkpoint(self.recipe):
+            if not self.keys.initial_load_model_only:
+                return self._go_on_from(from_coordinator(partial(Saved.read, path)), (), open_data)
+            load(path, self.model)
+        return Progress(), open_data(None)
+
+    def _go_on_from(self, saved: Saved, applied: tuple[str, ...], open_data: Opener[T]) -> tuple[Progress, T]:
+        """Parts that were excluded on the way to this checkpoint are loaded, unless the data is new again."""
+        named = self.keys.exclude_from_loading
+        excluded = tuple(part for part in named if part not in applied)
+        progress = Progress.from_stored(saved.progress, excluded, saved.path)
+        try:
+            data = open_data(progress.data)
+            if progress.data and self.run.has_other_data(saved.run):
+                raise DataChanged(
+                    f"{saved.path} was trained on other data: the first record differs. Restore it, use "
+                    "another job.dump_folder, or go on with the new data from its start with "
+                    "--checkpoint.exclude_from_loading dataloader."
+                )
+        except DataChanged:
+            if "dataloader" in named and applied:
+                return self._go_on_from(saved, (), open_data)
+            raise
+        load(saved.path, self.model, None if "optimizer" in excluded else self.optimizer)
+        self.resumed = saved
         without = f", without its {', '.join(excluded)}" if excluded else ""
-        self.report.say(f"Resuming after step {progress.step} from {path}{without}")
-        return progress
+        self.report.say(f"Resuming after step {progress.step} from {saved.path}{without}")
+        return progress, data
 
     def is_due(self, step: int) -> bool:
         return step % self.keys.interval == 0 or (step == 1 and self.keys.enable_first_step_checkpoint)
+
+    def holds(self, step: int) -> bool:
+        """Whether this step is saved, or being saved."""
+        return step == self._next.parent_step
+
+    @property
+    def sound_step(self) -> int | None:
+        """That of the latest checkpoint from which training went on soundly."""
+        return self._next.sound_step
 
     @property
     def writing(self) -> bool:
@@ -85,59 +150,66 @@ class Checkpoints:
     def save(self, progress: Progress) -> None:
         assert self.folder is not None
         self.settle()
-        path, wait = series.path_of(self.folder, progress.step), self.keys.async_mode == "disabled"
-        with _writing():
-            self._pending = path, save(path, self.model, self.optimizer, progress.as_extra(), wait=wait)
+        path = from_coordinator(partial(series.free_path, self.folder, progress.step))
+        lineage, wait = self._next, self.keys.async_mode == "disabled"
+        extra = progress.as_extra() | self.run.as_extra() | lineage.as_extra()
+        extra |= StartKeys.of(self.recipe).as_extra()
+        with writing():
+            self._pending = progress.step, save(path, self.model, self.optimizer, extra, wait=wait)
+        self._next = Lineage(lineage.serial + 1, lineage.serial, progress.step, lineage.sound_step)
         if wait:
             self.settle()
 
     def settle(self) -> None:
-        """Waits for the last save. Only once it is whole do older ones go."""
+        """Waits for the last save. Only once it is whole do other checkpoints move or go."""
         if self._pending is None:
             return
-        (path, future), self._pending = self._pending, None
-        with _writing():
+        assert self.folder is not None
+        (step, future), self._pending = self._pending, None
+        with writing():
             if future:
                 future.result()
-            if dist.get_rank() == 0:
-                series.prune(path.parent, self.keys.keep_latest_k)
-        self._is_newest(path)
-        self.report.say(f"Saved {path}")
+        from_coordinator(self._set_aside)
+        self.newest, self._has_saved = series.path_of(self.folder, step), True
+        self.report.say(f"Saved {self.newest}")
+        self._remove_old()
 
-    def finish(self) -> None:
-        self.settle()
-        job = self.job
-        if job.export is None:
-            return
-        dtype = self.keys.export_dtype and getattr(torch, self.keys.export_dtype)
-        with _writing():
-            try:
-                export_hf(job.export, self.model, dtype=dtype)
-            except CheckpointError as error:  # It may be all that the run keeps.
-                export_hf(job.export, self.model, dtype=dtype, force=True)
-                self.report.warn(f"The export was forced. {error}")
-            if dist.get_rank() == 0 and job.training.encoder.needs_tokenizer:
-                job.training.tokenizer.save(job.export)
-        self.report.summary["export"] = str(job.export)
-        self.report.say(f"Exported {job.export}")
+    def trained_soundly(self) -> None:
+        """The weights that come from the last checkpoint have given a sound loss, so older ones may go."""
+        if self._next.parent_step not in (-1, self.sound_step):
+            self._next = replace(self._next, sound_step=self._next.parent_step)
+            if self._has_saved and self._pending is None:
+                self._remove_old()
 
-    def _is_newest(self, path: Path) -> None:
-        self.newest = path
-        self.report.summary["checkpoint"] = str(path)
+    def close(self, seconds: float | None = None) -> None:
+        """Waits for old checkpoints to be gone. What is left of one after `seconds`, a later run removes."""
+        if self._removal:
+            self._removal.join(seconds)
 
+    def _set_aside(self) -> None:
+        assert self.folder is not None
+        if moved := series.set_aside(self.folder):
+            self.report.say(f"Set aside in {moved[0].parent}: {', '.join(path.name for path in moved[::-1])}")
 
-def _listed(folder: Path) -> list[tuple[Path, bool]]:
-    """Every step's folder, newest first, and whether it looks whole. Rank 0 lists, since others may lag."""
-    found: list[Any] = [None]
-    if dist.get_rank() == 0:
-        whole = series.whole(folder)
-        found = [[(path, (step, path) in whole) for step, path in series.steps(folder)]]
-    dist.broadcast_object_list(found)
-    return found[0]
+    def _remove_old(self) -> None:
+        """Beside training, since ranks that waited for a slow disk would take it for a hang."""
+        if is_coordinator():
+            arguments = self._removal, self.sound_step
+            self._removal = threading.Thread(target=self._remove, args=arguments, daemon=True)
+            self._removal.start()
+
+    def _remove(self, earlier: threading.Thread | None, sound_step: int | None) -> None:
+        assert self.folder is not None
+        if earlier:
+            earlier.join()
+        try:
+            series.remove_old(self.folder, self.keys.keep_latest_k, sound_step)
+        except OSError as error:
+            self.report.warn(f"Old checkpoints could not be removed: {error}.")
 
 
 @contextlib.contextmanager
-def _writing() -> Iterator[None]:
+def writing() -> Iterator[None]:
     try:
         yield
     except (CheckpointError, OSError) as error:

@@ -63,18 +63,28 @@ def run_here(work: Callable[[], T], device: str) -> T:
     return result
 
 
-def on_local_ranks(work: Callable[[], T], ranks: int, device: str, restarts: int = 0) -> T:
-    """Rank 0's result. After an `Interruption` all ranks start anew, up to `restarts` times."""
+def on_local_ranks(work: Callable[[], T], ranks: int, device: str) -> T:
+    """Rank 0's result."""
     gc.freeze()  # Or each rank's first collection copies every page that it shares.
-    with deferring_sigterm(True) as signalled:
-        for restart in range(1, restarts + 1):
-            try:
-                return _attempt(work, ranks, device, signalled)
-            except Interruption as error:
-                if signalled():
-                    raise
-                print(f"warning: {error}\nRestart {restart} of {restarts}.", file=sys.stderr, flush=True)
-        return _attempt(work, ranks, device, signalled)
+    with deferring_sigterm(True) as signalled, tempfile.TemporaryDirectory(prefix="torch-5d-") as name:
+        folder = Path(name)
+        with _started(work, ranks, device, folder) as processes:
+            failed = _supervise(processes, signalled)
+        if failed is not None:
+            cause = _cause(failed, processes[failed].exitcode or 0, folder, signalled())
+            raise RunError(str(cause)) if signalled() and isinstance(cause, Interruption) else cause
+        result: T = pickle.loads((folder / "result").read_bytes())
+        return result
+
+
+def with_restarts(attempt: Callable[[], T], restarts: int) -> T:
+    """After an `Interruption` it is made anew, up to `restarts` times."""
+    for restart in range(1, restarts + 1):
+        try:
+            return attempt()
+        except Interruption as error:
+            print(f"warning: {error}\nRestart {restart} of {restarts}.", file=sys.stderr, flush=True)
+    return attempt()
 
 
 def start_method(device: str) -> str:
@@ -86,17 +96,6 @@ def start_method(device: str) -> str:
     return (
         "fork" if device == "cpu" and sys.platform == "linux" and not torch.cuda.device_count() else "spawn"
     )
-
-
-def _attempt(work: Callable[[], T], ranks: int, device: str, signalled: Callable[[], bool]) -> T:
-    with tempfile.TemporaryDirectory(prefix="torch-5d-") as name:
-        folder = Path(name)
-        with _started(work, ranks, device, folder) as processes:
-            failed = _supervise(processes, signalled)
-        if failed is not None:
-            raise _cause(failed, processes[failed].exitcode or 0, folder, signalled())
-        result: T = pickle.loads((folder / "result").read_bytes())
-        return result
 
 
 @contextlib.contextmanager

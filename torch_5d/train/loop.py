@@ -1,31 +1,38 @@
 """The training loop of one rank."""
 
+import contextlib
 import functools
 import itertools
 import math
 import os
 import time
 import warnings
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from torch_5d import full_state_dict, init_mesh, parallelize  # Before ranks fork, so that they share it.
-from torch_5d.core import collectives
-from torch_5d.core.mesh import world
+# Before ranks fork, so that they share it.
+from torch_5d import CheckpointError, export_hf, full_state_dict, init_mesh, parallelize
+from torch_5d.checkpoint import series
+from torch_5d.checkpoint.preflight import check_storage
+from torch_5d.core import compat
 from torch_5d.core.rendezvous import start_world
-from torch_5d.core.together import RankError
+from torch_5d.core.together import RankError, has_peers
 from torch_5d.model import watched
 from torch_5d.tensor.loss import ZLoss
 from torch_5d.train import optimizer as optimizers
-from torch_5d.train.architecture import empty_model
+from torch_5d.train import resuming
 from torch_5d.train.batch_size import rows_at
-from torch_5d.train.checkpoints import Checkpoints
+from torch_5d.train.checkpoints import Checkpoints, writing
+from torch_5d.train.consensus import Consensus, from_coordinator
 from torch_5d.train.data import Batch, Stream, Team
-from torch_5d.train.errors import Interruption, RecordError, RunError
-from torch_5d.train.job import Job
+from torch_5d.train.errors import InputError, Interruption, RunError
+from torch_5d.train.identity import RunIdentity
+from torch_5d.train.job import Job, source_folder
+from torch_5d.train.lock import locked
 from torch_5d.train.profiling import profiled
 from torch_5d.train.rate import rate_factor
 from torch_5d.train.report import Report
@@ -33,6 +40,8 @@ from torch_5d.train.sample import sample
 from torch_5d.train.stopping import deferring_sigterm
 
 _CALMER = "Try a lower optimizer.lr or a longer warm-up."
+_LARGEST_WEIGHT = 2.0**50  # A sum of the squares of larger ones overflows fp32.
+_LEAVING_SECONDS = 3  # For which a run that fails or is stopped goes on removing old checkpoints.
 
 
 def train(job: Job) -> dict[str, Any]:
@@ -50,75 +59,121 @@ def train(job: Job) -> dict[str, Any]:
     warnings.filterwarnings("ignore", "The gradient is not finite")  # The report names the step, once.
     if dist.get_rank():
         warnings.filterwarnings("ignore", r"Rank \d+ is slow")
-    empty = empty_model(job.config, recipe.training.dtype)
-    try:
-        return Trainer(job, parallelize(empty, mesh, job.layout.plan, weights=job.weights)).run()
-    except RankError as error:
-        raise Interruption(str(error)) from None
+    with contextlib.ExitStack() as locks:
+        run = from_coordinator(functools.partial(_claim, job, locks))
+        try:
+            empty = job.source.build(recipe.training.dtype)
+            return Trainer(job, parallelize(empty, mesh, job.layout.plan, weights=job.weights), run).run()
+        except RankError as error:
+            raise Interruption(str(error)) from None
+
+
+def _claim(job: Job, locks: contextlib.ExitStack) -> RunIdentity:
+    """Makes sure that no other job, and no other run, is in this one's folders."""
+    for folder in job.locked:
+        locks.enter_context(locked(folder))
+    if job.resumes and not resuming.candidates(job.recipe, job.checkpoints):
+        raise Interruption(f"{job.resumes} was removed while the run was starting. Start it again.")
+    return resuming.identified(job.recipe, job.checkpoints, job.identity())
 
 
 class Trainer:
     """What decides a branch here is the same on every rank, so all stop, skip and save together."""
 
-    def __init__(self, job: Job, model: Any) -> None:
+    def __init__(self, job: Job, model: Any, run: RunIdentity) -> None:
         self.job, self.recipe, self.model = job, job.recipe, model
         device = torch.device(job.device)
-        self.team = Team(dist.get_rank(), dist.get_world_size(), functools.partial(_total, model, device))
-        self.report = Report(job, device)
+        self.consensus = Consensus(model, device)
+        self.team = Team(dist.get_rank(), dist.get_world_size(), self.consensus.total)
+        self.report = Report(job, run, device)
         self.optimizer = optimizers.build(
             model, job.recipe.optimizer, job.undecayed, job.recipe.torch_5d.offload_optimizer
         )
-        self.checkpoints = Checkpoints(job, model, self.optimizer, self.report)
-        self.progress = self.checkpoints.resume()
+        self.checkpoints = Checkpoints(job.recipe, job.checkpoints, run, model, self.optimizer, self.report)
+        self.training = job.training  # as read
+        self.progress, self.stream = self.checkpoints.resume(self._open_data)
         optimizers.configure(self.optimizer, job.recipe.optimizer)
-        self.stream = Stream(job.training, self.team, self.progress.data)
+        self._check_storage()
+        self.signalled: Callable[[], bool] = lambda: False
+        self.batch: Batch | None = None  # The last one.
         self.skipped = 0  # Steps in a row.
         self.diverged = False  # Whether the last loss was not finite.
+        self.updating = False  # Whether the weights may be ahead of `progress`.
         self.save_due = False
+        self.source_stored = False
+
+    def _open_data(self, state: dict[str, Any] | None) -> Stream:
+        with self.consensus.sharing_errors():
+            return Stream(self.training, self.team, state)
+
+    def _check_storage(self) -> None:
+        job = self.job
+        weights = job.parameters * getattr(torch, self.recipe.training.dtype).itemsize
+        try:
+            if job.checkpoints and self.checkpoints.saves and self.progress.step < self.recipe.training.steps:
+                check_storage(job.checkpoints, self.model, 3 * weights)  # With both of Adam's moments.
+            if job.export:
+                check_storage(job.export.parent, self.model, weights)
+        except CheckpointError as error:
+            raise InputError(f"The run could not keep its result. {error}") from None
 
     def run(self) -> dict[str, Any]:
-        job, first = self.job, self.progress.step + 1
+        checkpoints = self.checkpoints
+        try:
+            with self.report.running(self.model, self.progress.step + 1):
+                with deferring_sigterm(checkpoints.saves) as self.signalled, self._saving_on_error():
+                    self._train()
+                # From here on SIGTERM ends a rank at once: all is saved, and an export is whole or absent.
+                self._stop_if_signalled()
+                self._export()
+            self.report.finish(self.progress, self.stream, self._sample())
+        except Exception:
+            checkpoints.close(_LEAVING_SECONDS)
+            raise
+        checkpoints.close()
+        paths = {
+            "resumed_from": checkpoints.resumed and checkpoints.resumed.path,
+            "checkpoint": checkpoints.newest,
+        }
+        return self.report.summary | {name: path and str(path) for name, path in paths.items()}
+
+    def _train(self) -> None:
+        first = self.progress.step + 1
         steps = range(first, self.recipe.training.steps + 1)
-        with deferring_sigterm(self.checkpoints.saves) as signalled, self.report.running(self.model, first):
-            if first == 1 or not steps:
-                self._validate()
-            with profiled(self.recipe.profiling, job.traces, steps) as stepped:
-                for step in steps:
-                    self._step()
-                    stepped()
-                    if step % self.recipe.validation.freq == 0 or step == steps[-1]:
-                        self._validate()
-                    self._save_or_stop(signalled(), last=step == steps[-1])
-            self.checkpoints.finish()
-        return self.report.finish(self.progress, self._sample())
+        if first == 1 or not steps:
+            self._validate()
+        with profiled(self.recipe.profiling, self.job.traces, steps, self.report.warn) as stepped:
+            for step in steps:
+                self._step()
+                stepped()
+                if step % self.recipe.validation.freq == 0 or step == steps[-1]:
+                    self._validate()
+                if step < steps[-1]:
+                    self._stop_if_signalled()
+                    self._save_if_due()
+        if steps:
+            self._save_last()
 
     def _step(self) -> None:
         recipe, model, progress = self.recipe, self.model, self.progress
         rows = rows_at(progress.step + 1, self.job.layout.rows * model.data_size, recipe.torch_5d)
-        batch = self._batch(rows)
-        progress.advance(rows, self.stream.state())
+        with self.consensus.sharing_errors():
+            self.batch, place = self.stream.take(rows, model.data_rank, model.data_size), self.stream.state()
         z_loss = recipe.torch_5d.z_loss
-        loss = model.forward_backward(batch, loss_fn=ZLoss(z_loss) if z_loss else None)
+        loss = model.forward_backward(self.batch, loss_fn=ZLoss(z_loss) if z_loss else None)
         norm = float(model.clip_grad_norm_(recipe.training.max_norm))
+        self.updating = True
+        progress.advance(rows, place)
         lr = recipe.optimizer.lr * rate_factor(progress.rate_step, recipe.training.steps, recipe.lr_scheduler)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         if math.isfinite(norm):
             self.optimizer.step()
         self.optimizer.zero_grad()
+        self.updating = False
         self._judge(float(loss), norm)
         with watched(model, "the training loop"):
             self.report.step(progress.step, rows, {"loss": float(loss), "grad_norm": norm, "lr": lr})
-
-    def _batch(self, rows: int) -> Batch | None:
-        """A bad line costs no training: the run goes on from here once it is mended."""
-        try:
-            return self.stream.take(rows, self.model.data_rank, self.model.data_size)
-        except RecordError:
-            if self.checkpoints.saves and self.progress.step and not self.skipped:
-                self.checkpoints.save(self.progress)
-                self.checkpoints.settle()
-            raise
 
     def _judge(self, loss: float, norm: float) -> None:
         step, self.diverged = self.progress.step, not math.isfinite(loss)
@@ -126,44 +181,115 @@ class Trainer:
         problem = f"The loss is {loss}" if self.diverged else f"The gradient norm is {norm}"
         last = step == self.recipe.training.steps
         if self.skipped > self.recipe.torch_5d.max_skipped_steps or (last and self.diverged):
-            self.checkpoints.settle()
             in_a_row = f", after {self.skipped - 1} skipped in a row" if self.skipped > 1 else ""
-            raise RunError(f"{problem} at step {step}{in_a_row}. {_CALMER}")
+            raise self._divergence(f"{problem} at step {step}{in_a_row}.")
         if self.skipped:
             self.report.skipped(step, problem)
+        elif norm and self.progress.is_sound(loss):
+            self.progress.average(loss)
+            self.checkpoints.trained_soundly()
 
-    def _save_or_stop(self, signalled: bool, last: bool) -> None:
+    def _divergence(self, problem: str) -> RunError:
+        checkpoints, way_back = self.checkpoints, ""
+        checkpoints.settle()
+        if checkpoints.folder and (step := checkpoints.sound_step) is not None:
+            path = series.path_of(checkpoints.folder, step)
+            if path != checkpoints.newest:
+                way_back = f" The last sound checkpoint is {path}: use --checkpoint.load_step {step}."
+        return RunError(f"{problem} {_CALMER}{way_back}")
+
+    def _save_if_due(self) -> None:
+        checkpoints = self.checkpoints
+        # Steps may be skipped because the weights are broken, and those are not worth a save.
+        self.save_due |= checkpoints.saves and checkpoints.is_due(self.progress.step)
+        if self.save_due and not self.skipped:
+            self.save_due = not self._save()
+
+    def _save(self) -> bool:
+        """Whether the step is saved or being saved, which it is not if its weights are broken."""
+        if self.checkpoints.holds(self.progress.step):
+            return True
+        if self.diverged or not self.progress.step or self._has_overflowed():
+            return False
+        if not self.source_stored:
+            from_coordinator(lambda: self.job.source.store(source_folder(self.recipe, self.checkpoints.run)))
+            self.source_stored = True
+        self.checkpoints.save(self.progress)
+        return True
+
+    def _save_last(self) -> None:
+        checkpoints = self.checkpoints
+        if not (self._save() if checkpoints.saves else not self._has_overflowed()):
+            raise self._divergence(f"The weights have overflowed at step {self.progress.step}.")
+        checkpoints.settle()
+        # No later step will show whether the checkpoint before this one is still needed.
+        spare = checkpoints.saves and checkpoints.keys.keep_latest_k and checkpoints.sound_step is not None
+        if spare and self.progress.is_sound(float(self.model.evaluate(self.batch))):
+            checkpoints.trained_soundly()
+
+    def _has_overflowed(self) -> bool:
+        """An update can do that to the weights, though its loss and gradient were finite."""
+        shards = [compat.local(weight.detach()) for weight in self.model.parameters()]
+        largest = torch.nn.utils.get_total_norm([shard for shard in shards if shard.numel()], math.inf)
+        return bool(self.consensus.total([not float(largest) < _LARGEST_WEIGHT])[0])
+
+    def _stop_if_signalled(self) -> None:
+        """It also notices that a save in the background has ended."""
         checkpoints, step = self.checkpoints, self.progress.step
         if not checkpoints.saves:
             return
-        stopping, writing = self.team.total([signalled, checkpoints.writing])
-        if not writing:
+        stopping, still_writing = self.consensus.total([self.signalled(), checkpoints.writing])
+        if stopping:
+            self._save()
+        if stopping or not still_writing:
             checkpoints.settle()
-        # Steps may be skipped because the weights are broken, and then must not push good checkpoints out.
-        self.save_due |= checkpoints.is_due(step)
-        if (self.save_due and not self.skipped) or ((stopping or last) and not self.diverged):
-            self.save_due = False
-            checkpoints.save(self.progress)
-        if stopping and not last:
-            checkpoints.settle()
+        if stopping:
             kept = f"{checkpoints.newest} is saved" if checkpoints.newest else "Nothing is saved"
             raise RunError(f"Stopped by SIGTERM after step {step}. {kept}. The same command goes on.")
 
+    @contextlib.contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        """An error costs no training if it leaves the weights sound, and all ranks are there to save them."""
+        try:
+            yield
+        except Exception as error:
+            alone = not (has_peers() or self.updating or isinstance(error, RunError))
+            if self.checkpoints.saves and (alone or error is self.consensus.error):
+                try:
+                    self._save()
+                    self.checkpoints.settle()
+                except RunError as failure:
+                    self.report.warn(f"Step {self.progress.step} could not be saved. {failure}")
+            raise
+
     def _validate(self) -> None:
-        data, model, step = self.job.validation, self.model, self.progress.step
-        if data is None:
+        model, step = self.model, self.progress.step
+        if self.job.validation is None:
             return
         settings, start = self.recipe.validation, time.perf_counter()
-        batches = data.batches(settings.local_batch_size, model.data_rank, model.data_size, self.team)
+        with self.consensus.sharing_errors():
+            data = self.job.validation  # as read
+            batches = data.batches(settings.local_batch_size, model.data_rank, model.data_size, self.team)
         total, tokens = 0.0, 0
-        for batch in itertools.islice(batches, None if settings.steps == -1 else settings.steps):
+        for _ in itertools.count() if settings.steps == -1 else range(settings.steps):
+            self._stop_if_signalled()
+            with self.consensus.sharing_errors():
+                batch = next(batches, None)
+            if batch is None:
+                break
             loss = float(model.evaluate(batch))
             counted = int(model.metrics["tokens"])
             total, tokens = total + loss * counted, tokens + counted
         if not math.isfinite(total):
-            self.checkpoints.settle()
-            raise RunError(f"The held-out loss is {total} at step {step}. {_CALMER}")
+            raise self._divergence(f"The held-out loss is {total} at step {step}.")
         self.report.validation(step, total / max(tokens, 1), time.perf_counter() - start)
+
+    def _export(self) -> None:
+        if self.job.export:
+            with writing():
+                export_hf(self.job.export, self.model, force=True)
+                self.job.training.tokenizer.save(self.job.export)
+            self.report.exported(self.job.export)
 
     def _sample(self) -> str | None:
         job = self.job
@@ -173,11 +299,3 @@ class Trainer:
         if dist.get_rank() != 0:
             return None
         return sample(job.config, weights, job.prompt, job.training, job.recipe.debug.seed)
-
-
-def _total(model: Any, device: torch.device, numbers: list[int]) -> list[int]:
-    if dist.get_world_size() == 1:
-        return numbers
-    with watched(model, "the training loop"):
-        own = torch.tensor(numbers, dtype=torch.long, device=device)
-        return collectives.all_reduce(own, world()).tolist()

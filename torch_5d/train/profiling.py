@@ -12,7 +12,9 @@ from torch_5d.train.recipe import Profiling
 
 
 @contextlib.contextmanager
-def profiled(keys: Profiling, folder: Path | None, steps: range) -> Iterator[Callable[[], None]]:
+def profiled(
+    keys: Profiling, folder: Path | None, steps: range, warn: Callable[[str], None]
+) -> Iterator[Callable[[], None]]:
     """Gives what to call after each of `steps`."""
     if folder is None:
         yield lambda: None
@@ -20,8 +22,11 @@ def profiled(keys: Profiling, folder: Path | None, steps: range) -> Iterator[Cal
 
     def write(profile: torch.profiler.profile) -> None:
         step = steps.start + profile.step_num - 1
-        (inside := folder / f"iteration_{step}").mkdir(parents=True, exist_ok=True)
-        profile.export_chrome_trace(str(inside / f"rank{dist.get_rank()}_trace.json"))
+        try:
+            (inside := folder / f"iteration_{step}").mkdir(parents=True, exist_ok=True)
+            profile.export_chrome_trace(str(inside / f"rank{dist.get_rank()}_trace.json"))
+        except (OSError, RuntimeError) as error:
+            warn(f"The trace of step {step} could not be written: {error}.")
 
     with torch.profiler.profile(
         schedule=lambda done: action_at(steps.start + done, steps.stop - 1, keys),

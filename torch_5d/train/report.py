@@ -1,18 +1,23 @@
 """What a run tells: a progress bar or plain lines, TensorBoard, and the summary that `--json` prints."""
 
 import contextlib
+import dataclasses
+import json
 import math
 import sys
 import textwrap
 import time
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, TextIO
 
 import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from torch_5d.train import metrics
+from torch_5d.train import metrics, resuming
+from torch_5d.train.data import Stream
+from torch_5d.train.identity import RANDOM, RunIdentity
 from torch_5d.train.job import Job
 from torch_5d.train.progress import Progress
 
@@ -29,13 +34,14 @@ _TAGS = {
 
 
 class Report:
-    """Every rank makes the same calls, and rank 0 speaks."""
+    """Every rank makes the same calls, and rank 0 speaks. No failure to tell something ends a run."""
 
-    def __init__(self, job: Job, device: torch.device) -> None:
-        self.job, self.device = job, device
+    def __init__(self, job: Job, run: RunIdentity, device: torch.device) -> None:
+        self.job, self.run, self.device = job, run, device
         self.speaks = dist.get_rank() == 0
         self.peak = metrics.peak(device, job.layout.plan.param_dtype or torch.float32)
         self.summary: dict[str, Any] = {
+            "run": run.id,
             "world_size": dist.get_world_size(),
             "mesh": job.layout.mesh,
             "parameters": job.parameters,
@@ -45,8 +51,6 @@ class Report:
             "validation": [],
             "skipped": [],
             "sample": None,
-            "resumed_from": None,
-            "checkpoint": None,
             "export": None,
         }
         self.board: Any = None
@@ -56,35 +60,82 @@ class Report:
 
     @contextlib.contextmanager
     def running(self, model: torch.nn.Module, first: int) -> Iterator[None]:
-        job, length, self.first = self.job, self.job.training.length, first
-        self.say(job.recipe.job.description, str(model))
-        self.say(
-            f"{job.parameters:,} parameters; {job.recipe.training.steps} steps of "
-            f"{job.layout.rows * job.layout.data_size} rows of {length} tokens",
-            f"MFU is a share of {self.peak.flops / 1e12:.3g} TFLOP/s: {self.peak.source}",
-        )
-        with contextlib.ExitStack() as stack:
-            if self.speaks and job.board:
-                from torch.utils.tensorboard import SummaryWriter
+        job, steps, self.first = self.job, self.job.recipe.training.steps, first
+        self.say(job.recipe.job.description, str(model), *self._banner())
+        if first > steps:
+            self.say(
+                f"The run has had its {steps} steps, so nothing is trained. Raise training.steps to go on."
+            )
+        self._show_keys()
+        if self.speaks and job.board:
+            from torch.utils.tensorboard import SummaryWriter
 
-                self.board = stack.enter_context(SummaryWriter(str(job.board)))
+            with self._using_board():
+                self.board = SummaryWriter(str(job.board))
                 self.say(f"TensorBoard: {job.board}")
-            if self.speaks and sys.stdout.isatty():
-                steps = job.recipe.training.steps
-                bar = tqdm(total=steps, initial=first - 1, unit="step", file=sys.stdout, dynamic_ncols=True)
-                self.bar = stack.enter_context(bar)
-            self.since = time.perf_counter()
+        if self.speaks and sys.stdout.isatty():
+            self.bar = tqdm(total=steps, initial=first - 1, unit="step", file=sys.stdout, dynamic_ncols=True)
+        self.since = time.perf_counter()
+        try:
             yield
+        finally:
+            if self.bar is not None:
+                self.bar.close()
+            if self.board is not None:
+                with self._using_board():
+                    self.board.close()
+
+    def _banner(self) -> list[str]:
+        job, recipe, origins = self.job, self.job.recipe, self.job.source.origins
+        weights = (
+            f"random, from debug.seed = {recipe.debug.seed}"
+            if self.run.start == RANDOM
+            else origins["weights"]
+        )
+        tokenizer = recipe.torch_5d.tokenizer or origins["tokenizer"] or "bytes"
+        if not job.training.encoder.needs_tokenizer:
+            tokenizer = "none, since the data holds tokens"
+        keeps = "not saved"
+        if job.checkpoints and not recipe.checkpoint.load_only:
+            keeps = f"{job.checkpoints}, every {recipe.checkpoint.interval} steps and at the end"
+        return [
+            f"Starting weights: {resuming.initial_checkpoint(recipe) or weights}",
+            f"Tokenizer: {tokenizer}",
+            f"Checkpoints: {keeps}",
+            f"{job.parameters:,} parameters; {recipe.training.steps} steps of "
+            f"{job.layout.rows * job.layout.data_size} rows of {job.training.length} tokens",
+            f"MFU is a share of {self.peak.flops / 1e12:.3g} TFLOP/s: {self.peak.source}",
+        ]
+
+    def _show_keys(self) -> None:
+        """Only now, so that a job that is refused does not write over the running one's."""
+        keys = self.job.recipe.job
+        text = json.dumps(dataclasses.asdict(self.job.recipe), indent=2, default=str)
+        if keys.print_config:
+            self.say(text)
+        if keys.save_config_file and self.speaks:
+            path = Path(keys.dump_folder, keys.save_config_file).expanduser()
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text + "\n")
+            except OSError as error:
+                self.warn(f"job.save_config_file cannot be written: {error}.")
 
     def say(self, *lines: str) -> None:
-        if self.speaks:
-            tqdm.write("\n".join(filter(None, lines)))
-            sys.stdout.flush()
+        self._write("\n".join(filter(None, lines)), sys.stdout)
 
     def warn(self, text: str) -> None:
-        if self.speaks:
-            tqdm.write(f"warning: {text}", file=sys.stderr)
-            sys.stderr.flush()
+        self._write(f"warning: {text}", sys.stderr)
+
+    def _write(self, text: str, file: TextIO) -> None:
+        if self.speaks and text:
+            with contextlib.suppress(OSError):
+                tqdm.write(text, file=file)
+                file.flush()
+
+    def exported(self, folder: Path) -> None:
+        self.summary["export"] = str(folder)
+        self.say(f"Exported {folder}")
 
     def skipped(self, step: int, problem: str) -> None:
         self.summary["skipped"].append(step)
@@ -118,7 +169,8 @@ class Report:
         self._plot("validation_metrics/loss", loss, step)
         self.say(f"step {step:>{len(str(self.job.recipe.training.steps))}}  held-out loss {loss:.4f}")
 
-    def finish(self, progress: Progress, sample: str | None) -> dict[str, Any]:
+    def finish(self, progress: Progress, stream: Stream, sample: str | None) -> None:
+        self.say("")
         if (held_out := self.summary["validation"]) and held_out[0]["step"] == 0:
             self.say(f"\nHeld-out loss: {held_out[0]['loss']:.4f} before, {held_out[-1]['loss']:.4f} after")
         if sample is not None:
@@ -126,7 +178,12 @@ class Report:
             shown = "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in sample)
             lines = [part for line in shown.splitlines() for part in textwrap.wrap(line, 96)]
             self.say("Sample:", textwrap.indent("\n".join(lines), "    "))
-        return self.summary | {"sample": sample, "step": progress.step, "rows": progress.rows}
+        self.summary |= {
+            "sample": sample,
+            "step": progress.step,
+            "rows": progress.rows,
+            "data": {"epoch": stream.epoch},
+        }
 
     def _speed(self) -> dict[str, float]:
         """Since the last logged step, over all ranks."""
@@ -139,4 +196,13 @@ class Report:
 
     def _plot(self, tag: str, value: float, step: int) -> None:
         if self.board is not None:
-            self.board.add_scalar(tag, value, step)
+            with self._using_board():
+                self.board.add_scalar(tag, value, step)
+
+    @contextlib.contextmanager
+    def _using_board(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Its writer raises whatever its file system does.
+            self.board = None
+            self.warn(f"TensorBoard's files cannot be written, so the run goes on without them: {error}.")

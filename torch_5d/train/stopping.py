@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def deferring_sigterm(wanted: bool) -> Iterator[Callable[[], bool]]:
-    """Gives whether the signal has come. A process that leaves by an error after it ignores later ones too."""
+    """Gives whether the signal has come. A process that then leaves by an error ignores later ones too."""
     come: list[int] = []
     if not wanted or threading.current_thread() is not threading.main_thread():
         yield lambda: False

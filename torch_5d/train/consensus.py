@@ -1,0 +1,111 @@
+"""What one rank finds or suffers, made known to all, so that they take the same branch."""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from torch_5d.checkpoint.errors import CheckpointError
+from torch_5d.core import collectives
+from torch_5d.core.mesh import world
+from torch_5d.core.together import RankError, has_peers
+from torch_5d.model import watched
+from torch_5d.train.errors import InputError, Interruption, RunError
+
+T = TypeVar("T")
+
+
+def is_coordinator() -> bool:
+    return not has_peers() or dist.get_rank() == 0
+
+
+def from_coordinator(work: Callable[[], T]) -> T:
+    """Rank 0's result or error, on all ranks. Others may see a shared file system late."""
+    outcome: list[Any] = [None, None]
+    if is_coordinator():
+        try:
+            outcome[0] = work()
+        except (InputError, CheckpointError) as error:
+            outcome[1] = error
+        except OSError as error:
+            outcome[1] = Interruption(f"The run's folder cannot be used: {error}.")
+    if has_peers():
+        dist.broadcast_object_list(outcome)
+    if outcome[1]:
+        raise outcome[1]
+    result: T = outcome[0]
+    return result
+
+
+class _Heard(BaseException):
+    """Carries a rank's error past the handlers of the code that was interrupted by it."""
+
+
+class Consensus:
+    """Inside `sharing_errors`, ranks must meet only through this object."""
+
+    def __init__(self, model: Any, device: torch.device) -> None:
+        self.model, self.device = model, device
+        self.error: Exception | None = None  # The last one that was raised on all ranks.
+        self._sharing = False
+
+    def total(self, numbers: list[int]) -> list[int]:
+        """Each number's sum over the ranks."""
+        self._meet()
+        return self._sum(numbers)
+
+    def share(self, value: T) -> T:
+        """Rank 0's."""
+        self._meet()
+        with watched(self.model, "the training loop"):
+            return from_coordinator(lambda: value)
+
+    def _meet(self) -> None:
+        """Comes before a collective, in which a rank that has failed would be missing."""
+        if self._sharing:
+            self._check(None)
+
+    @contextlib.contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """An error inside it on any rank is raised on all, which can then still save together."""
+        self._sharing = True
+        try:
+            try:
+                yield
+            except RankError:
+                raise
+            except Exception as error:
+                self._check(_typed(error))
+            self._check(None)
+        except _Heard:
+            assert self.error is not None
+            raise self.error from None
+        finally:
+            self._sharing = False
+
+    def _check(self, fault: Exception | None) -> None:
+        if not self._sum([fault is not None])[0]:
+            return
+        faults: list[Any] = [fault] * dist.get_world_size()
+        if has_peers():
+            with watched(self.model, "the training loop"):
+                dist.all_gather_object(faults, fault)
+        self.error = next(filter(None, faults))
+        raise _Heard
+
+    def _sum(self, numbers: list[int]) -> list[int]:
+        if not has_peers():
+            return numbers
+        with watched(self.model, "the training loop"):
+            own = torch.tensor(numbers, dtype=torch.long, device=self.device)
+            return collectives.all_reduce(own, world()).tolist()
+
+
+def _typed(error: Exception) -> Exception:
+    if isinstance(error, InputError | RunError):
+        return error
+    cause = f" {error}." if isinstance(error, OSError) else f"\n{traceback.format_exc()[-8000:]}"
+    return Interruption(f"Rank {dist.get_rank()} cannot read its data.{cause}")

@@ -1,0 +1,83 @@
+"""What makes a run the same run: its starting weights, config, tokenizer and data."""
+
+import re
+import secrets
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any
+
+from torch_5d.checkpoint import origin
+from torch_5d.checkpoint.lineage import extra_item
+from torch_5d.checkpoint.manifest import Manifest
+from torch_5d.config.overrides import flattened
+
+RANDOM = "random"
+_KEY = "run"  # In a checkpoint's `extra`.
+# Keys of a config that say how a model is trained or used, and not what its weights mean.
+_SETTINGS = re.compile(
+    r"(.*\.)?(.*dropout.*|.*pdrop|.*_token_id|.*_loss_coef|output_.*|architectures|initializer_range"
+    r"|max_position_embeddings|use_cache)"
+)
+
+
+@dataclass(frozen=True)
+class RunIdentity:
+    """Every checkpoint holds its run's. None stands for what is not known, and is not compared."""
+
+    config: dict[str, Any]
+    start: str | None = None  # `RANDOM`, or the name of the starting weights as the recipe has it.
+    weights: str | None = None  # Their fingerprint, unless they are random or gone.
+    seed: int | None = None
+    tokenizer: str | None = None  # Fingerprints.
+    data: str | None = None
+    learnt_tokenizer: str | None = None  # As JSON, since other data would teach other ids.
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+
+    def as_extra(self) -> dict[str, Any]:
+        return {_KEY: asdict(self)}
+
+    @staticmethod
+    def of(record: Manifest) -> "RunIdentity":
+        """A checkpoint without one tells only its config."""
+        if not isinstance(stored := extra_item(record, _KEY), dict):
+            return RunIdentity(flattened(origin.decoded(record.origin.get("config")) or {}), id=record.id)
+        return RunIdentity(**{key.name: stored[key.name] for key in fields(RunIdentity)})
+
+    def differences(self, saved: "RunIdentity", new_data: bool) -> list[str]:
+        """Why this recipe's run is not the saved one. Other data may come with another seed."""
+        found = []
+        if not self._starts_as(saved):
+            now = "those weights have changed since" if self.start == saved.start else None
+            found.append(f"it started from {_named(saved)}, and {now or f'this one from {_named(self)}'}")
+        elif self.start == RANDOM and _differ(self.seed, saved.seed) and not new_data:
+            found.append(f"its weights were drawn with debug.seed = {saved.seed}, not {self.seed}")
+        # A key that only one side has comes from another release of transformers.
+        for key, value in self.config.items():
+            if saved.config.get(key, value) != value and not _SETTINGS.fullmatch(key):
+                found.append(f"it is another model, with {key} = {saved.config[key]!r}, not {value!r}")
+        if _differ(self.tokenizer, saved.tokenizer):
+            found.append("it has another tokenizer or chat template")
+        return found
+
+    def has_other_data(self, saved: "RunIdentity") -> bool:
+        return _differ(self.data, saved.data)
+
+    def continuing(self, saved: "RunIdentity") -> "RunIdentity":
+        return replace(
+            self,
+            id=saved.id,
+            weights=self.weights or saved.weights,
+            tokenizer=self.tokenizer or saved.tokenizer,
+        )
+
+    def _starts_as(self, saved: "RunIdentity") -> bool:
+        if self.weights and saved.weights:
+            return self.weights == saved.weights
+        return not _differ(self.start, saved.start)
+
+
+def _differ(one: object, other: object) -> bool:
+    return one is not None and other is not None and one != other
+
+
+def _named(run: RunIdentity) -> str:
+    return "random weights" if run.start == RANDOM else f"the weights of {run.start}"
