@@ -16,7 +16,7 @@ from importlib.metadata import version
 from torch_5d.core import versions
 from torch_5d.train.command import failed
 
-COMMANDS = ("train", "check", "dry_run", "plan", "calibrate", "schedule", "export")
+COMMANDS = ("train", "launch", "check", "dry_run", "plan", "calibrate", "schedule", "export")
 INTERRUPTED = 130
 _OVERRIDE = re.compile(r"--([\w-]+(?:\.[\w-]+)+)(?:=(.*))?", re.DOTALL)
 
@@ -30,7 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
     for command in COMMANDS:
         importlib.import_module(f"torch_5d.cli.{command}").add_parser(subparsers)
-    plain, overrides = split_overrides(sys.argv[1:] if argv is None else argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    plain, overrides = (words, {}) if words[:1] == ["launch"] else split_overrides(words)
     args = parser.parse_args(plain)
     if overrides and "overrides" not in args:
         parser.error(f"unrecognized arguments: --{next(iter(overrides))}")

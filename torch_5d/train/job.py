@@ -8,10 +8,13 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from torch_5d.train import architecture, optimizer, unhonoured
+from torch_5d.config.source import ModelSource
+from torch_5d.train import architecture, optimizer, resuming, unhonoured
 from torch_5d.train.batch_size import check_warmup
 from torch_5d.train.data import Data, open_data, prompt_ids
+from torch_5d.train.described import weights_name
 from torch_5d.train.errors import InputError
+from torch_5d.train.identity import RANDOM, RunIdentity
 from torch_5d.train.layout import Layout, lay_out
 from torch_5d.train.metrics import flops_per_token
 from torch_5d.train.recipe import Recipe
@@ -26,8 +29,8 @@ class Job:
     recipe: Recipe
     device: str
     layout: Layout
-    config: PreTrainedConfig
-    weights: str | None
+    source: ModelSource
+    resumes: Path | None  # If so, the source's weights have not been fetched.
     parameters: int
     flops_per_token: int
     training: Data
@@ -41,6 +44,40 @@ class Job:
     traces: Path | None
     warnings: list[str]
 
+    @property
+    def config(self) -> PreTrainedConfig:
+        return self.source.config
+
+    @property
+    def weights(self) -> str | None:
+        return self.source.weights
+
+    @property
+    def locked(self) -> list[Path]:
+        """The folders that no other job may write to meanwhile."""
+        saved = None if self.recipe.checkpoint.load_only else self.checkpoints
+        dump = Path(self.recipe.job.dump_folder).expanduser()
+        if saved and not saved.resolve().is_relative_to(dump.resolve()):
+            return [dump, saved]
+        return [dump] if saved or self.export else []
+
+    def identity(self) -> RunIdentity:
+        """Of a new run. It reads samples of all starting weights, so one rank should call it."""
+        known, pretrained, tokenizer = self.source.identity(), self.source.pretrained, self.training.tokenizer
+        start, weights = weights_name(self.recipe) or RANDOM, None
+        if pretrained and pretrained.has_weights:
+            weights = known["weights"]
+        elif path := resuming.initial_checkpoint(self.recipe):
+            saved = resuming.Saved.if_readable(path)
+            start, weights = self.recipe.checkpoint.initial_load_path, saved.id if saved else None
+        return RunIdentity(
+            config=known["config"],
+            start=start,
+            weights=weights,
+            seed=self.recipe.debug.seed,
+            learnt_tokenizer=tokenizer.backend.to_str() if self.recipe.torch_5d.tokenizer == "bpe" else None,
+        )
+
 
 def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str, local_ranks: int = 0) -> Job:
     """Checks the recipe against the world, the model and the start of the data. `left` is not honoured."""
@@ -52,15 +89,20 @@ def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str, 
         )
     layout = lay_out(recipe, world_size)
     check_warmup(layout.rows * layout.data_size, recipe.torch_5d)
-    config = architecture.config_of(recipe)
+    checkpoints = _checkpoints(recipe)
+    resumed = resuming.resumed(recipe, checkpoints)
+    earlier = resumed or _initial_checkpoint(recipe)
+    stored, resumes = (source_folder(recipe, resumed.run), resumed.path) if resumed else (None, None)
+    source = architecture.source_of(recipe, stored=stored, resumes=resumes)
+    config = source.config
     warnings += architecture.notes(recipe)
-    weights = architecture.weights_of(recipe)
     if (blocks := getattr(config.get_text_config(), "num_hidden_layers", 0)) > MAX_BLOCKS:
         raise InputError(f"The model has {blocks:,} layers, and the limit is {MAX_BLOCKS:,}.")
     model = architecture.empty_model(config, recipe.training.dtype)
     if device == "cpu":
         _check_memory(model, local_ranks / world_size)
-    training, validation, notes = open_data(recipe, config, architecture.assets_of(recipe))
+    kept = earlier.run.learnt_tokenizer if earlier else None
+    training, validation, notes = open_data(recipe, config, source.tokenizer)
     warnings += notes
     prompt = prompt_ids(recipe.torch_5d.sample_prompt, training)
     if prompt and model.num_parameters() > MAX_PARAMETERS:
@@ -71,8 +113,8 @@ def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str, 
         recipe=recipe,
         device=device,
         layout=layout,
-        config=config,
-        weights=weights,
+        source=source,
+        resumes=resumes,
         parameters=model.num_parameters(),
         flops_per_token=flops_per_token(model, training.length),
         training=training,
@@ -80,11 +122,16 @@ def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str, 
         prompt=prompt,
         undecayed=optimizer.undecayed(model, recipe.torch_5d.no_weight_decay),
         board=_board(recipe),
-        checkpoints=_checkpoints(recipe),
+        checkpoints=checkpoints,
         export=_folder(recipe, EXPORT, "The export") if recipe.checkpoint.last_save_in_hf else None,
         traces=_folder(recipe, traced.save_traces_folder, "Traces") if traced.enable_profiling else None,
         warnings=warnings,
     )
+
+
+def source_folder(recipe: Recipe, run: RunIdentity) -> Path:
+    """Where a run keeps the config and tokenizer that it started from."""
+    return Path(recipe.job.dump_folder, "source", run.id).expanduser()
 
 
 def _check_memory(model: PreTrainedModel, share: float) -> None:
@@ -107,15 +154,20 @@ def _board(recipe: Recipe) -> Path | None:
     return folder / f"{datetime.now():%Y%m%d-%H%M%S}"
 
 
+def _initial_checkpoint(recipe: Recipe) -> resuming.Saved | None:
+    if (start := resuming.initial_checkpoint(recipe)) is None:
+        return None
+    saved = resuming.Saved.if_readable(start)
+    if saved is None and ((start / "config.json").is_file() or not start.is_dir()):
+        raise InputError(
+            f"checkpoint.initial_load_path = {recipe.checkpoint.initial_load_path!r} is no checkpoint's "
+            "folder. For a model in Hugging Face's format, set checkpoint.initial_load_in_hf = true."
+        )
+    return saved
+
+
 def _checkpoints(recipe: Recipe) -> Path | None:
     keys = recipe.checkpoint
-    if keys.initial_load_path and not keys.initial_load_in_hf:
-        start = Path(keys.initial_load_path).expanduser()
-        if (start / "config.json").is_file() or not start.is_dir():
-            raise InputError(
-                f"checkpoint.initial_load_path = {keys.initial_load_path!r} is no checkpoint's folder. For a "
-                "model in Hugging Face's format, set checkpoint.initial_load_in_hf = true."
-            )
     if not keys.enable:
         if keys.load_step != -1:
             raise InputError("checkpoint.load_step needs checkpoint.enable = true.")

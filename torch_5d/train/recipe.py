@@ -1,7 +1,7 @@
 """The keys of a recipe, as data.
 
-Outside `[torch_5d]`, names, meanings and defaults are torchtitan 0.2's. A released key and its default
-stay for ever.
+Outside `[torch_5d]`, names, meanings and defaults are torchtitan 0.2's, except where docs/recipes.md lists a
+difference.
 """
 
 import math
@@ -108,7 +108,7 @@ class Compile:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    enable: bool = False
+    enable: bool = True
     folder: str = "checkpoint"
     interval: Count = 500
     enable_first_step_checkpoint: bool = False
