@@ -47,6 +47,24 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
+def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
+    return {
+        "forward pre-hook": module._forward_pre_hooks,
+        "forward hook": module._forward_hooks,
+        "backward pre-hook": module._backward_pre_hooks,
+        "backward hook": module._backward_hooks,
+    }
+
+
+def has_gradient_hooks(x: Tensor) -> bool:
+    return bool(x._backward_hooks or x._post_accumulate_grad_hooks)
+
+
+def without_forward_hooks(module: nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
+    """As changes to the module's attributes."""
+    return [(vars(module), table, {}) for table in ("_forward_pre_hooks", "_forward_hooks")]
+
+
 def share_contents(source: nn.Module, target: nn.Module) -> None:
     """Gives `target` the very tables of parameters, buffers and children that `source` has."""
     for table in ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules"):
