@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_5d.checkpoint import optimizers, origin, randomness, shards, values
+from torch_5d.checkpoint import carried, optimizers, origin, randomness, shards, values
 from torch_5d.checkpoint.boxes import extent
 from torch_5d.checkpoint.errors import CheckpointError
 from torch_5d.checkpoint.holdings import Holdings
@@ -30,7 +30,10 @@ class Contents:
         self._extra = values.encode(extra, "extra", loose := dict[str, Tensor]())
         self.extra_mark = _mark(self._extra, [loose[key] for key in sorted(loose)])
         self.tensors |= {key: Tiled.whole(x, rank == 0) for key, x in loose.items()}
+        carries = carried.of(own.module)
+        self.tensors |= carries.unused_tensors()
         self._listed = sorted(self.tensors)
+        self.tensors |= carries.file_tensors() if rank == 0 else {}
 
         states = randomness.states(own.device)
         self.tensors |= {f"random.{k}": Tiled.whole(randomness.as_tensor(x), True) for k, x in states.items()}

@@ -5,27 +5,26 @@ from there. So no rank ever holds more than a slab of one tensor.
 """
 
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torch_5d.checkpoint import manifest, origin, saving, shards
+from torch_5d.checkpoint import carried, export_target, manifest, origin, saving, shards
 from torch_5d.checkpoint.boxes import extent, overlap, within
 from torch_5d.checkpoint.contents import Contents
-from torch_5d.checkpoint.exported import INDEX, SINGLE, Exported, Output, Trained
+from torch_5d.checkpoint.exported import Exported, Output, Trained
 from torch_5d.checkpoint.holdings import Holdings, as_module, holdings
 from torch_5d.checkpoint.reader import Reader
 from torch_5d.checkpoint.staging import Staging
 from torch_5d.checkpoint.team import Team, as_path, begin
+from torch_5d.config.repository import INDEX, SINGLE
 from torch_5d.core.layout import Box
 from torch_5d.models import peft_files
 
 SHARD_BYTES = 5 * 10**9
-_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 @torch.no_grad()
@@ -37,10 +36,10 @@ def export_hf(
     max_shard_bytes: int = SHARD_BYTES,
     force: bool = False,
 ) -> None:
-    """Writes `model` as `save_pretrained` would, or a PEFT model's adapters. All ranks call it.
+    """Writes the model that `model` was loaded from with its new weights, or its adapters. All ranks call it.
 
-    `dtype` casts the weights. If transformers could not compute what `model` does, as when a `Routing` has
-    added a balancing bias, it raises `CheckpointError` unless `force` is set.
+    `dtype` casts the weights. Unless `force` is set, it raises `CheckpointError` if `path` holds another
+    model, or if transformers could not compute what `model` does, as when a `Routing` has added a bias.
     """
     model = as_module(model)
     team = begin(model, "Exporting to", path)
@@ -59,6 +58,22 @@ def export_hf(
         _write(team, staging, None if team.fault else exported)
     finally:
         staging.close()
+
+
+def check_export(path: Path | None, model: nn.Module) -> None:
+    """Raises what `export_hf` would once `model` has trained, and writes nothing. All ranks call it."""
+    team = begin(model, "Exporting to", path)
+    with team:
+        own = holdings(model)
+        forms = {name: (held.dtype, held.layout.shape) for held in own.held for name in held.names}
+        if team.rank == 0:
+            # Training will move every balancing bias from zero.
+            trained = _described(own, forms, lambda name, box: torch.ones(extent(box), device="cpu"))
+            trained.classes = type(peft_files.base(own.module)), type(own.config)
+            exported = Exported(trained, None, SHARD_BYTES, force=False)
+            if path is not None:
+                _target(as_path(path), exported)
+    team.agree()
 
 
 def export_checkpoint(
@@ -97,20 +112,30 @@ def _needed(own: Holdings) -> set[str] | None:
 
 
 def _in_checkpoint(reader: Reader) -> Trained:
+    saved = reader.manifest
+    unused = [key for key in saved.tensors if key.startswith(carried.UNUSED)]
+    keys = {name: f"model.{name}" for name in saved.first_names()} | {key: key for key in unused}
+
     def read(name: str, box: Box) -> Tensor:
-        out = torch.empty(extent(box), dtype=reader.form(key := f"model.{name}")[0], device="cpu")
-        reader.fill({key: [(box, out)]})
+        out = torch.empty(extent(box), dtype=reader.form(keys[name])[0], device="cpu")
+        reader.fill({keys[name]: [(box, out)]})
         return out
 
-    saved = reader.manifest
     return Trained(
-        saved.origin, saved.first_names(), set(saved.parameters), lambda x: reader.form(f"model.{x}"), read
+        {"run": saved.id} | saved.origin,
+        saved.first_names(),
+        set(saved.parameters),
+        lambda name: reader.form(keys[name]),
+        read,
+        unused,
+        lambda: carried.files_in(reader),
     )
 
 
 def _in_memory(own: Holdings) -> Trained:
     """A rank that is alone holds every tensor whole, though a fused one perhaps in another order."""
     tensors = {name: x.tiled(x.tensor) for x in own.held if x.tensor is not None for name in x.names}
+    tensors |= carried.of(own.module).unused_tensors()
 
     def read(name: str, box: Box) -> Tensor:
         out = torch.empty(extent(box), dtype=tensors[name].dtype, device="cpu")
@@ -119,45 +144,70 @@ def _in_memory(own: Holdings) -> Trained:
                 out[within(both, box)] = values[within(both, place)].cpu()
         return out
 
+    return _described(own, {name: (x.dtype, x.shape) for name, x in tensors.items()}, read)
+
+
+def _described(
+    own: Holdings, forms: Mapping[str, shards.Form], read: Callable[[str, Box], Tensor]
+) -> Trained:
+    first = {name: held.name for held in own.held for name in held.names}
     return Trained(
         origin.describe(own),
-        {name: held.name for held in own.held for name in held.names},
+        first,
         {held.name for held in own.held if held.is_parameter},
-        lambda name: (tensors[name].dtype, tensors[name].shape),
+        forms.__getitem__,
         read,
+        [name for name in forms if name not in first],
+        lambda: carried.of(own.module).files,
     )
+
+
+def _target(folder: Path, exported: Exported) -> export_target.Target:
+    writes = [*exported.weights, *exported.texts, *exported.side_files]
+    return export_target.Target(folder, exported.model.origin["run"], writes, exported.force)
 
 
 def _write(team: Team, staging: Staging, exported: Exported | None) -> None:
     """`exported` is None on a rank with a fault."""
-    files = list(exported.weights.items()) if exported else []
+    with team:
+        if exported and team.rank == 0:
+            _target(staging.target, exported)
+    team.decide()
+    assert exported is not None
+    files = list(exported.weights.items())
+    mark = export_target.mark(
+        exported.model.origin["run"], [*exported.weights, *exported.texts], exported.side_files
+    )
     with team:
         for number, (name, outputs) in enumerate(files):
             if number * team.size // len(files) == team.rank:  # spread out, over as many machines as can be
                 (staging.folder / name).parent.mkdir(exist_ok=True)
-                shards.write_file(staging.folder / name, _parts(outputs))
+                shards.write_file(staging.folder / name, _parts(outputs, mark))
 
     def commit(reports: list[Any]) -> None:
-        assert exported is not None
+        target = _target(staging.target, exported)
+        others = target.to_write(
+            {name: x for name, x in exported.model.files().items() if name in exported.side_files}
+        )
+        others |= {name: text.encode() for name, text in exported.texts.items()}
         staging.sweep()
         for path in list(staging.folder.iterdir()):
             if path.name == manifest.NAME or manifest.SHARD.fullmatch(path.name):
                 path.unlink()
-        for name, text in exported.texts.items():
-            shards.write_file(staging.folder / name, [text.encode()])
+        for name, content in others.items():
+            (staging.folder / name).parent.mkdir(exist_ok=True)
+            shards.write_file(staging.folder / name, [content])
         last = SINGLE if SINGLE in exported.weights else list(exported.texts)[-1]
-        whole_model = last in (SINGLE, INDEX)
-        staging.commit(
-            last, lambda name: whole_model and bool(_WEIGHTS.fullmatch(name)), withdraw=last == INDEX
-        )
+        staging.commit(last, lambda name: False, withdraw=last == INDEX)
+        target.remove_stale([*exported.weights, *others])
         staging.close()
 
     team.decide(None, commit)
 
 
-def _parts(outputs: dict[str, Output]) -> Iterator[bytes | memoryview]:
+def _parts(outputs: dict[str, Output], mark: dict[str, str]) -> Iterator[bytes | memoryview]:
     # Otherwise in the model's order, so that neighbouring reads share blocks. Wide types first aligns them.
     order = sorted(outputs, key=lambda key: -outputs[key].form[0].itemsize)
-    yield shards.header({key: outputs[key].form for key in order})
+    yield shards.header({key: outputs[key].form for key in order}, mark)
     for key in order:
         yield from map(shards.raw, outputs[key].slabs())

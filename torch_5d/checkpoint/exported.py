@@ -1,7 +1,6 @@
 """Which files an export has, and where their tensors come from. No weight is read until it is written."""
 
 import functools
-import json
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -11,27 +10,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_5d.checkpoint import origin, reader
+from torch_5d.checkpoint import carried, export_configs, origin, reader
 from torch_5d.checkpoint.boxes import extent, replaced
 from torch_5d.checkpoint.errors import CheckpointError, some
-from torch_5d.checkpoint.shards import Form, nbytes
+from torch_5d.checkpoint.export_configs import as_json
+from torch_5d.checkpoint.export_layout import source_layout
+from torch_5d.checkpoint.shards import DTYPES, Form, nbytes
 from torch_5d.checkpoint.stored import Stored
+from torch_5d.config.repository import CONFIG, GENERATION, INDEX, SINGLE, TOKENIZER
 from torch_5d.core.layout import Box, corner
 from torch_5d.expert.routing import BIAS
 from torch_5d.models import hf_export, hf_files
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-
 
 @dataclass
 class Trained:
-    """A model to export, in a checkpoint or in memory."""
+    """A model to export, in a checkpoint or in memory. `form` and `read` also know the `unused` tensors."""
 
     origin: dict[str, Any]
     first: dict[str, str]  # for every name, the first of those that it is tied to
     parameters: set[str]
     form: Callable[[str], Form]
     read: Callable[[str, Box], Tensor]
+    unused: list[str]  # Each name starts with `carried.UNUSED`.
+    files: Callable[[], dict[str, bytes]]
     classes: tuple[Any, Any] | None = None  # of the model and its config, where they are at hand
 
     def whole(self, name: str) -> Tensor:
@@ -57,12 +59,30 @@ class Exported:
     _skeleton: Any = None
 
     def __post_init__(self) -> None:
+        self._source = self.model.origin.get("source", {})
+        floats = (self._own_dtype(x) for x in self.model.first if x in self.model.parameters)
+        self._main = self.dtype or next((dtype for dtype in floats if dtype.is_floating_point), torch.float32)
+        # A recipe's dtype is that of its master weights, and says nothing of the model's.
+        self._stored_main = stored = carried.main_dtype(self._source)
+        self._as_stored = bool(
+            stored and not self.dtype and (self._source.get("as_stored") or stored == self._main)
+        )
         if "adapters" in self.model.origin:
             self._add_adapters()
         elif "config" in self.model.origin:
             self._add_shards(self._transformers())
         else:
             self._add_shards(self._unconverted(self.model.first))
+
+    @property
+    def side_files(self) -> dict[str, int]:
+        """With their checksums. An adapter takes only the tokenizer."""
+        found = self._source.get("files", {})
+        return {
+            x: crc
+            for x, crc in found.items()
+            if "adapters" not in self.model.origin or TOKENIZER.fullmatch(x)
+        }
 
     def _refuse(self, loss: str) -> None:
         if not self.force:
@@ -91,18 +111,20 @@ class Exported:
             folder = "" if name == "default" else f"{name}/"
             outputs = {key: self._streamed(self._stored(ours)) for key, ours in adapter["tensors"].items()}
             self.weights[f"{folder}adapter_model.safetensors"] = outputs
-            self.texts[f"{folder}adapter_config.json"] = _json(adapter["config"])
+            self.texts[f"{folder}adapter_config.json"] = as_json(adapter["config"])
 
     def _transformers(self) -> dict[str, Output]:
         model, settings, name = self.model, self._settings("config"), self.model.origin["class"]
         model_class, config_class = model.classes or hf_export.classes(name, settings.get("model_type"))
-        if "generation_config" in model.origin:
-            self.texts["generation_config.json"] = hf_export.generation_json(
-                self._settings("generation_config")
-            )
-        floats = (self._dtype(x) for x in model.first if x in model.parameters)
-        dtype = self.dtype or next((dtype for dtype in floats if dtype.is_floating_point), torch.float32)
-        settings |= {"architectures": [name], "dtype": str(dtype).removeprefix("torch.")}
+        generation = self._settings("generation_config") if "generation_config" in model.origin else None
+        changes = self._settings("generation_changes") if "generation_changes" in model.origin else {}
+        if text := export_configs.generation_text(self._source, generation, changes):
+            self.texts[GENERATION] = text
+        dtype = str(self._main).removeprefix("torch.")
+        settings |= {"architectures": [name], "dtype": dtype}
+        config_text = functools.partial(
+            export_configs.config_text, self._source, dtype=None if self._as_stored else dtype
+        )
         self._skeleton = model_class and hf_export.skeleton(model_class, config_class, settings)
         if self._skeleton is None:
             warnings.warn(
@@ -110,8 +132,8 @@ class Exported:
                 "checked against what it loads.",
                 stacklevel=1,
             )
-            self.texts["config.json"] = _json(settings)
-            return self._unconverted(model.first)
+            self.texts[CONFIG] = config_text(settings, as_json(settings))
+            return self._unconverted(model.first) | self._unused()
         config = hf_export.config_of(config_class, settings)
         names = self._names(config)
         if routing := model.origin.get("routing"):
@@ -119,10 +141,40 @@ class Exported:
             if not hf_export.limit_nodes(config, has_bias=has_bias, **routing):
                 limit = f"Routing(nodes={routing['nodes']}, max_nodes={routing['reach']})"
                 self._refuse(f"{name} cannot choose experts as {limit} did")
-        self.texts["config.json"] = config.to_json_string()
-        outputs: dict[str, Output] = {}
-        for group in hf_export.conversion_groups(self._skeleton, names):
+        self.texts[CONFIG] = config_text(config.to_dict(), config.to_json_string())
+        outputs, left = self._under_the_sources_names(names)
+        for group in hf_export.conversion_groups(self._skeleton, left):
             outputs |= self._converted(group)
+        return outputs | {key: x for key, x in self._unused().items() if key not in outputs}
+
+    def _under_the_sources_names(self, names: list[str]) -> tuple[dict[str, Output], list[str]]:
+        """Also gives those of `names` that the source did not have."""
+        model, tensors = self.model, self._source.get("tensors", {})
+        layout = source_layout(self._skeleton, tensors, {name: model.form(name)[1] for name in model.first})
+        outputs = {
+            key: self._streamed(x, self._stored_dtype(x, tensors[key][0])) for key, x in layout.items()
+        }
+        given = {piece.key for stored in layout.values() for piece in stored.pieces}
+        ties = hf_files.ties(self._skeleton)
+        given |= {ties[name] for name in given & ties.keys() if name not in names}
+        return outputs, [name for name in names if name not in given]
+
+    def _stored_dtype(self, stored: Stored, spelt: str) -> torch.dtype | None:
+        """A buffer, such as a balancing bias, is narrowed only if that keeps its values."""
+        if not self._as_stored:
+            return None
+        name, dtype = stored.pieces[0].key, DTYPES[spelt]
+        if self.model.first[name] in self.model.parameters or dtype == self.model.form(name)[0]:
+            return dtype
+        values = self.model.whole(name)
+        return dtype if torch.equal(values.to(dtype).to(values.dtype), values) else None
+
+    def _unused(self) -> dict[str, Output]:
+        outputs = {}
+        for name in self.model.unused:
+            dtype = self.model.form(name)[0]
+            cast = self.dtype or dtype if dtype == self._stored_main and not name.endswith(BIAS) else dtype
+            outputs[name.removeprefix(carried.UNUSED)] = self._streamed(self._stored(name), cast)
         return outputs
 
     def _names(self, config: Any) -> list[str]:
@@ -166,18 +218,23 @@ class Exported:
     def _unconverted(self, names: Mapping[str, str]) -> dict[str, Output]:
         return {name: self._streamed(self._stored(name)) for name in names}
 
+    def _own_dtype(self, name: str) -> torch.dtype:
+        """What the model has it in, though its master weight may be wider."""
+        own = self.model.origin.get("dtypes", {}).get(self.model.first[name])
+        return DTYPES[own] if own else self.model.form(name)[0]
+
     def _dtype(self, name: str) -> torch.dtype:
-        dtype = self.model.form(name)[0]
+        dtype = self._own_dtype(name)
+        cast = self._stored_main if self._as_stored else self.dtype
         is_weight = self.model.first[name] in self.model.parameters and dtype.is_floating_point
-        return (
-            self.dtype or dtype if is_weight and not hf_export.stays_in_fp32(self._skeleton, name) else dtype
-        )
+        return cast or dtype if is_weight and not hf_export.stays_in_fp32(self._skeleton, name) else dtype
 
     def _stored(self, name: str) -> Stored:
         return Stored.of("", name, "", self.model.form(name)[1])
 
-    def _streamed(self, stored: Stored) -> Output:
-        dtype, shape = self._dtype(stored.pieces[0].key) if stored.pieces else torch.float32, stored.shape
+    def _streamed(self, stored: Stored, given: torch.dtype | None = None) -> Output:
+        dtype = given or (self._dtype(stored.pieces[0].key) if stored.pieces else torch.float32)
+        shape = stored.shape
 
         def slabs() -> Iterator[Tensor]:
             step = max(reader.SLAB // max(nbytes((dtype, shape[1:])), 1), 1)
@@ -202,8 +259,4 @@ class Exported:
         self.weights = {f"model-{i:05d}-of-{len(shards):05d}.safetensors": x for i, x in enumerate(shards, 1)}
         total = sum(nbytes(output.form) for output in outputs.values())
         places = {key: file for file, shard in self.weights.items() for key in shard}
-        self.texts[INDEX] = _json({"metadata": {"total_size": total}, "weight_map": places})
-
-
-def _json(content: dict[str, Any]) -> str:
-    return json.dumps(content, indent=2, default=str) + "\n"
+        self.texts[INDEX] = as_json({"metadata": {"total_size": total}, "weight_map": places})

@@ -1,11 +1,13 @@
 """What a checkpoint records of the model besides its tensors, so that it can be told apart and exported."""
 
+import json
 from typing import Any
 
-from torch_5d.checkpoint import values
+from torch_5d.checkpoint import carried, values
 from torch_5d.checkpoint.holdings import Holdings
-from torch_5d.expert.routing import Router
-from torch_5d.models import hf_files, peft_files
+from torch_5d.config.repository import GENERATION
+from torch_5d.expert.routing import BIAS, Router
+from torch_5d.models import hf_files, hf_source, peft_files
 
 # With any of these changed, tensors of the same names and shapes mean something else.
 _MEANING = ("model_type", "num_attention_heads", "num_key_value_heads")
@@ -13,12 +15,17 @@ _MEANING = ("model_type", "num_attention_heads", "num_key_value_heads")
 
 def describe(own: Holdings) -> dict[str, Any]:
     base = peft_files.base(own.module)
-    found: dict[str, Any] = {"class": type(base).__name__}
+    carries = carried.of(own.module)
+    found: dict[str, Any] = {"class": type(base).__name__, "run": carries.run}
+    if carries.record:
+        found["source"] = dict(carries.record)
     if hf_files.is_transformers(base):
         found["meaning"] = _meaning(own.config)
         found["config"] = _encoded(own.config.to_dict())
         if (generation := getattr(base, "generation_config", None)) is not None:
             found["generation_config"] = _encoded(generation.to_diff_dict())
+            stored = json.loads(carries.record[GENERATION]) if GENERATION in carries.record else None
+            found["generation_changes"] = _encoded(hf_source.generation_changes(base, stored))
     if own.program is not None:
         theirs = [x for x in own.program.routers if not x.own_choice and not isinstance(x.module, Router)]
         for routed in theirs[:1]:
@@ -27,8 +34,12 @@ def describe(own: Holdings) -> dict[str, Any]:
     if base is not own.module:
         trained = [x.name for x in own.held if x.weight and x.weight.trainable]
         trained += [x.name for x in own.held if x.tensor is not None and x.tensor.requires_grad]
+        if own.program is not None and any(x.routing.bias_rate for x in own.program.routers):
+            trained += [x.name for x in own.held if x.name.endswith(BIAS)]
         forms = {name: (x.dtype, x.layout.shape) for x in own.held for name in x.names}
-        found["adapters"] = _encoded(peft_files.adapters(own.module, forms))
+        found["adapters"] = _encoded(
+            peft_files.adapters(own.module, forms, carries.record.get("resized", False))
+        )
         found["trained"] = sorted(set(trained))
     return found
 

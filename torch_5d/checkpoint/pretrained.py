@@ -1,43 +1,77 @@
 """Matches a model's tensors with those in safetensors files."""
 
-import os
+import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
-from torch_5d.checkpoint.boxes import extent
+from torch_5d.checkpoint.boxes import extent, replaced
 from torch_5d.checkpoint.errors import some
-from torch_5d.checkpoint.files import list_tensors
 from torch_5d.checkpoint.stored import Stored
 from torch_5d.core.errors import PlanError
+from torch_5d.core.layout import Box, corner
 from torch_5d.models import hf_files, peft_files
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
 
-def match(
-    model: nn.Module, tensors: Sequence[tuple[Tensor, list[str]]], weights: str | os.PathLike[str]
-) -> dict[str, Stored]:
-    """What `weights` holds of `tensors`, each under the first of its names.
+@dataclass(frozen=True)
+class Resized:
+    """A stored tensor with fewer or more rows. A new token starts as the mean of the old, as in transformers."""
 
-    Only buffers and PEFT's adapters may be absent.
+    stored: Stored
+    shape: tuple[int, ...]
+
+    def fill(self, box: Box, out: Tensor) -> None:
+        if self.shape == self.stored.shape:
+            return self.stored.fill(box, out)
+        old = max(min(box[0].stop, self.stored.shape[0]) - box[0].start, 0)
+        self.stored.fill(replaced(box, 0, box[0].start, box[0].start + old), out[:old])
+        if old < len(out):
+            out[old:].copy_(self._mean[box[1:]])
+
+    @cached_property
+    def _mean(self) -> Tensor:
+        """Of whole rows in a fixed order, so that every layout gets the same bits."""
+        rows, *rest = self.stored.shape
+        total, step = torch.zeros(rest, dtype=torch.float64, device="cpu"), max(2**22 // math.prod(rest), 1)
+        for start in range(0, rows, step):
+            box = replaced(corner(self.stored.shape), 0, start, min(start + step, rows))
+            self.stored.fill(box, slab := torch.empty(extent(box), dtype=torch.float64, device="cpu"))
+            total += slab.sum(0)
+        return total / rows
+
+
+def match(
+    model: nn.Module,
+    tensors: Sequence[tuple[Tensor, list[str]]],
+    stored: dict[str, Stored],
+    weights: str,
+    grows: bool,
+) -> dict[str, Resized]:
+    """What is `stored` of `tensors`, each under the first of its names.
+
+    Only buffers and PEFT's adapters may be absent. If it `grows`, the model may have more tokens.
     """
-    stored, base, state = list_tensors(weights), peft_files.base(model), model.state_dict()
+    base, state = peft_files.base(model), model.state_dict()
+    growing = {id(x) for x in hf_files.vocabulary_weights(base)} if grows else set()
     keys = {name: key for name in state if (key := peft_files.base_name(model, name))}
     if hf_files.is_transformers(base):
         stored = hf_files.convert(base, stored, {key: state[name] for name, key in keys.items()})
-    found: dict[str, Stored] = {}
+    found: dict[str, Resized] = {}
     missing = []
     for tensor, names in tensors:
         wanted = [keys[name] for name in names if name in keys]
         copies = {key: stored[key] for key in wanted if key in stored}
         for key, copy in copies.items():
-            _check(key, tensor, copy, weights)
+            _check(key, tensor, copy, weights, id(tensor) in growing)
         if copies:
             _check_tie(copies, weights)
-            found[names[0]] = next(iter(copies.values()))
+            found[names[0]] = Resized(next(iter(copies.values())), tuple(tensor.shape))
         elif wanted and isinstance(tensor, nn.Parameter) and not hf_files.may_be_missing(base, wanted[0]):
             missing.append(wanted[0])
     used = set(keys.values())
@@ -52,13 +86,14 @@ def match(
     return found
 
 
-def _check(name: str, tensor: Tensor, stored: Stored, weights: object) -> None:
+def _check(name: str, tensor: Tensor, stored: Stored, weights: object, grows: bool) -> None:
     for piece in stored.pieces:
         if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and piece.dtype not in _FLOATS:
             raise PlanError(
                 f"{weights} is quantised: {piece.key} is {piece.dtype}. Use an unquantised checkpoint."
             )
-    if stored.shape != tuple(tensor.shape):
+    grown = grows and stored.shape[1:] == tensor.shape[1:] and stored.shape[0] < len(tensor)
+    if stored.shape != tuple(tensor.shape) and not grown:
         raise PlanError(
             f"{name} has shape {list(tensor.shape)} in the model and {list(stored.shape)} in {weights}. "
             "Build the model from the checkpoint's own config."

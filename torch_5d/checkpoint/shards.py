@@ -56,9 +56,9 @@ def file_order(forms: Mapping[str, Form]) -> list[str]:
     return sorted(forms, key=lambda key: (-forms[key][0].itemsize, nbytes(forms[key])))
 
 
-def header(forms: Mapping[str, Form]) -> bytes:
+def header(forms: Mapping[str, Form], metadata: Mapping[str, str] | None = None) -> bytes:
     """For a file with these tensors, in this order."""
-    entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     end = 0
     for key, (dtype, shape) in forms.items():
         start, end = end, end + nbytes((dtype, shape))

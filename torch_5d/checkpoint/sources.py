@@ -5,12 +5,15 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from torch_5d.checkpoint import initialiser, pretrained
+from torch_5d.checkpoint import carried, files, initialiser, pretrained
 from torch_5d.checkpoint.boxes import extent
+from torch_5d.config.source import ModelSource
 from torch_5d.core.errors import PlanError
 from torch_5d.core.layout import Box
+from torch_5d.core.together import has_peers
 from torch_5d.models import hf_files
 
 Reader = Callable[[Box, Tensor], None]
@@ -39,20 +42,29 @@ class Source:
             read(box, out)
 
 
-def open_source(model: nn.Module, weights: str | os.PathLike[str] | None, seed: int) -> Source:
+def open_source(model: nn.Module, weights: str | os.PathLike[str] | ModelSource | None, seed: int) -> Source:
     """Chooses where each tensor comes from: `weights`, else its own values, else the initialiser.
 
-    Leaves `model` as it is. Values are made on the CPU and copied, so they are the same on every device.
+    Leaves `model` as it is, and notes what its export is to carry. Values are made on the CPU and copied, so they are the same on every device.
     """
     tensors = _distinct_tensors(model)
-    stored = {} if weights is None else pretrained.match(model, tensors, weights)
+    source = weights if isinstance(weights, ModelSource) else None
+    place = weights.weights if isinstance(weights, ModelSource) else weights
+    found, stored, side_files = None, {}, None
+    if place is not None:
+        opened = files.open_weights(place)
+        found, side_files = files.tensors_of(opened), (source or opened).side_files
+        stored = pretrained.match(model, tensors, found, opened.name, grows=source is not None)
+    rank, size = (dist.get_rank(), dist.get_world_size()) if has_peers() else (0, 1)
+    carries = carried.take(model, found, side_files, rank, size)
     readers: dict[str, Reader] = {name: pieces.fill for name, pieces in stored.items()}
     for tensor, (name, *_) in tensors:
         if name not in readers and not tensor.is_meta:
             readers[name] = partial(_copy, tensor.detach())
     if left := [names[0] for _, names in tensors if names[0] not in readers]:
         readers |= {name: recipe.fill for name, recipe in initialiser.record(model, left, seed).items()}
-    return Source({name: (tensor.shape, readers[names[0]]) for tensor, names in tensors for name in names})
+    carried.attach(model, carries)
+    return Source({name: (x.shape, readers[names[0]]) for x, names in tensors for name in names})
 
 
 def _distinct_tensors(model: nn.Module) -> list[tuple[Tensor, list[str]]]:

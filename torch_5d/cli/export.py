@@ -28,13 +28,15 @@ def add_parser(subparsers: Any) -> None:
         "--dtype",
         type=lambda name: _DTYPES.get(name.lower(), name.lower()),
         choices=list(_DTYPES.values()),
-        help="cast the weights (default: as saved)",
+        help="cast the weights (default: the model's own)",
     )
     parser.add_argument(
         "--max-shard-gb", type=_size, default=5.0, metavar="GB", help="of a file (default: 5)"
     )
     parser.add_argument(
-        "--force", action="store_true", help="even if transformers cannot hold all of the model"
+        "--force",
+        action="store_true",
+        help="even over another model, or if transformers cannot hold all of this one",
     )
     parser.add_argument("--json", action="store_true", help="print a JSON summary")
     parser.set_defaults(run=run)
@@ -85,7 +87,7 @@ def _export(args: argparse.Namespace) -> dict[str, Any]:
     return {
         "checkpoint": str(checkpoint),
         "out": args.out,
-        "files": sorted([*exported.weights, *exported.texts]),
+        "files": sorted([*exported.weights, *exported.texts, *exported.side_files]),
         "tensors": len(outputs),
         "bytes": sum(shards.nbytes(output.form) for output in outputs),
     }
@@ -96,7 +98,7 @@ def _newest(folder: Path) -> Path:
 
     for run in () if (folder / manifest.NAME).exists() else (folder, folder / "checkpoint"):
         if found := series.whole(run):
-            if (newest := series.steps(run)[0][1]) != found[0][1]:
+            if (newest := series.history(run)[0].path) != found[0][1]:
                 print(f"warning: {newest} is not whole, and is passed over.", file=sys.stderr)
             return found[0][1]
     return folder

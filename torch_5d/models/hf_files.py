@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -56,11 +56,8 @@ def convert(model: Any, stored: dict[str, T], state: dict[str, Any]) -> dict[str
     The values need only act like tensors in the operations that the mapping uses.
     """
     from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
 
-    mapping = get_model_conversion_mapping(model)
-    renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
-    converters = [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
+    renamings, converters = _mapping(model)
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     prefix = model.base_model_prefix
 
@@ -81,6 +78,31 @@ def convert(model: Any, stored: dict[str, T], state: dict[str, Any]) -> dict[str
     for name, converter in pending.items():
         converted |= _run(converter, name, model)
     return converted
+
+
+def unused_keys(model: Any, keys: Iterable[str], state: dict[str, Any]) -> list[str]:
+    """The stored `keys` of which `convert` makes nothing in `state`."""
+    from transformers import core_model_loading as loading
+
+    renamings, converters = _mapping(model)
+    prefix = model.base_model_prefix
+    names = {key: loading.rename_source_key(key, renamings, converters, prefix, state)[0] for key in keys}
+    return sorted(key for key, name in names.items() if name not in state and key not in state)
+
+
+def _mapping(model: Any) -> tuple[list[Any], list[Any]]:
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    mapping = get_model_conversion_mapping(model)
+    renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
+    return renamings, [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
+
+
+def vocabulary_weights(model: Any) -> list[nn.Parameter]:
+    """Those with a row for each token."""
+    ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+    return [weight for module in ends for weight in module.parameters()]
 
 
 def _run(converter: Any, name: str, model: Any) -> dict[str, Any]:

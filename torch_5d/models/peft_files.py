@@ -4,7 +4,7 @@ import copy
 import json
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -46,8 +46,13 @@ def initialise(model: Any) -> None:
                 module.reset_lora_parameters(adapter, how)
 
 
-def adapters(model: Any, forms: Mapping[str, tuple[torch.dtype, Sequence[int]]]) -> dict[str, Any]:
-    """For each adapter, its adapter_config.json, and the model's name for each key of its file."""
+def adapters(
+    model: Any, forms: Mapping[str, tuple[torch.dtype, Sequence[int]]], resized: bool
+) -> dict[str, Any]:
+    """For each adapter, its adapter_config.json, and the model's name for each key of its file.
+
+    If the vocabulary was `resized`, the base model's files lack the new rows, so each adapter has them.
+    """
     from peft import get_peft_model_state_dict
 
     state = {name: torch.empty(shape, dtype=dtype, device="meta") for name, (dtype, shape) in forms.items()}
@@ -58,8 +63,17 @@ def adapters(model: Any, forms: Mapping[str, tuple[torch.dtype, Sequence[int]]])
         # PEFT asks these modules for their keys, and those of another stage have none.
         infix = f".modules_to_save.{adapter}."
         keys |= {name.replace(infix, "."): name for name in state if infix in name}
+        keys |= {name: name for name in (_vocabulary(model, state) if resized else ())}
         found[adapter] = {"config": _config(model, adapter), "tensors": keys}
     return found
+
+
+def _vocabulary(model: Any, names: Iterable[str]) -> list[str]:
+    """The base model's embedding and head, unless `modules_to_save` has put a copy in their place."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    paths = tuple(f"{path}." for path, x in model.named_modules() if any(x is end for end in ends))
+    replaced = re.compile(r"\.(modules_to_save|original_module)\.")
+    return [x for x in names if x.startswith(paths) and base_name(model, x) and not replaced.search(x)]
 
 
 def _config(model: Any, adapter: str) -> dict[str, Any]:

@@ -1,0 +1,206 @@
+"""What a model carries from its source to its export: side files, unused tensors, names and dtypes.
+
+Nothing points back at the source, which may be gone by then. Ranks share the unused tensors out in host
+memory, rank 0 holds the files, and every checkpoint has all of it.
+"""
+
+import contextlib
+import math
+import os
+import re
+import secrets
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from torch_5d.checkpoint import files, pretrained
+from torch_5d.checkpoint.randomness import as_tensor
+from torch_5d.checkpoint.reader import Order, Reader
+from torch_5d.checkpoint.shards import DTYPES
+from torch_5d.checkpoint.stored import Stored
+from torch_5d.checkpoint.writer import Tiled
+from torch_5d.config import hub
+from torch_5d.config.repository import CONFIG, GENERATION, TOKENIZER, Repository, is_local, parse_json
+from torch_5d.core.errors import PlanError
+from torch_5d.core.layout import corner
+from torch_5d.models import hf_files, hf_source, peft_files
+
+UNUSED, _SIDE = "unused.", "side."
+_NUMBERED = re.compile(r"(.*?\.)(\d+)(\..*)")
+
+_CARRIED: weakref.WeakKeyDictionary[nn.Module, "Carried"] = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class Carried:
+    """`record` is the checkpoint's `origin.source`, which docs/checkpoint-format.md specifies."""
+
+    run: str = field(default_factory=lambda: secrets.token_hex(8))  # An export replaces only its own run's.
+    record: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, bytes] = field(default_factory=dict)
+    unused: dict[str, Tiled] = field(default_factory=dict)
+
+    def add_files(self, new: Mapping[str, bytes]) -> None:
+        """The two configs are small, and an export may have to change them, so they go in the record."""
+        for name, content in new.items():
+            if name in (CONFIG, GENERATION):
+                self.record[name] = content.decode("utf-8-sig")
+            else:
+                self.files[name] = content
+        self.record["files"] = {name: zlib.crc32(content) for name, content in self.files.items()}
+
+    def drop_tokenizer(self) -> None:
+        self.files = {name: x for name, x in self.files.items() if not TOKENIZER.fullmatch(name)}
+        self.add_files({})
+
+    def unused_tensors(self) -> dict[str, Tiled]:
+        return {UNUSED + key: Tiled(x.dtype, x.shape, list(x.tiles)) for key, x in self.unused.items()}
+
+    def file_tensors(self) -> dict[str, Tiled]:
+        contents = enumerate(self.files.values())
+        return {f"{_SIDE}{number}": Tiled.whole(as_tensor(x), True) for number, x in contents if x}
+
+
+def of(model: nn.Module) -> Carried:
+    """A model that has met neither `parallelize` nor `load` is alone in its process."""
+    if model not in _CARRIED:
+        attach(model, take(model, None, None, 0, 1))
+    return _CARRIED[model]
+
+
+def attach(model: nn.Module, carried: Carried) -> None:
+    _CARRIED[model] = carried
+
+
+def take(
+    model: nn.Module,
+    stored: Mapping[str, Stored] | None,
+    side_files: Callable[[], Mapping[str, Path]] | None,
+    rank: int,
+    size: int,
+) -> Carried:
+    """From the files that the model is about to read, else from those that `from_pretrained` read."""
+    base, carried = peft_files.base(model), Carried()
+    if stored is None and model in _CARRIED:  # It was loaded or saved as a plain model.
+        return _shared_out(_CARRIED[model], rank, size)
+    if not hf_files.is_transformers(base):
+        return carried
+    if stored is None:
+        stored, side_files = _loaded_from(base)
+    if side_files is None:
+        return carried
+    paths = side_files()
+    carried.add_files({name: x.read_bytes() for name, x in paths.items() if rank == 0 or name == CONFIG})
+    values = parse_json(carried.record.get(CONFIG, "{}").encode())
+    theirs = hf_source.config_like(base, values)
+    old, new = (
+        getattr(x.get_text_config(), "vocab_size", None) for x in (theirs or base.config, base.config)
+    )
+    carried.record["resized"] = old != new
+    if old != new:  # Its tokenizer is then someone else's.
+        carried.drop_tokenizer()
+    if not hf_source.is_same_model(base, values):
+        for name in (CONFIG, GENERATION):
+            carried.record.pop(name, None)
+        return carried
+    carried.record["settings"] = theirs and hf_source.digest(theirs.to_dict())
+    if base is model and stored:  # An adapter's export has nothing of the base model.
+        carried.record["tensors"] = {key: [x.pieces[0].dtype, list(x.shape)] for key, x in stored.items()}
+        unused = hf_files.unused_keys(base, stored, base.state_dict())
+        depths = (hf_source.depth(x) for x in (theirs or base.config, base.config))
+        for number, (key, name) in enumerate(_renumbered(unused, stored.keys() - unused, *depths).items()):
+            carried.unused[name] = _read(stored[key], old, new, wanted=number % size == rank)
+    return carried
+
+
+def _shared_out(whole: Carried, rank: int, size: int) -> Carried:
+    unused = {
+        key: Tiled(x.dtype, x.shape, x.tiles if number % size == rank else [])
+        for number, (key, x) in enumerate(whole.unused.items())
+    }
+    return Carried(whole.run, whole.record, whole.files, unused)
+
+
+def _loaded_from(model: Any) -> tuple[Mapping[str, Stored], Callable[[], Mapping[str, Path]] | None]:
+    name = hf_source.loaded_from(model)
+    if is_local(name) or not name:
+        found = Repository.open(name) if os.path.isdir(os.path.expanduser(name)) else None
+    else:  # At the commit that was loaded, which the hub may have moved on from.
+        listing = hub.cached(name, "main")
+        found = listing and Repository(name, hub.snapshot(name, listing.commit), listing)
+    if not found or CONFIG not in found.files:
+        return {}, None
+    side_files = found.side_files
+    if found.listing:  # The cache may lack files that nothing has asked for yet.
+        with contextlib.suppress(PlanError):
+            side_files = partial(dict, files.open_weights(f"{name}@{found.listing.commit}").side_files())
+    try:
+        return files.tensors_of(found), side_files
+    except PlanError:  # transformers also reads pickles, and dequantises.
+        return {}, side_files
+
+
+def _renumbered(unused: list[str], used: set[str], old: int, new: int) -> dict[str, str]:
+    """Each key with its name in the export. Blocks that were cut off go, and those after the last follow it."""
+    if old == new:
+        return {key: key for key in unused}
+    numbered = {key: found.groups() for key in (*unused, *used) if (found := _NUMBERED.fullmatch(key))}
+    stacks = {numbered[key][0] for key in used & numbered.keys()}
+    names = {}
+    for key in unused:
+        if key not in numbered or (parts := numbered[key])[0] not in stacks:
+            names[key] = key
+        elif (number := int(parts[1])) >= old:
+            names[key] = f"{parts[0]}{number - old + new}{parts[2]}"
+        elif number < new:
+            names[key] = key
+    return names
+
+
+def _read(stored: Stored, old_vocabulary: int | None, vocabulary: int | None, wanted: bool) -> Tiled:
+    """A multi-token prediction block has an embedding and a head of its own, which follow the model's."""
+    dtype, values = DTYPES[stored.pieces[0].dtype], pretrained.Resized(stored, stored.shape)
+    if vocabulary and stored.ndim == 2 and stored.shape[0] == old_vocabulary:
+        values = pretrained.Resized(stored, (vocabulary, stored.shape[1]))
+    if not (wanted and math.prod(values.shape)):
+        return Tiled(dtype, values.shape, [])
+    values.fill(corner(values.shape), out := torch.empty(values.shape, dtype=dtype, device="cpu"))
+    return Tiled.whole(out, True)
+
+
+def ordered(order: Order, rank: int, size: int) -> Callable[[nn.Module], None]:
+    """Orders this rank's share of a checkpoint's. The result gives it to a model, once `order` is filled."""
+    reader, origin = order.reader, order.reader.manifest.origin
+    carried = Carried(origin.get("run", ""), dict(origin.get("source", {})))
+    carried.files = files_in(reader) if rank == 0 else {}
+    for number, key in enumerate(key for key in reader.manifest.tensors if key.startswith(UNUSED)):
+        dtype, shape = reader.form(key)
+        own = Tiled.whole(order.whole(key), True) if number % size == rank else Tiled(dtype, tuple(shape), [])
+        carried.unused[key.removeprefix(UNUSED)] = own
+    # A checkpoint from before models carried anything leaves the model with what it has.
+    return lambda model: attach(model, carried) if carried.run else None
+
+
+def files_in(reader: Reader) -> dict[str, bytes]:
+    names = reader.manifest.origin.get("source", {}).get("files", {})
+    contents = reader.own(0, _SIDE) if names else {}
+    for name in names:
+        if Path(name).anchor or ".." in Path(name).parts:
+            raise ValueError(f"{reader.folder} has a side file {name!r}, outside its folder.")
+    return {name: contents.get(str(number), b"") for number, name in enumerate(names)}
+
+
+def main_dtype(record: Mapping[str, Any]) -> torch.dtype | None:
+    """That of most of the source's numbers."""
+    counts: Counter[str] = Counter()
+    for dtype, shape in record.get("tensors", {}).values():
+        counts[dtype] += math.prod(shape) * DTYPES[dtype].is_floating_point
+    return DTYPES[counts.most_common(1)[0][0]] if counts else None

@@ -1,0 +1,70 @@
+"""A run's export: what it will hold is settled, and found possible, before step 1."""
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from torch_5d.checkpoint import carried
+from torch_5d.checkpoint.errors import CheckpointError
+from torch_5d.checkpoint.export import check_export, export_hf
+from torch_5d.config.repository import GENERATION, TOKENIZER
+from torch_5d.model import program_of
+from torch_5d.train.errors import InputError
+
+if TYPE_CHECKING:
+    from torch_5d.train.job import Job
+
+
+def prepare_export(job: "Job", model: Any, run_id: str, replaces: bool = False) -> None:
+    """All ranks call it, once the model has its weights. If it `replaces`, the export's folder is this run's."""
+    carries = carried.of(program_of(model).parts.model)
+    carries.run, carries.record["as_stored"] = run_id, True
+    if dist.get_rank() == 0:
+        _add_tokenizer(job, carries)
+    if job.export is None:
+        return
+    try:
+        check_export(None if replaces else job.export, model)
+    except CheckpointError as error:
+        # A run has no `force`: it could only make a wrong model, or destroy another.
+        problem = str(error).partition(" Force it")[0].partition(" Name another folder")[0]
+        way = "Move it away" if str(job.export.absolute()) in problem else "Change that"
+        raise InputError(
+            f"{problem} {way}, or set checkpoint.last_save_in_hf = false and run torch-5d export afterwards."
+        ) from None
+
+
+def export(job: "Job", model: Any) -> None:
+    assert job.export is not None
+    dtype = job.recipe.checkpoint.export_dtype
+    export_hf(job.export, model, dtype=getattr(torch, dtype) if dtype else None)
+
+
+def _add_tokenizer(job: "Job", carries: carried.Carried) -> None:
+    """The one that the data is read with, which need not be that of the weights."""
+    source, tokenizer = job.source, job.training.tokenizer
+    pretrained = bool(carries.record.get("tensors"))
+    files = {}
+    if source.vocabulary and source.vocabulary.has_tokenizer:
+        paths = source.side_files().items()
+        files = {name: x.read_bytes() for name, x in paths if TOKENIZER.fullmatch(name) or name == GENERATION}
+    if job.training.encoder.needs_tokenizer and (not files or getattr(tokenizer, "overridden", False)):
+        with tempfile.TemporaryDirectory() as folder:
+            tokenizer.save(Path(folder))
+            saved = [path for path in sorted(Path(folder).rglob("*")) if path.is_file()]
+            files = {name: x for name, x in files.items() if name == GENERATION}
+            files |= {str(path.relative_to(folder)): path.read_bytes() for path in saved}
+    if not files:
+        return
+    carries.drop_tokenizer()
+    carries.add_files(files)
+    if not pretrained and job.training.encoder.needs_tokenizer:
+        # A config class's defaults are the ids of some other tokenizer.
+        ids = {
+            "bos_token_id": next(iter(tokenizer.begin), None),
+            "eos_token_id": next(iter(tokenizer.end), None),
+        }
+        carries.record["token_ids"] = ids | {"pad_token_id": getattr(tokenizer.loaded, "pad_token_id", None)}
