@@ -39,7 +39,7 @@ PLAN: dict[str, Any] = {
     **dict.fromkeys(("ranks_per_node", "seed", "compare_every"), int),
     **dict.fromkeys(("schedule", "context", "recompute"), str),
     **dict.fromkeys(("schedule_memory", "timeout"), float),
-    **dict.fromkeys(("param_dtype", "reduce_dtype"), _dtype),
+    **dict.fromkeys(("param_dtype", "master_dtype", "reduce_dtype"), _dtype),
     **dict.fromkeys(("sequence_parallel", "compile", "skip_nonfinite", "fp8"), _switch),
     "stage_layers": _counts,
 }
