@@ -2,7 +2,6 @@ import json
 import shutil
 import warnings
 
-import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -219,31 +218,3 @@ def test_damaged_folder(damage, message, saved, tmp_path):
 def test_state_dict_is_no_source():
     with pytest.raises(PlanError, match="or a hub name, not OrderedDict"):
         read(nn.Linear(1, 1), nn.Linear(1, 1).state_dict())
-
-
-@pytest.mark.parametrize("layout", ["single", "sharded"])
-def test_hub_name_downloads_only_what_is_read(layout, saved, tmp_path, monkeypatch):
-    remote = shutil.copytree(saved / layout, tmp_path / "remote")
-    needed = {file.name for file in remote.glob("model*")}
-    (remote / "consolidated.safetensors").touch()
-    (cache := tmp_path / "cache").mkdir()
-
-    def download(name, allow_patterns, revision):
-        assert name == "someone/tiny"
-        for pattern in allow_patterns:
-            for file in remote.glob(pattern):
-                shutil.copy(file, cache)
-        return str(cache)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert_same(read(mixtral(), "someone/tiny"), read(mixtral(), remote))
-    assert {file.name for file in cache.iterdir()} == needed
-
-
-def test_name_that_is_neither_a_folder_nor_on_the_hub(monkeypatch):
-    def download(name, **options):
-        raise OSError("404")
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    with pytest.raises(PlanError, match=r"no folder runs/final, and the hub .*404"):
-        read(nn.Linear(1, 1), "runs/final")

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch_5d.checkpoint import carried, values
 from torch_5d.checkpoint.holdings import Holdings
+from torch_5d.checkpoint.shards import DTYPE_NAMES
 from torch_5d.config.repository import GENERATION
 from torch_5d.expert.routing import BIAS, Router
 from torch_5d.models import hf_files, hf_source, peft_files
@@ -17,6 +18,11 @@ def describe(own: Holdings) -> dict[str, Any]:
     base = peft_files.base(own.module)
     carries = carried.of(own.module)
     found: dict[str, Any] = {"class": type(base).__name__, "run": carries.run}
+    widened = [
+        (x.name, x.weight.model_dtype) for x in own.held if x.weight and x.weight.model_dtype != x.dtype
+    ]
+    if widened:
+        found["dtypes"] = {name: DTYPE_NAMES[dtype] for name, dtype in widened}
     if carries.record:
         found["source"] = dict(carries.record)
     if hf_files.is_transformers(base):
@@ -30,7 +36,11 @@ def describe(own: Holdings) -> dict[str, Any]:
         theirs = [x for x in own.program.routers if not x.own_choice and not isinstance(x.module, Router)]
         for routed in theirs[:1]:
             routing = routed.routing
-            found["routing"] = {"nodes": routing.nodes, "reach": routing.reach, "top_k": routed.rule.top_k}
+            found["routing"] = {
+                "nodes": routing.nodes or 1,
+                "reach": routing.reach,
+                "top_k": routed.rule.top_k,
+            }
     if base is not own.module:
         trained = [x.name for x in own.held if x.weight and x.weight.trainable]
         trained += [x.name for x in own.held if x.tensor is not None and x.tensor.requires_grad]

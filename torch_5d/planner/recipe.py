@@ -1,12 +1,13 @@
 """Writes a layout as a recipe: the one that was planned for with its layout changed, or else a new one."""
 
+import contextlib
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch_5d.config.repository import is_local
+from torch_5d.config.repository import Repository, is_local
 from torch_5d.core.errors import PlanError
 from torch_5d.planner import text
 from torch_5d.planner.cluster import presets
@@ -15,10 +16,10 @@ from torch_5d.planner.files import as_toml, require_folder, save
 from torch_5d.planner.layout import Workload
 from torch_5d.planner.shape import ceil_div
 from torch_5d.planner.subject import Subject
+from torch_5d.train.flavors import HUB_CONFIGS
 from torch_5d.train.recipe import Recipe
 
 Values = dict[str, Any]  # by `section.key`
-_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def write(path: str | os.PathLike[str], subject: Subject, work: Workload, layout: Estimate) -> None:
@@ -42,6 +43,8 @@ def write(path: str | os.PathLike[str], subject: Subject, work: Workload, layout
             "It trains on Python's documentation. Set training.dataset_path, and the rates and steps."
         )
     values = {key: value for key, value in values.items() if not _is_layout(key)} | _layout(work, layout)
+    values["torch_5d.gpu"] = _gpu(Path(path), subject, work)
+    values |= _start(values)
     sections: dict[str, Values] = {}
     for key, value in values.items():
         section, _, name = key.partition(".")
@@ -55,7 +58,7 @@ def _is_layout(key: str) -> bool:
         "module_fqns_per_model_part",
         "fsdp_reshard_after_forward",
     )
-    return (section == "parallelism" and cuts) or key == "torch_5d.gpu"
+    return section == "parallelism" and cuts
 
 
 def _changed(recipe: Recipe) -> Iterator[tuple[str, Any]]:
@@ -80,13 +83,40 @@ def _new(path: Path, subject: Subject) -> Values:
         except OSError as error:
             raise PlanError(f"Cannot make {folder}: {error.strerror}.") from None
         save(folder / "config.json", json.dumps(dict(subject.values), indent=2, default=str) + "\n")
-    tokenizer = None if any((folder / name).is_file() for name in _TOKENIZERS) else "bytes"
+    tokenizer = None if Repository.open(str(folder)).has_tokenizer else "bytes"
     return values | {"model.hf_assets_path": str(folder), "torch_5d.tokenizer": tokenizer}
 
 
+def _start(values: Values) -> Values:
+    """A model that has weights is fine-tuned, and the recipe must say so."""
+    assets, said = values.get("model.hf_assets_path"), ("initial_load_in_hf", "initial_load_path")
+    if not assets or values.get("model.flavor") or any(f"checkpoint.{key}" in values for key in said):
+        return {}
+    if "model_type" in values.get(
+        "torch_5d.config", {}
+    ):  # Its assets may well be there for the tokenizer alone.
+        return {}
+    with contextlib.suppress(
+        PlanError
+    ):  # Planning may not have needed the hub. Training will ask for the key.
+        if assets in HUB_CONFIGS or Repository.open(assets).has_weights:
+            return {"checkpoint.initial_load_in_hf": True}
+    return {}
+
+
+def _gpu(path: Path, subject: Subject, work: Workload) -> str:
+    """A preset's name or a hardware file. Hardware that was made in Python gets a file beside the recipe."""
+    hardware, own = work.hardware, subject.recipe.torch_5d.gpu if subject.recipe else ""
+    for name in filter(None, (own, *presets(), subject.gpu)):
+        with contextlib.suppress(PlanError):
+            if hardware.load(name) == hardware:
+                return name
+    save(file := path.resolve().with_name(f"{path.stem}-gpu.toml"), as_toml([], hardware.as_dict()))
+    return str(file)
+
+
 def _layout(work: Workload, x: Estimate) -> Values:
-    piped, hardware = x.pp > 1, work.hardware
-    preset = next((name for name in presets() if hardware.load(name) == hardware), None)
+    piped = x.pp > 1
     return {
         "training.seq_len": work.seq_len,
         "training.global_batch_size": work.global_batch,
@@ -102,7 +132,6 @@ def _layout(work: Workload, x: Estimate) -> Values:
         "parallelism.pipeline_parallel_schedule": x.schedule if piped else None,
         "parallelism.pipeline_parallel_microbatch_size": x.micro_batch if piped else None,
         "activation_checkpoint.mode": x.recompute,
-        "torch_5d.gpu": preset,
         "torch_5d.world_size": work.gpus,
         "torch_5d.zero": x.zero,
         "torch_5d.context": work.context,

@@ -1,5 +1,6 @@
 """From a user's arguments and a recipe's keys to a workload and its pins."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -11,6 +12,7 @@ from torch_5d.planner import families
 from torch_5d.planner.cluster import DTYPE_BYTES, Hardware
 from torch_5d.planner.layout import Workload
 from torch_5d.planner.pins import MAX_GPUS, Pins, require
+from torch_5d.planner.space import Space
 from torch_5d.planner.subject import Subject
 from torch_5d.train import settings
 from torch_5d.train.errors import InputError
@@ -25,7 +27,19 @@ Values = dict[str, Any]
 
 
 def resolve(subject: Subject, given: Mapping[str, Any], search: bool) -> tuple[Workload, Pins]:
-    """`given` lies over the recipe. A recipe's layout is pinned, unless `search`."""
+    """`given` lies over the recipe, whose layout is pinned unless `search` or it cannot run at the given sizes."""
+    resized = any(given.get(key) is not None for key in _LIMITS)
+    if subject.recipe and resized and not search:
+        with contextlib.suppress(PlanError):
+            work, pins = _resolve(subject, given, search=False)
+            Space(work, pins)
+            if given.get("dp") or not work.global_batch % (pins.dp or 1):
+                return work, pins
+        search = True
+    return _resolve(subject, given, search)
+
+
+def _resolve(subject: Subject, given: Mapping[str, Any], search: bool) -> tuple[Workload, Pins]:
     values, shape = {key: value for key, value in given.items() if value is not None}, subject.shape
     for key in _LIMITS.keys() & values.keys():
         require(key, values[key], 1, _LIMITS[key])
@@ -35,8 +49,7 @@ def resolve(subject: Subject, given: Mapping[str, Any], search: bool) -> tuple[W
             values = _of_recipe(recipe, values, search) | values
         except InputError as error:
             raise PlanError(str(error)) from None
-        if shape.experts and (routing := values.get("routing")):
-            nodes = routing.get("nodes", 1)
+        if shape.experts and (nodes := (routing := values.get("routing") or {}).get("nodes")):
             experts = families.routed(shape.experts, nodes, routing.get("max_nodes", nodes))
             shape = dataclasses.replace(shape, experts=experts)
     if missing := [key for key in _LIMITS if key not in values]:

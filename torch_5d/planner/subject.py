@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch_5d.config.limits import check_sizes
+from torch_5d.config.repository import is_local
 from torch_5d.core.errors import PlanError
 from torch_5d.planner import families
 from torch_5d.planner.shape import Shape
@@ -22,6 +24,7 @@ class Subject:
     source: str = ""  # the model's folder, file or hub name
     recipe: Recipe | None = None
     unhonoured: Mapping[str, Any] = field(default_factory=dict)  # torchtitan's other keys in the recipe
+    gpu: str = ""  # the hardware's name or file, if one was given
 
     @property
     def warnings(self) -> list[str]:
@@ -67,13 +70,14 @@ def _read(model: Any, overrides: Mapping[str, str]) -> Subject:
 
 
 def _of_recipe(recipe: Recipe) -> Mapping[str, Any]:
-    values, typed, assets = (
-        described.config_values(recipe),
-        recipe.torch_5d.config,
-        recipe.model.hf_assets_path,
-    )
-    if values is None and assets and described.is_local(assets):
+    values, typed = described.config_values(recipe), recipe.torch_5d.config
+    start = described.weights_name(recipe)
+    if start and start != recipe.model.hf_assets_path:  # Their config counts, and must agree with any other.
+        values = None
+    elif values is None and is_local(assets := recipe.model.hf_assets_path):
         values = subject.model_values(assets) | typed
+    if values is not None and typed and values.get("model_type") not in families.FAMILIES:
+        values = None  # Its keys may belong to the config of a part.
     # Only transformers knows all of a family's keys. It is asked if one looks like a misspelt size.
     misspelt = any(
         key not in families.KEYS and difflib.get_close_matches(key, families.KEYS, 1, 0.8) for key in typed
@@ -90,6 +94,7 @@ def _shape(values: Mapping[str, Any], name: str) -> Shape:
         raise PlanError(
             "The config is of a quantised model, which cannot be trained. Remove quantization_config."
         )
+    check_sizes(values)
     if values.get("model_type") in families.FAMILIES:
         return families.shape_of(values, name)
     families.require_sane(values)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from torch_5d import inventory
+from torch_5d.config.source import build_model
 from torch_5d.core.errors import PlanError
 from torch_5d.expert.routing import Routing
 from torch_5d.models.adapter import Adapter
@@ -62,10 +63,12 @@ def copied(model: nn.Module) -> nn.Module:
 
 
 def build(config: Any, device: str) -> Any:
-    """The encoder that the config names, or else its causal language model."""
+    """The encoder or the generating model that the config names, or else its causal language model."""
     import transformers
 
-    name = next((n for n in config.architectures or () if n.endswith(ENCODERS)), "ForCausalLM")
+    if not (name := next((n for n in config.architectures or () if n.endswith(ENCODERS)), None)):
+        with torch.device(device), torch.random.fork_rng([]):
+            return build_model(config, torch.float32)
     auto = getattr(transformers, f"AutoModel{name[name.rindex('For') :]}")
     try:
         with torch.device(device), torch.random.fork_rng([]):
@@ -85,7 +88,8 @@ def shrunk(config: Any, spec: ModelSpec | None, stages: Stages, layout: Layout) 
     blocks = sum(layers) or min(uneven, MAX_BLOCKS, stages.edges[-1])
     vocabulary = 96 + (getattr(config.get_text_config(), "vocab_size", 0) or 0) % tp
     routing = plan.routing or Routing()  # Its nodes must divide the experts, and leave a token two.
-    groups = math.lcm(plan.ep, routing.nodes * (2 if routing.reach == 1 < routing.nodes else 1))
+    nodes = routing.nodes or 1
+    groups = math.lcm(plan.ep, nodes * (2 if routing.reach == 1 < nodes else 1))
     model = build(shrink(config, blocks=blocks, tp=tp, ep=groups, vocabulary=vocabulary), "cpu")
     if layers:  # The copy has a block of each kind, which may be more than was asked for.
         layers[layers.index(max(layers))] += len(Parts(model, spec).blocks) - blocks

@@ -1,8 +1,11 @@
 """The `ModelSource` that a recipe describes."""
 
+import atexit
 import contextlib
 import functools
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +13,7 @@ from typing import Any
 from torch_5d.checkpoint.errors import CheckpointError
 from torch_5d.checkpoint.manifest import Manifest
 from torch_5d.config import overrides, source
-from torch_5d.config.repository import ADAPTER, CONFIG, Repository, is_local, read_json
+from torch_5d.config.repository import ADAPTER, CONFIG, GENERATION, Repository, is_local, read_json
 from torch_5d.config.source import ModelSource
 from torch_5d.core.errors import PlanError
 from torch_5d.train import command
@@ -30,7 +33,7 @@ class WholeConfig(dict[str, Any]):
 def _as_input_error() -> Iterator[None]:
     try:
         yield
-    except PlanError as error:
+    except (PlanError, CheckpointError) as error:
         raise InputError(str(error)) from None
 
 
@@ -114,7 +117,26 @@ class _Names:
     def vocabulary(self) -> Repository | None:
         """Pretrained weights never get a stand-in: with no tokenizer anywhere, loading theirs will fail."""
         named = [one for one in (self.assets(), self.pretrained()) if one]
+        if not any(one.has_tokenizer for one in named) and (saved := self._in_checkpoint()):
+            return saved
         return next((one for one in named if one.has_tokenizer), named[0] if named else None)
+
+    def _in_checkpoint(self) -> Repository | None:
+        """The tokenizer in the checkpoint of ours that the run starts from, if that has one."""
+        from torch_5d.checkpoint import carried, reader
+
+        name = "" if self.recipe.checkpoint.initial_load_in_hf else self.recipe.checkpoint.initial_load_path
+        if self.is_stored(name):
+            return self._open(_START, name)
+        if not name or not (record := _origin(path := Path(name).expanduser()).get("source")):
+            return None
+        atexit.register(shutil.rmtree, folder := Path(tempfile.mkdtemp()), ignore_errors=True)
+        texts = {key: record[key].encode() for key in (CONFIG, GENERATION) if key in record}
+        for file, content in (carried.files_in(reader.Reader(path)) | texts).items():
+            (folder / file).parent.mkdir(exist_ok=True)
+            (folder / file).write_bytes(content)
+        found = Repository(name, folder)
+        return self.opened.setdefault(name, found) if found.has_tokenizer else None
 
     def is_stored(self, name: str) -> bool:
         return name in self.record.get("folders", {}) and not os.path.isdir(os.path.expanduser(name))

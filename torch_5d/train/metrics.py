@@ -24,7 +24,11 @@ def flops_per_token(model: PreTrainedModel, length: int) -> int:
     lookups = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     lookups.discard(id(model.get_output_embeddings().weight))  # A tied head is a matmul all the same.
     active = 0
+    decoder = model if config is model.config else model.get_decoder()  # Text meets no tower.
+    met = {id(weight) for part in (decoder, model.get_output_embeddings()) for weight in part.parameters()}
     for name, weight in model.named_parameters():
+        if id(weight) not in met:
+            continue
         if ".experts." in name and weight.ndim == 3:
             active += weight[0].numel() * getattr(config, "num_experts_per_tok", len(weight))
         elif id(weight) not in lookups:

@@ -2,8 +2,9 @@
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
+from torch_5d.config.source import build_model
 from torch_5d.train.data import Data
 
 MAX_PARAMETERS = 10**9  # Every rank gathers the whole model.
@@ -13,7 +14,7 @@ MAX_TOKENS = 100
 def sample(
     config: PreTrainedConfig, weights: dict[str, Tensor], prompt: list[int], data: Data, seed: int
 ) -> str:
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model = build_model(config, torch.float32).eval()
     # A tied weight may stand under one of its names only.
     own = dict(model.named_parameters())
     model.load_state_dict(model.state_dict() | weights | {name: weights[name] for name in own})
