@@ -62,24 +62,16 @@ def generation_text(
     source: Mapping[str, Any], settings: Mapping[str, Any] | None, changes: Mapping[str, Any]
 ) -> str | None:
     """`settings` are the model's own, of which the user made `changes`. None if there is to be no file."""
-    stops = source.get("stop_ids", [])
     if GENERATION in source:
         text = source[GENERATION]
-        values = {
-            key: x for key, x in (json.loads(text) | dict(changes)).items() if changes.get(key, 0) is not None
-        }
-    elif settings is None:
+        values = {key: x for key, x in json.loads(text).items() if key not in changes}
+        values |= {key: x for key, x in changes.items() if x is not None}
+    elif settings is None or (CONFIG in source and not changes):
         return None
     else:
-        values = _with_ids(
-            json.loads(text := hf_export.generation_json(dict(settings))), source.get("token_ids", {})
-        )
-    known = [x for x in _listed(values.get("eos_token_id")) if x is not None]
-    if new := [x for x in stops if x not in known]:
-        values["eos_token_id"] = known + new
-    if GENERATION not in source and CONFIG in source and not changes and not new:
-        return None
+        text = hf_export.generation_json(dict(settings))
+        values = _with_ids(json.loads(text), source.get("token_ids", {}))
     if values == json.loads(text):
         return text
-    values.pop("_from_model_config", None)
+    values.pop("_from_model_config", None)  # Or transformers would derive it from config.json again.
     return as_json(values)

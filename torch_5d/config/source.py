@@ -62,12 +62,6 @@ class ModelSource:
             }
         return files
 
-    @property
-    def stop_ids(self) -> tuple[int, ...]:
-        generation = read_json(path) if (path := self.side_files().get(GENERATION)) else {}
-        ids = generation.get("eos_token_id", getattr(self.config.get_text_config(), "eos_token_id", None))
-        return () if ids is None else (ids,) if isinstance(ids, int) else tuple(ids)
-
     def identity(self) -> dict[str, Any]:
         """JSON that is the same wherever the files lie, and however the weights are cut into shards."""
         return {"weights": self._fingerprint, "config": flattened(self.config.to_dict())}

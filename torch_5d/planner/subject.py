@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch_5d.config.limits import check_sizes
 from torch_5d.config.repository import is_local
 from torch_5d.core.errors import PlanError
 from torch_5d.planner import families
@@ -94,7 +93,6 @@ def _shape(values: Mapping[str, Any], name: str) -> Shape:
         raise PlanError(
             "The config is of a quantised model, which cannot be trained. Remove quantization_config."
         )
-    check_sizes(values)
     if values.get("model_type") in families.FAMILIES:
         return families.shape_of(values, name)
     families.require_sane(values)

@@ -61,8 +61,6 @@ def _add_tokenizer(job: "Job", carries: carried.Carried) -> None:
         return
     carries.drop_tokenizer()
     carries.add_files(files)
-    if getattr(tokenizer, "overridden", False):  # The model learns to end an answer as the new template does.
-        carries.record["stop_ids"] = list(tokenizer.end)
     if not pretrained and job.training.encoder.needs_tokenizer:
         # A config class's defaults are the ids of some other tokenizer.
         ids = {
