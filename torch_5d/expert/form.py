@@ -7,13 +7,12 @@ transformers' classes declare others.
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from torch_5d.core import fusions
 from torch_5d.core.errors import PlanError
 from torch_5d.core.layout import Cut, chunk
 from torch_5d.core.patch import Slot, parameter_slots
+from torch_5d.kernels.activation import activation_name, gated_halves
 
 
 @dataclass(frozen=True)
@@ -44,15 +43,14 @@ class Form:
         _, first, second = module.down_proj.shape
         return (second, first) if self.transposed else (first, second)
 
-    def activate(self, module: Any, x: Tensor, once: bool) -> Tensor:
-        """`once` says that the graph will not be walked a second time."""
+    def activate(self, module: Any, x: Tensor) -> Tensor:
         if not self.gated:
             return module.act_fn(x)
         if self.own_gate:
             return module._apply_gate(x)
+        if name := activation_name(module.act_fn):
+            return gated_halves(x, name)
         gate, up = x.chunk(2, dim=-1)
-        if once and not torch.compiler.is_compiling() and fusions.is_silu(module.act_fn):
-            return fusions.swiglu(gate, up)
         return module.act_fn(gate) * up
 
 

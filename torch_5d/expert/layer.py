@@ -50,7 +50,7 @@ class StackedExperts(RoutedExperts):
 
     Args:
         layer: The module's place among the model's layers of experts, if it runs in a stage of ours. Then
-            its load is counted, its weights have `Accumulator`s, and its graph is walked once.
+            its load is counted, and its weights have `Accumulator`s.
         repeated: The tensor axis, if each of its ranks has every token.
     """
 
@@ -102,7 +102,7 @@ class StackedExperts(RoutedExperts):
         by_expert = permutation.by_expert() if form.biased else None
         if by_expert is not None:
             hidden = hidden + by_expert.copy(getattr(module, f"{form.up}_bias"))
-        hidden = form.activate(module, hidden, once=self.in_stage)
+        hidden = form.activate(module, hidden)
         if not (form.biased or form.normed):
             # Weighting before the second matmul spares keeping its output for the router's gradient.
             return self._linear(scale_rows(hidden, weights).to(x.dtype), "down_proj", ends, tokens)
