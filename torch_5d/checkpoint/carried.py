@@ -101,12 +101,8 @@ def take(
     carried.add_files({name: x.read_bytes() for name, x in paths.items() if rank == 0 or name == CONFIG})
     values = parse_json(carried.record.get(CONFIG, "{}").encode())
     theirs = hf_source.config_like(base, values)
-    old, new = (
-        getattr(x.get_text_config(), "vocab_size", None) for x in (theirs or base.config, base.config)
-    )
-    carried.record["resized"] = old != new
-    if old != new:  # Its tokenizer is then someone else's.
-        carried.drop_tokenizer()
+    old, new = (hf_source.vocabulary(x) for x in (theirs or base.config, base.config))
+    carried.record["vocab_size"] = old
     if not hf_source.is_same_model(base, values):
         for name in (CONFIG, GENERATION):
             carried.record.pop(name, None)

@@ -65,7 +65,7 @@ class Exported:
         # A recipe's dtype is that of its master weights, and says nothing of the model's.
         self._stored_main = stored = carried.main_dtype(self._source)
         self._as_stored = bool(
-            stored and not self.dtype and (self._source.get("as_stored") or stored == self._main)
+            stored and not self.dtype and (self._source.get("from_recipe") or stored == self._main)
         )
         if "adapters" in self.model.origin:
             self._add_adapters()
@@ -77,12 +77,11 @@ class Exported:
     @property
     def side_files(self) -> dict[str, int]:
         """With their checksums. An adapter takes only the tokenizer."""
-        found = self._source.get("files", {})
-        return {
-            x: crc
-            for x, crc in found.items()
-            if "adapters" not in self.model.origin or TOKENIZER.fullmatch(x)
-        }
+        # Whoever resized the model has another tokenizer, and only a recipe tells us which.
+        tokenizer = not self._source.get("resized") or self._source.get("from_recipe")
+        others = "adapters" not in self.model.origin
+        found = self._source.get("files", {}).items()
+        return {name: crc for name, crc in found if (tokenizer if TOKENIZER.fullmatch(name) else others)}
 
     def _refuse(self, loss: str) -> None:
         if not self.force:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_5d.checkpoint import optimizers, origin, randomness, values
+from torch_5d.checkpoint import carried, optimizers, origin, randomness, values
 from torch_5d.checkpoint.errors import CheckpointError, some
 from torch_5d.checkpoint.holdings import Holdings, as_module, holdings
 from torch_5d.checkpoint.reader import Order, Reader
@@ -33,6 +33,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
         saved, order = reader.manifest, Order(reader)
         steps, dropped = _weights(own, order)
         steps += [] if optimizer is None else optimizers.restore(optimizer, own, order)
+        steps.append(partial(carried.ordered(order, team.rank, team.size), own.module))
         extra, save_id = values.decode(saved.extra, order.whole), int(saved.id, 16)
     highest, lowest = team.agree(save_id, -save_id)
     if highest != -lowest:

@@ -23,8 +23,10 @@ def describe(own: Holdings) -> dict[str, Any]:
     ]
     if widened:
         found["dtypes"] = {name: DTYPE_NAMES[dtype] for name, dtype in widened}
+    tokens = carries.record.get("vocab_size")
+    resized = bool(tokens) and tokens != hf_source.vocabulary(base.config)
     if carries.record:
-        found["source"] = dict(carries.record)
+        found["source"] = carries.record | {"resized": resized}
     if hf_files.is_transformers(base):
         found["meaning"] = _meaning(own.config)
         found["config"] = _encoded(own.config.to_dict())
@@ -48,7 +50,7 @@ def describe(own: Holdings) -> dict[str, Any]:
             trained += [x.name for x in own.held if x.name.endswith(BIAS)]
         forms = {name: (x.dtype, x.layout.shape) for x in own.held for name in x.names}
         found["adapters"] = _encoded(
-            peft_files.adapters(own.module, forms, carries.record.get("resized", False))
+            peft_files.adapters(own.module, forms, resized)
         )
         found["trained"] = sorted(set(trained))
     return found

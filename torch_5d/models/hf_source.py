@@ -48,6 +48,10 @@ def digest(settings: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(flattened(settings), sort_keys=True).encode()).hexdigest()[:16]
 
 
+def vocabulary(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "vocab_size", None)
+
+
 def depth(config: Any) -> int:
     return getattr(config.get_text_config(), "num_hidden_layers", 0)
 

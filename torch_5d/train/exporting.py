@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def prepare_export(job: "Job", model: Any, run_id: str, replaces: bool = False) -> None:
     """All ranks call it, once the model has its weights. If it `replaces`, the export's folder is this run's."""
     carries = carried.of(program_of(model).parts.model)
-    carries.run, carries.record["as_stored"] = run_id, True
+    carries.run, carries.record["from_recipe"] = run_id, True
     if dist.get_rank() == 0:
         _add_tokenizer(job, carries)
     if job.export is None:
