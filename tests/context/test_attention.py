@@ -6,6 +6,7 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.attention import Meter, fake_group
 from tests.context.reference import assert_exact, exact, features, inputs, with_gradients
@@ -66,6 +67,29 @@ def test_one_graph_serves_every_batch():
         actual = [x.double() for x in with_gradients(functools.partial(block, tokens), *tensors)]
         torch.testing.assert_close(actual, exact(tensors, window=5, **mask), atol=2e-5, rtol=2e-5)
     assert counter.frame_count == 1
+
+
+def test_a_compiled_caller_of_the_public_function():
+    mask = features(16)["packed"]
+    with fake_group(1, 0) as group:
+        function = torch.compile(
+            lambda q, k, v: ring_attention(q + 0, k, v, group=group, **mask), backend="eager"
+        )
+        actual = [x.double() for x in with_gradients(function, *inputs(16))]
+    torch.testing.assert_close(actual, exact(inputs(16), **mask), atol=2e-5, rtol=2e-5)
+
+
+def test_a_compiled_checkpoint():
+    """As torchtitan runs its blocks."""
+    mask = features(16)["packed"]
+    layer = functools.partial(attend, tokens=Tokens(None, 16, **mask))
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def block(*tensors):
+        return checkpoint(lambda q, k, v: layer(q + 0, k, v) + 0, *tensors, use_reentrant=False)
+
+    actual = [x.double() for x in with_gradients(block, *inputs(16))]
+    torch.testing.assert_close(actual, exact(inputs(16), **mask), atol=2e-5, rtol=2e-5)
 
 
 def test_a_short_row_is_replayed_too():

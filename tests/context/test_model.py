@@ -1,10 +1,12 @@
 from unittest import mock
 
+import pytest
 import torch
 from torch.testing._internal.common_utils import parametrize
 
 from tests.context.stand_ins import cuda_route
 from tests.invariant import InvariantTest, Layout, layouts, share
+from tests.step.test_compiled import traced
 from tests.tiny import batch, packed, padded, tiny
 from torch_5d.context import ring
 from torch_5d.core import collectives
@@ -40,6 +42,13 @@ class TestContext(InvariantTest):
         with mock.patch.object(ring, "exchange", exchange):
             self.assert_matches_one_process(tiny("deepseek_v3"), layout, [packed()])
         self.assertEqual(sizes, {(1, 8 + 4)})
+
+    @pytest.mark.slow
+    def test_compiled_latents_on_a_gpus_route(self):
+        with cuda_route() as ran, traced():
+            layout = Layout(cp=2, tp=2, compile=True, recompute="selective")
+            self.assert_matches_one_process(tiny("deepseek_v3"), layout, [packed(), padded()])
+        self.assertTrue(ran)
 
     @parametrize("family", ["gemma2", "deepseek_v3", "mistral"])
     @layouts(Layout(recompute="selective"), Layout(cp=2, tp=2))

@@ -55,15 +55,17 @@ def ring_attention(
     local = q.shape[2]
     if documents is not None:
         length = checks.check_documents(documents, q, group.size(), length)
-    tokens = Tokens(
-        group,
-        true_length(local, group.size(), length),
-        multiple=local,
-        documents=documents,
-        transport=transport,
-        ranks_per_node=ranks_per_node,
-    )
-    return attend(q, k, v, tokens, causal=causal, scale=scale, window=window, softcap=softcap, sinks=sinks)
+    length = true_length(local, group.size(), length)
+
+    def run() -> Tensor:
+        layout: Any = {"transport": transport, "ranks_per_node": ranks_per_node}
+        tokens = Tokens(group, length, multiple=local, documents=documents, **layout)
+        return attend(
+            q, k, v, tokens, causal=causal, scale=scale, window=window, softcap=softcap, sinks=sinks
+        )
+
+    # Describing the tokens reads the documents' values, which no graph can hold.
+    return (torch.compiler.disable(run) if torch.compiler.is_compiling() else run)()
 
 
 def attend(
