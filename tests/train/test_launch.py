@@ -128,6 +128,7 @@ def command(*argv):
     return main(argv)
 
 
+@pytest.mark.slow
 def test_a_program_of_ones_own_gets_its_ranks_and_its_arguments(tmp_path):
     (program := tmp_path / "program.py").write_text(
         "import sys, pathlib, torch_5d\n"

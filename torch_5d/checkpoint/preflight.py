@@ -21,8 +21,6 @@ def check_storage(folder: str | os.PathLike[str], model: nn.Module, needed: int 
     """
     team = begin(model, "A trial save to", folder)
     target = as_path(folder) / ".trial"
-    if team.rank == 0:
-        shutil.rmtree(target, ignore_errors=True)
     staging, (token,) = Staging.agreed(team, target, secrets.randbits(48))
     names = [manifest.shard_name(rank, staging.id) for rank in range(team.size)]
     content = str(token).encode()
@@ -37,6 +35,12 @@ def check_storage(folder: str | os.PathLike[str], model: nn.Module, needed: int 
         staging.commit(names[0], lambda name: False)
         (target / names[0]).replace(target / manifest.NAME)
         _check_room(target, needed)
+        clear()
+
+    def clear() -> None:
+        staging.close()
+        if team.rank == 0 and target.exists():
+            shutil.rmtree(target, ignore_errors=True)
 
     try:
         with team:
@@ -46,9 +50,7 @@ def check_storage(folder: str | os.PathLike[str], model: nn.Module, needed: int 
             shards.write_file(staging.folder / names[team.rank], [content])
         team.decide(act=commit)
     finally:
-        staging.close()
-        if team.rank == 0:
-            shutil.rmtree(target, ignore_errors=True)
+        clear()
 
 
 def _check_room(path: Path, needed: int) -> None:

@@ -6,6 +6,7 @@ were abandoned when the run went back. They are never resumed and never removed,
 
 import contextlib
 import functools
+import math
 import os
 import re
 import secrets
@@ -150,9 +151,10 @@ def _abandoned(found: list[Entry]) -> list[Entry]:
     """Back from the last one written, an ancestor has at most the step that its child began from."""
     known = [(entry.header, entry) for entry in found if entry.header]
     known.sort(key=lambda pair: (pair[0].lineage.serial, pair[0].time, pair[1].step), reverse=True)
-    ancestors, highest = set(), None
+    ancestors: set[Path] = set()
+    highest = math.inf
     for header, entry in known:
-        if highest is None or entry.step <= highest:
+        if entry.step <= highest:
             ancestors.add(entry.path)
             highest = entry.step - 1 if header.lineage.parent_step is None else header.lineage.parent_step
     return [entry for entry in found if entry.header and entry.path not in ancestors]

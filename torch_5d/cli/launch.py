@@ -3,7 +3,6 @@
 import argparse
 import functools
 import os
-import runpy
 import sys
 from pathlib import Path
 from typing import Any
@@ -41,12 +40,6 @@ def _launch(args: argparse.Namespace) -> dict[str, Any]:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # Or ranks fight over the cores.
     from torch_5d.train import launch
 
-    work = functools.partial(_as_main, [args.program, *args.arguments])
+    work = functools.partial(os.execv, sys.executable, [sys.executable, "-u", args.program, *args.arguments])
     launch.on_local_ranks(work, ranks, launch.choose_device(args.device, ranks))
     return {}
-
-
-def _as_main(argv: list[str]) -> None:
-    sys.argv = argv
-    sys.path.insert(0, str(Path(argv[0]).resolve().parent))
-    runpy.run_path(argv[0], run_name="__main__")

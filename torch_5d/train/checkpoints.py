@@ -15,6 +15,8 @@ from torch_5d import CheckpointError, load, save
 from torch_5d.checkpoint import series
 from torch_5d.checkpoint.errors import DamageError
 from torch_5d.checkpoint.lineage import Lineage
+from torch_5d.core.together import has_peers
+from torch_5d.model import watched
 from torch_5d.train import resuming
 from torch_5d.train.consensus import from_coordinator, is_coordinator
 from torch_5d.train.data import DataChanged
@@ -90,6 +92,10 @@ class Checkpoints:
                 self._next = replace(
                     self._next, parent_step=progress.step, sound_step=saved.lineage.sound_step
                 )
+            if saved.run.start is None:
+                self.report.say(
+                    "It has no record of its starting weights, so the recipe's are taken for them."
+                )
             if self.keys.load_step != -1 and not asked:
                 self.report.say(
                     f"The run has gone back to step {self.keys.load_step} already, with these settings."
@@ -150,7 +156,7 @@ class Checkpoints:
     def save(self, progress: Progress) -> None:
         assert self.folder is not None
         self.settle()
-        path = from_coordinator(partial(series.free_path, self.folder, progress.step))
+        path = self._watched(partial(series.free_path, self.folder, progress.step))
         lineage, wait = self._next, self.keys.async_mode == "disabled"
         extra = progress.as_extra() | self.run.as_extra() | lineage.as_extra()
         extra |= StartKeys.of(self.recipe).as_extra()
@@ -169,7 +175,7 @@ class Checkpoints:
         with writing():
             if future:
                 future.result()
-        from_coordinator(self._set_aside)
+        self._watched(self._set_aside)
         self.newest, self._has_saved = series.path_of(self.folder, step), True
         self.report.say(f"Saved {self.newest}")
         self._remove_old()
@@ -185,6 +191,11 @@ class Checkpoints:
         """Waits for old checkpoints to be gone. What is left of one after `seconds`, a later run removes."""
         if self._removal:
             self._removal.join(seconds)
+
+    def _watched(self, work: Callable[[], T]) -> T:
+        """`from_coordinator` during training, so that a rank that is lost meanwhile is named."""
+        with watched(self.model, "saving") if has_peers() else contextlib.nullcontext():
+            return from_coordinator(work)
 
     def _set_aside(self) -> None:
         assert self.folder is not None

@@ -16,7 +16,6 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
@@ -68,6 +67,7 @@ def on_local_ranks(work: Callable[[], T], ranks: int, device: str) -> T:
     gc.freeze()  # Or each rank's first collection copies every page that it shares.
     with deferring_sigterm(True) as signalled, tempfile.TemporaryDirectory(prefix="torch-5d-") as name:
         folder = Path(name)
+        (folder / "result").write_bytes(pickle.dumps(None))  # For work that becomes another program.
         with _started(work, ranks, device, folder) as processes:
             failed = _supervise(processes, signalled)
         if failed is not None:
@@ -125,9 +125,10 @@ def _started(work: Callable[[], Any], ranks: int, device: str, folder: Path) -> 
 def _supervise(processes: Sequence[BaseProcess], signalled: Callable[[], bool]) -> int | None:
     """Returns the rank that failed first, if any, once all have ended or their time is up."""
     running = dict(enumerate(processes))
-    failed, deadline, asked = None, float("inf"), False
+    failed: int | None = None
+    deadline, asked = float("inf"), False
     while running and time.monotonic() < deadline:
-        wait([process.sentinel for process in running.values()], timeout=0.1)
+        time.sleep(0.02)
         ended = {rank: code for rank, process in running.items() if (code := process.exitcode) is not None}
         running = {rank: process for rank, process in running.items() if rank not in ended}
         if failed is None and any(ended.values()):

@@ -17,7 +17,7 @@ from pathlib import Path
 from torch_5d.train.errors import InputError
 
 NAME = ".torch-5d.lock"
-HEARTBEAT = 1.0  # seconds
+HEARTBEAT = 2.0  # seconds
 _MISSED_BEATS = 5  # after which a holder counts as dead
 
 

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 # Before ranks fork, so that they share it.
-from torch_5d import CheckpointError, export_hf, full_state_dict, init_mesh, parallelize
+from torch_5d import CheckpointError, full_state_dict, init_mesh, parallelize
 from torch_5d.checkpoint import series
 from torch_5d.checkpoint.preflight import check_storage
 from torch_5d.core import compat
@@ -23,8 +23,8 @@ from torch_5d.core.rendezvous import start_world
 from torch_5d.core.together import RankError, has_peers
 from torch_5d.model import watched
 from torch_5d.tensor.loss import ZLoss
+from torch_5d.train import exporting, resuming
 from torch_5d.train import optimizer as optimizers
-from torch_5d.train import resuming
 from torch_5d.train.batch_size import rows_at
 from torch_5d.train.checkpoints import Checkpoints, writing
 from torch_5d.train.consensus import Consensus, from_coordinator
@@ -63,7 +63,7 @@ def train(job: Job) -> dict[str, Any]:
         run = from_coordinator(functools.partial(_claim, job, locks))
         try:
             empty = job.source.build(recipe.training.dtype)
-            return Trainer(job, parallelize(empty, mesh, job.layout.plan, weights=job.weights), run).run()
+            return Trainer(job, parallelize(empty, mesh, job.layout.plan, weights=job.source), run).run()
         except RankError as error:
             raise Interruption(str(error)) from None
 
@@ -94,6 +94,8 @@ class Trainer:
         self.progress, self.stream = self.checkpoints.resume(self._open_data)
         optimizers.configure(self.optimizer, job.recipe.optimizer)
         self._check_storage()
+        resumed = self.checkpoints.resumed
+        exporting.prepare_export(job, model, run.id, replaces=bool(resumed and resumed.run.start is None))
         self.signalled: Callable[[], bool] = lambda: False
         self.batch: Batch | None = None  # The last one.
         self.skipped = 0  # Steps in a row.
@@ -287,8 +289,7 @@ class Trainer:
     def _export(self) -> None:
         if self.job.export:
             with writing():
-                export_hf(self.job.export, self.model, force=True)
-                self.job.training.tokenizer.save(self.job.export)
+                exporting.export(self.job, self.model)
             self.report.exported(self.job.export)
 
     def _sample(self) -> str | None:
