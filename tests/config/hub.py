@@ -22,7 +22,9 @@ class Hub(ThreadingHTTPServer):
         return commit
 
     def downloads(self):
-        return sorted(path.rpartition("/")[2] for verb, path in self.requests if verb == "GET" and "/resolve/" in path)
+        return sorted(
+            path.rpartition("/")[2] for verb, path in self.requests if verb == "GET" and "/resolve/" in path
+        )
 
     def api_calls(self):
         return sum(path.startswith("/api/") for _, path in self.requests)

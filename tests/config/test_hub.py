@@ -78,10 +78,16 @@ def test_a_refusal_has_its_real_cause(hub, tmp_path, monkeypatch):
         with pytest.raises(InputError, match=message):
             from_hub(tmp_path, name)
     hub.status = 200
-    for cached, message in [(False, "no such model can be had"), (True, "weights of .* cannot be downloaded")]:
+    for cached, message in [
+        (False, "no such model can be had"),
+        (True, "weights of .* cannot be downloaded"),
+    ]:
         if cached:
             from_hub(tmp_path, weights=False)
-        with monkeypatch.context() as patch, pytest.raises(InputError, match=f"{message}: HF_HUB_OFFLINE is set"):
+        with (
+            monkeypatch.context() as patch,
+            pytest.raises(InputError, match=f"{message}: HF_HUB_OFFLINE is set"),
+        ):
             patch.setattr(constants, "HF_HUB_OFFLINE", True)
             from_hub(tmp_path)
     online = from_hub(tmp_path)

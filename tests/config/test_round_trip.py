@@ -118,7 +118,10 @@ def test_a_trained_export_loads_and_generates(tmp_path):
     assert train(tmp_path, {"optimizer.lr": 0.1, "lr_scheduler.warmup_steps": 0}) == 0
     before, after = tensors_in(source), tensors_in(export := tmp_path / "run/hf")
     assert not any(torch.equal(before[key], after[key]) for key in before)
-    model, prompt = AutoModelForCausalLM.from_pretrained(export), AutoTokenizer.from_pretrained(export)("w5 w6")
+    model, prompt = (
+        AutoModelForCausalLM.from_pretrained(export),
+        AutoTokenizer.from_pretrained(export)("w5 w6"),
+    )
     assert (model.generation_config.eos_token_id, model.generation_config.temperature) == ([2, 7], 0.6)
     assert model.generate(torch.tensor([prompt["input_ids"]]), max_new_tokens=1).shape == (1, 3)
 
@@ -205,7 +208,9 @@ def test_an_export_replaces_only_its_own(holds, tmp_path):
 def test_an_export_that_would_be_refused_is_refused_before_step_1(tmp_path, capfd):
     publish(tmp_path / "model", tiny.tiny("mixtral"))
     assert train(tmp_path, {"torch_5d.bias_rate": 0.01}) == 2
-    assert "no place for the balancing biases" in (said := "".join(capfd.readouterr())) and " loss " not in said
+    assert (
+        "no place for the balancing biases" in (said := "".join(capfd.readouterr())) and " loss " not in said
+    )
     before = side_files_in(shutil.copytree(tmp_path / "model", tmp_path / "run/hf"))
     assert train(tmp_path) == 2
     assert "did not export" in (said := "".join(capfd.readouterr())) and " loss " not in said
@@ -218,7 +223,11 @@ def test_a_bias_rate_alone_keeps_the_models_groups(groups, tmp_path, capfd):
     losses = []
     for name, rate in (("plain", None), ("biased", 0.01)):
         assert train(tmp_path, {"torch_5d.bias_rate": rate, "job.dump_folder": str(tmp_path / name)}) == 0
-        losses += [line.split("loss")[1].split()[0] for line in capfd.readouterr().out.splitlines() if "  loss " in line]
+        losses += [
+            line.split("loss")[1].split()[0]
+            for line in capfd.readouterr().out.splitlines()
+            if "  loss " in line
+        ]
     assert len(losses) == 2 and losses[0] == losses[1]
     assert side_files_in(tmp_path / "biased/hf") == side_files_in(source)
     before, after = tensors_in(source), tensors_in(tmp_path / "biased/hf")

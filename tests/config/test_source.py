@@ -18,7 +18,12 @@ from torch_5d.train.errors import InputError
 from torch_5d.train.reader import read_recipe
 
 ROPE = {"rope_type": "default", "rope_theta": 5e5}
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8}
+LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8,
+}
 YARN = {"rope_type": "yarn", "factor": 4.0}
 SIZES = {"model_type": "llama", "vocab_size": 37, "hidden_size": 16, "intermediate_size": 24}
 SIZES |= {"num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -82,7 +87,9 @@ def test_so_does_a_checkpoint_of_ours(tmp_path):
     with pytest.raises(InputError, match=r"rope_theta = 500000.0, and the recipe gives 10000.0"):
         source_of(recipe_of(tmp_path, keys | {"torch_5d.config": SIZES}))
     source = source_of(recipe_of(tmp_path, keys | {"torch_5d.config": SIZES | {"rope_theta": 5e5}}))
-    assert source.side_files()["tokenizer.json"].read_bytes() == (tmp_path / "model/tokenizer.json").read_bytes()
+    assert (
+        source.side_files()["tokenizer.json"].read_bytes() == (tmp_path / "model/tokenizer.json").read_bytes()
+    )
 
 
 @pytest.mark.parametrize("typed", ["rope_parameters", "rope_scaling"])

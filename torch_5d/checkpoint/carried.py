@@ -145,7 +145,7 @@ def _loaded_from(model: Any) -> tuple[Mapping[str, Stored], Callable[[], Mapping
 
 
 def _renumbered(unused: list[str], used: set[str], old: int, new: int) -> dict[str, str]:
-    """Each key with its name in the export. Blocks that were cut off go, and those after the last follow it."""
+    """Each key with its name in the export. Blocks that were cut off go, and later ones follow the last."""
     if old == new:
         return {key: key for key in unused}
     numbered = {key: found.groups() for key in (*unused, *used) if (found := _NUMBERED.fullmatch(key))}

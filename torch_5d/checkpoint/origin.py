@@ -49,9 +49,7 @@ def describe(own: Holdings) -> dict[str, Any]:
         if own.program is not None and any(x.routing.bias_rate for x in own.program.routers):
             trained += [x.name for x in own.held if x.name.endswith(BIAS)]
         forms = {name: (x.dtype, x.layout.shape) for x in own.held for name in x.names}
-        found["adapters"] = _encoded(
-            peft_files.adapters(own.module, forms, resized)
-        )
+        found["adapters"] = _encoded(peft_files.adapters(own.module, forms, resized))
         found["trained"] = sorted(set(trained))
     return found
 

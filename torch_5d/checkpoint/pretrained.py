@@ -21,7 +21,7 @@ _FLOATS = ("F16", "BF16", "F32", "F64")
 
 @dataclass(frozen=True)
 class Resized:
-    """A stored tensor with fewer or more rows. A new token starts as the mean of the old, as in transformers."""
+    """A stored tensor with fewer or more rows. A new token starts as the mean of the old ones."""
 
     stored: Stored
     shape: tuple[int, ...]

@@ -45,7 +45,8 @@ class Source:
 def open_source(model: nn.Module, weights: str | os.PathLike[str] | ModelSource | None, seed: int) -> Source:
     """Chooses where each tensor comes from: `weights`, else its own values, else the initialiser.
 
-    Leaves `model` as it is, and notes what its export is to carry. Values are made on the CPU and copied, so they are the same on every device.
+    Leaves `model` as it is, and notes what its export is to carry. Values are made on the CPU and copied,
+    so they are the same on every device.
     """
     tensors = _distinct_tensors(model)
     source = weights if isinstance(weights, ModelSource) else None

@@ -79,7 +79,7 @@ def _laid_over(stored: Values, stock: Any, typed: Values, prefix: str = "") -> V
 
 
 def _rope(stock: Any, typed: Values, scales: bool) -> Values:
-    """In whichever spelling each was written. `scales` says that `stock` is a model that is being stretched."""
+    """In whichever spelling each was written. If it `scales`, `stock` is a model that is being stretched."""
     rope = copy.deepcopy(stock.rope_parameters or {})
     new = {"rope_theta": typed["rope_theta"]} if "rope_theta" in typed else {}
     new |= {**(typed.get("rope_scaling") or {}), **(typed.get("rope_parameters") or {})}

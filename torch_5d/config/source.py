@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from torch_5d.config.overrides import flattened, one_line
-from torch_5d.config.repository import CONFIG, GENERATION, TOKENIZER, Repository, read_json
+from torch_5d.config.repository import CONFIG, GENERATION, TOKENIZER, Repository
 from torch_5d.core.errors import PlanError
 
 RECORD = "source.json"
@@ -21,7 +21,7 @@ _SAMPLED_BYTES, _PIECE = 2**28, 2**10  # read for a fingerprint: in all, and at 
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A config, a tokenizer, weights and side files. Each name was resolved once, so all are of one revision."""
+    """A config, a tokenizer, weights and side files. Each name was resolved once, at one revision."""
 
     config: Any
     config_origin: str
@@ -73,7 +73,7 @@ class ModelSource:
         return fingerprint([self.pretrained.folder / name for name in self.pretrained.weight_files()])
 
     def store(self, folder: str | os.PathLike[str]) -> None:
-        """Keeps all but the weights, so that the run can resume without the hub or the folders that it named."""
+        """Keeps all but the weights, so that the run resumes without the hub or the folders that it named."""
         folder, places = Path(folder), {one.name: str(number) for number, one in enumerate(self.opened)}
         (folder / RECORD).unlink(missing_ok=True)
         for one in self.opened:

@@ -27,7 +27,7 @@ Values = dict[str, Any]
 
 
 def resolve(subject: Subject, given: Mapping[str, Any], search: bool) -> tuple[Workload, Pins]:
-    """`given` lies over the recipe, whose layout is pinned unless `search` or it cannot run at the given sizes."""
+    """`given` lies over the recipe, whose layout is pinned unless `search`, or the sizes rule it out."""
     resized = any(given.get(key) is not None for key in _LIMITS)
     if subject.recipe and resized and not search:
         with contextlib.suppress(PlanError):

@@ -228,8 +228,8 @@ def _check_start(recipe: Recipe, names: _Names, config: Any) -> None:
     keys = recipe.checkpoint
     if (pretrained := names.pretrained()) and ADAPTER in pretrained.files:
         raise InputError(
-            f"{pretrained.name!r} holds a PEFT adapter, which would be left out. Merge it (merge_and_unload), "
-            "or name the base model."
+            f"{pretrained.name!r} holds a PEFT adapter, which would be left out. Merge it with "
+            "merge_and_unload, or name the base model."
         )
     if keys.initial_load_path and not keys.initial_load_in_hf:
         _check_checkpoint(recipe, config)
@@ -237,8 +237,8 @@ def _check_start(recipe: Recipe, names: _Names, config: Any) -> None:
         return
     if (assets := names.assets()) and assets.has_weights:
         raise InputError(
-            f"{_ASSETS} = {assets.name!r} has weights, and the recipe does not say whether to start from them. "
-            "Set checkpoint.initial_load_in_hf = true to fine-tune them, or false to start from random ones."
+            f"{_ASSETS} = {assets.name!r} has weights, and the recipe does not say whether to start from "
+            "them. Set checkpoint.initial_load_in_hf = true to fine-tune them, or false for random weights."
         )
 
 
