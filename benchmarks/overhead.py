@@ -1,11 +1,13 @@
 """What the library itself costs.
 
 python -m benchmarks.overhead alone    a step in a world of one, against the plain model
+python -m benchmarks.overhead host     host time for a block and microbatch, with negligible arithmetic
 python -m benchmarks.overhead setup    parallelize for Llama 3 405B, as one of 16,384 ranks
 python -m benchmarks.overhead drift    memory over 1,000 steps on 2 ranks
 """
 
 import gc
+import statistics
 import sys
 import time
 
@@ -58,6 +60,62 @@ def alone():
         )
 
 
+HOST_CASES = {
+    "eager": ({}, {}),
+    "compiled": ({}, {"compile": True}),
+    "eager, selective": ({}, {"recompute": "selective"}),
+    "compiled, selective": ({}, {"recompute": "selective", "compile": True}),
+    "eager, ZeRO-3": ({"dp": 8}, {"zero": 3}),
+    "compiled, ZeRO-3": ({"dp": 8}, {"zero": 3, "compile": True}),
+    "eager, tp=8": ({"tp": 8}, {}),
+    "compiled, tp=8": ({"tp": 8}, {"compile": True}),
+}
+DEPTHS, MICROBATCHES = (2, 6), 4
+
+
+def _tiny_steps(blocks, mesh, plan):
+    """The plain model's forward and backward passes, and ours."""
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 32, "num_attention_heads": 8}
+    plain, model = (LlamaForCausalLM(LlamaConfig(num_hidden_layers=blocks, **sizes)) for _ in range(2))
+    plan = t5.Plan(microbatches=MICROBATCHES, **plan)
+    model, ids = t5.parallelize(model, t5.init_mesh(**mesh, device="cpu"), plan), torch.ones(MICROBATCHES, 8).long()
+
+    def theirs():
+        plain.zero_grad()
+        for row in ids.split(1):
+            plain(row, labels=row, use_cache=False).loss.backward()
+
+    def ours():
+        model.zero_grad()
+        model.forward_backward({"input_ids": ids})
+
+    return theirs, ours
+
+
+def _block_seconds(mesh, plan, rounds=150):
+    """The plain model's and ours: the difference between two depths, in this thread's CPU time."""
+    steps = [step for blocks in DEPTHS for step in _tiny_steps(blocks, mesh, plan)]
+    times = [[] for _ in steps]
+    for _ in range(rounds):
+        for step, seconds in zip(steps, times, strict=True):
+            began = time.thread_time()
+            step()
+            seconds.append(time.thread_time() - began)
+    medians = [statistics.median(seconds) / MICROBATCHES / (DEPTHS[1] - DEPTHS[0]) for seconds in times]
+    return medians[2] - medians[0], medians[3] - medians[1]
+
+
+def host(cases=tuple(HOST_CASES)):
+    """One rank, whose peers are not there. The plain model is eager, and alone."""
+    print("| case | plain, ms | ours, ms | ratio |\n| --- | --- | --- | --- |")
+    for name in cases:
+        mesh, plan = HOST_CASES[name]
+        torch.compiler.reset()
+        with fake_group(max(mesh.values(), default=1), 0):
+            theirs, ours = _block_seconds(mesh, plan)
+        print(f"| {name} | {theirs * 1e3:.2f} | {ours * 1e3:.2f} | {ours / theirs:.2f}x |", flush=True)
+
+
 def setup():
     """The rank makes its real shards, from the initialiser."""
     sizes = {"hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126, "vocab_size": 128256}
@@ -104,5 +162,5 @@ def drift():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    parts = {"alone": alone, "setup": setup, "drift": lambda: on_local_ranks(drift, 2, "cpu")}
+    parts = {"alone": alone, "host": host, "setup": setup, "drift": lambda: on_local_ranks(drift, 2, "cpu")}
     parts.get(" ".join(sys.argv[1:]), lambda: sys.exit(__doc__))()

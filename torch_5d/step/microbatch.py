@@ -1,6 +1,6 @@
 """One microbatch, as this rank sees it."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -40,10 +40,19 @@ class Microbatch:
         self.whole = len(self.places) == self.tokens.length and axes.cp.size == 1
         self.own = slice(part * len(self.places) // parts, (part + 1) * len(self.places) // parts)
         self.axes = axes
+        self._gather_tp, self._gather_cp = (
+            differentiable.gather(axis.group, 1) if axis.size > 1 else None for axis in (axes.tp, axes.cp)
+        )
 
     @property
     def spans(self) -> Spans:
-        return Spans(Span(self._local, self._own_of_local), Span(self._sequence, self._own_of_sequence))
+        """A compiled block may trace these functions."""
+        own = partial(self._own_of_sequence, self._own_places)
+        return Spans(Span(self._local, self._own_of_local), Span(self._sequence, own))
+
+    @cached_property
+    def _own_places(self) -> Tensor:
+        return host.send(self.places[self.own], self.device)
 
     def _has(self, x: Tensor, tokens: int) -> bool:
         return x.shape[:2] == (len(self.rows), tokens)
@@ -52,7 +61,7 @@ class Microbatch:
         """[b, s/cp/tp, ...] -> [b, s/cp, ...]"""
         own = self.own.stop - self.own.start
         cut = own < len(self.places) and self._has(x, own)
-        return differentiable.gather(self.axes.tp.group, 1)(x) if cut else x
+        return self._gather_tp(x) if cut and self._gather_tp else x
 
     def _own_of_local(self, y: Tensor) -> Tensor:
         return y[:, self.own].contiguous() if self._has(y, len(self.places)) else y
@@ -62,16 +71,12 @@ class Microbatch:
         x, cp = self._local(x), self.axes.cp
         if not self._has(x, len(self.places)):
             return x
-        if cp.size > 1:
-            x = order.join(differentiable.gather(cp.group, 1)(x).chunk(cp.size, 1), 1)
+        if self._gather_cp:
+            x = order.join(self._gather_cp(x).chunk(cp.size, 1), 1)
         return x[:, : self.tokens.length].contiguous()
 
-    def _own_of_sequence(self, y: Tensor) -> Tensor:
-        return (
-            y.index_select(1, host.send(self.places[self.own], y.device))
-            if self._has(y, self.tokens.length)
-            else y
-        )
+    def _own_of_sequence(self, places: Tensor, y: Tensor) -> Tensor:
+        return y.index_select(1, places.to(y.device)) if self._has(y, self.tokens.length) else y
 
     def empty(self, kind: Carried) -> Tensor:
         shape = (len(self.rows), self.own.stop - self.own.start, *kind.trailing)

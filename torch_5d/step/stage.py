@@ -135,7 +135,7 @@ class Stage:
             program.adapter.around_block(ours),
             replay.playing(kept.tape),
             visiting(visit),
-            spanning(micro.spans),
+            spanning(micro.spans if program.parts.derived else None),
         ):
             carried = {
                 i: kept.inputs[n].clone() if wiring.overwrites else kept.inputs[n]

@@ -4,8 +4,8 @@ That is exact for any module, and saves nothing there. It serves those that cann
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -30,16 +30,23 @@ class Spans(NamedTuple):
     whole: Span  # the sequence in its own order, without the padding that cutting adds
 
 
-_SPANS: ContextVar[Spans | None] = ContextVar("spans", default=None)
+class _Thread(threading.local):
+    """Not a ContextVar, which Dynamo cannot trace."""
+
+    def __init__(self) -> None:
+        self.spans: Spans | None = None
+
+
+_thread = _Thread()
 
 
 @contextlib.contextmanager
 def spanning(spans: Spans | None) -> Iterator[None]:
-    token = _SPANS.set(spans)
+    outer, _thread.spans = _thread.spans, spans
     try:
         yield
     finally:
-        _SPANS.reset(token)
+        _thread.spans = outer
 
 
 def mark(argument: Any, original: Any) -> Any:
@@ -56,13 +63,13 @@ class Gathered:
         self.inner, self.whole = inner, whole
 
     def _widen(self, x: Tensor, span: Span) -> Tensor:
-        if _ORIGINAL not in vars(x):
+        if not hasattr(x, _ORIGINAL):
             return span.gather(x)
-        return vars(x)[_ORIGINAL] if self.whole and vars(x)[_ORIGINAL] is not None else x
+        original = getattr(x, _ORIGINAL) if self.whole else None
+        return x if original is None else original
 
-    @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        spans = _SPANS.get()
+        spans = _thread.spans
         assert spans is not None
         span = spans.whole if self.whole else spans.local
         args, kwargs = compat.tree_map_only(Tensor, lambda x: self._widen(x, span), (args, kwargs))
@@ -75,13 +82,12 @@ class Narrowed:
     def __init__(self, inner: Callable[..., Any]) -> None:
         self.inner = inner
 
-    @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        spans = _SPANS.get()
+        spans = _thread.spans
         assert spans is not None
         own = spans.local.keep
         args, kwargs = compat.tree_map_only(
-            Tensor, lambda x: own(x) if _ORIGINAL in vars(x) else x, (args, kwargs)
+            Tensor, lambda x: own(x) if hasattr(x, _ORIGINAL) else x, (args, kwargs)
         )
         return self.inner(*args, **kwargs)
 
@@ -90,16 +96,15 @@ class Across:
     """Takes the place of the `forward` of a module, such as a norm, over all the features that `cut` cuts."""
 
     def __init__(self, inner: Callable[[Tensor], Tensor], cut: Cut, group: ProcessGroup) -> None:
-        self.inner, self.group = inner, group
-        (self.own,) = cut.ranges[group.rank()]
+        (own,) = cut.ranges[group.rank()]
+        self.inner, self.start, self.stop = inner, own.start, own.stop
         self.width = max(spans[0].stop for spans in cut.ranges)
         self.even = not cut.overlaps and len(set(cut.sizes)) == 1
-        self.gives = cut.holders(self.own)[0] == group.rank()
+        self.gives = cut.holders(own)[0] == group.rank()
+        self.widen = differentiable.gather(group, -1) if self.even else differentiable.total(group)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.even:
-            whole = differentiable.gather(self.group, -1)(x)  # [..., h/tp] -> [..., h]
-        else:
-            padded = torch.nn.functional.pad(x * self.gives, (self.own.start, self.width - self.own.stop))
-            whole = differentiable.total(self.group)(padded)
-        return self.inner(whole)[..., self.own.start : self.own.stop].contiguous()
+        if not self.even:
+            x = torch.nn.functional.pad(x * self.gives, (self.start, self.width - self.stop))
+        whole = self.widen(x)  # [..., h/tp] -> [..., h]
+        return self.inner(whole)[..., self.start : self.stop].contiguous()

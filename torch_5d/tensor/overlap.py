@@ -26,7 +26,8 @@ from torch_5d.tensor.region import RegionForward
 class _Thread(threading.local):
     """Not a ContextVar, which Dynamo cannot trace."""
 
-    ready: Any = ()  # inside a `Door`: (tokens, layer, their product) for each layer still to be called
+    def __init__(self) -> None:
+        self.ready: Any = ()  # inside a `Door`: (tokens, layer, their product) for each layer to come
 
 
 _thread = _Thread()
