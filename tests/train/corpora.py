@@ -11,7 +11,8 @@ BYTES = byte_level()
 
 
 class Documents(list):
-    unordered = False
+    unordered = streamed = False
+    names = ("here",)
 
     def shards(self, piece):
         return [self._read]
@@ -20,9 +21,9 @@ class Documents(list):
         return ((held(self[i], "here"), (i + 1, 0)) for i in range(mark[0], len(self)))
 
 
-def packed(source, length, repeat=False, vocab_size=257, seed=None, tokenizer=BYTES, **keys):
+def packed(source, length, repeat=False, vocab_size=257, seed=None, tokenizer=BYTES, packing=None, **keys):
     encoder = Encoder(tokenizer, vocab_size, Torch5D(**keys), tokenizer.end)
-    return Data("training", source, encoder, length, repeat, seed)
+    return Data("training", source, encoder, length, repeat, seed, packing)
 
 
 def files(path, vocab_size=257, **keys):

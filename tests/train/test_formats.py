@@ -29,6 +29,19 @@ RECORDS += ["a.parquet", "ids.parquet", "parts", "on_disk", "repository"]
 ARRAYS = ["a.bin", "a.npy", "headless.npy", "llm_c.bin", "megatron"]
 
 
+def megatron_index(lengths, firsts=None):
+    """Of int32 tokens."""
+    firsts = range(len(lengths) + 1) if firsts is None else firsts
+    tables = [
+        np.array(lengths, "<i4"),
+        4 * np.cumsum([0, *lengths[:-1]], dtype="<i8"),
+        np.array(firsts, "<i8"),
+    ]
+    return (
+        b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 4, len(lengths), len(firsts)) + b"".join(map(bytes, tables))
+    )
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("formats")
@@ -54,7 +67,7 @@ def folder(tmp_path_factory):
         "headless.npy": ids.tobytes(),
         "llm_c.bin": struct.pack("<3i1012x", 20240801, 7, len(ids)) + ids.astype("uint32").tobytes(),
         "megatron.bin": ids.astype("int32").tobytes(),
-        "megatron.idx": b"MMIDIDX\0\0" + struct.pack("<QB", 1, 4),
+        "megatron.idx": megatron_index([len(text.encode()) + 1 for text in TEXTS]),
     }.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
@@ -83,7 +96,7 @@ def small_parts(monkeypatch, tmp_path):
 class Listed:
     """Lists its shards once, which for a data set takes a while."""
 
-    unordered = False
+    unordered = streamed = False
 
     def __init__(self, source, piece):
         self.found = source.shards(piece)

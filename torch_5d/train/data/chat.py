@@ -1,119 +1,218 @@
-"""Conversations: the forms in which people store them, their text, and which of its tokens are answers."""
+"""A conversation's tokens, and which of them are answers.
+
+The tokens are those of the template's text for the whole conversation. An answer begins where the generation
+prompt for it ends, and ends with the token at which generation stops.
+"""
 
 import bisect
-import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from datetime import date
+from typing import NamedTuple
 
 import numpy as np
 
+from torch_5d.train.data import anchors
+from torch_5d.train.data.anchors import Anchored, Piece
+from torch_5d.train.data.messages import Conversation
 from torch_5d.train.data.sources import BadRecord
 from torch_5d.train.data.sources.lines import is_unicode
+from torch_5d.train.data.template import TAG, Span, Template, shared
 from torch_5d.train.data.tokenizer import Tokenizer
 
-Message = dict[str, Any]
-FIELDS = ("messages", "conversations", "tools", "prompt", "completion", "instruction", "input", "output")
-_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")}
-_ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant"}
+_WAY_OUT = "Take it out, or name a template that writes it in torch_5d.chat_template."
 
 
-def messages_in(fields: Mapping[str, Any], key: str) -> list[Message] | None:
-    """The conversation in a record, or None if it has none."""
-    turns: Any
-    if name := next((name for name in (key, "messages", "conversations") if name in fields), None):
-        turns = fields[name]
-    elif isinstance(fields.get("prompt"), list) and isinstance(fields.get("completion"), list):
-        turns = [_message(turn) | {"weight": 0} for turn in fields["prompt"]] + fields["completion"]
-    elif "instruction" in fields and "output" in fields:
-        question = "\n\n".join(str(fields[name]) for name in ("instruction", "input") if fields.get(name))
-        turns = [{"role": "user", "content": question}, {"role": "assistant", "content": fields["output"]}]
-    else:
-        return None
-    if not isinstance(turns, list):
-        raise BadRecord(f'{name!r} must be a list of messages, such as {{"role": "user", "content": "..."}}.')
-    messages = [_message(turn) for turn in turns]
-    if not any(map(_is_answer, messages)):
-        raise BadRecord("the conversation has no message of the assistant's, so nothing to learn.")
-    return messages
+class Chat(NamedTuple):
+    ids: list[int]
+    counted: np.ndarray
+    shortened: bool = False  # Whether the template left reasoning out of earlier turns.
 
 
-def encode(messages: list[Message], tools: Any, tokenizer: Tokenizer) -> tuple[list[int], np.ndarray]:
-    """The conversation's tokens, and whether each belongs to an answer or ends one."""
-    if tokenizer.templated is None:
-        return _plainly(messages, tokenizer)
-    text = _rendered(messages, tools, tokenizer)
+def encode(conversation: Conversation, tokenizer: Tokenizer, day: date) -> Chat:
+    template = tokenizer.template(day, with_tools=bool(conversation.tools))
+    if template is None:
+        return _plainly(conversation, tokenizer)
+    variables = conversation.variables | {"tools": conversation.tools or None}
+    text, marks = template.render(conversation.messages, **variables)
     if not is_unicode(text):
         raise BadRecord("the conversation is not Unicode text.")
-    encoding = tokenizer.backend.encode(text, add_special_tokens=False)
-    ids, offsets = encoding.ids, encoding.offsets
-    starts, stops = [start for start, _ in offsets], [stop for _, stop in offsets]
-    counted = np.zeros(len(ids), bool)
-    for start, stop in _answers(messages, tools, tokenizer, text):
-        first = bisect.bisect_right(stops, start)
-        if stop is None:
-            closing = (i + 1 for i in range(first, len(ids)) if ids[i] in tokenizer.special)
-            counted[first : next(closing, len(ids))] = True
-        else:
-            counted[first : bisect.bisect_left(starts, stop)] = True
-    return ids, counted
+    anchored = Anchored(conversation, template, text)
+    shortened = _check_drops(conversation, anchored)
+    answers = _Answers(conversation, anchored, tokenizer)
+    spans = answers.marked(marks) if template.has_marks else answers.found(counted=True)
+    encoding = tokenizer.backend.encode(answers.text, add_special_tokens=False)
+    starts, stops = [start for start, _ in encoding.offsets], [stop for _, stop in encoding.offsets]
+    counted = np.zeros(len(starts), bool)
+    for start, stop in spans:
+        answers.check((start, stop))
+        counted[bisect.bisect_right(stops, start) : bisect.bisect_left(starts, stop)] = True
+    return Chat(encoding.ids, counted, shortened)
 
 
-def _answers(
-    messages: list[Message], tools: Any, tokenizer: Tokenizer, text: str
-) -> Iterator[tuple[int, int | None]]:
-    """Where each answer begins and ends in `text`. With no end, it runs to the next special token."""
-    for index, message in enumerate(messages):
-        if not _is_answer(message):
+def _check_drops(conversation: Conversation, anchored: Anchored) -> bool:
+    """Only the thoughts of an earlier answer may go, as they do when the model is served."""
+    messages = conversation.messages
+    last = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
+    dropped = anchored.dropped()
+    for number, piece in dropped:
+        if piece.kind == anchors.TOOL:
             continue
-        prompt = _rendered(messages[:index], tools, tokenizer, prompting=True) if index else ""
-        start = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071  (these are no paths)
-        through = _rendered(messages[: index + 1], tools, tokenizer).rstrip()
-        if not index or start < len(prompt.rstrip()):
-            # The template writes a prompt otherwise once it is answered, so the answer is looked for.
-            start = text.find(message["content"].strip(), start)
-        if start < 0:
-            raise BadRecord(f"the chat template does not show message {index + 1} as it is given.")
-        # Some templates rewrite an answer when another follows it, as by dropping its reasoning.
-        yield start, len(through) if text.startswith(through) else None
+        message = messages[piece.message]
+        if piece.kind == anchors.REASONING and (piece.message < last or last < len(messages) - 1):
+            continue
+        # gpt-oss takes the words beside a call for thoughts, and writes them only until the answer has come.
+        beside_call = piece.kind == anchors.CONTENT and "tool_calls" in message
+        if not (beside_call and number in anchored.written(piece.message + 1)[1]):
+            raise BadRecord(f"the chat template drops the {_named(piece, message['role'])}. {_WAY_OUT}")
+    if any(piece.kind == anchors.TOOL for _, piece in dropped):
+        raise BadRecord(f"the chat template drops the record's tools. {_WAY_OUT}")
+    if any("tool_calls" in message for message in messages) and not anchored.template.writes_arguments:
+        raise BadRecord(f"the chat template drops the arguments of tool_calls. {_WAY_OUT}")
+    return bool(dropped)
 
 
-def _rendered(messages: list[Message], tools: Any, tokenizer: Tokenizer, prompting: bool = False) -> str:
-    try:
-        return tokenizer.templated.apply_chat_template(
-            messages, tools=tools or None, tokenize=False, add_generation_prompt=prompting
+def _named(piece: Piece, role: str) -> str:
+    return f"{piece.kind} of message {piece.message + 1} ({role})"
+
+
+class _Answers:
+    """Finds the answers in a conversation's text."""
+
+    def __init__(self, conversation: Conversation, anchored: Anchored, tokenizer: Tokenizer) -> None:
+        self.conversation, self.anchored, self.tokenizer = conversation, anchored, tokenizer
+        self.template: Template = anchored.template
+        self.text = anchored.text + self._missing_stop()
+        # The anchors of messages, in the text's order: (place, piece's number, message).
+        self.anchors = sorted(
+            (place, number, anchored.pieces[number].message)
+            for number, place in anchored.places.items()
+            if anchored.pieces[number].kind != anchors.TOOL
         )
-    except Exception as error:  # A template raises what it likes.
-        raise BadRecord(f"the tokenizer's chat template refuses the conversation: {error}") from None
+
+    def found(self, counted: bool) -> list[Span]:
+        """The spans of the answers that count, or of those that do not."""
+        messages, wanted = self.conversation.messages, self.conversation.counted
+        return [
+            span
+            for index, message in enumerate(messages)
+            if message["role"] == "assistant" and wanted[index] == counted
+            for span in self._spans(index)
+        ]
+
+    def marked(self, marks: list[Span]) -> list[Span]:
+        """The template's own marks, less a role's header and the answers that are switched off."""
+        header, off, spans = self.template.header, self.found(counted=False), []
+        for start, stop in marks:
+            if TAG.match(header):
+                start += len(shared(header, self.text[start : start + len(header)]))
+            if not any(start < end and begin < stop for begin, end in off):
+                spans.append((start, self._through_stop(stop)))
+        return spans
+
+    def check(self, span: Span) -> None:
+        start, stop = span
+        for place, number, index in self.anchors[bisect.bisect(self.anchors, (start + 1,)) :]:
+            if place > stop:
+                return
+            if (role := self.conversation.messages[index]["role"]) != "assistant":
+                raise BadRecord(
+                    f"the chat template writes the {_named(self.anchored.pieces[number], role)} inside an "
+                    "answer. Name another template in torch_5d.chat_template."
+                )
+
+    def _spans(self, index: int) -> Iterator[Span]:
+        """More than one where a tool's result stands between an answer's calls and its words."""
+        earlier = [(place, number) for place, number, message in self.anchors if message < index]
+        own = [(place, number) for place, number, message in self.anchors if message == index]
+        later = [place for place, _, message in self.anchors if message > index]
+        limit = min((place for place in later if not own or place > own[0][0]), default=len(self.text))
+        first = [anchor for anchor in own if anchor[0] <= limit]
+        before = [anchor for anchor in earlier if not own or anchor[0] < own[0][0]]
+        start = self._start(index, before, own[0] if own else None)
+        yield start, self._end(index, first or before, start)
+        for place, number in own[len(first) :]:
+            yield self._piece_start((place, number)), self._through_stop(place)
+
+    def _start(self, index: int, before: list[tuple[int, int]], first: tuple[int, int] | None) -> int:
+        text, header = self.text, self.template.header
+        place, tail = self._tail(index, before, prompting=True)
+        start = place + len(shared(tail, text[place : place + len(tail)]))
+        if first is None:
+            return start
+        latest = self._piece_start(first)
+        if tail and start == place + len(tail):
+            return min(start, first[0] - 1)
+        # The prompt is written otherwise once it is answered, or there is none.
+        if header.strip() and (found := text.find(header, max(place, start - len(header)), latest)) >= 0:
+            return min(max(start, found + len(header)), latest)
+        return min(start, latest) if tail else latest
+
+    def _end(self, index: int, known: list[tuple[int, int]], start: int) -> int:
+        place, tail = self._tail(index + 1, known, prompting=False)
+        tail = tail.removesuffix(self.template.trailer).rstrip()
+        common = shared(tail, self.text[place : place + len(tail)]).rstrip()
+        end = max(place + len(common), start)
+        closer = TAG.match(self.text, end)
+        if not self.template.closes_turns:
+            return self._through_stop(end + len(self._marker(self.text[end : end + 64])))
+        # An earlier answer may end with another token than the last one does.
+        if (
+            closer
+            and common != tail
+            and (closer[1] in tail[len(common) :] or not common.endswith((">", "]")))
+        ):
+            return closer.end()
+        return closer.end() if closer and not tail else self._through_stop(end)
+
+    def _tail(self, count: int, known: list[tuple[int, int]], prompting: bool) -> tuple[int, str]:
+        """The last `known` anchor's place, and what follows it in the text of the first `count` messages."""
+        text, places = self.anchored.written(count, prompting)
+        shown = [(place, text[places[number] :]) for place, number in known[-8:] if number in places]
+        return shown[-1] if shown else (known[-1][0], "") if known else (0, text)
+
+    def _piece_start(self, anchor: tuple[int, int]) -> int:
+        """Where the piece begins, as far as the template has kept its text."""
+        place, piece = anchor[0], self.anchored.pieces[anchor[1]].text
+        written = self.text[max(place - len(piece), 0) : place]
+        pairs = zip(reversed(piece), reversed(written), strict=False)
+        return place - next((n for n, (ours, theirs) in enumerate(pairs) if ours != theirs), len(written))
+
+    def _through_stop(self, end: int) -> int:
+        """Past a stop token that follows, unless one has just been counted."""
+        stops = self.tokenizer.stop_texts
+        if self.text[max(end - 64, 0) : end].rstrip().endswith(stops):
+            return end
+        rest = self.text[end : end + 64]
+        stop = next((stop for stop in stops if rest.lstrip().startswith(stop)), None)
+        return end + rest.index(stop) + len(stop) if stop else end
+
+    def _marker(self, following: str) -> str:
+        """The special token that `following` begins with, and the space before it."""
+        tag = TAG.match(following)
+        index = self.tokenizer.backend.token_to_id(tag[1]) if tag else None
+        return tag[0] if tag and index is not None and index not in self.tokenizer.begin else ""
+
+    def _missing_stop(self) -> str:
+        """What ends the last answer, if the template leaves that to the next turn."""
+        last, template = self.conversation.messages[-1], self.template
+        if template.closes_turns or last["role"] != "assistant":
+            return ""
+        marker = self._marker(template.after_call if "tool_calls" in last else template.after_answer)
+        return marker.lstrip() or "".join(self.tokenizer.stop_texts[:1])
 
 
-def _plainly(messages: list[Message], tokenizer: Tokenizer) -> tuple[list[int], np.ndarray]:
+def _plainly(conversation: Conversation, tokenizer: Tokenizer) -> Chat:
     """For a tokenizer with no template: `role:` on a line, then the content. An answer gets the end token."""
+    given = [
+        name for name in ("tool_calls", "reasoning_content") if any(name in m for m in conversation.messages)
+    ]
+    if given := given + ["tools"] * bool(conversation.tools):
+        raise BadRecord(f"{given[0]!r} needs a chat template. Name one in torch_5d.chat_template.")
     ids, counted = list(tokenizer.begin), [False] * len(tokenizer.begin)
-    for message in messages:
-        if message.get("tool_calls"):
-            raise BadRecord("tool calls need a tokenizer with a chat template.")
+    for message, counts in zip(conversation.messages, conversation.counted, strict=True):
         end = tokenizer.end if message["role"] == "assistant" else ()
         ids += tokenizer.encode(("\n" if len(ids) > len(tokenizer.begin) else "") + f"{message['role']}:\n")
         counted += [False] * (len(ids) - len(counted))
         ids += [*tokenizer.encode(message["content"]), *end]
-        counted += [_is_answer(message)] * (len(ids) - len(counted))
-    return ids, np.array(counted)
-
-
-def _is_answer(message: Message) -> bool:
-    return message["role"] == "assistant" and message.get("weight", 1) != 0
-
-
-def _message(turn: Any) -> Message:
-    if not isinstance(turn, dict):
-        raise BadRecord('a message must be an object, such as {"role": "user", "content": "..."}.')
-    given = {name: value for name, value in turn.items() if value is not None}  # Parquet fills in nulls.
-    role = given.pop("role", given.pop("from", None))
-    if (known := _ROLES.get(str(role).strip().lower())) is None:
-        raise BadRecord(f"a message's role is {role!r}. Use system, user, assistant or tool.")
-    content = given.pop("content", given.pop("value", "" if given.get("tool_calls") else None))
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("text") for part in content):
-        content = "".join(str(part["text"]) for part in content)
-    if not isinstance(content, str) or not is_unicode(content):
-        raise BadRecord(f"the content of a message must be Unicode text, not {ascii(content)[:40]}.")
-    return given | {"role": known, "content": content}
+        counted += [counts] * (len(ids) - len(counted))
+    return Chat(ids, np.array(counted))

@@ -1,24 +1,21 @@
 """From a recipe's `dataset` and `dataset_path` to the shards of a corpus."""
 
-import glob
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 from torch_5d.core.errors import suggest
+from torch_5d.train.data import files
 from torch_5d.train.data.encoder import fields_of
-from torch_5d.train.data.sources import Shard, arrays, lines, pydoc, tables
+from torch_5d.train.data.sources import Shard, arrays, lines, pydoc, records, tables
 from torch_5d.train.errors import InputError
 from torch_5d.train.recipe import Torch5D
 
 PART = 2**20  # Bytes of a file that shuffling moves as one, while that gives at most MAX_PARTS.
 MAX_PARTS = 2**16
-_LINES = lines.TEXT + lines.JSON_LINES
-_ALL = _LINES + tables.PARQUET + arrays.ARRAYS
-_FORMATS = f"{', '.join(_LINES)}, each also with {', '.join(lines.COMPRESSED)}; .parquet, .bin, .npy"
-_ABOUT_DATA = re.compile(r"readme.*|(dataset_infos?|meta|metadata|tokenizer|tokenizer_config)\.json")
 _C4_SPLITS = {"c4": "train", "c4_validation": "validation"}
 _C4_TEST = "tests/assets/c4_test"
 
@@ -28,12 +25,31 @@ class Corpus(Protocol):
     def unordered(self) -> bool:
         """Whether its shards take a new order in each epoch, shuffled or not."""
 
+    @property
+    def streamed(self) -> bool:
+        """Whether it may come over the network, so that one rank reads it for all."""
+
+    @property
+    def names(self) -> list[str]:
+        """Of what is read."""
+
     def shards(self, piece: int | None) -> list[Shard]:
         """With a `piece`, cut finely for shuffling, and stored tokens into records of that many."""
 
 
-def open_corpus(section: str, dataset: str, path: str, keys: Torch5D, vocab_size: int) -> Corpus:
-    """The corpus that `[section]` names. As in torchtitan, a path wins over a name."""
+def open_corpus(
+    section: str,
+    dataset: str,
+    path: str,
+    keys: Torch5D,
+    vocab_size: int,
+    outputs: Collection[Path] = (),
+    held_out: Collection[Path] = (),
+) -> Corpus:
+    """The corpus that `[section]` names. As in torchtitan, a path wins over a name.
+
+    A folder or a glob never gives the run's own `outputs`, or the files that are `held_out`.
+    """
     name, fields = dataset.strip().lower(), fields_of(keys)
     split = keys.dataset_split if section == "training" else keys.validation_split
     if name in _C4_SPLITS and (path in ("", "allenai/c4") or Path(path, "en").is_dir()):
@@ -43,10 +59,11 @@ def open_corpus(section: str, dataset: str, path: str, keys: Torch5D, vocab_size
             f"{section}.dataset = 'c4_test' is {_C4_TEST} in torchtitan's repository, which is not "
             f"under {Path.cwd()}. Set {section}.dataset_path, or {section}.dataset = 'pydoc'."
         )
-    if path and tables.is_saved_dataset(folder := Path(path).expanduser()):
-        return tables.Dataset(str(folder), "", split, fields)
+    if not path and dataset and tables.is_saved_dataset(Path(dataset).expanduser()):
+        path = dataset
     if path:
-        return Files(_files(f"{section}.dataset_path", path), fields, keys.token_dtype, vocab_size)
+        found = files.select(f"{section}.dataset_path", path, split, outputs, held_out)
+        return Files(found.paths, fields, keys.token_dtype, vocab_size, split, path, found.left_out)
     if name in pydoc.NAMES:
         return pydoc.PythonDocs(name)
     local = Path(dataset).expanduser()
@@ -68,16 +85,27 @@ class Files:
     fields: Collection[str]
     token_dtype: str | None
     vocab_size: int
+    split: str  # Of a saved data set that has several.
+    pattern: str  # That named them.
+    left_out: tuple[tuple[Path, str], ...]
     unordered = False
+    streamed = False
+
+    @property
+    def names(self) -> list[str]:
+        return [str(path) for path in self.paths]
 
     @property
     def tokenised(self) -> bool:
         return all(lines.format_of(path) in arrays.ARRAYS for path in self.paths)
 
     def shards(self, piece: int | None) -> list[Shard]:
+        return [shard for _, shard in self.shards_by_path(piece)]
+
+    def shards_by_path(self, piece: int | None) -> list[tuple[Path, Shard]]:
         try:
             part = self._part() if piece else None
-            return [shard for path in self.paths for shard in self._shards_of(path, piece, part)]
+            return [(path, shard) for path in self.paths for shard in self._shards_of(path, piece, part)]
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
 
@@ -87,43 +115,17 @@ class Files:
         return max(PART, 2 ** (total // MAX_PARTS).bit_length())
 
     def _shards_of(self, path: Path, piece: int | None, part: int | None) -> list[Shard]:
-        if lines.format_of(path) in tables.PARQUET:
+        suffix = lines.format_of(path)
+        if path.is_dir():
+            return tables.saved_shards(path, self.split, self.fields)
+        if suffix in tables.PARQUET:
             return tables.parquet_shards(path, self.fields, by_group=part is not None)
-        if lines.format_of(path) in arrays.ARRAYS:
+        if suffix in tables.ARROW:
+            return [partial(tables.arrow_rows, path, self.fields)]
+        if suffix in arrays.ARRAYS:
             return arrays.shards(path, self.token_dtype, self.vocab_size, piece, part)
-        return lines.shards(path, part)
-
-
-def _files(key: str, pattern: str) -> tuple[Path, ...]:
-    root = Path(pattern).expanduser()
-    matches = [root] if root.exists() else [Path(name) for name in glob.glob(str(root), recursive=True)]
-    # Megatron names a pair of files by what their names share.
-    matches = matches or [path for path in [Path(f"{root}.bin")] if path.is_file()]
-    if not matches:
-        raise InputError(f"{key} = {pattern!r} matches no file (looked from {Path.cwd()}).")
-    found = set()
-    for match in matches:
-        if match.is_dir():
-            found.update(_inside(match))
-        elif match.suffix == ".idx" and match.with_suffix(".bin").is_file():
-            found.add(match.with_suffix(".bin"))
-        elif _is_readable(match):
-            found.add(match)
-        else:
-            raise InputError(f"{key}: {match} is of no format that we read ({_FORMATS}).")
-    if not found:
-        raise InputError(f"{key} = {pattern!r} holds no file of a format that we read ({_FORMATS}).")
-    return tuple(sorted(found))
-
-
-def _inside(folder: Path) -> list[Path]:
-    """Its text, else its tokens, which beside text are that text again."""
-    paths = [folder / name for name in glob.glob("**", root_dir=folder, recursive=True)]
-    data = [
-        p for p in paths if _is_readable(p) and not p.is_dir() and not _ABOUT_DATA.fullmatch(p.name.lower())
-    ]
-    return [path for path in data if lines.format_of(path) not in arrays.ARRAYS] or data
-
-
-def _is_readable(path: Path) -> bool:
-    return lines.format_of(path) in _LINES or path.suffix.lower() in _ALL
+        if suffix in records.CSV:
+            return [partial(records.csv_rows, path, self.fields)]
+        if suffix in records.JSON:
+            return records.json_shards(path, part)
+        return [each.text for each in lines.ranges(path, part)]

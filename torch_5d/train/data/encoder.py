@@ -1,34 +1,44 @@
-"""From a record of any kind to tokens."""
+"""From a record of any kind to tokens. Every container's records come this one way."""
 
+import bisect
 import itertools
-import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import date
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from torch_5d.train.data import chat
-from torch_5d.train.data.sources import BadRecord, Record
+from torch_5d.train.data import chat, messages
+from torch_5d.train.data.messages import parsed, present, shown, text_of
+from torch_5d.train.data.sources import BadRecord, Record, Text
 from torch_5d.train.data.sources.arrays import Stored
-from torch_5d.train.data.sources.lines import is_unicode
 from torch_5d.train.data.tokenizer import Tokenizer
 from torch_5d.train.errors import RecordError
 from torch_5d.train.recipe import Torch5D
 
 IGNORED = -100
+_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
+_GIVEN = ("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths", "loss_weights", *_MASKS)
+_FORMS = ("input_ids", "completion", "output", "response", *messages.CONVERSATIONS)
 
 
 class Tokens(NamedTuple):
     ids: np.ndarray
     labels: np.ndarray
     ends: np.ndarray  # Whether a document ends with this token.
-    whole: bool  # Whether it takes a new row rather than be cut.
+    whole: bool  # Whether it takes a new row rather than be split.
+    shortened: bool = False  # Whether the chat template left out earlier reasoning.
+
+    @property
+    def prompted(self) -> bool:
+        """Whether it has a prompt, from which the tokens that count must not be parted."""
+        return self.whole and bool((self.labels == IGNORED).any())
 
 
 def fields_of(keys: Torch5D) -> tuple[str, ...]:
     """The columns that are worth reading."""
-    return (keys.text_key, keys.messages_key, "input_ids", "labels", *chat.FIELDS)
+    return (keys.text_key, keys.messages_key, *_GIVEN, *messages.FIELDS)
 
 
 @dataclass(frozen=True)
@@ -38,64 +48,118 @@ class Encoder:
     keys: Torch5D
     separators: tuple[int, ...]  # The ids that end a document in a file of tokens.
     needs_tokenizer: bool = True  # If not, the data is all tokens, and `tokenizer` is not theirs.
+    day: date = field(default_factory=date.today)  # For a chat template that writes the date.
 
     def __call__(self, record: Record, alone: bool = False) -> Tokens:
         """With `alone`, the record that follows is not the one that followed it in its file."""
         try:
-            tokens = self._encoded(record, alone)
+            tokens = self._encoded(record.value(), alone)
         except BadRecord as problem:
             raise RecordError(f"{record.where()}: {problem}") from None
         tokens.ends[-1:] |= alone
         return tokens
 
-    def _encoded(self, record: Record, alone: bool) -> Tokens:
-        value = record.value()
+    def _encoded(self, value: Any, alone: bool) -> Tokens:
         if isinstance(value, Stored):
             ids = self._within(value.ids, "Check torch_5d.token_dtype, and the model's vocab_size.")
-            return Tokens(ids, ids, value.ends | np.isin(ids, self.separators), whole=alone)
+            ends = value.ends if value.indexed else value.ends | np.isin(ids, self.separators)
+            return Tokens(ids, ids, ends, whole=alone)
         if isinstance(value, Mapping):
             return self._fields(value)
-        return self._text(value, record.first, record.last)
+        text = value if isinstance(value, Text) else Text(value)
+        return self._text(text._replace(before="", after="") if alone else text)
 
-    def _fields(self, fields: Mapping[str, Any]) -> Tokens:
-        key, tokenizer = self.keys.text_key, self.tokenizer
-        # Many sets of conversations also hold them as text, which wins unless `messages_key` is set.
-        prefers_chat = self.keys.messages_key in fields
-        if key in fields and not prefers_chat:
-            return self._text(_string(fields, key))
-        if "input_ids" in fields and not prefers_chat:
+    def _fields(self, stored: Mapping[str, Any]) -> Tokens:
+        """A key that the recipe names wins, and then the form that says most about what counts."""
+        fields, text_key, messages_key = present(stored), self.keys.text_key, self.keys.messages_key
+        if "loss_weights" in fields:
+            raise BadRecord(
+                "torch-5d train cannot weigh tokens by 'loss_weights'. Use 'labels' or 'loss_mask'."
+            )
+        if messages_key not in fields:
+            if text_key != Torch5D.text_key and text_key in fields:
+                return self._plain(fields, text_key)
+            if "input_ids" in fields and any(name in fields for name in ("labels", *_MASKS)):
+                return self._given(fields)
+        if "completion" in fields and fields.get("label") in (False, "False", "false"):
+            raise BadRecord("'label' is false, which marks a completion to avoid. Leave such records out.")
+        if conversation := messages.conversation_in(fields, messages_key):
+            found = chat.encode(conversation, self.tokenizer, self.day)
+            return self._document(found.ids, found.counted)._replace(shortened=found.shortened)
+        if "completion" in fields and "prompt" in stored:
+            return self._completion(fields)
+        if "input_ids" in fields:
             return self._given(fields)
-        if messages := chat.messages_in(fields, self.keys.messages_key):
-            return self._document(*chat.encode(messages, fields.get("tools"), tokenizer))
-        if "prompt" in fields and "completion" in fields:
-            prompt = [*tokenizer.begin, *tokenizer.encode(_string(fields, "prompt"))]
-            ids = [*prompt, *tokenizer.encode(_string(fields, "completion")), *tokenizer.end]
-            return self._document(ids, np.arange(len(ids)) >= len(prompt))
-        names = list(itertools.islice(fields, 8))
-        raise BadRecord(f"no {key!r} among {names}. Name the text's key in torch_5d.text_key.")
+        unanswered = "instruction" in fields and ("output" in stored or "response" in stored)
+        if text_key in fields and not unanswered:
+            return self._plain(fields, text_key)
+        if any(name in stored and name not in fields for name in (text_key, messages_key, *_FORMS)):
+            return self._document([])
+        names = list(itertools.islice(stored, 8))
+        raise BadRecord(f"no {text_key!r} among {names}. Name the text's key in torch_5d.text_key.")
 
-    def _text(self, text: str, first: bool = True, last: bool = True) -> Tokens:
-        tokenizer = self.tokenizer
-        ids = [*tokenizer.begin * first, *tokenizer.encode(text), *tokenizer.end * last] if text else []
-        return self._document(ids, last=last)
+    def _plain(self, fields: Mapping[str, Any], key: str) -> Tokens:
+        tokens = self._text(Text(text_of(fields[key], repr(key))))
+        labels = parsed(fields.get("labels"))
+        masks = [name for name in _MASKS if name in fields]
+        if masks := masks + ["labels"] * (isinstance(labels, list) and IGNORED in labels):
+            raise BadRecord(f"{masks[0]!r} is about tokens, and the record has no 'input_ids'. Add them.")
+        return tokens
+
+    def _text(self, text: Text) -> Tokens:
+        ids = self.tokenizer.encode(text.text, text.before, text.after)
+        if text.text:
+            ids = [*self._begin(ids) * text.first, *ids, *self._end(text.text) * text.last]
+        return self._document(ids, last=text.last)
+
+    def _completion(self, fields: Mapping[str, Any]) -> Tokens:
+        asked = [text_of(fields[name], repr(name)) for name in ("context", "prompt") if name in fields]
+        prompt = "\n\n".join(asked[-1:] if asked and asked[0] in asked[-1] else asked)
+        text = prompt + text_of(fields["completion"], "'completion'")
+        encoding = self.tokenizer.backend.encode(text, add_special_tokens=False)
+        begin = self._begin(encoding.ids)
+        first = len(begin) + bisect.bisect_right([stop for _, stop in encoding.offsets], len(prompt))
+        ids = [*begin, *encoding.ids, *self._end(text)]
+        return self._document(ids, np.arange(len(ids)) >= first)
+
+    def _begin(self, ids: list[int]) -> tuple[int, ...]:
+        """Text that a chat template has written has its first and last tokens already."""
+        begin = self.tokenizer.begin
+        return () if tuple(ids[: len(begin)]) == begin else begin
+
+    def _end(self, text: str) -> tuple[int, ...]:
+        return () if text[-256:].rstrip().endswith(self.tokenizer.stop_texts) else self.tokenizer.end
 
     def _document(self, given: list[int], counted: np.ndarray | None = None, last: bool = True) -> Tokens:
         ids = np.array(given, np.int64)
         if ids.max(initial=0) >= self.vocab_size:
             size = self.tokenizer.backend.get_vocab_size()
-            self._within(ids, f"Use the model's own tokenizer, or a vocab_size of {size}.")
+            self._within(ids, f"Set torch_5d.config.vocab_size = {size}, which grows the embedding.")
         labels = ids if counted is None else np.where(counted, ids, IGNORED)
         return Tokens(ids, labels, _last_of(ids) & last, whole=counted is not None)
 
     def _given(self, fields: Mapping[str, Any]) -> Tokens:
+        ids = _integers(fields, "input_ids")
+        each = {
+            name: _integers(fields, name)
+            for name in ("labels", "attention_mask", "position_ids", *_MASKS)
+            if name in fields
+        }
+        for name, values in each.items():
+            if len(values) != len(ids):
+                raise BadRecord(f"{len(values)} {name} for {len(ids)} input_ids. Give one each, unshifted.")
+        labels = each.get("labels", ids)
+        for name in each.keys() & _MASKS:
+            if not np.isin(each[name], (0, 1)).all():
+                raise BadRecord(f"{name!r} must hold only 0 and 1.")
+            labels = np.where(each[name], labels, IGNORED)
+        real = each["attention_mask"] != 0 if "attention_mask" in each else np.ones(len(ids), bool)
+        documents = _documents(fields, each, real)
         way_out = "Tokenise for this model."
-        ids = self._within(_integers(fields, "input_ids"), way_out)
-        labelled = fields.get("labels") is not None
-        labels = _integers(fields, "labels") if labelled else ids
-        if len(labels) != len(ids):
-            raise BadRecord(f"{len(labels)} labels for {len(ids)} input_ids. Give one each, unshifted.")
+        ids, labels = self._within(ids[real], way_out), labels[real]
         self._within(labels[labels != IGNORED], way_out)
-        return Tokens(ids, labels, _last_of(ids), whole=labelled)
+        ends = np.diff(documents, append=-1) != 0
+        return Tokens(ids, labels, ends, whole=bool(each.keys() & {"labels", *_MASKS}))
 
     def _within(self, ids: np.ndarray, way_out: str) -> np.ndarray:
         if len(outside := ids[(ids < 0) | (ids >= self.vocab_size)]):
@@ -105,22 +169,28 @@ class Encoder:
         return ids
 
 
+def _documents(fields: Mapping[str, Any], each: Mapping[str, np.ndarray], real: np.ndarray) -> np.ndarray:
+    """For each real token of a record that may have been packed already, its document's number."""
+    starts = np.zeros(real.sum(), bool)
+    if "position_ids" in each:
+        starts[1:] |= np.diff(each["position_ids"][real]) != 1
+    if "attention_mask" in each:  # Some packers number the documents in it.
+        starts[1:] |= np.diff(each["attention_mask"][real]) != 0
+    if "seq_lengths" in fields:
+        lengths = _integers(fields, "seq_lengths")
+        if lengths.sum() != len(starts) or (lengths < 1).any():
+            raise BadRecord(f"'seq_lengths' must be positive, and add up to the {len(starts)} input_ids.")
+        starts[lengths.cumsum()[:-1]] = True
+    return starts.cumsum()
+
+
 def _last_of(ids: np.ndarray) -> np.ndarray:
     return np.arange(len(ids)) == len(ids) - 1
 
 
-def _string(fields: Mapping[str, Any], key: str) -> str:
-    if not isinstance(fields[key], str) or not is_unicode(fields[key]):
-        raise BadRecord(f"{key!r} must be Unicode text, not {_shown(fields[key])}.")
-    return fields[key]
-
-
 def _integers(fields: Mapping[str, Any], key: str) -> np.ndarray:
-    value = fields[key]
-    if not isinstance(value, list) or not all(type(x) is int and abs(x) < 2**63 for x in value):
-        raise BadRecord(f"{key!r} must be a list of whole numbers, not {_shown(value)}.")
+    value = parsed(fields[key])
+    kinds = (int, bool) if "mask" in key else (int,)
+    if not isinstance(value, list) or not all(type(x) in kinds and abs(x) < 2**63 for x in value):
+        raise BadRecord(f"{key!r} must be a list of whole numbers, not {shown(value)}.")
     return np.array(value, np.int64)
-
-
-def _shown(value: Any) -> str:
-    return json.dumps(value, default=repr)[:40]

@@ -1,78 +1,185 @@
 """Opens a recipe's training and validation data, and checks their start."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
 
 from transformers import PreTrainedConfig
 
+from torch_5d.train.command import is_first_rank
 from torch_5d.train.data import order, tokenizer
 from torch_5d.train.data.corpus import Corpus, Files, open_corpus
 from torch_5d.train.data.encoder import Encoder
+from torch_5d.train.data.files import few
+from torch_5d.train.data.messages import present
+from torch_5d.train.data.sources import START, BadRecord, Record
 from torch_5d.train.data.stream import Data
-from torch_5d.train.errors import InputError
+from torch_5d.train.data.tokenizer import Tokenizer
+from torch_5d.train.errors import InputError, RecordError
 from torch_5d.train.recipe import Recipe, Torch5D
 
 CHECKED_TOKENS = 2**18
+CHECKED_FILES = 64  # The smallest, whose first record is read: a stray file is small.
+KEY_RECORDS = 2**16  # Among which one must have a key that the recipe names.
+MAX_TEMPLATE = 2**20  # Bytes.
 
 
-def open_data(recipe: Recipe, config: PreTrainedConfig, assets: str) -> tuple[Data, Data | None, list[str]]:
-    """The training data, the validation data, and warnings. `assets` is the tokenizer's folder, or empty."""
-    training, validation = _data(recipe, config.get_text_config(), assets)
-    warnings = []
-    for data in filter(None, (training, validation)):
-        warnings += _check_length(data, config)
-        data.check(CHECKED_TOKENS)
+def open_data(
+    recipe: Recipe, config: PreTrainedConfig, assets: str, kept: str | None = None
+) -> tuple[Data, Data | None, list[str]]:
+    """The training data, the validation data, and warnings.
+
+    Args:
+        assets: The tokenizer's folder, or empty.
+        kept: The tokenizer that the run has learnt before, as its `backend.to_str()`.
+    """
+    training, validation = _data(recipe, config.get_text_config(), assets, kept)
+    both = list(filter(None, (training, validation)))
+    warnings = [warning for data in both for warning in _check_length(data, config)]
+    # The other ranks of a launcher leave the network to the first, whose error ends them too.
+    if is_first_rank() or not any(data.corpus.streamed for data in both):
+        _check_keys(both, recipe.torch_5d)
+        for data in both:
+            data.check(CHECKED_TOKENS)
+            _check_files(data)
+    if validation and (shared := sorted(set(training.corpus.names) & set(validation.corpus.names))):
+        warnings.append(f"The recipe names {few(shared)} for both training and validation.")
     return training, validation, warnings
 
 
-def _data(recipe: Recipe, config: PreTrainedConfig, assets: str) -> tuple[Data, Data | None]:
+def _data(
+    recipe: Recipe, config: PreTrainedConfig, assets: str, kept: str | None
+) -> tuple[Data, Data | None]:
     training, validation, ours = recipe.training, recipe.validation, recipe.torch_5d
-    corpus = open_corpus("training", training.dataset, training.dataset_path, ours, config.vocab_size)
+    written = (
+        "",
+        recipe.checkpoint.folder,
+        recipe.metrics.save_tb_folder,
+        recipe.profiling.save_traces_folder,
+    )
+    outputs = [
+        Path(recipe.job.dump_folder, name).expanduser() for name in (*written, recipe.job.save_config_file)
+    ]
     held_out = None
     if validation.enable:
         held_out = open_corpus(
-            "validation", validation.dataset, validation.dataset_path, ours, config.vocab_size
+            "validation", validation.dataset, validation.dataset_path, ours, config.vocab_size, outputs
         )
-    encoder = _encoder(recipe, config, assets, corpus, held_out)
+    theirs = held_out.paths if isinstance(held_out, Files) else ()
+    corpus = open_corpus(
+        "training", training.dataset, training.dataset_path, ours, config.vocab_size, outputs, theirs
+    )
+    encoder = _encoder(recipe, config, _tokenizer(recipe, config, assets, kept, corpus, held_out))
     seed = recipe.debug.seed if ours.shuffle else None
-    data = Data("training", corpus, encoder, training.seq_len, repeat=True, seed=seed)
+    data = Data("training", corpus, encoder, training.seq_len, repeat=True, seed=seed, packing=ours.packing)
     length = validation.seq_len or training.seq_len
-    return data, Data("validation", held_out, encoder, length, repeat=False) if held_out else None
+    if held_out is None:
+        return data, None
+    return data, Data("validation", held_out, encoder, length, repeat=False, packing=ours.packing)
 
 
-def _encoder(
-    recipe: Recipe, config: PreTrainedConfig, assets: str, corpus: Corpus, held_out: Corpus | None
-) -> Encoder:
+def _tokenizer(
+    recipe: Recipe,
+    config: PreTrainedConfig,
+    assets: str,
+    kept: str | None,
+    corpus: Corpus,
+    held_out: Corpus | None,
+) -> Tokenizer | None:
+    """None if the data is all tokens, and their tokenizer is not at hand."""
     ours = recipe.torch_5d
     tokenised = all(isinstance(x, Files) and x.tokenised for x in (corpus, held_out) if x)
-    tokens = None
+    if ours.tokenizer == "bpe" and kept:
+        return tokenizer.restored(kept)
     if ours.tokenizer == "bpe":
-        tokens = tokenizer.byte_level(config.vocab_size, _texts(corpus, ours, config.vocab_size))
-    elif ours.tokenizer is None and assets:
+        plain = _encoder(recipe, config, tokenizer.byte_level())
+        return tokenizer.byte_level(config.vocab_size, _texts(corpus, plain))
+    if ours.tokenizer is None and assets:
         try:
-            tokens = tokenizer.pretrained(assets)
+            return tokenizer.pretrained(assets)
         except InputError:
             if not tokenised or ours.sample_prompt:
                 raise
-    elif ours.tokenizer or not tokenised:
-        tokens = tokenizer.byte_level()
+            return None
+    return tokenizer.byte_level() if ours.tokenizer or not tokenised else None
+
+
+def _encoder(recipe: Recipe, config: PreTrainedConfig, tokens: Tokenizer | None) -> Encoder:
+    ours = recipe.torch_5d
     if tokens:
+        tokens = tokens.with_template(_template(ours.chat_template)) if ours.chat_template else tokens
         return Encoder(tokens, config.vocab_size, ours, tokens.end)
     if ours.sample_prompt:
         raise InputError("torch_5d.sample_prompt needs the data's tokenizer. Set model.hf_assets_path.")
     # A config class's own default would be some other token in this data.
     ends = config.eos_token_id if "model_type" not in ours.config else ours.config.get("eos_token_id")
-    ends = () if ends is None else (ends,) if isinstance(ends, int) else tuple(ends)
-    return Encoder(tokenizer.byte_level(), config.vocab_size, ours, ends, needs_tokenizer=False)
+    return Encoder(
+        tokenizer.byte_level(), config.vocab_size, ours, tokenizer.ids_in(ends), needs_tokenizer=False
+    )
 
 
-def _texts(corpus: Corpus, keys: Torch5D, vocab_size: int) -> Iterator[str]:
+def _template(name: str) -> str:
+    path, key = Path(name).expanduser(), f"torch_5d.chat_template = {name[:200]!r}"
+    try:
+        if (size := path.stat().st_size) > MAX_TEMPLATE:
+            raise InputError(f"{key} has {size:,} bytes, and a template has at most {MAX_TEMPLATE:,}.")
+        source = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(
+            f"{key} cannot be read: {error.strerror}. Name a file with a Jinja template."
+        ) from None
+    except UnicodeDecodeError:
+        raise InputError(f"{key} is not UTF-8. Save it as UTF-8.") from None
+    if "messages" not in source or path.suffix.lower() == ".json":
+        raise InputError(f"{key} is no Jinja template that reads `messages`.")
+    return source
+
+
+def _texts(corpus: Corpus, plain: Encoder) -> Iterator[str]:
     """The start of the corpus, from which byte pairs are learnt."""
-    plain = Encoder(tokenizer.byte_level(), vocab_size, keys, ())
     shards = corpus.shards(None)
     for record, _ in order.records(
         shards, order.Place(), seed=None, unordered=corpus.unordered, repeat=False
     ):
         yield plain.tokenizer.decode(plain(record).ids.tolist())
+
+
+def _check_keys(both: list[Data], keys: Torch5D) -> None:
+    """A misspelt key would leave every record to be read in another way."""
+    for setting in ("messages_key", "text_key"):
+        if (key := getattr(keys, setting)) == getattr(Torch5D, setting):
+            continue
+        seen: dict[str, None] = {}
+        for record in (x for data in both for x in itertools.islice(data.records(), KEY_RECORDS)):
+            fields = _fields(record)
+            if fields is None or key in present(fields):
+                break
+            seen |= dict.fromkeys(fields)
+        else:
+            if seen:
+                raise InputError(
+                    f"torch_5d.{setting} = {key!r}, which no record has. They have {list(seen)[:12]}."
+                )
+
+
+def _fields(record: Record) -> Mapping[str, object] | None:
+    """None for plain text and for tokens, which have no keys."""
+    try:
+        value = record.value()
+    except BadRecord as problem:
+        raise RecordError(f"{record.where()}: {problem}") from None
+    return value if isinstance(value, Mapping) else None
+
+
+def _check_files(data: Data) -> None:
+    """A file that holds something else would otherwise end the run when its turn came."""
+    if isinstance(data.corpus, Files) and len(data.corpus.paths) > 1:
+        smallest = sorted(data.corpus.paths, key=lambda path: path.stat().st_size)[:CHECKED_FILES]
+        for path in smallest:
+            for shard in replace(data.corpus, paths=(path,)).shards(None)[:1]:
+                for record, _ in itertools.islice(shard(START), 1):
+                    data.encoder(record)
 
 
 def _check_length(data: Data, config: PreTrainedConfig) -> list[str]:

@@ -1,15 +1,17 @@
 """Packs documents into rows, and deals the rows to data ranks.
 
 All ranks follow one stream of rows, so a step's global batch does not depend on the layout, and a bad line
-stops all ranks at the same step. Packing needs only lengths. So the ranks measure a share of the records each
-and add up what they found, and then each tokenises the records of its own rows.
+stops all ranks at the same step.
 """
 
+import hashlib
 import itertools
+import json
 import zlib
-from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from datetime import date
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,33 +19,25 @@ import torch
 from torch import Tensor
 
 from torch_5d.core.layout import even
-from torch_5d.train.data import order
-from torch_5d.train.data.corpus import Corpus
+from torch_5d.step.batch import Limits
+from torch_5d.train.data import migration, order
+from torch_5d.train.data.corpus import Corpus, Files
 from torch_5d.train.data.encoder import IGNORED, Encoder, Tokens
+from torch_5d.train.data.feed import ALONE, Feed, Item, Kind, Team
+from torch_5d.train.data.files import few
 from torch_5d.train.data.order import Place
-from torch_5d.train.data.sources import Record
+from torch_5d.train.data.sources import BadRecord, Record
+from torch_5d.train.data.tally import Tally
 from torch_5d.train.data.tokenizer import Tokenizer
 from torch_5d.train.errors import InputError
 
 Batch = dict[str, Tensor]
+VERSION = 2  # Of a state. The first had no such key.
 _AHEAD_SIZE = 4  # Characters that are read ahead for each token that a batch needs.
-_AHEAD_RECORDS = 2**16
-_BAD = -1
 
 
 class DataChanged(InputError):
     """A checkpoint's place in the data no longer holds what it held."""
-
-
-class Team(NamedTuple):
-    """The processes that follow a stream together."""
-
-    rank: int = 0
-    size: int = 1
-    total: Callable[[list[int]], list[int]] = list  # Each number's sum over the team.
-
-
-ALONE = Team()
 
 
 @dataclass(frozen=True)
@@ -54,6 +48,7 @@ class Data:
     length: int
     repeat: bool
     seed: int | None = None  # Shuffles.
+    packing: bool | None = None  # None packs, unless `for_model` finds that the model cannot take it.
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -63,34 +58,77 @@ class Data:
     def vocab_size(self) -> int:
         return self.encoder.vocab_size
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of its first record. So it may move, have later lines mended, and gain files."""
+        value: Any = self.corpus.names
+        if not self.corpus.streamed:
+            value = next((record.value() for record in self.records()), None)
+        text = json.dumps(
+            value, sort_keys=True, default=lambda x: x.tolist() if isinstance(x, np.ndarray) else str(x)
+        )
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def for_model(self, model: Any) -> "Data":
+        """For what `parallelize` returned."""
+        return self.within(model._program.limits)
+
+    def within(self, limits: Limits) -> "Data":
+        if limits.takes_documents and limits.takes_positions:
+            return self
+        if self.packing:
+            raise InputError(
+                "torch_5d.packing = true, but this model cannot keep the documents of a row apart. Leave the "
+                "key out, and each document gets a row."
+            )
+        return replace(self, packing=False)
+
+    def like(self, other: "Data") -> "Data":
+        """With the other's packing, and its date."""
+        return replace(self, packing=other.packing).dated(other.encoder.day)
+
+    def dated(self, day: date) -> "Data":
+        return replace(self, encoder=replace(self.encoder, day=day))
+
+    def describe(self) -> str:
+        names, corpus = self.corpus.names, self.corpus
+        count = f"{len(names):,} files: " * (len(names) > 1)
+        line = f"{self.name.capitalize()} data: {count}{few(names, 8)}"
+        if isinstance(corpus, Files) and corpus.left_out:
+            line += f". Left out: {few([f'{path} ({reason})' for path, reason in corpus.left_out], 8)}"
+        return line
+
     def batches(self, rows: int, rank: int = 0, size: int = 1, team: Team = ALONE) -> Iterator[Batch]:
         """Batches of `rows` rows for one of `size` data ranks. The last may have fewer, or none."""
         stream = Stream(self, team)
         return iter(lambda: stream.take(rows * size, rank, size), None)
 
+    def records(self) -> Iterator[Record]:
+        """One pass, as stored."""
+        found = order.records(self.corpus.shards(None), Place(), seed=None, unordered=False, repeat=False)
+        return (record for record, _ in found)
+
     def check(self, tokens: int) -> None:
         """Reads at most one pass over the first `tokens` tokens as stored, to fail before a run does."""
-        shards, longest = self.corpus.shards(None), 0
-        for record, _ in order.records(shards, Place(), seed=None, unordered=False, repeat=False):
-            length = len(self.encoder(record).ids)
-            tokens, longest = tokens - length, max(longest, length)
-            if tokens <= 0 and longest > 1:
+        fruitful, lost = False, None
+        for record in self.records():
+            item = Item(record, Place())
+            item.measure(self.encoder(record), self.length)
+            tokens, fruitful = tokens - item.length - item.lost, fruitful or item.length > 1
+            lost = lost or (item if item.lost else None)
+            if tokens <= 0 and fruitful:
                 return
-        if longest < 2:
+        if not fruitful and lost:
+            raise InputError(
+                f"No record of the {self.name} data has a token that counts within its first {self.length:,}. "
+                f"{lost.record.where()} has {lost.lost:,} tokens. Raise {self.name}.seq_len, or mend the labels."
+            )
+        if not fruitful:
             raise InputError(f"The {self.name} data holds no text.")
 
 
-@dataclass
-class _Item:
-    record: Record
-    place: Place
-    length: int = 0
-    whole: bool = False
-    tokens: Tokens | None = None
-
-
 class _Span(NamedTuple):
-    item: _Item
+    item: Item
     part: slice
 
 
@@ -98,19 +136,30 @@ class Stream:
     """The rows of some data, from its start or from a `state()`. All of the team make the same calls."""
 
     def __init__(self, data: Data, team: Team = ALONE, state: dict[str, Any] | None = None) -> None:
-        self.data, self.team = data, team
-        shards = data.corpus.shards(None if data.seed is None else data.length)
-        self._order = None if data.seed is None else [data.seed, len(shards)]
-        place = _place_of(state)
-        self._records = order.records(
-            shards, place, seed=data.seed, unordered=data.corpus.unordered, repeat=data.repeat
-        )
-        self._ahead: deque[_Item] = deque()
-        self._item: _Item | None = None
+        self.team, place = team, _place_of(state)
+        self._notes = ["Each document has a row of its own."] * (data.packing is False)
+        self._item: Item | None = None
         self._taken = 0  # Of the item's tokens.
         self._fruitful = place.epoch  # The last epoch that gave a token.
-        if state:
-            self._go_on(state)
+        self.tally = Tally(**state.get("tally", {})) if state else Tally()
+        # The ranks' clocks may lie on either side of midnight.
+        day = date.fromordinal(team.total([data.encoder.day.toordinal() * (team.rank == 0)])[0])
+        self.data = data.dated(date.fromisoformat(state["date"]) if state and "date" in state else day)
+        # The epoch that is read from the files that a state of version 1 was about.
+        self._old_epoch = (state.get("old_epoch") if "version" in state else place.epoch) if state else None
+        try:
+            self._open(place)
+            if state:
+                self._go_on(state)
+        except InputError as error:
+            if not state:
+                raise
+            cause = "" if isinstance(error, DataChanged) else f" ({str(error).rstrip('.')})"
+            raise DataChanged(
+                f"The checkpoint's place in the {data.name} data no longer holds what it held{cause}. The "
+                "files, the tokenizer or the shuffling have changed. Restore them, or read the data from its "
+                "start with --checkpoint.exclude_from_loading dataloader."
+            ) from None
 
     @property
     def epoch(self) -> int:
@@ -123,110 +172,151 @@ class Stream:
         mine = even(len(packed), size, rank)
         return self._batch(packed[mine.start : mine.stop]) if packed else None
 
+    def notes(self) -> list[str]:
+        """What the user should hear of, since the last call."""
+        notes, self._notes = self._notes, []
+        epochs = [note for note in notes if note.startswith("Epoch")]
+        return [note for note in notes if note not in epochs[:-1]]
+
+    def totals(self) -> str:
+        return f"{self.data.name.capitalize()} data, in epoch {self.epoch + 1}: {self.tally}"
+
+    def summary(self) -> dict[str, Any]:
+        return {"files": self.data.corpus.names, "epoch": self.epoch, **asdict(self.tally)}
+
     def state(self) -> dict[str, Any] | None:
         """The place in the data, as JSON values. It is the same on every rank, and on every layout."""
         if self._item is None:
             return None
         epoch, group, marks, turn = self._item.place
         return {
+            "version": VERSION,
             "place": [epoch, group, [list(mark) for mark in marks], turn],
             "taken": self._taken,
-            "order": self._order,
-            "checksum": zlib.crc32(self._tokens(self._item).ids.tobytes()),
+            "order": self._order(epoch),
+            "checksum": self._checksum(self._item),
+            "date": self.data.encoder.day.isoformat(),
+            "tally": asdict(self.tally),
+            "old_epoch": self._old_epoch if epoch == self._old_epoch else None,
         }
+
+    def _open(self, place: Place) -> None:
+        data, corpus = self.data, self.data.corpus
+        piece = None if data.seed is None else data.length
+        records: Iterator[tuple[Record, Place]] = iter(())
+        ordered = partial(order.records, seed=data.seed, unordered=corpus.unordered)
+
+        def count() -> tuple[int, int]:
+            nonlocal records
+            shards = corpus.shards(piece)
+            old = migration.old_shards(corpus, piece) if self._old_epoch is not None else None
+            records = ordered(shards, place, repeat=data.repeat)
+            if old is not None:
+                later = ordered(shards, Place(place.epoch + 1), repeat=True) if data.repeat else ()
+                records = itertools.chain(ordered(old, place, repeat=False), later)
+            return len(shards), len(shards if old is None else old)
+
+        self._shards = self.team.from_first(count) if corpus.streamed else count()
+        self._feed = Feed(records, self._encode, data.length, self.team, corpus.streamed)
+
+    def _encode(self, record: Record) -> Tokens:
+        return self.data.encoder(record, alone=self.data.seed is not None)
+
+    def _order(self, epoch: int) -> list[int] | None:
+        return None if self.data.seed is None else [self.data.seed, self._shards[epoch == self._old_epoch]]
+
+    def _checksum(self, item: Item) -> int:
+        if item.checksum is None:
+            item.checksum = zlib.crc32(self._feed.tokens(item).ids.tobytes())
+        return item.checksum
 
     def _go_on(self, state: dict[str, Any]) -> None:
         """Only the record at the place must be the same, so later lines can be mended, or files added."""
-        cause = ""
-        try:
-            self._item, self._taken = _Item(*next(self._records)), state["taken"]
-            tokens = self._tokens(self._item)
-            self._item.length, self._item.whole = len(tokens.ids), tokens.whole
-            if self.state() == state:
-                return
-        except StopIteration:
-            pass
-        except InputError as error:
-            cause = f" ({str(error).rstrip('.')})"
-        raise DataChanged(
-            f"The checkpoint's place in the {self.data.name} data no longer holds what it held{cause}. The "
-            "files, the tokenizer or the shuffling have changed. Restore them, or read the data from its "
-            "start with --checkpoint.exclude_from_loading dataloader."
+        found, place = self._feed.read(1), _place_of(state)
+        if not found or found[0].place != place or self._order(place.epoch) != state["order"]:
+            raise DataChanged
+        item, taken = found[0], state["taken"]
+        if "version" not in state:
+            item, taken = self._migrate(item, state)
+        elif self._checksum(item) != state["checksum"]:
+            raise DataChanged
+        item.measure(self._feed.tokens(item), self.data.length)
+        # The rest of a record with a prompt cannot begin a row, even if rows have grown.
+        self._item, self._taken = (
+            item,
+            item.length if taken and item.kind & Kind.PROMPTED else min(taken, item.length),
         )
+
+    def _migrate(self, item: Item, state: dict[str, Any]) -> tuple[Item, int]:
+        """Version 1 took a long line of text as one record, and kept no date."""
+        items, taken = [item], state["taken"]
+        while self.data.seed is None and migration.is_within_line(items[-1].record):
+            items += self._feed.read(1)
+        try:
+            day = migration.day_of([x.record for x in items], self.data.encoder, state["checksum"])
+        except BadRecord as problem:
+            raise InputError(f"{item.record.where()}: {problem}") from None
+        if day is None:
+            raise DataChanged
+        self.data = self.data.dated(day)
+        self._notes += migration.notes(
+            self.data.corpus, self.data.encoder, [x.record for x in items], self.data.records()
+        )
+        while len(items) > 1 and taken >= (length := len(self._feed.tokens(items[0]).ids)):
+            items, taken = items[1:], taken - length
+        self._feed.put_back(items[1:])
+        return items[0], taken
 
     def _row(self, ahead: int) -> list[_Span]:
         spans: list[_Span] = []
-        room = self.data.length
+        room, packs = self.data.length, self.data.packing is not False
         while room and (item := self._unfinished(ahead)):
-            if item.whole and spans and item.length > room:
+            if item.kind & Kind.WHOLE and spans and item.length > room:
                 break
             count = min(item.length - self._taken, room)
+            closes = bool(item.kind & Kind.CLOSED) and self._taken + count == item.length
+            if not packs and item.kind & Kind.DIVIDED:
+                ends = np.flatnonzero(self._feed.tokens(item).ends[self._taken : self._taken + count])
+                count, closes = (int(ends[0]) + 1, True) if len(ends) else (count, closes)
             spans.append(_Span(item, slice(self._taken, self._taken + count)))
             self._taken, room = self._taken + count, room - count
+            if closes and not packs:
+                break
         return spans
 
-    def _unfinished(self, ahead: int) -> _Item | None:
+    def _unfinished(self, ahead: int) -> Item | None:
         while self._item is None or self._taken == self._item.length:
-            if not self._ahead and not self._measure(ahead):
+            item = self._feed.next(ahead)
+            if self.data.repeat and (item is None or item.place.epoch > self._fruitful + 1):
+                raise InputError(f"The {self.data.name} data holds no text.")
+            if item is None:
                 return None
-            item = self._ahead.popleft()
-            if item.length == _BAD:
-                self._tokens(item)  # Raises on every rank what the one that measured it met.
-                raise InputError(f"{item.record.where()}: some ranks cannot read this, and others can.")
+            if item.length and item.place.epoch > self.epoch:
+                self._notes.append(f"Epoch {item.place.epoch + 1}: the {self.data.name} data starts over.")
+            self._notes += self.tally.count(item, self.data.length)
             if item.length:
                 self._item, self._taken, self._fruitful = item, 0, item.place.epoch
-            elif item.place.epoch > self._fruitful + 1:
-                raise InputError(f"The {self.data.name} data holds no text.")
         return self._item
-
-    def _measure(self, size: int) -> bool:
-        items = []
-        for record, place in itertools.islice(self._records, _AHEAD_RECORDS):
-            items.append(_Item(record, place))
-            if (size := size - max(record.size, 1)) <= 0:
-                break
-        if not items:
-            if self.data.repeat:
-                raise InputError(f"The {self.data.name} data holds no text.")
-            return False
-        numbers = [0] * len(items)
-        for index in even(len(items), self.team.size, self.team.rank):
-            try:
-                tokens = self._tokens(items[index])
-                numbers[index] = 2 * len(tokens.ids) + tokens.whole
-            except InputError:
-                numbers[index] = 2 * _BAD
-        for item, number in zip(items, self.team.total(numbers), strict=True):
-            item.length, item.whole = number // 2, bool(number % 2)
-        self._ahead.extend(items)
-        return True
-
-    def _tokens(self, item: _Item) -> Tokens:
-        if item.tokens is None:
-            item.tokens = self.data.encoder(item.record, alone=self.data.seed is not None)
-        return item.tokens
 
     def _batch(self, rows: list[list[_Span]]) -> Batch:
         shape = len(rows), self.data.length
-        ids, labels, ends = (
-            np.zeros(shape, np.int64),
-            np.full(shape, IGNORED, np.int64),
-            np.zeros(shape, bool),
-        )
+        ids, labels = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
+        ends, real = np.zeros(shape, bool), np.zeros(shape, np.int64)
         for index, spans in enumerate(rows):
             end = 0
             for item, part in spans:
-                tokens = self._tokens(item)
-                if len(tokens.ids) != item.length:
+                tokens = self._feed.tokens(item)
+                if len(tokens.ids) != item.length + item.lost:
                     raise InputError(f"{item.record.where()}: the ranks see different data here.")
                 start, end = end, end + part.stop - part.start
                 for target, source in ((ids, tokens.ids), (labels, tokens.labels), (ends, tokens.ends)):
                     target[index, start:end] = source[part]
-            ends[index, end - 1] = True  # Padding is one more document, with no labels.
+            ends[index, end - 1], real[index, :end] = True, 1  # Padding is one more document, with no labels.
         places = np.arange(shape[1])
         positions = places - np.maximum.accumulate(places * np.roll(ends, 1, axis=1), axis=1)
         labels[positions == 0] = IGNORED
-        batch = {"input_ids": ids, "position_ids": positions, "labels": labels}
+        layout = {"attention_mask": real} if self.data.packing is False else {"position_ids": positions}
+        batch = {"input_ids": ids, **layout, "labels": labels}
         return {key: torch.from_numpy(value) for key, value in batch.items()}
 
 

@@ -1,7 +1,12 @@
 """Text to token ids and back: a model's own tokenizer, or one that needs no files."""
 
+import bisect
+import copy
+import hashlib
+import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,9 +15,12 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from torch_5d.train.data.sources import CONTEXT
+from torch_5d.train.data.template import Template, template_of
 from torch_5d.train.errors import InputError
 
 BPE_SAMPLE = 2**22  # Characters that merges are learnt from.
+CHUNK = 2**18  # Characters that are tokenised at once. The library takes some 300 bytes for each.
 _END = "<|endoftext|>"
 _BYTES = 257  # With the end of a document.
 
@@ -23,24 +31,65 @@ class Tokenizer:
     begin: tuple[int, ...]  # What stands before a document, and after it.
     end: tuple[int, ...]
     loaded: Any = None  # transformers' own, around `backend`.
+    stops: tuple[int, ...] = ()  # Where generation stops, beside `end`.
+    learnt: bool = False  # From the data, so a run must keep it.
+    overridden: bool = False  # Whether its chat template is the recipe's.
 
-    @property
-    def templated(self) -> Any:
-        """`loaded`, if it has a chat template."""
-        return self.loaded if getattr(self.loaded, "chat_template", None) else None
+    def template(self, day: date, with_tools: bool = False) -> Template | None:
+        """Its chat template, for which today is `day`."""
+        if not getattr(self.loaded, "chat_template", None):
+            return None
+        source = self.loaded.get_chat_template(tools=[] if with_tools else None)
+        return template_of(source, self._special_tokens, day)
+
+    def with_template(self, source: str) -> "Tokenizer":
+        loaded = copy.copy(self._wrapped())
+        loaded.chat_template = source
+        return replace(self, loaded=loaded, overridden=True)
 
     @cached_property
-    def special(self) -> set[int]:
-        return {index for index, token in self.backend.get_added_tokens_decoder().items() if token.special}
+    def _special_tokens(self) -> tuple[tuple[str, str], ...]:
+        return tuple((name, x) for name, x in self.loaded.special_tokens_map.items() if isinstance(x, str))
+
+    @cached_property
+    def stop_texts(self) -> tuple[str, ...]:
+        return tuple(filter(None, map(self.backend.id_to_token, (*self.end, *self.stops))))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of what decides the ids, and not of how a release of the library writes it down."""
+        sample = self.encode("Fingerprints: 12345 naïve\twords,\n\n  split 文字 🙂")
+        template = getattr(self.loaded, "chat_template", None)
+        parts = [sorted(self.backend.get_vocab().items()), sample, self.begin, self.end, template]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
     def save(self, folder: Path) -> None:
-        saved = self.loaded
-        if saved is None:
-            saved = PreTrainedTokenizerFast(tokenizer_object=self.backend, eos_token=_END)
-        saved.save_pretrained(folder)
+        self._wrapped().save_pretrained(folder)
 
-    def encode(self, text: str) -> list[int]:
-        return self.backend.encode(text, add_special_tokens=False).ids
+    def _wrapped(self) -> Any:
+        if self.loaded is None:
+            return PreTrainedTokenizerFast(tokenizer_object=self.backend, eos_token=_END)
+        return self.loaded
+
+    def encode(self, text: str, before: str = "", after: str = "") -> list[int]:
+        """The tokens that begin in `text`, where it stands between `before` and `after`."""
+        whole, ids = before + text + after, []
+        for start in range(len(before), len(before) + len(text), CHUNK):
+            ids += self._beginning_in(whole, start, min(start + CHUNK, len(before) + len(text)))
+        return ids
+
+    def _beginning_in(self, whole: str, start: int, stop: int) -> list[int]:
+        low = max(start - CONTEXT, 0)
+        encoding = self.backend.encode(whole[low : stop + CONTEXT], add_special_tokens=False)
+
+        def first_from(place: int) -> int:
+            return bisect.bisect_left(
+                range(len(encoding)), place - low, key=lambda i: encoding.token_to_chars(i)[0]
+            )
+
+        return encoding.ids[
+            first_from(start) if start else 0 : first_from(stop) if stop < len(whole) else None
+        ]
 
     def decode(self, ids: list[int]) -> str:
         return self.backend.decode(ids)
@@ -52,16 +101,31 @@ def pretrained(assets: str) -> Tokenizer:
     try:
         loaded = AutoTokenizer.from_pretrained(assets, trust_remote_code=False)
         backend = loaded.backend_tokenizer
+        # A multimodal model keeps its template with its processor.
+        loaded.chat_template = loaded.chat_template or _side_file(assets, "chat_template.json").get(
+            "chat_template"
+        )
+        stops = _side_file(assets, "generation_config.json").get("eos_token_id")
     except Exception as error:  # tokenizers raises the bare class.
         raise InputError(f"{problem} ({str(error).strip().splitlines()[0]}). {way_out}") from None
     # From a config.json alone, transformers makes a tokenizer with nothing but special tokens.
-    if not loaded.encode("a", add_special_tokens=False) or len(loaded) <= len(loaded.all_special_ids):
+    bare = loaded.encode("a", add_special_tokens=False)
+    if not bare or len(loaded) <= len(loaded.all_special_ids):
         raise InputError(f"{problem}. {way_out}")
     backend.no_truncation()
     backend.no_padding()
-    begins = loaded.encode("a")[0] == loaded.bos_token_id
+    framed = loaded.encode("a")
     end = () if loaded.eos_token_id is None else (loaded.eos_token_id,)
-    return Tokenizer(backend, (loaded.bos_token_id,) if begins else (), end, loaded)
+    return Tokenizer(backend, tuple(framed[: framed.index(bare[0])]), end, loaded, ids_in(stops))
+
+
+def ids_in(setting: int | list[int] | None) -> tuple[int, ...]:
+    return () if setting is None else (setting,) if isinstance(setting, int) else tuple(setting)
+
+
+def _side_file(folder: str, name: str) -> dict[str, Any]:
+    path = Path(folder, name)
+    return json.loads(path.read_text(encoding="utf-8-sig")) if path.is_file() else {}
 
 
 def byte_level(vocab_size: int = _BYTES, texts: Iterable[str] = ()) -> Tokenizer:
@@ -77,8 +141,15 @@ def byte_level(vocab_size: int = _BYTES, texts: Iterable[str] = ()) -> Tokenizer
         special_tokens=[_END],
         show_progress=False,
     )
-    backend.train_from_iterator(list(_start(texts)), trainer)
-    return Tokenizer(backend, (), (backend.get_vocab()[_END],))
+    sample = list(_start(texts))
+    backend.train_from_iterator(sample, trainer)
+    return Tokenizer(backend, (), (backend.get_vocab()[_END],), learnt=bool(sample))
+
+
+def restored(saved: str) -> Tokenizer:
+    """A learnt tokenizer, from its `backend.to_str()`."""
+    backend = tokenizers.Tokenizer.from_str(saved)
+    return Tokenizer(backend, (), (backend.get_vocab()[_END],), learnt=True)
 
 
 def _start(texts: Iterable[str]) -> Iterator[str]:

@@ -10,20 +10,27 @@ from typing import Any, NamedTuple
 
 Mark = tuple[int, int]
 START: Mark = (0, 0)
+CONTEXT = 256  # Characters on either side that may bear on how a part of a text is tokenised.
 
 
 class BadRecord(ValueError):
     """Says what is wrong. Whoever catches it adds where."""
 
 
-class Record(NamedTuple):
+class Text(NamedTuple):
     """A document, or a part of one too long to hold."""
 
-    value: Callable[[], Any]  # Text, a dict of fields, or `Tokens`.
-    size: int  # Roughly in characters.
-    where: Callable[[], str]
+    text: str
     first: bool = True
     last: bool = True
+    before: str = ""  # The document's text on either side, up to `CONTEXT`.
+    after: str = ""
+
+
+class Record(NamedTuple):
+    value: Callable[[], Any]  # `Text`, a string, a dict of fields, or stored tokens.
+    size: int  # Roughly in characters.
+    where: Callable[[], str]
 
 
 Shard = Callable[[Mark], Iterator[tuple[Record, Mark]]]

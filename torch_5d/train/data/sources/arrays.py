@@ -1,6 +1,8 @@
 """Files of token ids. A record maps only its own part, so resident memory stays flat. A mark is a token."""
 
 import math
+import struct
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -14,14 +16,46 @@ from torch_5d.train.errors import InputError
 
 ARRAYS = (".bin", ".npy")
 PIECE = 2**14  # Tokens in a record, unless they are shuffled.
-_MEGATRON = b"MMIDIDX\0\0"  # Then a version of 8 bytes, and one of these codes.
+_MEGATRON = b"MMIDIDX\0\0"
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # That, a version, one of these codes, sequences and documents.
 _MEGATRON_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
 _LLM_C_TYPES = {20240520: "uint16", 20240801: "uint32"}  # By the first number of a header of 1,024 bytes.
 
 
 class Stored(NamedTuple):
     ids: np.ndarray
-    ends: np.ndarray  # Where the file, or a row of it, ends.
+    ends: np.ndarray  # Where the file, a row of it, or a document of its index ends.
+    indexed: bool  # Whether those are all the ends, whatever the tokens are.
+
+
+class _Index(NamedTuple):
+    """Megatron's: a header, each sequence's length, each one's offset, and each document's first sequence."""
+
+    path: Path
+    dtype: str
+    sequences: int
+    documents: int  # With one more, for the end.
+
+    def table(self, name: str) -> np.ndarray:
+        dtype, before, count = {
+            "lengths": ("<i4", 0, self.sequences),
+            "offsets": ("<i8", 4 * self.sequences, self.sequences),
+            "firsts": ("<i8", 12 * self.sequences, self.documents),
+        }[name]
+        return np.memmap(self.path, dtype, "r", _MEGATRON_HEADER.size + before, (count,))
+
+    def size(self) -> int:
+        """Of the file of tokens, in bytes."""
+        if not self.sequences:
+            return 0
+        return int(self.table("offsets")[-1]) + int(self.table("lengths")[-1]) * np.dtype(self.dtype).itemsize
+
+    def starts(self, first: int, stop: int) -> np.ndarray:
+        """The tokens from `first` and before `stop` with which a document begins."""
+        offsets, firsts, width = self.table("offsets"), self.table("firsts"), np.dtype(self.dtype).itemsize
+        # numpy's own search would first copy these tables, which are not aligned.
+        low, high = (bisect_left(firsts, bisect_left(offsets, token * width)) for token in (first, stop))
+        return np.array([offsets[sequence] // width for sequence in firsts[low:high]], np.int64)
 
 
 def shards(
@@ -44,6 +78,7 @@ class _Array:
     offset: int
     count: int
     width: int
+    index: _Index | None = None
 
     def read(self, start: int, stop: int, piece: int, mark: Mark) -> Iterator[tuple[Record, Mark]]:
         stop = min(stop, self.count)
@@ -57,7 +92,10 @@ class _Array:
             ids = np.memmap(self.path, self.dtype, "r", self.offset + first * self.dtype.itemsize, (count,))
         except (OSError, ValueError) as error:
             raise InputError(f"{self.path} cannot be read as tokens: {error}.") from None
-        return Stored(np.array(ids, np.int64), np.arange(first + 1, first + count + 1) % self.width == 0)
+        ends = np.arange(first + 1, first + count + 1) % self.width == 0
+        if self.index:
+            ends[self.index.starts(first + 1, first + count + 1) - first - 1] = True
+        return Stored(np.array(ids, np.int64), ends, indexed=self.index is not None)
 
 
 def _described(path: Path, given: str | None, vocab_size: int) -> _Array:
@@ -73,8 +111,16 @@ def _described(path: Path, given: str | None, vocab_size: int) -> _Array:
         return _Array(path, stored.dtype, stored.offset, stored.size, stored.shape[-1])
     if head.startswith(b"PK\3\4"):
         raise ValueError("it is a zip archive, as from torch.save. Write the ids with numpy's tofile")
+    if index := _index_of(path):
+        if (size := path.stat().st_size) != index.size():
+            raise ValueError(
+                f"it has {size:,} bytes, and {index.path.name} describes {index.size():,}. One of them is "
+                "cut short, or of other data"
+            )
+        count = size // np.dtype(index.dtype).itemsize
+        return _Array(path, np.dtype(index.dtype), 0, count, count, index)
     headed = _LLM_C_TYPES.get(int.from_bytes(head[:4], "little"))
-    dtype = np.dtype(headed or _indexed(path) or given or _usual(head, vocab_size))
+    dtype = np.dtype(headed or given or _usual(head, vocab_size))
     offset = 1024 if headed else 0
     count, rest = divmod(path.stat().st_size - offset, dtype.itemsize)
     if rest or count < 0 or (headed and count != int.from_bytes(head[8:12], "little")):
@@ -84,15 +130,17 @@ def _described(path: Path, given: str | None, vocab_size: int) -> _Array:
     return _Array(path, dtype, offset, count, count)
 
 
-def _indexed(path: Path) -> str | None:
-    """The type that a Megatron index beside the file states."""
-    if not (index := path.with_suffix(".idx")).is_file():
+def _index_of(tokens: Path) -> _Index | None:
+    if not (path := tokens.with_suffix(".idx")).is_file():
         return None
-    with index.open("rb") as file:
-        head = file.read(len(_MEGATRON) + 9)
-    if head[:-9] != _MEGATRON or head[-1] not in _MEGATRON_TYPES:
-        raise ValueError(f"{index.name} is no Megatron index of integers")
-    return _MEGATRON_TYPES[head[-1]]
+    with path.open("rb") as file:
+        head = file.read(_MEGATRON_HEADER.size)
+    magic, _, code, sequences, documents = _MEGATRON_HEADER.unpack(head.ljust(_MEGATRON_HEADER.size, b"\0"))
+    if magic != _MEGATRON or code not in _MEGATRON_TYPES:
+        raise ValueError(f"{path.name} is no Megatron index of integers")
+    if path.stat().st_size < _MEGATRON_HEADER.size + 12 * sequences + 8 * documents:
+        raise ValueError(f"{path.name} is cut short")
+    return _Index(path, _MEGATRON_TYPES[code], sequences, documents)
 
 
 def _usual(head: bytes, vocab_size: int) -> str:

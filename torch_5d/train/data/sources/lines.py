@@ -1,10 +1,13 @@
-"""Text and JSON Lines files. A mark is a byte offset, and the lines between the shard's start and it."""
+"""Text files, whatever they hold: the one place where bytes become text.
+
+A mark is a byte offset, and the lines between the shard's start and it.
+"""
 
 import bz2
 import contextlib
 import gzip
 import io
-import json
+import itertools
 import lzma
 import zlib
 from collections.abc import Iterator
@@ -13,14 +16,12 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from torch_5d.train.data.sources import START, BadRecord, Mark, Record, Shard
+from torch_5d.train.data.sources import CONTEXT, START, Mark, Record, Text
 from torch_5d.train.errors import InputError, RecordError
 
-MAX_LINE = 2**24  # Characters.
+MAX_LINE = 2**24  # Characters of a record. Plain text may have lines of any length.
 PIECE = 2**16  # Characters of a text file that are tokenised at once.
-TEXT = (".txt", ".md", ".rst")
-JSON_LINES = (".jsonl", ".ndjson", ".json")
-COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 
 
 def format_of(path: Path) -> str:
@@ -29,12 +30,11 @@ def format_of(path: Path) -> str:
     return (name.with_suffix("") if name.suffix in COMPRESSED else name).suffix
 
 
-def shards(path: Path, part: int | None) -> list[Shard]:
+def ranges(path: Path, part: int | None) -> list["Range"]:
     """The file whole, or in parts of about `part` bytes. A compressed one cannot be entered midway."""
     whole = part is None or path.suffix.lower() in COMPRESSED
     starts = [0] if part is None or whole else list(range(0, path.stat().st_size, part))
-    ranges = [_Range(path, *ends) for ends in zip(starts, [*starts[1:], None], strict=False)]
-    return [lines.text if format_of(path) in TEXT else lines.records for lines in ranges]
+    return [Range(path, *ends) for ends in zip(starts, [*starts[1:], None], strict=False)]
 
 
 def is_unicode(text: str) -> bool:
@@ -45,76 +45,129 @@ def is_unicode(text: str) -> bool:
     return True
 
 
+def stored_size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="surrogateescape"))
+
+
+def plain(text: str) -> str:
+    """With Unix's line ends, and no BOM. Files that were joined with `cat` have one on later lines too."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+    return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
+
+
 @dataclass(frozen=True)
-class _Range:
+class Range:
     """The lines that begin from byte `start` and before byte `stop`."""
 
     path: Path
     start: int = 0
     stop: int | None = None
 
-    def records(self, mark: Mark) -> Iterator[tuple[Record, Mark]]:
-        for line, after in self._lines(mark):
-            if line.strip():
-                yield Record(partial(_parsed, line), len(line), partial(self._where, after[1])), after
-
-    def text(self, mark: Mark) -> Iterator[tuple[Record, Mark]]:
-        lines: list[str] = []
-        size, end = 0, mark
-        for line, after in self._lines(mark):
-            if size >= PIECE:
-                yield self._piece(lines, mark, last=False), end
-                lines, size, mark = [], 0, end
-            lines.append(line)
-            size, end = size + len(line), after
-        if lines and (mark != START or self.start or any(map(str.strip, lines))):
-            yield self._piece(lines, mark, last=self.stop is None), end
-
-    def _piece(self, lines: list[str], mark: Mark, last: bool) -> Record:
-        text, first = "".join(lines), mark == START and not self.start
-        return Record(lambda: text, len(text), partial(self._where, mark[1] + 1, ", from line "), first, last)
-
-    def _where(self, number: int, link: str = ":") -> str:
+    def where(self, number: int, link: str = ":") -> str:
         if self.start:
-            number += sum(1 for _ in _raw_lines(self.path, 0, self.start))
+            number += sum(_ends(line) for line, _ in _stored(self.path, 0, self.start, PIECE))
         return f"{self.path}{link}{number}"
 
-    def _lines(self, mark: Mark) -> Iterator[tuple[str, Mark]]:
+    def lines(self, mark: Mark) -> Iterator[tuple[str, Mark]]:
+        """Each line as it is stored."""
+        for line, after in self.fragments(mark, MAX_LINE + 1):
+            if len(line) > MAX_LINE:
+                where = self.where(after[1] + (not _ends(line)))
+                raise RecordError(f"{where}: a line has at most {MAX_LINE:,} characters.")
+            yield line, (after[0], after[1] + (not _ends(line)))
+
+    def fragments(self, mark: Mark, most: int) -> Iterator[tuple[str, Mark]]:
+        """Lines as they are stored, in fragments of at most `most` characters."""
         offset, number = mark
         if mark == START and self.start:  # The line that holds the byte before belongs to the range before.
-            offset = next(_raw_lines(self.path, self.start - 1, None))[1]
-        for line, after in _raw_lines(self.path, offset, self.stop):
-            number += 1
+            rest = _stored(self.path, self.start - 1, None, PIECE)
+            stop = self.stop or self.path.stat().st_size
+            offset = next((after for line, after in rest if _ends(line) or after >= stop), stop)
+        midway = self.stop is not None and self._is_midway(mark)
+        for line, after in _stored(self.path, offset, self.stop, most, midway):
             if problem := _problem(line):
-                raise RecordError(f"{self._where(number)}: {problem}")
-            if line.endswith(("\r", "\r\n")):
-                line = line.rstrip("\r\n") + "\n"
-            # Files that were joined with `cat` have a BOM on later lines too.
-            yield line.removeprefix("\ufeff"), (after, number)
+                raise RecordError(f"{self.where(number + 1)}: {problem}")
+            number += _ends(line)
+            yield line, (after, number)
+
+    def text(self, mark: Mark) -> Iterator[tuple[Record, Mark]]:
+        """One document, in pieces. Each knows the text around it, so that they give the tokens of the whole."""
+        before = self._before(mark[0])[-CONTEXT:]
+        for (text, end), following in itertools.pairwise(itertools.chain(self._pieces(mark), [None])):
+            first = mark == START and not self.start
+            if first and not following and not text.strip():
+                return
+            last = not following and self._is_last(end)
+            piece = Text(text, first, last, before, following[0][:CONTEXT] if following else "")
+            where = partial(self.where, mark[1] + 1, ", from line ")
+            yield Record(partial(Text._make, piece), len(text), where), end
+            before, mark = (before + text[-CONTEXT:])[-CONTEXT:], end
+
+    def _pieces(self, mark: Mark) -> Iterator[Any]:
+        """A piece ends with a line, unless that is longer than a piece."""
+        lines: list[str] = []
+        size, split = 0, self._is_midway(mark)
+        for line, mark in self.fragments(mark, PIECE):  # noqa: B020
+            lines.append(plain(line))
+            size += len(lines[-1])
+            if size >= PIECE or split or not _ends(line):
+                yield "".join(lines), mark
+                lines, size = [], 0
+            split = not _ends(line)
+        if lines:
+            yield "".join(lines), mark
+
+    def _is_last(self, end: Mark) -> bool:
+        return self.stop is None or end[0] >= self.path.stat().st_size
+
+    def _is_midway(self, mark: Mark) -> bool:
+        return mark != START and not self._before(mark[0]).endswith("\n")
+
+    def _before(self, offset: int) -> str:
+        """At least `CONTEXT` characters, where the file has them."""
+        if not offset:
+            return ""
+        start = max(offset - 4 * (CONTEXT + 1), 0)
+        with _opened(self.path, start) as file:
+            text = file.read(offset - start)
+        return plain(text.encode(errors="surrogateescape")[: offset - start].decode(errors="ignore"))
 
 
-def _raw_lines(path: Path, offset: int, stop: int | None) -> Iterator[tuple[str, int]]:
-    """Each line as it is stored, and the offset after it."""
-    try:
-        # Strict decoding would fail a whole buffer at a time, and not tell which line.
-        with _opened(path, offset) as raw, io.TextIOWrapper(raw, "utf-8", "surrogateescape", "") as file:
-            while (stop is None or offset < stop) and (line := file.readline(MAX_LINE + 1)):
-                offset += len(line) if line.isascii() else len(line.encode(errors="surrogateescape"))
-                yield line, offset
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise InputError(f"{path} cannot be read: {error}.") from None
+def _ends(line: str) -> bool:
+    return line.endswith(("\n", "\r"))
+
+
+def _stored(
+    path: Path, offset: int, stop: int | None, most: int, midway: bool = False
+) -> Iterator[tuple[str, int]]:
+    """Each line in fragments, and the offset after each. `midway` is whether `offset` is within a line."""
+    with _opened(path, offset) as file:
+        line = file.readline(most)
+        while line and (midway or stop is None or offset < stop):
+            following = file.readline(most) if len(line) == most and line.endswith("\r") else None
+            if following == "\n":  # The limit fell within a CRLF.
+                line, following = line + "\n", None
+            offset += stored_size(line)
+            yield line, offset
+            midway, line = not _ends(line), following or file.readline(most)
 
 
 @contextlib.contextmanager
-def _opened(path: Path, offset: int) -> Iterator[IO[bytes]]:
-    openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _open_zstd}
-    with openers.get(path.suffix.lower(), open)(path, "rb") as file:
-        if file.seekable():
-            file.seek(offset)
-        else:
-            while offset and (skipped := len(file.read(min(offset, 2**20)))):
-                offset -= skipped
-        yield file
+def _opened(path: Path, offset: int) -> Iterator[IO[str]]:
+    openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+    openers |= dict.fromkeys((".zst", ".zstd"), _open_zstd)
+    try:
+        with openers.get(path.suffix.lower(), open)(path, "rb") as file:
+            if file.seekable():
+                file.seek(offset)
+            else:
+                while offset and (skipped := len(file.read(min(offset, 2**20)))):
+                    offset -= skipped
+            # Strict decoding would fail a whole buffer at a time, and not tell which line.
+            with io.TextIOWrapper(file, "utf-8", "surrogateescape", "") as text:
+                yield text
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise InputError(f"{path} cannot be read: {error}.") from None
 
 
 def _open_zstd(path: Path, mode: str) -> IO[bytes]:
@@ -124,23 +177,8 @@ def _open_zstd(path: Path, mode: str) -> IO[bytes]:
 
 
 def _problem(line: str) -> str | None:
-    if len(line) > MAX_LINE:
-        return f"a line has at most {MAX_LINE:,} characters."
     if "\0" in line:
         return "a NUL, as in UTF-16 or binary data. Use UTF-8 text."
     if not line.isascii() and not is_unicode(line):
         return "this is not UTF-8 text. Save the file as UTF-8."
     return None
-
-
-def _parsed(line: str) -> dict[str, Any]:
-    if line.lstrip().startswith("["):
-        raise BadRecord("a JSON array, where each line must be one object. `jq -c '.[]'` converts a file.")
-    try:
-        fields = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        reason = f"{error.msg}: column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        raise BadRecord(f"not JSON ({reason}). Each line must be one whole object.") from None
-    if not isinstance(fields, dict):
-        raise BadRecord('each line must be one object, such as {"text": "..."}.')
-    return fields

@@ -17,6 +17,11 @@ class PythonDocs:
 
     name: str
     unordered = True
+    streamed = False
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name]
 
     def shards(self, piece: int | None) -> list[Shard]:
         from pydoc_data.topics import topics
