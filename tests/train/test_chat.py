@@ -77,8 +77,8 @@ def test_a_conversation_is_cut_only_if_no_row_holds_it():
     pairs = [("a", "b"), ("c", "d"), ("efg", "h"), ("ij", "klmnopqr")]
     records = Documents({"prompt": prompt, "completion": completion} for prompt, completion in pairs)
     (batch,) = packed(records, 8).batches(9)
-    assert [BYTES.decode(row) for row in batch["input_ids"].tolist()] == ["abcd", "efgh", "ijklmnop", "qr"]
-    assert (batch["labels"] != -100).sum(1).tolist() == [4, 2, 6, 2]
+    assert [BYTES.decode(row) for row in batch["input_ids"].tolist()] == ["abcd", "efgh", "ijklmnop"]
+    assert (batch["labels"] != -100).sum(1).tolist() == [4, 2, 6]
 
 
 def test_bad_conversations():
@@ -101,6 +101,6 @@ here: 'messages' must be a list of messages, such as {"role": "user", "content":
 here: a message must be an object, such as {"role": "user", "content": "..."}.
 here: the conversation has no message of the assistant's, so nothing to learn.
 here: a message's role is 'bot'. Use system, user, assistant or tool.
-here: the content of a message must be Unicode text, not None.
+here: a message has no 'content'.
 here: the tokenizer's chat template refuses the conversation: No system role.""",
     )

@@ -46,7 +46,7 @@ def test_the_global_batch_does_not_depend_on_the_number_of_ranks(documents, leng
 
 def test_ranks_share_the_tokenising_and_meet_a_bad_record_together(monkeypatch):
     size, calls, encode = 8, [], Encoder.__call__
-    data = packed(Documents([f"{i:031}" for i in range(1024)] + [{"text": None}]), 32)
+    data = packed(Documents([f"{i:031}" for i in range(1024)] + [{"text": ["a"]}]), 32)
     wanted = Stream(data).take(1024)["input_ids"]
     monkeypatch.setattr(Encoder, "__call__", lambda *a, **k: calls.append(1) or encode(*a, **k))
     barrier, posted = threading.Barrier(size, timeout=30), [None] * size
@@ -105,17 +105,20 @@ def test_bad_data(tmp_path, monkeypatch):
     messages = []
     for name, content in {
         "cut.jsonl": good + b'{"text": "a\n',
-        "array.json": b'[{"text": "a"}]',
+        "array.json": b'[{"text": "a"},\n{"text": "b"}',
+        "comma.json": b'[{"text": "a"},\n\n{"text": "b",}]',
+        "cells.csv": b"id,text\n1,a\n2,b,c",
+        "quote.csv": b'text\na\n"b\nc',
         "string.jsonl": b'"a"',
         "key.jsonl": good + b'{"content": "a"}',
-        "null.jsonl": good + b'{"text": null}',
+        "list.jsonl": good + b'{"text": ["a"]}',
         "surrogate.jsonl": good + rb'{"text": "\ud800"}',
         "latin1.txt": b"a\n\xe9",
         "utf16.txt": "a".encode("utf-16-le"),
-        "long.txt": b"a\n" + b"a" * 60,
+        "long.jsonl": good + b"a" * 60,
         "cut.txt.gz": gzip.compress(b"abc")[:-9],
         "empty.txt": b" \n",
-        "table.csv": b"a",
+        "table.xlsx": b"a",
         "vocabulary.jsonl": good + b'{"text": "a b"}',
     }.items():
         (tmp_path / name).write_bytes(content)

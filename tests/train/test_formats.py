@@ -187,17 +187,22 @@ def test_each_row_of_an_array_is_a_document(tmp_path):
 
 def test_bad_tables_and_arrays(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    pyarrow.parquet.write_table(pyarrow.table({"text": ["a", "b", None]}), "null.parquet", row_group_size=2)
+    pyarrow.parquet.write_table(
+        pyarrow.table({"text": [None, None, ["a"]]}), "list.parquet", row_group_size=2
+    )
     pyarrow.parquet.write_table(pyarrow.table({"content": ["a"]}), "key.parquet")
     np.save("float.npy", np.zeros(3))
     np.arange(1, 99, dtype="uint32").tofile("wide.bin")
     np.array([1, 300], "uint16").tofile("outside.bin")
     written = {"odd.bin": b"abc", "cut.bin": (folder / "llm_c.bin").read_bytes()[:-4], "empty.bin": b""}
-    written |= {"ids.jsonl": b'{"input_ids": [1, 2.5]}', "labels.jsonl": b'{"input_ids": [1], "labels": []}'}
+    written |= {
+        "ids.jsonl": b'{"input_ids": [1, 2.5]}',
+        "labels.jsonl": b'{"input_ids": [1], "labels": [1, 2]}',
+    }
     for name, content in written.items():
         (tmp_path / name).write_bytes(content)
     messages = []
-    for name in ["null.parquet", "key.parquet", "float.npy", "wide.bin", "outside.bin", *written]:
+    for name in ["list.parquet", "key.parquet", "float.npy", "wide.bin", "outside.bin", *written]:
         with pytest.raises(InputError) as caught:
             packed(files(name), 4).check(100)
         messages.append(str(caught.value))

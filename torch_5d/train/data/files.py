@@ -209,8 +209,8 @@ class _Choice:
             named = []
         if blamed := packed or named or suspects * (_size(suspects) > _size(self.files)):
             raise InputError(
-                f"{self.setting} holds {few([x.path for x in blamed])}, of no format that we read ({_FORMATS}). "
-                "Convert that, or name the other files with a glob."
+                f"{self.setting} holds {few([x.path for x in blamed])}, of no format that we read "
+                f"({_FORMATS}). Convert that, or name the other files with a glob."
             )
         self.left_out += [(file.path, "of no format that we read") for file in suspects]
 
@@ -239,14 +239,14 @@ class _Choice:
             self.leave_out("tokens beside their text", tokens)
         seen: dict[Path, _Found] = {}
         for file in self.files:
-            if file.family == "records" and file.path.is_file():
-                if (twin := seen.setdefault(_stem(file.path), file)) is not file:
-                    raise self._ambiguous(twin, file)
+            is_table = file.family == "records" and file.path.is_file()
+            if is_table and (twin := seen.setdefault(_stem(file.path), file)) is not file:
+                raise self._ambiguous(twin, file)
 
     def _ambiguous(self, one: _Found, other: _Found) -> InputError:
         return InputError(
-            f"{self.setting} holds both {one.path} and {other.path}, and one may be a copy of the other, or a "
-            f"note on it. Name the data with a glob, such as '{one.path.parent}/*{one.path.suffix}'."
+            f"{self.setting} holds both {one.path} and {other.path}, and one may be a copy of the other, or "
+            f"a note on it. Name the data with a glob, such as '{one.path.parent}/*{one.path.suffix}'."
         )
 
 

@@ -111,7 +111,9 @@ def notes(corpus: Corpus, encoder: Encoder, place: Sequence[Record], start: Iter
     if isinstance(corpus, Files):
         old, new = set(_old_paths(corpus)), set(corpus.paths)
         if old - new:
-            found.append(f"{_OLD}, which also read {few(sorted(old - new))}. Those no longer train.")
+            found.append(
+                f"{_OLD}, which also read {few(sorted(old - new))}. The data is now read differently, without them."
+            )
         if new - old:
             found.append(
                 f"{_OLD}, which did not read {few(sorted(new - old))}. Those train from the next epoch."
@@ -121,9 +123,9 @@ def notes(corpus: Corpus, encoder: Encoder, place: Sequence[Record], start: Iter
         sample += itertools.islice(start, _SAMPLE)
     if changed := next((record for record in sample if _differs(record, encoder)), None):
         found.append(
-            f"{_OLD}, and the data is now read differently: in records such as {changed.where()}, the tokens, "
-            "those that count or the cut at seq_len may differ. The run goes on from the same record, and its "
-            "losses may differ from what they would have been."
+            f"{_OLD}, and the data is now read differently: in records such as {changed.where()}, the "
+            "tokens, those that count or the cut at seq_len may differ. The run goes on from the same "
+            "record, and its losses may differ from what they would have been."
         )
     return found
 

@@ -120,8 +120,9 @@ class Data:
                 return
         if not fruitful and lost:
             raise InputError(
-                f"No record of the {self.name} data has a token that counts within its first {self.length:,}. "
-                f"{lost.record.where()} has {lost.lost:,} tokens. Raise {self.name}.seq_len, or mend the labels."
+                f"No record of the {self.name} data has a token that counts within its first "
+                f"{self.length:,}. {lost.record.where()} has {lost.lost:,} tokens. Raise "
+                f"{self.name}.seq_len, or mend the labels."
             )
         if not fruitful:
             raise InputError(f"The {self.name} data holds no text.")

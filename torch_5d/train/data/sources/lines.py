@@ -91,7 +91,7 @@ class Range:
             yield line, (after, number)
 
     def text(self, mark: Mark) -> Iterator[tuple[Record, Mark]]:
-        """One document, in pieces. Each knows the text around it, so that they give the tokens of the whole."""
+        """One document, in pieces. Each knows the text around it, so they give the whole's tokens."""
         before = self._before(mark[0])[-CONTEXT:]
         for (text, end), following in itertools.pairwise(itertools.chain(self._pieces(mark), [None])):
             first = mark == START and not self.start

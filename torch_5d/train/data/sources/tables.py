@@ -93,7 +93,7 @@ def _fields(row: dict[str, Any], schema: Any, names: list[str]) -> dict[str, Any
 
 
 def _as_written(value: Any, kind: Any) -> Any:
-    """As in JSON. Arrow gives every object in a column the keys of all, with nulls for those that it lacked."""
+    """As in JSON. Arrow gives every object in a column the keys of all, and nulls where it had none."""
     if value is None:
         return None
     if getattr(kind, "extension_name", None) == "arrow.json":
