@@ -33,14 +33,14 @@ def contenders(case):
     return {"torchtitan": pipeline if case.layout == "pp" else plain}
 
 
+def _grouped(w1, w2, w3, x, counts):
+    product = partial(F.grouped_mm, offs=counts.cumsum(0, dtype=torch.int32))
+    return product(F.silu(product(x, w1.mT)) * product(x, w3.mT), w2.mT)
+
+
 def _experts_on_cpu():
     """Its grouped matmuls in the case's own precision, and what a CPU lacks of its kernels."""
-
-    def grouped(w1, w2, w3, x, counts):
-        product = partial(F.grouped_mm, offs=counts.cumsum(0, dtype=torch.int32))
-        return product(F.silu(product(x, w1.mT)) * product(x, w3.mT), w2.mT)
-
-    moe.moe._run_experts_grouped_mm, histc = grouped, torch.histc
+    moe.moe._run_experts_grouped_mm, histc = _grouped, torch.histc
     moe.kernels.fill_indices_wrapper = moe.kernels.fill_indices_cpu
     torch.histc = lambda x, **options: histc(x.float(), **options).to(x.dtype)
 
@@ -89,6 +89,8 @@ def _settings(case):
 def plain(case):
     (model, _, parallelize), (job, dims), loss = _model(case), _settings(case), loop.loss_function(case)
     parallelize(model, dims, job)
+    if case.compiled and case.dtype == torch.float32:  # torch compiles grouped matmuls only in bf16.
+        moe.moe._run_experts_grouped_mm = torch.compiler.disable(_grouped)
     for module in model.modules():
         if isinstance(module, FSDPModule):  # Or it picks a reduction that gloo refuses.
             module.set_force_sum_reduction_for_comms(True)
