@@ -53,7 +53,8 @@ class SdpaCalls(TorchFunctionMode):
                 options = {"causal": call.get("is_causal", False), "scale": call.get("scale")}
                 tensors = (call[name] for name in names[:3])
                 return self.attention(*tensors, dropout=call.get("dropout_p", 0.0), **options)
-        return func(*args, **(kwargs or {}))
+        # Under a mode Dynamo cannot trace the method.
+        return (torch.unflatten if func is Tensor.unflatten else func)(*args, **(kwargs or {}))
 
 
 class Adapter:
