@@ -96,22 +96,22 @@ class StackedExperts(RoutedExperts):
             self.shared.early = early
         return y
 
-    def compute(self, x: Tensor, permutation: Permutation) -> Tensor:
+    def compute(self, rows: Tensor, permutation: Permutation) -> Tensor:
         module, form, (tokens, weights, experts, ends) = self.module, self.form, permutation
-        hidden = self._linear(tokens.copy(x), form.up, ends)
+        hidden = self._linear(rows, form.up, ends)
         by_expert = permutation.by_expert() if form.biased else None
         if by_expert is not None:
             hidden = hidden + by_expert.copy(getattr(module, f"{form.up}_bias"))
         hidden = form.activate(module, hidden)
         if not (form.biased or form.normed):
             # Weighting before the second matmul spares keeping its output for the router's gradient.
-            return self._linear(scale_rows(hidden, weights).to(x.dtype), "down_proj", ends, tokens)
-        y = self._linear(hidden.to(x.dtype), "down_proj", ends)
+            return self._linear(scale_rows(hidden, weights).to(rows.dtype), "down_proj", ends, tokens)
+        y = self._linear(hidden.to(rows.dtype), "down_proj", ends)
         if by_expert is not None:
             y = y + by_expert.copy(module.down_proj_bias)
         if form.normed:
             y = module._apply_post_expert_norm(y, experts)
-        return tokens.sum(scale_rows(y, weights).to(x.dtype))
+        return tokens.sum(scale_rows(y, weights).to(rows.dtype))
 
     def _linear(self, x: Tensor, name: str, ends: Tensor, summed: RowMap | None = None) -> Tensor:
         weight, transposed = getattr(self.module, name), self.form.transposed

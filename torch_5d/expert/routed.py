@@ -27,19 +27,26 @@ class RoutedExperts:
             owner = torch.arange(experts, device=device) // len(chunk(experts, size // width, 0))
             self.dispatch = AllToAll(group, owner, width, ranks_per_node)
 
-    def compute(self, x: Tensor, permutation: Permutation) -> Tensor:
-        """[n, h] -> [n, h]: each token's weighted sum over those of its experts that are here."""
+    def compute(self, rows: Tensor, permutation: Permutation) -> Tensor:
+        """[rows, h] -> [n, h]: each token's weighted sum over those of its experts that are here."""
         raise NotImplementedError
 
     def start(self, x: Tensor, experts: Tensor, weights: Tensor) -> Callable[[], Tensor]:
         """Sends [n, h] tokens to their [n, k] experts. The result waits, and returns each token's sum."""
         dispatch = self.dispatch
         if dispatch is None:
-            return lambda: self.compute(x, permute(experts, weights, self.own, None))
+            return lambda: self.compute(*self._permute(x, experts, weights, None))
         sent = dispatch.start(x, experts, weights)
 
         def finish() -> Tensor:
-            x, experts, weights = dispatch.finish(sent)
-            return dispatch.combine(sent, self.compute(x, permute(experts, weights, self.own, sent.ticket)))
+            # The tokens that arrive get no name here, so they are freed once their rows are made.
+            rows, permutation = self._permute(*dispatch.finish(sent), sent.ticket)
+            return dispatch.combine(sent, self.compute(rows, permutation))
 
         return finish
+
+    def _permute(
+        self, x: Tensor, experts: Tensor, weights: Tensor, ticket: Tensor | None
+    ) -> tuple[Tensor, Permutation]:
+        permutation = permute(experts, weights, self.own, ticket)
+        return permutation.tokens.copy(x), permutation

@@ -49,9 +49,9 @@ class Experts(RoutedExperts, Defers):
             meanwhile()
         return finish()
 
-    def compute(self, x: Tensor, permutation: Permutation) -> Tensor:
+    def compute(self, rows: Tensor, permutation: Permutation) -> Tensor:
         tokens, project = permutation.tokens, partial(self._project, permutation.ends)
-        return tokens.sum(self.expert(tokens.copy(x), permutation.weights, project)).to(x.dtype)
+        return tokens.sum(self.expert(rows, permutation.weights, project)).to(rows.dtype)
 
     def _project(self, ends: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
         weight = weight.to_local() if isinstance(weight, DTensor) else weight
