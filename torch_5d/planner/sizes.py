@@ -276,7 +276,7 @@ def _routed(work: Workload, part: Slice) -> _Routed:
         taped,
         deferred=flow.pairs * c * (2 * h + 3 * width),
         product=flow.experts * 2 * width * h * c,
-        working=flow.pairs * (h * c + width * (c + 12 if c < 4 else 3 * c)),
+        working=flow.pairs * c * (h + 3 * width),
         freed=flow.pairs * c * (h + width),
         rows=rows * h * c,
         returned=flow.pairs * h * c,
