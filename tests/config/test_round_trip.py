@@ -51,6 +51,8 @@ def published(folder, family, dtype=torch.bfloat16):
                 setattr(tower, key, size)
         for key in {"vision_output_dim", "projector_input_dim", "projector_output_dim"} & vars(tower).keys():
             setattr(tower, key, 32)
+    if family == "qwen2_5_vl":
+        config.text_config.rope_parameters["mrope_section"] = [2, 1, 1]
     kind = getattr(transformers, MULTIMODAL[family])._from_config if family in MULTIMODAL else None
     model = tiny.randomise((kind or AutoModelForCausalLM.from_config)(config, dtype=dtype))
     depth = config.get_text_config().num_hidden_layers
@@ -77,7 +79,8 @@ def published(folder, family, dtype=torch.bfloat16):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_run_at_a_rate_of_0_exports_its_source(family, tmp_path):
     source = published(tmp_path / "model", family)
-    assert train(tmp_path, {"checkpoint.enable": True}) == 0
+    (data := tmp_path / "ids.jsonl").write_text(f"{json.dumps({'input_ids': [5, 9, 7, 8, 2]})}\n" * 20)
+    assert train(tmp_path, {"checkpoint.enable": True, "training.dataset_path": str(data)}) == 0
     assert_same_model(tmp_path / "run/hf", source)
     source = source.rename(tmp_path / "moved")
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "command")]) == 0

@@ -47,6 +47,7 @@ class Carried:
     record: dict[str, Any] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
     unused: dict[str, Tiled] = field(default_factory=dict)
+    replaces: bool = False  # Whether the run is older than that id, so that its earlier export lacks it.
 
     def add_files(self, new: Mapping[str, bytes]) -> None:
         """The two configs are small, and an export may have to change them, so they go in the record."""

@@ -130,7 +130,7 @@ class Repository:
         suffixes = {Path(name).suffix for name in files}
         if suffixes & set(PICKLES) and ".safetensors" not in suffixes:
             return f"{self.name!r} holds only pickled weights. {NO_PICKLES}"
-        return f"{self.name!r} has neither {SINGLE} nor {INDEX}. Name a folder that save_pretrained wrote."
+        return f"{self.name!r} has neither {SINGLE} nor {INDEX}."
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -178,10 +178,16 @@ def _config(recipe: Recipe, names: _Names, download: bool) -> tuple[Any, str]:
             raise InputError(_no_config(recipe))
         return overrides.config_from(described, typed), origin
     ours = overrides.config_from(described, typed) if described not in (None, theirs) else None
+    if ours is not None and _family(ours) != _family(stock := overrides.config_from(theirs, {})):
+        _check_agrees(ours, origin, stock, pretrained.name)  # Its keys would be taken for misspelt ones.
     config = overrides.config_from(theirs, {key: x for key, x in typed.items() if key != "model_type"})
     if ours is not None:
         _check_agrees(ours, origin, config, pretrained.name)
     return config, str(pretrained)
+
+
+def _family(config: Any) -> str:
+    return config.get_text_config().model_type
 
 
 def _described(recipe: Recipe, names: _Names, download: bool) -> tuple[Any, str]:
@@ -218,9 +224,10 @@ def _check_agrees(ours: Any, origin: str, theirs: Any, name: str) -> None:
             "model.flavor": "Remove model.name and flavor",
         }
         way = leave.get(origin, f"Name a folder with only a tokenizer in {_ASSETS}")
+        purpose = "" if key == "model_type" else f" To change it on purpose, set torch_5d.config.{key}."
         raise InputError(
             f"The weights of {name} were trained with {key} = {stored!r}, and {origin} gives {value!r}. "
-            f"{way} to use their config. To change it on purpose, set torch_5d.config.{key}."
+            f"{way} to use their config.{purpose}"
         )
 
 
@@ -264,11 +271,3 @@ def _origin(checkpoint: Path | None) -> dict[str, Any]:
         return Manifest.read(checkpoint).origin if checkpoint else {}
     except CheckpointError:
         return {}
-
-
-def assets_of(recipe: Recipe) -> str:
-    return source_of(recipe, weights=False).tokenizer
-
-
-def weights_of(recipe: Recipe) -> str | None:
-    return source_of(recipe).weights

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def prepare_export(job: "Job", model: Any, run_id: str, replaces: bool = False) -> None:
     """All ranks call it once the model has its weights. If it `replaces`, the export's folder is its own."""
     carries = carried.of(program_of(model).parts.model)
-    carries.run, carries.record["from_recipe"] = run_id, True
+    carries.run, carries.replaces, carries.record["from_recipe"] = run_id, replaces, True
     if dist.get_rank() == 0:
         _add_tokenizer(job, carries)
     if job.export is None:
@@ -37,10 +37,11 @@ def prepare_export(job: "Job", model: Any, run_id: str, replaces: bool = False) 
         ) from None
 
 
-def export(job: "Job", model: Any, replaces: bool = False) -> None:
-    """`prepare_export` has refused all else that forcing it would let through."""
+def export(job: "Job", model: Any) -> None:
     assert job.export is not None
     dtype = job.recipe.checkpoint.export_dtype
+    # prepare_export has refused all else that forcing it would let through.
+    replaces = carried.of(program_of(model).parts.model).replaces
     export_hf(job.export, model, dtype=getattr(torch, dtype) if dtype else None, force=replaces)
 
 
