@@ -20,7 +20,6 @@ from torch_5d.train.metrics import flops_per_token
 from torch_5d.train.recipe import Recipe
 from torch_5d.train.sample import MAX_PARAMETERS
 
-MAX_BLOCKS = 4096
 EXPORT = "hf"  # In the dump folder.
 
 
@@ -64,7 +63,8 @@ class Job:
     def identity(self) -> RunIdentity:
         """Of a new run. It reads samples of all starting weights, so one rank should call it."""
         known, pretrained, tokenizer = self.source.identity(), self.source.pretrained, self.training.tokenizer
-        start, weights = weights_name(self.recipe) or RANDOM, None
+        start = weights_name(self.recipe) or RANDOM
+        weights: str | None = None
         if pretrained and pretrained.has_weights:
             weights = known["weights"]
         elif path := resuming.initial_checkpoint(self.recipe):
@@ -75,7 +75,9 @@ class Job:
             start=start,
             weights=weights,
             seed=self.recipe.debug.seed,
-            learnt_tokenizer=tokenizer.backend.to_str() if self.recipe.torch_5d.tokenizer == "bpe" else None,
+            tokenizer=tokenizer.fingerprint if self.training.encoder.needs_tokenizer else None,
+            data=self.training.fingerprint,
+            learnt_tokenizer=tokenizer.backend.to_str() if tokenizer.learnt else None,
         )
 
 
@@ -96,13 +98,11 @@ def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str, 
     source = architecture.source_of(recipe, stored=stored, resumes=resumes)
     config = source.config
     warnings += architecture.notes(recipe)
-    if (blocks := getattr(config.get_text_config(), "num_hidden_layers", 0)) > MAX_BLOCKS:
-        raise InputError(f"The model has {blocks:,} layers, and the limit is {MAX_BLOCKS:,}.")
     model = architecture.empty_model(config, recipe.training.dtype)
     if device == "cpu":
         _check_memory(model, local_ranks / world_size)
     kept = earlier.run.learnt_tokenizer if earlier else None
-    training, validation, notes = open_data(recipe, config, source.tokenizer)
+    training, validation, notes = open_data(recipe, config, source.tokenizer, kept)
     warnings += notes
     prompt = prompt_ids(recipe.torch_5d.sample_prompt, training)
     if prompt and model.num_parameters() > MAX_PARAMETERS:
