@@ -27,6 +27,7 @@ def recipe(folder):
 def test_what_is_found_before_any_rank_starts(recipe, folder, monkeypatch):
     monkeypatch.chdir(folder)
     gpt2 = {"torch_5d.config.model_type": "gpt2", "torch_5d.config.n_positions": "8"}
+    gpt2["checkpoint.initial_load_in_hf"] = "false"
     messages = []
     for overrides in [
         {"training.dataset_path": "none/*.txt"},

@@ -226,7 +226,3 @@ def _remove(path: Path) -> None:
             for name in ours:
                 (path / name).rename(hidden / name)
     shutil.rmtree(hidden, ignore_errors=True)
-
-
-def steps(folder: Where) -> list[tuple[int, Path]]:
-    return [(entry.step, entry.path) for entry in history(folder)]

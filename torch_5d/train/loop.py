@@ -84,13 +84,13 @@ class Trainer:
         self.job, self.recipe, self.model = job, job.recipe, model
         device = torch.device(job.device)
         self.consensus = Consensus(model, device)
-        self.team = Team(dist.get_rank(), dist.get_world_size(), self.consensus.total)
+        self.team = Team(dist.get_rank(), dist.get_world_size(), self.consensus.total, self.consensus.share)
         self.report = Report(job, run, device)
         self.optimizer = optimizers.build(
             model, job.recipe.optimizer, job.undecayed, job.recipe.torch_5d.offload_optimizer
         )
         self.checkpoints = Checkpoints(job.recipe, job.checkpoints, run, model, self.optimizer, self.report)
-        self.training = job.training  # as read
+        self.training = job.training.for_model(model)
         self.progress, self.stream = self.checkpoints.resume(self._open_data)
         optimizers.configure(self.optimizer, job.recipe.optimizer)
         self._check_storage()
@@ -142,6 +142,7 @@ class Trainer:
     def _train(self) -> None:
         first = self.progress.step + 1
         steps = range(first, self.recipe.training.steps + 1)
+        self.report.say(*self.stream.notes())
         if first == 1 or not steps:
             self._validate()
         with profiled(self.recipe.profiling, self.job.traces, steps, self.report.warn) as stepped:
@@ -161,6 +162,7 @@ class Trainer:
         rows = rows_at(progress.step + 1, self.job.layout.rows * model.data_size, recipe.torch_5d)
         with self.consensus.sharing_errors():
             self.batch, place = self.stream.take(rows, model.data_rank, model.data_size), self.stream.state()
+        self.report.say(*self.stream.notes())
         z_loss = recipe.torch_5d.z_loss
         loss = model.forward_backward(self.batch, loss_fn=ZLoss(z_loss) if z_loss else None)
         norm = float(model.clip_grad_norm_(recipe.training.max_norm))
@@ -270,7 +272,7 @@ class Trainer:
             return
         settings, start = self.recipe.validation, time.perf_counter()
         with self.consensus.sharing_errors():
-            data = self.job.validation  # as read
+            data = self.job.validation.like(self.stream.data)
             batches = data.batches(settings.local_batch_size, model.data_rank, model.data_size, self.team)
         total, tokens = 0.0, 0
         for _ in itertools.count() if settings.steps == -1 else range(settings.steps):

@@ -101,6 +101,7 @@ class Report:
         return [
             f"Starting weights: {resuming.initial_checkpoint(recipe) or weights}",
             f"Tokenizer: {tokenizer}",
+            *(data.describe() for data in (job.training, job.validation) if data),
             f"Checkpoints: {keeps}",
             f"{job.parameters:,} parameters; {recipe.training.steps} steps of "
             f"{job.layout.rows * job.layout.data_size} rows of {job.training.length} tokens",
@@ -170,7 +171,7 @@ class Report:
         self.say(f"step {step:>{len(str(self.job.recipe.training.steps))}}  held-out loss {loss:.4f}")
 
     def finish(self, progress: Progress, stream: Stream, sample: str | None) -> None:
-        self.say("")
+        self.say(stream.totals())
         if (held_out := self.summary["validation"]) and held_out[0]["step"] == 0:
             self.say(f"\nHeld-out loss: {held_out[0]['loss']:.4f} before, {held_out[-1]['loss']:.4f} after")
         if sample is not None:
@@ -182,7 +183,7 @@ class Report:
             "sample": sample,
             "step": progress.step,
             "rows": progress.rows,
-            "data": {"epoch": stream.epoch},
+            "data": stream.summary(),
         }
 
     def _speed(self) -> dict[str, float]:
