@@ -19,11 +19,13 @@ from torch_5d.health.monitor import Monitor
 from torch_5d.pipeline.trace import Trace
 from torch_5d.plan import Plan
 from torch_5d.step import attached
-from torch_5d.step.batch import Batch
+from torch_5d.step.batch import Batch, check_detached
 from torch_5d.step.call import Call
 from torch_5d.step.endings import LogProbs, Loss
 from torch_5d.step.program import Program
+from torch_5d.step.user_changes import UserChanges, check_wrapper
 from torch_5d.tensor.loss import LossFn
+from torch_5d.zero import state_dict
 from torch_5d.zero.norm import clip_
 
 # Arguments of a model's forward that ask for what happens anyway.
@@ -60,6 +62,8 @@ class ParallelModel(nn.Module):
         nothing = DTensor.from_local(torch.empty(0, device=program.axes.device), program.axes.dense.mesh)
         self._stand_in = [nn.Parameter(nothing)]
         self._trace: Trace | None = None
+        state_dict.guard(program.store.weights)
+        self._changes = UserChanges(program)
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -74,15 +78,28 @@ class ParallelModel(nn.Module):
         return super().train(mode)
 
     def _call(
-        self, batch: Batch, loss_fn: LossFn | None = None, tokens: Any = None, whole: bool = False
+        self,
+        batch: Batch,
+        loss_fn: LossFn | None = None,
+        tokens: Any = None,
+        *,
+        whole: bool = False,
+        trains: bool = False,
     ) -> Call:
+        def precheck() -> None:
+            check_wrapper(self, called=whole)
+            if trains:
+                check_detached(batch)
+
         return Call(
             self._monitor,
+            self._changes,
             batch,
             self._program.calls,
             1 if whole else self.plan.microbatches or 1,
             loss_fn,
             tokens,
+            precheck,
         )
 
     def forward_backward(
@@ -100,7 +117,7 @@ class ParallelModel(nn.Module):
             )
         with self._monitor.during(f"forward_backward (call {self._program.calls + 1})"):
             self._monitor.compare_if_due()
-            call = self._call(batch, loss_fn, tokens)
+            call = self._call(batch, loss_fn, tokens, trains=True)
             call.run(Loss(call.outcome, loss_fn, call.scale, fused=True), backward=True, trace=self._trace)
         self._program.calls += 1
         self._monitor.metrics = call.metrics | {"skipped": False}
@@ -166,14 +183,15 @@ class ParallelModel(nn.Module):
         with self._monitor.during(f"forward (call {program.calls + 1})"):
             self._monitor.compare_if_due()
             labelled = "labels" in batch
-            call = self._call(batch if labelled else program.limits.unlabelled(batch), whole=True)
+            rows = batch if labelled else program.limits.unlabelled(batch)
+            call = self._call(rows, whole=True, trains=torch.is_grad_enabled())
             result = attached.run(call, labelled)
         self._program.calls += self.training
         self._monitor.metrics = call.metrics
         if labelled:
             return program.adapter.output(program.wiring.output, result, None)
-        if not call.micros[0].real:
-            result = result.new_empty(*program.limits.no_rows(batch), result.size(-1))
+        if not call.micros[0].real:  # Its backward pass must still run, since the other ranks wait for it.
+            result = result[:0].expand(*program.limits.no_rows(batch), result.size(-1))
         return program.adapter.output(program.wiring.output, None, result)
 
     @contextlib.contextmanager

@@ -148,9 +148,9 @@ class TestBalance(InvariantTest):
 
     def test_a_config_that_asks_for_its_own_loss(self):
         model = tiny("mixtral", output_router_logits=True, router_aux_loss_coef=0.3)
-        with self.assertWarnsRegex(UserWarning, "per-sequence one at its weight, 0.3"):
+        with self.assertWarnsRegex(UserWarning, "per-sequence one at the same strength"):
             model = Layout(ep=2, pp=2).apply(model)
-        self.assert_balanced_step(model, tiny("mixtral"), batch(), 0.3)
+        self.assert_balanced_step(model, tiny("mixtral"), batch(), 0.3 * 2 / 3)
 
     def test_several_calls_and_the_models_own_call(self):
         reference, rows = tiny("mixtral"), batch()

@@ -144,7 +144,7 @@ class TestCalls(InvariantTest):
         real = rows["attention_mask"][..., None]
         self.assertEqual(logits * share({"x": real}, model)["x"], share({"x": expected * real}, model)["x"])
         (logits * own["attention_mask"][..., None]).sin().sum().backward()
-        (expected * real).sin().sum().backward()
+        ((expected * real).sin().sum() / model.data_size).backward()
         assert_same_gradients(t5.full_state_dict(model, grads=True), gradients(plain))
 
     @layouts(Layout(), Layout(tp=2, cp=2), Layout(tp=2, pp=2, sequence_parallel=False))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_5d.checkpoint.constructors import Constructors
 from torch_5d.checkpoint.recipe import Recipe, seeds
 from torch_5d.checkpoint.recorder import Recorder
 from torch_5d.checkpoint.stand_in import Cell, StandIn
@@ -19,7 +20,7 @@ _WAY_OUT = "build it on a real device, or pass weights= that hold it"
 
 def record(model: nn.Module, names: Collection[str], seed: int) -> dict[str, Recipe]:
     """A recipe for each of `names`. The model and the global generator are left as they were."""
-    recorder = Recorder(seed)
+    recorder, constructors = Recorder(seed), Constructors(model, names)
     with (
         _restored(model),
         torch.random.fork_rng(devices=[]),
@@ -31,7 +32,7 @@ def record(model: nn.Module, names: Collection[str], seed: int) -> dict[str, Rec
         torch.default_generator.manual_seed(seeds(str(seed))[0])
         stand_ins = _install_stand_ins(model, recorder)
         try:
-            with recorder:
+            with recorder, constructors.watching():
                 _initialise(model)
                 now = _tensors(model)
                 for name in names:
@@ -48,6 +49,11 @@ def record(model: nn.Module, names: Collection[str], seed: int) -> dict[str, Rec
         raise PlanError(
             f"{blank[0]} is on the meta device, and {recipes[blank[0]].why}. Set it element-wise in its "
             f"module's reset_parameters(), {_WAY_OUT}.{others}"
+        )
+    for how in constructors.not_repeated.values():
+        raise PlanError(
+            f"{how} to initialise weights, but the model is on the meta device, and constructors are not run "
+            f"again. Move that into the model's init_weights() or a reset_parameters(), {_WAY_OUT}."
         )
     for name, recipe in recipes.items():
         _rehearse(name, recipe)

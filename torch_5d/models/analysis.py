@@ -12,7 +12,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside
 from torch_5d.core.patch import Change, patched
-from torch_5d.models import lora, trials
+from torch_5d.models import alterations, dynamic_rope, lora, own_loss, trainable_tokens, trials
 from torch_5d.models.adapter import Adapter
 from torch_5d.models.derive import derive
 from torch_5d.models.parts import Parts
@@ -32,10 +32,12 @@ class Analysis(NamedTuple):
 def analyse(parts: Parts, plan: Plan, sizes: Mapping[str, int], device: torch.device) -> Analysis:
     """Raises `PlanError` for a model or layout that would not be exact."""
     layout = sizes["cp"], sizes["tp"], plan.sequence_parallel
+    alterations.check(parts, plan, sizes["tp"])
     try:
         adapter, wiring = derive(parts, device, *layout) if parts.derived else (parts.adapter(), None)
         parts.tensor.cuts(sizes["tp"])
-        changes = adapter.changes()
+        changes = adapter.changes() + dynamic_rope.changes(parts.model)
+        changes += trainable_tokens.changes(parts.model, parts.head)
         for name in parts.experts:
             changes += lora.expert_factors(lora.around(parts.model, name)[1])[0]
         setting = Setting(parts, adapter, plan.param_dtype, device, {})
@@ -43,6 +45,7 @@ def analyse(parts: Parts, plan: Plan, sizes: Mapping[str, int], device: torch.de
         tried = setting if wide or not parts.derived else setting._replace(dtype=torch.float32, alike={})
         with patched(changes):
             wiring = wiring or probe(tried)
+            own_loss.check(tried, wiring)
             maskable = trials.check(tried, wiring, *layout)
             return Analysis(adapter, wiring if tried is setting else probe(setting), maskable, changes)
     except Exception as error:

@@ -36,10 +36,16 @@ def _inward(module: Any) -> str | None:
     """The name of the layer that a wrapper of PEFT's runs in place of the model's own."""
     if _is(module, "peft.tuners.tuners_utils", "BaseTunerLayer"):
         return "base_layer"
+    if _is(module, "peft.utils.other", "TrainableTokensWrapper"):
+        return "token_adapter"
     if _is(module, "peft.utils.other", "ModulesToSaveWrapper"):
         saved = [name for name in module.active_adapters if name in module.modules_to_save]
         return f"modules_to_save.{saved[0]}" if saved else "original_module"
     return None
+
+
+def trains_tokens(module: nn.Module) -> bool:
+    return _is(module, "peft.tuners.trainable_tokens", "TrainableTokensLayer")
 
 
 def inner_name(model: nn.Module, name: str) -> str:
@@ -80,6 +86,7 @@ def replaced(model: nn.Module) -> set[str]:
 def is_plain(model: nn.Module) -> bool:
     """Whether its wrappers, if any, only add B(A(x)) to linear layers. Others need a trial run."""
     tuners = [module for module in model.modules() if _inward(module) == "base_layer"]
+    tuners = [module for module in tuners if not trains_tokens(module)]
     return all(_is(m, "peft.tuners.lora", "Linear") and not m.lora_variant for m in tuners)
 
 

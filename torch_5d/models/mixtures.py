@@ -1,5 +1,6 @@
 """Finds the router and the shared experts beside each module of experts, and what the plan wants of them."""
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -21,16 +22,10 @@ def mixtures(parts: Parts, routing: Routing | None) -> list[Mixture]:
     )
     if routing is not None and not parts.experts:
         raise PlanError("The plan has a Routing, but the model has no experts. Leave routing=None.")
-    if own_loss and routing is None:
+    if own_loss and not (routing and routing.balance_loss):
         warnings.warn(
             "The config has output_router_logits=True. That balance loss would depend on the layout, so the "
-            f"model gets the per-sequence one at its weight, {own_loss}, in model.metrics['balance_loss'].",
-            stacklevel=4,
-        )
-    elif own_loss and routing is not None and routing.balance_loss != own_loss:
-        warnings.warn(
-            f"The config asks for a balance loss of {own_loss}, but the plan's Routing has "
-            f"balance_loss={routing.balance_loss}, which is used.",
+            "model gets the per-sequence one at the same strength, in model.metrics['balance_loss'].",
             stacklevel=4,
         )
     if routing is not None and routing.nodes == 1 and hf.limits_nodes(config):
@@ -63,13 +58,15 @@ def _routed(
         return None
     elif (parts.known or parts.derived) and (found := routers.find(parent, trusted=parts.known)):
         module, rule = found
-        routed = Routed(
-            module, layer, rule, routing or Routing(balance_loss=own_loss), own_choice=not routing
-        )
+        routed = Routed(module, layer, rule, routing or Routing(), own_choice=not routing)
     else:
         raise PlanError(
             f"A Routing or a balance loss needs a router that we know, and there is none beside {name}. "
             "Use torch_5d.Router there, or leave routing=None and output_router_logits=False."
         )
+    if own_loss and not routed.routing.balance_loss:
+        # transformers' term is a mean over layers, and top_k for an even load. Ours is a sum of ones.
+        weight = own_loss * routed.rule.top_k / len(parts.experts)
+        routed.routing = dataclasses.replace(routed.routing, balance_loss=weight)
     routed.rule.check(routed.routing)
     return routed

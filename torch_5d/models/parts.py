@@ -22,6 +22,8 @@ from torch_5d.models.spec import ModelSpec, registered
 from torch_5d.models.structure import Task
 from torch_5d.tensor.plan import TensorPlan
 
+_LIBRARIES = ("torch.", "transformers.", "peft.", "torch_5d.")
+
 
 class Parts:
     """Finding them changes nothing.
@@ -57,6 +59,7 @@ class Parts:
         self.spec = dataclasses.replace(spec, embedding=embedding, head=head)
         self.embedding: Any = model.get_submodule(embedding)
         self.head: Any = model.get_submodule(head)
+        self._outer_head, self.head_adapters = lora.around(model, head)
         self.norm = model.get_submodule(spec.norm) if spec.norm else None
         self.container = model.get_submodule(spec.blocks)
         self.blocks = {name: model.get_submodule(name) for name in blocks}
@@ -74,6 +77,18 @@ class Parts:
     def cuts_head(self) -> bool:
         """A classifier may have fewer classes than there are ranks, and is small."""
         return not self.derived or self.core.get_output_embeddings() is not None
+
+    @cached_property
+    def outputs(self) -> int:
+        """The head's rows. PEFT builds a tied head with `out_features` and `in_features` swapped."""
+        return len(self.head.weight)
+
+    @cached_property
+    def bypassed(self) -> list[str]:
+        """The modules that a stage never calls to the end: the head, and all around it or the blocks."""
+        paths = [name.split(".") for name in (self.spec.blocks, self.spec.head)]
+        paths += [self.spec.norm.split(".")[:-1]] if self.spec.norm else []
+        return sorted({".".join(path[:end]) for path in paths for end in range(len(path) + 1)})
 
     def adapt_tensor_plan(self) -> None:
         """From the names of the model without LoRA layers to those of the model with them."""
@@ -96,10 +111,10 @@ class Parts:
                 f"The embedding must be an nn.Embedding and the head an nn.Linear, but they are a "
                 f"{type(self.embedding).__name__} and a {type(self.head).__name__}."
             )
-        if (outer := lora.around(self.model, self.spec.head))[1]:
+        if not all(map(lora.trains_tokens, self.head_adapters)):
             raise PlanError(
-                f"The head {outer[0]} has an adapter, which the fused loss would miss. Take it out of "
-                "target_modules. To train it, name it in modules_to_save."
+                f"The head {self._outer_head} has an adapter, which the fused loss would miss. Take it out "
+                "of target_modules. To train it, name it in modules_to_save."
             )
         for name, module in self.model.named_modules():
             if isinstance(module, nn.Embedding) and (
@@ -120,8 +135,15 @@ class Parts:
         if not (seam or self.derived):
             return Adapter(self.core)
         adapter = TransformersAdapter(self.core, attention, self.task, self.embedding)
-        adapter.by_token, adapter.verified = self.known, self.known and lora.is_plain(self.model)
+        adapter.by_token, adapter.verified = self.known, self.known and self._has_stock_blocks()
         return adapter
+
+    def _has_stock_blocks(self) -> bool:
+        """Whether the user has put no module or forward of their own into them."""
+        return lora.is_plain(self.model) and not any(
+            "forward" in vars(module) or not type(module).forward.__module__.startswith(_LIBRARIES)
+            for module in self.container.modules()
+        )
 
     def kept_in_fp32(self, dtype: torch.dtype | None) -> set[Slot]:
         if dtype not in self._kept:
@@ -132,7 +154,7 @@ class Parts:
         """Which segment the parameter or buffer `name` belongs to."""
         if name.startswith(prefix := f"{self.spec.blocks}."):
             return self._segments.get(name.removeprefix(prefix).partition(".")[0], ENTRY)
-        last = name in self.late or inside(name, (self.spec.norm or "", self.spec.head))
+        last = name in self.late or inside(name, (self.spec.norm or "", self._outer_head))
         return self.exit if last else ENTRY
 
     @cached_property

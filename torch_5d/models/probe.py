@@ -107,7 +107,9 @@ def _check_calls(parts: Parts, run: Rehearsal) -> None:
     }
     if missed := [name for name, seen in called.items() if not seen]:
         raise PlanError(f"The model's forward does not call all of {missed[0]}, which its spec names.")
-    strays = [name for name in {*run.uses, *run.tables} if parts.segment(name) != ENTRY]
+    slots = {name: slot for name, slot, _ in parameter_slots(parts.model)}
+    early = {slot for name, slot in slots.items() if parts.segment(name) == ENTRY}  # A module may be shared.
+    strays = [name for name in {*run.uses, *run.tables} if slots[name] not in early]
     if strays := sorted(strays + [name for name in run.late if parts.segment(name) != parts.exit]):
         raise PlanError(
             f"The model uses {strays[0]} outside its own block, norm or head. Move that use there."

@@ -44,6 +44,10 @@ class Setting(NamedTuple):
         idle: list[Change] = [(vars(module), "forward", passing) for module in experts]
         return self.state(block, None, training=False) + idle
 
+    def without_late_hooks(self) -> list[Change]:
+        """A stage calls the norm with its hooks, so what they do is no part of the model's wiring."""
+        return [*compat.without_forward_hooks(self.parts.norm)] if self.parts.norm else []
+
     def state(self, module: nn.Module, skip: nn.Module | None, training: bool) -> list[Change]:
         return trial_state(
             module, skip, self.dtype, self.device, training, self.parts.kept_in_fp32(self.dtype)
@@ -109,6 +113,7 @@ class Rehearsal(TorchFunctionMode):
         changes += decoys(parts.container)
         changes += [(vars(parts.head), "forward", self._head)]
         changes += [(vars(parts.norm), "forward", self._norm)] if parts.norm else []
+        changes += setting.without_late_hooks()
         self.state = changes
         modules = dict(parts.model.named_modules())
         with patched(changes), forgetting(parts.model):
@@ -198,7 +203,7 @@ class Rehearsal(TorchFunctionMode):
     def _head(self, x: Tensor) -> Tensor:
         self.read_late.add(id(x))
         self.ends["head"] = x, x
-        self.ends["head"] = x, logits.ramp(x, self.setting.parts.head.out_features)
+        self.ends["head"] = x, logits.ramp(x, self.setting.parts.outputs)
         return self.ends["head"][1].clone()
 
 

@@ -8,7 +8,7 @@ and everyone hears of it with the loss, before any gradient is kept.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -18,11 +18,12 @@ from torch_5d.core import collectives, host, mesh
 from torch_5d.core.collectives import Pending
 from torch_5d.core.layout import even
 from torch_5d.core.mesh import Axes
-from torch_5d.core.together import raise_everywhere
+from torch_5d.core.together import named, raise_everywhere
 from torch_5d.expert.visit import Tally
 from torch_5d.health.fingerprint import sampled
 from torch_5d.health.pace import StageTimes
 from torch_5d.step.batch import IGNORED, Rows, blank
+from torch_5d.step.user_changes import UserChanges
 
 _MICRO = 10**6
 _TIMES = len(StageTimes._fields)
@@ -35,12 +36,36 @@ class Agreed:
     tokens: int  # counted, in the global batch
     longest: int  # its largest position
     times: StageTimes
+    hooked: bool  # whether a rank of this stage has hooks, which may report a fault
+    stopped: bool  # whether one of them has a fault already
     fault: Exception | None = None
     sent: list[Pending] = field(default_factory=list)
 
 
+class _Header(NamedTuple):
+    """What each rank of a stage tells the others."""
+
+    rank: int
+    bad: int
+    data_rank: int
+    checksum: int
+    listed: int  # the length of its list, or 0 for a dict
+    rows: int
+    tokens: int
+    longest: int
+    microseconds: int
+    frozen: int  # a checksum of which weights are
+    hooked: int
+
+
 def agree(
-    read: Callable[[], Rows | list[Rows]], most: int, least: int, axes: Axes, divisor: object, busy: float
+    read: Callable[[], Rows | list[Rows]],
+    most: int,
+    least: int,
+    axes: Axes,
+    divisor: object,
+    busy: float,
+    changes: UserChanges,
 ) -> Agreed:
     """Cuts this rank's batch into `least` to `most` microbatches, as many as every other rank has.
 
@@ -54,7 +79,8 @@ def agree(
     listed = given if isinstance(given, list) else [given]
     divisor = -1 if divisor is None or fault else float(cast(float, divisor))
     checksum = hash((*map(_checksum, listed), divisor))
-    mine = [
+    mine = _Header(
+        dist.get_rank(),
         fault is not None,
         axes.data_rank,
         checksum,
@@ -63,29 +89,42 @@ def agree(
         sum(int((rows.targets != IGNORED).sum()) for rows in listed),
         max(int(rows.positions.max()) if len(rows) else 0 for rows in listed),
         int(busy * _MICRO),
-        dist.get_rank(),
-    ]
+        changes.frozen_checksum,
+        changes.has_hooks,
+    )
     with host.aside(axes.device):
-        table = [mine]
+        table = [list(mine)]
         if axes.stage.size > 1:
             own = host.send(torch.tensor(table, device="cpu"), axes.device)
             table = host.read(collectives.all_gather(own, 0, axes.stage.group))
-    bad, ranks, checksums, lists, rows, tokens, longest, micros, who = zip(*table, strict=True)
-    if not any(bad):
-        fault = _disagreement(who, ranks, checksums, lists)
+    headers = [_Header(*row) for row in table]
+    if not (bad := any(header.bad for header in headers)):
+        fault = _disagreement(headers) or _frozen_unequally(headers, changes, axes)
+    if not (stopped := bad or fault is not None):
+        changes.follow()
     if not isinstance(given, list):
-        count = max(least, min(most, max(rows)))
+        count = max(least, min(most, max(header.rows for header in headers)))
         listed = [given[r.start : r.stop] for r in (even(len(given), count, i) for i in range(count))]
     agreed = Agreed(
         [rows if len(rows) else blank(1, 1) for rows in listed],
         [len(rows) > 0 for rows in listed],
-        sum(dict(zip(ranks, tokens, strict=True)).values()),
-        max(longest),
-        StageTimes.of([x / _MICRO for x in micros], who),
+        sum({header.data_rank: header.tokens for header in headers}.values()),
+        max(header.longest for header in headers),
+        StageTimes.of([x.microseconds / _MICRO for x in headers], [x.rank for x in headers]),
+        any(header.hooked for header in headers),
+        stopped,
         fault,
     )
-    _follow_first_stage(agreed, any(bad) or fault is not None, checksum, axes)
+    _follow_first_stage(agreed, stopped, checksum, axes)
     return agreed
+
+
+def longest_of_each(microbatches: list[Rows], axes: Axes) -> list[int]:
+    """Each microbatch's largest position on any data rank."""
+    own = torch.tensor([[int(rows.positions.max()) for rows in microbatches]], device="cpu")
+    with host.aside(axes.device):
+        table = host.read(collectives.all_gather(host.send(own, axes.device), 0, axes.stage.group))
+    return [max(column) for column in zip(*table, strict=True)]
 
 
 def _checksum(rows: Rows) -> int:
@@ -93,18 +132,25 @@ def _checksum(rows: Rows) -> int:
     return hash((rows.checksum(), *(sampled(x) for x in scaling if x is not None)))
 
 
-def _disagreement(
-    who: tuple[int, ...], ranks: tuple[int, ...], checksums: tuple[int, ...], lists: tuple[int, ...]
-) -> Exception | None:
-    if len(set(lists)) > 1:
-        found = ", ".join(f"a list of {n}" if n else "a dict" for n in sorted(set(lists)))
+def _disagreement(headers: list[_Header]) -> Exception | None:
+    if len(lists := {header.listed for header in headers}) > 1:
+        found = ", ".join(f"a list of {n}" if n else "a dict" for n in sorted(lists))
         return ValueError(f"Ranks passed {found}. Pass lists that are equally long on all ranks.")
-    first: dict[int, tuple[int, int]] = {}
-    for rank, data_rank, checksum in zip(who, ranks, checksums, strict=True):
-        other, theirs = first.setdefault(data_rank, (rank, checksum))
-        if checksum != theirs:
-            return _different(other, rank)
+    first: dict[int, _Header] = {}
+    for header in headers:
+        if (other := first.setdefault(header.data_rank, header)).checksum != header.checksum:
+            return _different(other.rank, header.rank)
     return None
+
+
+def _frozen_unequally(headers: list[_Header], changes: UserChanges, axes: Axes) -> Exception | None:
+    if len({header.frozen for header in headers}) == 1:
+        return None
+    lists: list[Any] = [None] * len(headers)
+    dist.all_gather_object(lists, changes.frozen(), axes.stage.group)
+    name = next(name for names in lists for name in names if not all(name in others for others in lists))
+    ranks = named(header.rank for header, names in zip(headers, lists, strict=True) if name in names)
+    return ValueError(f"{name} is frozen on {ranks} only. Set requires_grad alike on all ranks.")
 
 
 def _different(one: int, other: int) -> Exception:
@@ -147,6 +193,10 @@ class Outcome:
         self.fault = agreed.fault
         self.times = [agreed.times]  # of every pipeline rank, after `finish`
         self._sum: tuple[Tensor, Pending] | None = None
+
+    def fail(self, fault: Exception) -> None:
+        """Every rank hears of the first fault with the loss."""
+        self.fault = self.fault or fault
 
     def start(self) -> None:
         """Called once this rank has no more to add, and has sent the other stages all they need."""

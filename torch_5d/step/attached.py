@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_5d.core.together import raise_everywhere
 from torch_5d.step.call import Call
 from torch_5d.step.endings import Logits, Loss
 from torch_5d.step.stage import Stage
@@ -17,6 +18,7 @@ class _Attached(torch.autograd.Function):
         ctx: Any, _: Tensor, result: list[Tensor], call: Call, stages: list[Stage], ending: Any
     ) -> Tensor:
         ctx.call, ctx.stages, ctx.ending = call, stages, ending
+        ctx.weights = call.changes.weights_mark()
         return result.pop().detach()
 
     @staticmethod
@@ -27,6 +29,12 @@ class _Attached(torch.autograd.Function):
                 "This call's backward pass has run already. Add up the losses, and run it once."
             )
         ctx.call = ctx.stages = ctx.ending = None
+        with call.monitor.during("backward"):
+            if call.changes.changed_since(ctx.weights):
+                raise RuntimeError(
+                    "Weights were changed in place between this call and its backward pass, which needs them "
+                    "as they were. Call backward() before the optimizer's step."
+                )
         if isinstance(ending, Loss):
             ending.scale = grad * call.scale
         else:
@@ -36,6 +44,8 @@ class _Attached(torch.autograd.Function):
             for stage in reversed(stages):
                 grads = stage.backward(0, grads, False)
             call.program.store.reduce()
+            if call.hooked:
+                raise_everywhere(call.outcome.fault)
             call.program.store.deliver()
         return None, None, None, None, None
 

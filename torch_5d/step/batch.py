@@ -44,7 +44,7 @@ class Limits:
         image, patches = structure.image(parts.core, parts.embedding) if parts.task is Task.IMAGE else ((), 0)
         return cls(
             inputs=getattr(parts.embedding, "num_embeddings", 0),
-            outputs=parts.head.out_features,
+            outputs=parts.outputs,
             positions=wiring.positions,
             takes_positions="position_ids" in adapter.arguments and not stretched,
             takes_documents=maskable and adapter.enters_by_token and not wiring.ends_whole,
@@ -123,8 +123,8 @@ def read(batch: Any, limits: Limits) -> Rows:
             raise ValueError(f"The batch has an unknown key {key!r}. {suggest(str(key), limits.keys)}")
     ids, others = _images(batch, limits) if limits.task is Task.IMAGE else _tokens(batch, limits)
     shape, task = ids.shape, limits.task
-    positions, starts = _positions(batch.get("position_ids"), shape, limits)
-    padding = _padding(batch.get("attention_mask"), shape, starts, limits)
+    padding = _padding(batch.get("attention_mask"), shape, limits)
+    positions, starts = _positions(batch.get("position_ids"), shape, padding, limits)
     labelled = shape[:1] if task.by_row else shape
     if (labels := batch.get("labels")) is not None:
         labels = _integers(labels, "labels", labelled)
@@ -157,6 +157,16 @@ def read(batch: Any, limits: Limits) -> Rows:
         batch.get("position_ids") is not None,
         task,
     )
+
+
+def check_detached(batch: Any, name: str = "The batch") -> None:
+    """For a call with a backward pass, which gives gradients to the model's weights alone."""
+    if isinstance(batch, Tensor) and batch.requires_grad:
+        raise ValueError(f"{name} requires a gradient, which it would not get. Detach it.")
+    for one in batch if isinstance(batch, list | tuple) else ():
+        check_detached(one)
+    for key, x in batch.items() if isinstance(batch, Mapping) else ():
+        check_detached(x, f"The batch's {key}")
 
 
 def _found(x: Any) -> str:
@@ -206,7 +216,9 @@ def _within(x: Tensor, name: str, size: int, note: str = "", what: str = "vocabu
     return x
 
 
-def _positions(given: Any, shape: torch.Size, limits: Limits) -> tuple[Tensor, Tensor]:
+def _positions(
+    given: Any, shape: torch.Size, padding: Tensor | None, limits: Limits
+) -> tuple[Tensor, Tensor]:
     """Each token's position, and whether it starts a document."""
     positions = counted = torch.arange(shape[1], device="cpu").expand(shape)
     if given is not None:
@@ -216,7 +228,7 @@ def _positions(given: Any, shape: torch.Size, limits: Limits) -> tuple[Tensor, T
         raise ValueError("The model's forward takes no position_ids, so it cannot use these. Leave them out.")
     if limits.positions is not None:
         _within(positions, "position_ids", limits.positions, ": shorten the rows", "table of positions")
-    starts = F.pad(positions.diff() != 1, (1, 0), value=True)
+    starts = _starts(positions, padding)
     if not limits.takes_documents and starts[:, 1:].any():
         raise ValueError(
             "The batch has packed documents, but the model's blocks mix tokens in a way that we cannot mask. "
@@ -225,7 +237,18 @@ def _positions(given: Any, shape: torch.Size, limits: Limits) -> tuple[Tensor, T
     return positions, starts
 
 
-def _padding(mask: Any, shape: torch.Size, starts: Tensor, limits: Limits) -> Tensor | None:
+def _starts(positions: Tensor, padding: Tensor | None) -> Tensor:
+    """Padding starts no document. Positions may count it or skip it, and its own mean nothing."""
+    if padding is None:
+        return F.pad(positions.diff() != 1, (1, 0), value=True)
+    places = torch.arange(positions.size(1), device="cpu").expand_as(positions)
+    last_real = places.masked_fill(padding, -1).cummax(1).values[:, :-1]
+    step = positions[:, 1:] - positions.gather(1, last_real.clamp(min=0))
+    goes_on = padding[:, 1:] | (last_real < 0) | (step == 1) | (step == places[:, 1:] - last_real)
+    return F.pad(~goes_on, (1, 0), value=True)
+
+
+def _padding(mask: Any, shape: torch.Size, limits: Limits) -> Tensor | None:
     if mask is None:
         return None
     mask = _shaped(mask, "attention_mask", shape).cpu()

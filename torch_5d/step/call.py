@@ -2,12 +2,13 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_5d.core.patch import patched
 from torch_5d.health.monitor import Monitor
 from torch_5d.pipeline import executor
 from torch_5d.pipeline.trace import Trace
@@ -16,6 +17,7 @@ from torch_5d.step.batch import Batch, Rows, read
 from torch_5d.step.endings import Ending
 from torch_5d.step.microbatch import Microbatch
 from torch_5d.step.stage import Context, Stage
+from torch_5d.step.user_changes import UserChanges
 
 
 class Call:
@@ -25,26 +27,38 @@ class Call:
     def __init__(
         self,
         monitor: Monitor,
+        changes: UserChanges,
         batch: Batch,
         number: int,
         microbatches: int,
         loss_fn: Any = None,
         tokens: Any = None,
+        precheck: Callable[[], None] = lambda: None,
     ) -> None:
         program = monitor.program
         self.program, self.monitor, self.loss_fn = program, monitor, loss_fn
-        plan, axes = program.plan, program.axes
+        self.changes, plan, axes = changes, program.plan, program.axes
         least = microbatches if program.stages.own else 1
         busy = monitor.pace.busy() if monitor.pace else 0.0
-        agreed = agreement.agree(lambda: self._read(batch, tokens), microbatches, least, axes, tokens, busy)
+
+        def checked() -> Rows | list[Rows]:
+            precheck()
+            changes.check()
+            return self._read(batch, tokens)
+
+        agreed = agreement.agree(checked, microbatches, least, axes, tokens, busy, changes)
+        self.hooked = agreed.hooked
         self.slow_rank: int | None = None
         self.tokens, listed = agreed.tokens, isinstance(batch, list | tuple)
         divisor = agreed.tokens if tokens is None or agreed.fault else float(tokens)
         self.scale = 1 / divisor if divisor else 0.0
+        # Rotary tables that read the longest position must read the same one however rows are cut.
+        longest = [agreed.longest] * len(agreed.microbatches)
+        if program.adapter.reads_longest and listed and not agreed.stopped:
+            longest = agreement.longest_of_each(agreed.microbatches, axes)
         self.micros = [
-            # Rotary tables that read the longest position must read the same one however rows are cut.
-            Microbatch(rows, real, int(rows.positions.max()) if listed else agreed.longest, plan, axes)
-            for rows, real in zip(agreed.microbatches, agreed.real, strict=True)
+            Microbatch(rows, real, position, plan, axes)
+            for rows, real, position in zip(agreed.microbatches, agreed.real, longest, strict=True)
         ]
         counts = program.parts.expert_counts
         self.outcome = agreement.Outcome(agreed, (len(counts), max(counts, default=0)), axes)
@@ -53,7 +67,6 @@ class Call:
         self.seed = hash((plan.seed, number, axes.data_rank, axes.cp.rank, tensor_rank))
 
     def _read(self, batch: Batch, tokens: Any) -> Rows | list[Rows]:
-        self.program.store.follow_user()
         if torch.is_autocast_enabled(self.program.axes.device.type):
             raise ValueError(
                 "The call is under torch.autocast. Use Plan(param_dtype=torch.bfloat16) instead."
@@ -88,12 +101,15 @@ class Call:
         program, device = self.program, self.program.axes.device
         passes = {s: count for stage, count in backwards.items() for s in program.stages.segments(stage)}
         devices = [] if device.type == "cpu" else [device]
+        autocast = torch.is_autocast_enabled(device.type)  # in a user's backward(), or on a rank at fault
         with (
             self.monitor.during("backward"),  # if the user's autograd calls, and not one of our methods
             torch.inference_mode(False),
             # On CUDA, backward would run on autograd's own thread, which sees no context variable.
             torch.autograd.set_multithreading_enabled(False),
             torch.no_grad(),
+            torch.autocast(device.type, enabled=False) if autocast else contextlib.nullcontext(),
+            patched([(vars(self.changes), "report", self.outcome.fail)]),
             torch.random.fork_rng(devices),
             program.store.call(passes),
         ):
@@ -123,7 +139,7 @@ class Call:
                 routed.update_bias(self.outcome.tally.load)
 
     def finish(self) -> None:
-        self.outcome.finish(may_fail=self.loss_fn is not None)
+        self.outcome.finish(may_fail=self.loss_fn is not None or self.hooked)
         if self.monitor.pace:
             self.slow_rank = self.monitor.pace.judge(self.outcome.times)
 

@@ -1,12 +1,15 @@
 """What the last stage does with its hidden states: the loss, or the logits."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from torch_5d.context import unshard
-from torch_5d.core import collectives
+from torch_5d.core import collectives, graphs
+from torch_5d.core.gradients import Accumulator, attach
 from torch_5d.core.mesh import Axes
 from torch_5d.step.agreement import Outcome
 from torch_5d.step.microbatch import Microbatch
@@ -25,6 +28,19 @@ class Ending(Protocol):
         """Adds to the head's gradients, and returns this rank's share of the hidden state's."""
 
 
+@contextlib.contextmanager
+def _training(head: Head) -> Iterator[None]:
+    """A head's weight that was computed from others hands its gradient on to them."""
+    weight = head.weight
+    if weight.grad_fn is None:
+        yield
+        return
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    attach(weight, total := Accumulator(weight.shape, weight.shape, dtype, weight.device))
+    yield
+    weight.backward(total.take().to(weight.dtype))
+
+
 class Loss:
     """Adds each counted token's loss to the outcome. `scale` is the gradient of their sum."""
 
@@ -39,17 +55,12 @@ class Loss:
         def guarded(logits: Tensor, targets: Tensor, **extras: Tensor) -> Tensor:
             try:
                 losses = loss_fn(logits, targets, **extras)
-                if getattr(losses, "shape", None) == targets.shape:
+                if (fault := _fault_of(losses, logits, targets)) is None:
                     return losses
-                found = f"the shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else repr(losses)
-                fault = ValueError(
-                    f"loss_fn returned {found} for {len(targets)} tokens. Return one loss for each token, "
-                    "as reduction='none' does."
-                )
             except Exception as error:
                 fault = ValueError(f"loss_fn raised {type(error).__name__}: {error}")
                 fault.__cause__ = error
-            outcome.fault = outcome.fault or fault
+            outcome.fail(fault)
             return logits.new_zeros(len(targets))
 
         return guarded
@@ -76,9 +87,25 @@ class Loss:
         self._run(micro, head, hidden, backward=False)
 
     def backward(self, micro: Microbatch, head: Head, hidden: Tensor) -> Tensor:
-        grad = self._run(micro, head, hidden, backward=True)
+        with _training(head):
+            grad = self._run(micro, head, hidden, backward=True)
         assert grad is not None
         return grad
+
+
+def _fault_of(losses: Tensor, logits: Tensor, targets: Tensor) -> Exception | None:
+    if getattr(losses, "shape", None) != targets.shape:
+        found = f"the shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else repr(losses)
+        return ValueError(
+            f"loss_fn returned {found} for {len(targets)} tokens. Return one loss for each token, "
+            "as reduction='none' does."
+        )
+    if logits.requires_grad and (others := graphs.leaves(losses, logits)):
+        return ValueError(
+            f"loss_fn uses a trainable tensor of the shape {tuple(others[0].shape)}, of whose gradient each "
+            "rank would get only a share. Detach it, or make it a part of the model."
+        )
+    return None
 
 
 class LogProbs:
@@ -109,13 +136,16 @@ class LogProbs:
 
 
 class Logits:
-    """For one microbatch. `grad` is the gradient of `result`, the same on all ranks that share the batch."""
+    """For one microbatch. `grad` is the gradient of `result`, the same on all ranks that share the batch.
+
+    Data ranks' gradients are averaged, as under DDP.
+    """
 
     fused = False
     scale: float | Tensor = 0.0
 
     def __init__(self, axes: Axes) -> None:
-        self.cp = axes.cp
+        self.cp, self.data_size = axes.cp, axes.data_size
         self.result = self.grad = torch.empty(0)
 
     def forward(self, micro: Microbatch, head: Head, hidden: Tensor) -> None:
@@ -137,4 +167,6 @@ class Logits:
         else:
             grad, others = self.grad[:, micro.places], micro.beyond
         grad.masked_fill_((others | head.idle).to(micro.device)[:, None], 0)
-        return head.logits_backward(hidden.flatten(0, 1), grad.flatten(0, 1)).view_as(hidden)
+        grad /= self.data_size
+        with _training(head):
+            return head.logits_backward(hidden.flatten(0, 1), grad.flatten(0, 1)).view_as(hidden)

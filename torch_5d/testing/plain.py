@@ -3,6 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -12,11 +13,12 @@ from torch import Tensor, nn
 
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
-from torch_5d.models import hf, lora
+from torch_5d.models import hf, lora, own_loss
 from torch_5d.tensor.loss import LossFn
 
 IGNORED = -100
 ENCODERS = ("ForMaskedLM", "ForSequenceClassification", "ForTokenClassification", "ForImageClassification")
+_SAME = 1e-4  # as in the invariant
 _OURS = ("labels", "loss_weights", "extras")
 
 
@@ -50,6 +52,44 @@ def loss(model: nn.Module, batch: Any, loss_fn: LossFn | None) -> Tensor:
     return torch.cat(losses).mean()
 
 
+def check_own_loss(model: nn.Module, batch: Any) -> None:
+    """Refuses a model whose own `.loss` or its gradients are not those of `loss`, which stands for it."""
+    inner, batch = core(model), batch[0] if isinstance(batch, list | tuple) else batch
+    arguments = list(inspect.signature(inner.forward).parameters)
+    if (name := own_loss.label_argument(inner, arguments)) is None:
+        return
+    if is_causal(model):
+        ids = batch["input_ids"]
+        batch, options = (
+            {"input_ids": ids, "labels": ids},
+            {"use_cache": False} if hf.is_transformers(inner) else {},
+        )
+        runs = [partial(model, ids, **{name: ids}, **options)]
+        # Some models want their labels shifted already, in transformers too.
+        runs += [partial(model, ids[:, :-1].contiguous(), **{name: ids[:, 1:].contiguous()}, **options)]
+    else:
+        batch = {key: x for key, x in batch.items() if key not in _OURS[1:]}
+        runs = [partial(model, **batch)]
+    right, losses = loss(model, batch, None), []
+    expected = _gradient(model, right)
+    for run in runs:
+        if (own := own_loss.loss_in(run())) is None:
+            return
+        losses.append(own := own.sum())
+        pairs = (own, right), (_gradient(model, own), expected)
+        if all((a - b).norm() <= _SAME * b.norm() for a, b in pairs):
+            return
+    raise PlanError(
+        f"The own loss of {type(inner).__name__} is {losses[0].item():.6g}, and the cross-entropy that "
+        f"the parallel model computes is {right.item():.6g}: they or their gradients differ. {own_loss.WAY_OUT}"
+    )
+
+
+def _gradient(model: nn.Module, loss: Tensor) -> Tensor:
+    trained = [x for x in model.parameters() if x.requires_grad]
+    return torch.cat([x.flatten() for x in torch.autograd.grad(loss, trained, materialize_grads=True)])
+
+
 def _cross_entropy(logits: Tensor, targets: Tensor, **_: Tensor) -> Tensor:
     return F.cross_entropy(logits, targets, reduction="none")
 
@@ -80,7 +120,7 @@ def _next_tokens(model: nn.Module, batch: Mapping[str, Any]) -> Iterator[tuple[A
     real = torch.ones_like(ids) if batch.get("attention_mask") is None else batch["attention_mask"].long()
     positions = batch.get("position_ids")
     positions = (torch.arange(ids.size(1)) if positions is None else positions).expand_as(ids)
-    starts = F.pad(positions.diff() != 1, (1, 0), value=True)
+    starts = torch.tensor([_starts(*row) for row in zip(positions.tolist(), real.tolist(), strict=True)])
     given = {"position_ids": positions} if batch.get("position_ids") is not None else {}
     if "attention_mask" in takes:
         given["attention_mask"] = real
@@ -103,6 +143,14 @@ def _next_tokens(model: nn.Module, batch: Mapping[str, Any]) -> Iterator[tuple[A
         targets = targets.long().masked_fill(following == place, IGNORED)
         about = {key: batch.get(key) for key in _OURS[1:]}
         yield _counted(logits, targets, _at(about, row, following))
+
+
+def _starts(positions: list[int], real: list[int]) -> list[bool]:
+    """A real token goes on from the last real one if its position counts or skips the padding between."""
+    starts = [True] + [False] * (len(positions) - 1)
+    for last, place in pairwise(place for place, is_real in enumerate(real) if is_real):
+        starts[place] = positions[place] - positions[last] not in (1, place - last)
+    return starts
 
 
 def _at(x: Any, row: Tensor, place: Tensor) -> Any:

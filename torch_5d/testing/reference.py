@@ -61,6 +61,8 @@ def samples(subject: Subject, plan: Plan, batch: Any, rows: int) -> list[Sample]
     found = Draws(model, subject.spec, rows, plan.seed).steps(takes) if batch is None else given
     if not all(takes(sample.batch) for sample in found):
         raise PlanError(str(errors[-1])) if isinstance(errors[-1], ValueError) else errors[-1]
+    if subject.loss_fn is None and not _asks_for_balance(model):
+        plain.check_own_loss(model, found[0].batch)
     return found
 
 
@@ -131,8 +133,13 @@ def _errors(step: Step, right: Step) -> dict[str, float]:
 def balances(model: nn.Module, plan: Plan) -> bool:
     """Whether it has routing that only `parallelize` adds, which is then the reference, on one rank."""
     routings = [module.routing for module in model.modules() if isinstance(module, Router)]
-    asked = getattr(getattr(model, "config", None), "output_router_logits", False)
-    return bool(plan.routing or asked or any(x.balance_loss or x.bias_rate for x in routings))
+    return bool(
+        plan.routing or _asks_for_balance(model) or any(x.balance_loss or x.bias_rate for x in routings)
+    )
+
+
+def _asks_for_balance(model: nn.Module) -> bool:
+    return bool(getattr(getattr(model, "config", None), "output_router_logits", False))
 
 
 def _measure(

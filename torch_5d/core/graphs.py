@@ -1,0 +1,21 @@
+"""What a tensor's gradient would flow to."""
+
+from typing import Any
+
+from torch import Tensor
+
+
+def leaves(result: Tensor, known: Tensor) -> list[Tensor]:
+    """The trainable tensors that `result` was computed from, other than through `known`."""
+    if result.grad_fn is None:
+        return [result] * (result.requires_grad and result is not known)
+    found: list[Tensor] = []
+    seen: set[Any] = {None, known.grad_fn}
+    todo: list[Any] = [result.grad_fn]
+    while todo:
+        if (node := todo.pop()) not in seen:
+            seen.add(node)
+            todo += [following for following, _ in node.next_functions]
+            if (leaf := getattr(node, "variable", known)) is not known:
+                found.append(leaf)
+    return found

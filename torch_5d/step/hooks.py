@@ -1,0 +1,115 @@
+"""A user's hook on a module runs on what this rank has. This finds one whose effect depends on that."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_5d.core import compat
+from torch_5d.core.gradients import accumulator_of
+from torch_5d.models.alterations import Hook
+
+# Besides those that torch tags as pointwise.
+_ELEMENTWISE = {
+    "_to_copy",
+    "alias",
+    "clone",
+    "copy_",
+    "detach",
+    "fill_",
+    "lift_fresh",
+    "scalar_tensor",
+    "zero_",
+}
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [x for x in compat.tree_leaves(tree) if isinstance(x, Tensor)]
+
+
+class _Operations(compat.TorchDispatchMode):
+    """What a hook does to the tensors that it is `given`."""
+
+    def __init__(self, given: list[Tensor]) -> None:
+        super().__init__()
+        self.known = {id(x): x for x in given}
+        self.given = {compat.storage_id(x) for x in given}
+        self.writes = False
+        self.across: str | None = None  # an operator that is not element-wise
+        self.trained: Tensor | None = None  # a tensor that wants a gradient, and is not the model's
+        self.error: Exception | None = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        for x in _tensors((args, kwargs)):
+            if x.requires_grad and id(x) not in self.known and accumulator_of(x) is None:
+                self.trained = x
+        if not (torch.Tag.pointwise in func.tags or name in _ELEMENTWISE or name.endswith("_like")):
+            self.across = self.across or name
+        written = _tensors(compat.written_arguments(func, args, kwargs))
+        self.writes |= not self.given.isdisjoint(map(compat.storage_id, written))
+        try:
+            result = func(*args, **kwargs)
+        except (RuntimeError, IndexError) as error:
+            self.error = error
+            raise
+        self.known |= {id(x): x for x in _tensors(result)}
+        return result
+
+
+@dataclass
+class CheckedHook:
+    """Takes the place of a hook. One that only looks may do anything.
+
+    `split` names the dimensions that divide a row's tokens or features between ranks, if any do. A fault
+    is reported and not raised, since other ranks are waiting for this one.
+    """
+
+    function: Callable[..., Any]
+    hook: Hook
+    split: str
+    report: Callable[[Exception], None]
+
+    def __call__(self, module: nn.Module, *given: Any) -> Any:
+        operations = _Operations(tensors := _tensors(given))
+        try:
+            with operations:
+                result = self.function(module, *given)
+        except Exception:
+            if not (self.split and operations.error):
+                raise
+            self._refuse_split(f"fails on them ({operations.error})")
+            return None
+        returned = _tensors(result)
+        unchanged = {id(x) for x in returned} <= {id(x) for x in tensors}
+        if operations.writes or not unchanged:
+            self._check(operations)
+        return result
+
+    def _check(self, operations: _Operations) -> None:
+        if operations.trained is not None:
+            self.report(
+                ValueError(
+                    f"{self._about} uses a trainable tensor of the shape {tuple(operations.trained.shape)} "
+                    "that is not the module's, so each rank would get only a share of its gradient. Make it "
+                    "a parameter of that module before parallelize, or detach it."
+                )
+            )
+        elif self.split and "backward" in self.hook.kind:
+            self._refuse_split("changes their gradient, of which a rank has only a share")
+        elif self.split and operations.across:
+            self._refuse_split(f"changes them by more than element-wise operators ({operations.across})")
+
+    @property
+    def _about(self) -> str:
+        return f"The {self.hook.kind} of {self.hook.module_name}"
+
+    def _refuse_split(self, what: str) -> None:
+        self.report(
+            ValueError(
+                f"{self._about} gets only one rank's tokens or features under {self.split}, and {what}. "
+                "Remove it, or use tp=1 and cp=1."
+            )
+        )
