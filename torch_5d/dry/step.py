@@ -164,7 +164,7 @@ def _make_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
 
 def _groups(model: Any) -> tuple[int, int]:
     """The groups of experts, and how many a token may reach."""
-    if (routing := model.plan.routing) and routing.nodes > 1:
+    if (routing := model.plan.routing) and routing.nodes is not None:
         return routing.nodes, routing.reach
     groups = getattr(model.config, "n_group", None) or 1
     return groups, getattr(model.config, "topk_group", None) or groups

@@ -9,7 +9,7 @@ from torch import nn
 from torch_5d.core.errors import PlanError
 from torch_5d.expert.apply import Mixture
 from torch_5d.expert.balance import Routed
-from torch_5d.expert.routing import Router, Routing
+from torch_5d.expert.routing import BIAS, Router, Routing
 from torch_5d.models import hf, lora, routers
 from torch_5d.models.parts import Parts
 
@@ -28,17 +28,11 @@ def mixtures(parts: Parts, routing: Routing | None) -> list[Mixture]:
             "model gets the per-sequence one at the same strength, in model.metrics['balance_loss'].",
             stacklevel=4,
         )
-    if routing is not None and routing.nodes == 1 and hf.limits_nodes(config):
-        warnings.warn(
-            f"Routing(nodes=1) lifts the model's own limit. Routing(nodes={config.n_group}, "
-            f"max_nodes={config.topk_group}) keeps it.",
-            stacklevel=4,
-        )
     found = []
     for layer, (name, experts) in enumerate(parts.experts.items()):
         name, wrappers = lora.around(parts.model, name)
         parent = parts.model.get_submodule(name.rpartition(".")[0])
-        routed = _routed(parent, name, layer, routing, own_loss, parts)
+        routed = _routed(parent, name, layer, routing, own_loss, parts, config)
         shared = getattr(parent, "shared_experts", None) if parts.known else None
         found.append(Mixture(experts, shared, routed, lora.expert_factors(wrappers)[1] if wrappers else None))
     served = {mixture.routed.module for mixture in found if mixture.routed}
@@ -49,16 +43,31 @@ def mixtures(parts: Parts, routing: Routing | None) -> list[Mixture]:
 
 
 def _routed(
-    parent: nn.Module, name: str, layer: int, routing: Routing | None, own_loss: float, parts: Parts
+    parent: nn.Module,
+    name: str,
+    layer: int,
+    routing: Routing | None,
+    own_loss: float,
+    parts: Parts,
+    config: Any,
 ) -> Routed | None:
     ours = [child for child in parent.children() if isinstance(child, Router)]
     if ours:
-        routed = Routed(ours[0], layer, ours[0].rule, routing or ours[0].routing, own_choice=False)
+        own = ours[0].routing
+        if routing is not None and routing.nodes is None:
+            routing = dataclasses.replace(routing, nodes=own.nodes, max_nodes=own.max_nodes)
+        routed = Routed(ours[0], layer, ours[0].rule, routing or own, own_choice=False)
     elif routing is None and not own_loss:
         return None
     elif (parts.known or parts.derived) and (found := routers.find(parent, trusted=parts.known)):
         module, rule = found
-        routed = Routed(module, layer, rule, routing or Routing(), own_choice=not routing)
+        own_choice = routing is None
+        if routing is not None and routing.nodes is None and hf.limits_nodes(config):
+            # Only its own forward scores the groups as it was trained to, and that reads no bias of ours.
+            own_choice = hasattr(module, BIAS) or not routing.bias_rate
+            if not own_choice:
+                routing = dataclasses.replace(routing, nodes=config.n_group, max_nodes=config.topk_group)
+        routed = Routed(module, layer, rule, routing or Routing(), own_choice)
     else:
         raise PlanError(
             f"A Routing or a balance loss needs a router that we know, and there is none beside {name}. "
