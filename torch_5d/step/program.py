@@ -12,6 +12,7 @@ from torch_5d.expert.balance import Routed
 from torch_5d.inventory import Buffer
 from torch_5d.models.adapter import Adapter
 from torch_5d.models.parts import Parts
+from torch_5d.models.trainable_tokens import head_weight
 from torch_5d.models.wiring import Wiring
 from torch_5d.plan import Plan
 from torch_5d.step.batch import Limits
@@ -48,7 +49,10 @@ class Program:
         cut = tp if self.parts.cuts_head else Axis(tp.group, 1, 0)
         sizes = [len(share(self.limits.outputs, cut.size, rank)) for rank in range(cut.size)]
         idle = tp.rank > 0 and not self.parts.cuts_head
-        return Head(module.weight, module.bias, cut, sizes, wiring.logit_scale, wiring.logit_cap, idle)
+        weight = head_weight(
+            self.parts.head_adapters, module.weight, share(self.limits.outputs, cut.size, cut.rank)
+        )
+        return Head(weight, module.bias, cut, sizes, wiring.logit_scale, wiring.logit_cap, idle)
 
     def normed(self, micro: Microbatch, results: list[Tensor]) -> Tensor:
         """The last block's results as the head takes them: [b, s/cp/tp, h] -> [b, s/cp, h]"""
