@@ -1,5 +1,6 @@
 """Attention over a sharded sequence, as one operator."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch_5d.context.ulysses import Trade
 from torch_5d.core import replay
 from torch_5d.core.operators import Operator, Options
 from torch_5d.kernels.attention import backends, fused
-from torch_5d.kernels.attention.call import Scoring, autocasts
+from torch_5d.kernels.attention.call import Call, Scoring, autocasts
 from torch_5d.kernels.attention.masks import Band
 
 
@@ -112,8 +113,7 @@ def attend(
     if direct:
         kernel = _kernel(tokens, options, q, k, v, None)
         if (call := kernel.route.only) is not None and call.differentiable:
-            out = call.output(call.of_queries(q), call.of_keys(k), call.of_keys(v), kernel.scoring)
-            return (out if out.ndim == 4 else out.unflatten(0, q.shape[:2])).contiguous().transpose(1, 2)
+            return _alone(call, kernel.scoring, q, k, v)[0].transpose(1, 2)
     return _Attention.run(tokens, options, q, k, v, up, sinks)[0].transpose(1, 2)
 
 
@@ -127,6 +127,27 @@ def _suits_torch(q: Tensor, v: Tensor, length: int, causal: bool) -> bool:
         and not q.is_meta
         and (not causal or length <= backends.CPU.triangle if q.is_cpu else fused.has_flash(q, size))
     )
+
+
+def _alone(call: Call, scoring: Scoring, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """One call that takes all tokens, with no sum around it."""
+    if call.rows is not None:
+        out, lse = call.alone(q, k, v, scoring)
+        return _like(out, q).contiguous(), lse
+    out, lse = call.alone(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), scoring)
+    return out.unflatten(0, q.shape[:2]).contiguous(), lse
+
+
+def _alone_backward(call: Call, scoring: Scoring, lse: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
+    """`tensors` are the output's gradient, q, k, v and the output."""
+    flat = call.rows is None
+    grad, q, k, v, out = (x.flatten(0, 1) for x in tensors) if flat else tensors
+    grads = call.backward(grad, q, k, v, out, lse, scoring)
+    return [x.unflatten(0, tensors[0].shape[:2]) for x in grads] if flat else grads
+
+
+def _like(x: Tensor, q: Tensor) -> Tensor:
+    return x if x.dtype == q.dtype else x.to(q.dtype)  # Even a `to` that does nothing costs microseconds.
 
 
 def _v_size(q: Tensor, v: Tensor, up: Tensor | None) -> int:
@@ -169,8 +190,12 @@ class _Attention(Operator):
         q, k, v, up, sinks = tensors
         kernel = _kernel(tokens, options, q, k, v, up)
         trade = Trade(tokens, q.shape[2], k.shape[2]) if tokens.inner > 1 else None
-        ctx.kernel, ctx.trade = kernel, trade
-        if trade is not None:
+        call = kernel.route.only if up is None and sinks is None else None
+        ctx.kernel, ctx.trade, ctx.call = kernel, trade, call
+        if call is not None:
+            out, lse = replay.remember(lambda: _alone(call, kernel.scoring, q, k, v))
+            saved = [q, k, v, out, lse]
+        elif trade is not None:
             out, *saved = replay.remember(lambda: _traded_forward(kernel, trade, q, k, v, sinks))
         else:
             transport = gather if tokens.gathers else ring
@@ -186,9 +211,12 @@ class _Attention(Operator):
         kernel, trade = ctx.kernel, ctx.trade
         if trade is not None:
             (grad,) = trade.to_heads(grad)
-        transport = gather if kernel.tokens.gathers else ring
-        sums = transport.backward(kernel, grad, q, k, v, up, out, lse) if q.shape[2] else (q, k, v)
-        grads = [x.to(q.dtype) for x in sums]
+        if ctx.call is not None:
+            sums = _alone_backward(ctx.call, kernel.scoring, lse, grad, q, k, v, out)
+        else:
+            transport = gather if kernel.tokens.gathers else ring
+            sums = transport.backward(kernel, grad, q, k, v, up, out, lse) if q.shape[2] else (q, k, v)
+        grads = [_like(x, q) for x in sums]
         d_up, d_sinks = None if up is None else grads.pop(), None
         if ctx.needs_input_grad[6]:
             heads = slice(None) if trade is None else trade.heads

@@ -30,7 +30,7 @@ class Call:
     keys, which makes a call's gradients its exact part of the sum.
     """
 
-    differentiable = True  # Whether autograd can pass through `output`.
+    differentiable = True  # Whether autograd can pass through `alone`.
 
     def __init__(self, rows: slice | None, q: slice, k: slice) -> None:
         self.rows, self.q, self.k = rows, q, k
@@ -46,8 +46,10 @@ class Call:
         whole = slice(0, times * queries), slice(0, times * keys)
         return self.rows in (None, ALL) and (self.q, self.k) == whole
 
-    def output(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        return self.forward(q, k, v, scoring)[0]
+    def alone(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        """`forward` where nothing is merged. Its `lse` need only suit this call's `backward`."""
+        out, lse = self.forward(q, k, v, scoring)
+        return out, lse.clamp(min=UNSEEN)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
         raise NotImplementedError

@@ -62,6 +62,8 @@ class CudnnCall(Call):
         out, lse, *_ = compat.cudnn_attention(*tensors, None, True, 0.0, self.causal, scale=scoring.scale)
         return out.transpose(1, 2), lse.squeeze(3).transpose(1, 2)
 
+    alone = forward
+
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scoring: Scoring
     ) -> Gradients:

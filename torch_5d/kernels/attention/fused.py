@@ -36,7 +36,7 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     v_size, size = v.shape[-1], _common_size(q, v)
-    q, k, v = (_widen(x, size) for x in (q, k, v))
+    q, k, v = _widen(q, size), _widen(k, size), _widen(v, size)
     if q.is_cpu:
         out, lse = compat.cpu_attention(q, k, v, 0.0, causal, attn_mask=bias, scale=scale)
     elif bias is None and has_flash(q, size):

@@ -38,9 +38,12 @@ class TileCall(Call):
             self.kept = bias
         return bias
 
-    def output(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+    def alone(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+        if not self.fuses:
+            return super().alone(q, k, v, scoring)
         tensors = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        return fused.forward(*tensors, self.bias(q), self.causal, scoring.scale)[0].transpose(1, 2)
+        out, lse = fused.forward(*tensors, self.bias(q), self.causal, scoring.scale)
+        return out.transpose(1, 2), lse.transpose(1, 2)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
         bias, tensors = self.bias(q), (q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))

@@ -121,18 +121,15 @@ class VarlenCall(Call):
     def _options(self, scoring: Scoring) -> dict[str, float]:
         return {"scale": scoring.scale, "window_size_left": self.left, "window_size_right": self.right}
 
-    def _run(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
+    def alone(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
         size = head_size(q.shape[-1], v.shape[-1])
         tensors = (aligned(x, size) for x in (q, k, v))
         out, lse, *_ = compat.varlen_attention(*tensors, *self._arguments, False, **self._options(scoring))
-        return _narrowed(out, v), lse
-
-    def output(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        return self._run(q, k, v, scoring)[0]
+        return _narrowed(out, v), lse.T
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:
-        out, lse = self._run(q, k, v, scoring)  # lse is [heads, tokens], and +inf where no key is seen.
-        return out, (lse.nan_to_num(math.nan, UNSEEN, UNSEEN) if self.has_gaps else lse).T
+        out, lse = self.alone(q, k, v, scoring)  # The kernel's is +inf where no key is seen.
+        return out, lse.nan_to_num(math.nan, UNSEEN, UNSEEN) if self.has_gaps else lse
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, scoring: Scoring
