@@ -18,22 +18,23 @@ class Routing:
 
     Attributes:
         nodes: Groups of neighbouring experts. They are logical, so the result does not depend on the mesh.
+            `None` keeps the model's own groups and its limit.
         max_nodes: How many of them a token may reach. `None` is all.
         balance_loss: The weight of the per-sequence balance loss.
         bias_rate: The step of the balancing bias, taken once for each `forward_backward`.
         capacity_factor: Drops a rank's tokens for an expert beyond this multiple of an even share.
     """
 
-    nodes: int = 1
+    nodes: int | None = None
     max_nodes: int | None = None
     balance_loss: float = 0.0
     bias_rate: float = 0.0
     capacity_factor: float | None = None
 
     def __post_init__(self) -> None:
-        if not all(type(n) is int for n in (self.nodes, self.reach)) or not 1 <= self.reach <= self.nodes:
+        if not all(type(n) is int for n in (self.groups, self.reach)) or not 1 <= self.reach <= self.groups:
             raise PlanError(
-                f"Routing cannot take nodes={self.nodes!r} with max_nodes={self.max_nodes!r}. "
+                f"Routing cannot take nodes={self.groups!r} with max_nodes={self.max_nodes!r}. "
                 "Use whole numbers with 1 <= max_nodes <= nodes."
             )
         for name in ("balance_loss", "bias_rate"):
@@ -44,8 +45,12 @@ class Routing:
             raise PlanError(f"Routing cannot take capacity_factor={factor!r}. Use a number above 0, or None.")
 
     @property
+    def groups(self) -> int:
+        return 1 if self.nodes is None else self.nodes
+
+    @property
     def reach(self) -> int:
-        return self.nodes if self.max_nodes is None else self.max_nodes
+        return self.groups if self.max_nodes is None else self.max_nodes
 
 
 @dataclass(frozen=True)
@@ -63,14 +68,14 @@ class Rule:
             raise PlanError(f"There is no score {self.score!r}. {suggest(str(self.score), known)}")
         if not 1 <= self.top_k <= self.experts:
             raise PlanError(f"top_k={self.top_k} must be from 1 to the {self.experts} experts.")
-        if self.experts % routing.nodes:
-            working = nearest("nodes", routing.nodes, divisors(self.experts))
+        if self.experts % routing.groups:
+            working = nearest("nodes", routing.groups, divisors(self.experts))
             raise PlanError(
-                f"nodes={routing.nodes} does not divide the {self.experts} experts. Use {working}."
+                f"nodes={routing.groups} does not divide the {self.experts} experts. Use {working}."
             )
-        if routing.reach * (size := self.experts // routing.nodes) < self.top_k:
+        if routing.reach * (size := self.experts // routing.groups) < self.top_k:
             raise PlanError(
-                f"max_nodes={routing.reach} of nodes={routing.nodes} reaches {routing.reach * size} experts, "
+                f"max_nodes={routing.reach} of nodes={routing.groups} reaches {routing.reach * size} experts, "
                 f"but a token takes {self.top_k}. Use max_nodes={-(-self.top_k // size)} or more."
             )
 
@@ -84,8 +89,8 @@ class Rule:
         logits = F.linear(x.to(dtype), weight.to(dtype))
         scores = self.scores(logits)
         merit = scores.detach() if bias is None else scores.detach() + bias
-        if routing.reach < routing.nodes:
-            nodes = merit.unflatten(-1, (routing.nodes, -1))
+        if routing.reach < routing.groups:
+            nodes = merit.unflatten(-1, (routing.groups, -1))
             # A node is scored by as many of its best experts as a token would take from it.
             best = nodes.topk(-(-self.top_k // routing.reach)).values.sum(-1).topk(routing.reach).indices
             closed = torch.ones_like(nodes[..., 0], dtype=torch.bool).scatter_(-1, best, False)
