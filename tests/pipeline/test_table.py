@@ -27,6 +27,26 @@ def test_idle_cells_messages_and_sharding_in_a_csv_are_skipped():
     assert Table.from_csv(text).to_csv() == "0F0,0B0\n1F0,1I0,1W0\n"
 
 
+def test_a_csv_as_spreadsheets_save_it():
+    table = schedules.build("dualpipe-v", 2, 4)
+    text = table.to_csv()
+    quoted = "\n".join(";".join(f'"{cell}"' for cell in line.split(",")) for line in text.splitlines())
+    assert "OVERLAP" in text
+    for saved in (
+        *(text.replace(",", x) for x in (";", "\t", " , ")),
+        quoted,
+        text.lower(),
+        f",,\n{text},,\n",
+    ):
+        assert Table.from_csv(saved) == table
+
+
+@pytest.mark.parametrize("name", schedules.NAMES)
+def test_too_many_ranks_are_refused_before_any_work(name):
+    with pytest.raises(PlanError, match="100000 pipeline ranks are over the limit of 256"):
+        schedules.build(name, 100_000, 1)
+
+
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_upstreams_tables_are_read(name):
     table = upstream_table(name, 4, 8)
@@ -49,7 +69,7 @@ def test_illegal_tables_are_refused_with_the_reason():
         "(0F0;0B0)OVERLAP_F_B",
         "(0F0;0F1)OVERLAP_F_B",
         "0F0\n0F1\n0F2",
-        "0F0\n,\n1F0",
+        "0F0\n1UNSHARD\n1F0",
         "0F999999999",
     ]
     assert_expected_inline(
@@ -88,7 +108,7 @@ def test_illegal_counts_are_refused_with_the_way_out():
             lambda: build("gpipe", 4, 8, depth=4),
             lambda: build("gpipe", 4, 8, memory=4),
             lambda: build("auto", 4, 8, memory=0.5),
-            lambda: build("auto", 1024, 1024),
+            lambda: build("auto", 256, 1024),
             lambda: build("zb-h1", 4, 8, costs=Costs((1, 2, 3))),
             lambda: Costs(hop=-1),
             lambda: Costs(float("nan")),
@@ -104,7 +124,7 @@ depth=2 cannot fill 4 ranks. Use depth=4 or more.
 depth=4 is a setting of the schedule interleaved, not of gpipe.
 The schedule holds 8 activations, more than memory=4. Raise the limit, or use the schedule auto.
 memory=0.5 does not hold one microbatch. Use memory=1 or more.
-stages x microbatches = 2048 x 1024 is over the limit of 262144. Use fewer.
+stages x microbatches = 512 x 1024 is over the limit of 262144. Use fewer.
 The costs of F, I and W are for 3, 4 and 4 stages, but the schedule has 4. Give one number, or one a stage.
 The cost hop=-1 must be between 0 and 1e+30.
 The cost forward=nan must be between 0 and 1e+30.""",

@@ -26,7 +26,7 @@ def templated(content="m.content", opening=""):
 
 def shown(record, tokenizer=BYTES, **keys):
     """The record's text, with what is learnt in brackets and $ for the end token."""
-    (batch,) = packed(Documents([record]), 128, tokenizer=tokenizer, **keys).batches(1)
+    (batch,) = packed(Documents([record]), 512, tokenizer=tokenizer, **keys).batches(1)
     length = batch["position_ids"][0].tolist().index(0, 1)
     pairs = zip(batch["input_ids"][0, :length].tolist(), batch["labels"][0].tolist(), strict=False)
     text = ""

@@ -129,18 +129,21 @@ def test_bad_data(tmp_path, monkeypatch):
         "\n".join(messages),
         """\
 cut.jsonl:3: not JSON (Invalid control character at: column 12). Each line must be one whole object.
-array.json:1: a JSON array, where each line must be one object. `jq -c '.[]'` converts a file.
-string.jsonl:1: each line must be one object, such as {"text": "..."}.
+array.json:2: the array does not end. The file is cut short.
+comma.json:3: not JSON (Expecting property name enclosed in double quotes), or a record of more than 50 characters.
+cells.csv:3: not CSV (3 cells under a header of 2). Put a cell in quotes if it holds ',', a line break or a quote, and double its own quotes.
+quote.csv:3: not CSV (unexpected end of data). Put a cell in quotes if it holds ',', a line break or a quote, and double its own quotes.
+string.jsonl:1: each record must be one object, such as {"text": "..."}.
 key.jsonl:3: no 'text' among ['content']. Name the text's key in torch_5d.text_key.
-null.jsonl:3: 'text' must be Unicode text, not null.
+list.jsonl:3: 'text' must be Unicode text, not ["a"].
 surrogate.jsonl:3: 'text' must be Unicode text, not "\\ud800".
 latin1.txt:2: this is not UTF-8 text. Save the file as UTF-8.
 utf16.txt:1: a NUL, as in UTF-16 or binary data. Use UTF-8 text.
-long.txt:2: a line has at most 50 characters.
+long.jsonl:3: a line has at most 50 characters.
 cut.txt.gz cannot be read: Compressed file ended before the end-of-stream marker was reached.
 The training data holds no text.
-training.dataset_path: table.csv is of no format that we read (.txt, .md, .rst, .jsonl, .ndjson, .json, each also with .gz, .bz2, .xz, .zst; .parquet, .bin, .npy).
-vocabulary.jsonl:3: token id 221 is outside the model's vocabulary of 200. Use the model's own tokenizer, or a vocab_size of 257.""",
+training.dataset_path: table.xlsx is of no format that we read (.txt, .md, .rst, .jsonl, .ndjson, .json, .csv, .tsv, each also with .gz, .bz2, .xz, .zst, .zstd; .parquet, .pq, .arrow, .feather, .bin, .npy).
+vocabulary.jsonl:3: token id 221 is outside the model's vocabulary of 200. Set torch_5d.config.vocab_size = 257, which grows the embedding.""",
     )
 
 

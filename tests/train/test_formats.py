@@ -209,7 +209,7 @@ def test_bad_tables_and_arrays(folder, tmp_path, monkeypatch):
     assert_expected_inline(
         "\n".join(messages),
         """\
-null.parquet, row 3: 'text' must be Unicode text, not null.
+list.parquet, row 3: 'text' must be Unicode text, not ["a"].
 key.parquet, row 1: no 'text' among ['content']. Name the text's key in torch_5d.text_key.
 float.npy cannot be read as tokens: it holds float64 of the shape (3,). Use integers in one or two dimensions, in C order.
 wide.bin cannot be read as tokens: as uint16, every second token is 0. State its type in torch_5d.token_dtype.
@@ -218,7 +218,7 @@ odd.bin cannot be read as tokens: its size does not fit its uint16 tokens. It is
 cut.bin cannot be read as tokens: its size does not fit its uint32 tokens. It is cut short, or of another token_dtype.
 The training data holds no text.
 ids.jsonl:1: 'input_ids' must be a list of whole numbers, not [1, 2.5].
-labels.jsonl:1: 0 labels for 1 input_ids. Give one each, unshifted.""",
+labels.jsonl:1: 2 labels for 1 input_ids. Give one each, unshifted.""",
     )
     packed(files("wide.bin", token_dtype="uint32"), 4).check(100)
     (tmp_path / "cut.parquet").write_bytes((folder / "a.parquet").read_bytes()[:-9])

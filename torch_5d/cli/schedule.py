@@ -113,7 +113,10 @@ def _read(args: argparse.Namespace, costs: Costs) -> Table:
         raise ValueError(f"Cannot read {args.name}: {error.strerror}.") from None
     if len(data) > MAX_CSV_BYTES:
         raise ValueError(f"{args.name} is over the limit of {MAX_CSV_BYTES >> 20} MiB for a table.")
-    table = Table.from_csv(data.decode(errors="replace"))
+    try:
+        table = Table.from_csv(data.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ValueError(f"{args.name} is not UTF-8. Save it as UTF-8.") from None
     found = {
         "ranks": table.ranks,
         "microbatches": table.microbatches,

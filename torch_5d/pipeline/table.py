@@ -10,8 +10,6 @@ Note [Pipeline terms]
     activation  What a stage keeps for one microbatch, from its F until its B or W.
 """
 
-import csv
-import io
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -24,6 +22,7 @@ from torch_5d.core.errors import PlanError
 from torch_5d.pipeline.costs import Costs
 
 MAX_FORWARDS = 2**18  # stages x microbatches
+MAX_RANKS = 256  # Some schedules take a time that grows with their square.
 
 Placement = tuple[tuple[int, ...], ...]
 
@@ -169,12 +168,13 @@ class Table:
 
     @classmethod
     def from_csv(cls, text: str) -> "Table":
-        """Reads upstream's notation. Empty cells, messages and FSDP's actions are left out."""
-        try:
-            lines = list(csv.reader(io.StringIO(text.strip("\ufeff\r\n"), newline="")))
-        except csv.Error as error:
-            raise PlanError(f"The table is no CSV: {error}.") from None
-        return cls([list(_parse(line, rank)) for rank, line in enumerate(lines)])
+        """Reads upstream's notation, in any letter case, with commas, semicolons or tabs between cells.
+
+        Empty cells and rows, messages and FSDP's actions are left out.
+        """
+        lines = [_CELL.findall(line.upper()) for line in text.removeprefix("\ufeff").splitlines()]
+        rows = [cells for line in lines if any(cells := [cell.strip() for cell in line])]
+        return cls([list(_parse(cells, rank)) for rank, cells in enumerate(rows)])
 
     def _missing(self, cell: Cell, done: set[Action]) -> Action | None:
         for action in parts(cell):
@@ -188,6 +188,7 @@ class Table:
     def _check_complete(self) -> None:
         if not self.rank_of:
             raise PlanError("The table has no actions.")
+        check_counts(ranks=self.ranks)
         check_counts(stages=self.stages, microbatches=self.microbatches)
         for cell in (cell for row in self.rows for cell in row if isinstance(cell, Pair)):
             if cell.forward.kind != "F" or cell.backward.kind not in "BI":
@@ -228,6 +229,8 @@ def check_counts(**counts: int) -> None:
             f"{' x '.join(counts)} = {' x '.join(map(str, counts.values()))} is over the limit of "
             f"{MAX_FORWARDS}. Use fewer."
         )
+    if counts.get("ranks", 0) > MAX_RANKS:
+        raise PlanError(f"{counts['ranks']} pipeline ranks are over the limit of {MAX_RANKS}. Use fewer.")
 
 
 def _incomplete(stage: int, microbatch: int, ranks: dict[str, int | None]) -> str:
@@ -245,11 +248,12 @@ def _incomplete(stage: int, microbatch: int, ranks: dict[str, int | None]) -> st
 
 
 _ACTION = r"(\d{1,9})([FBIW])(\d{1,9})"
+_CELL = re.compile(r'(?:\([^()]{0,64}\)|[^,;\t"])+')  # A pair has a semicolon of its own.
 _IMPLIED = re.compile(r"(\d+(UNSHARD|RESHARD|REDUCE_GRAD|(SEND|RECV)_[FB])\d*)?")
 
 
 def _parse(line: list[str], rank: int) -> Iterable[Cell]:
-    for text in map(str.strip, line):
+    for text in line:
         if re.fullmatch(rf"{_ACTION}|\({_ACTION}; ?{_ACTION}\)OVERLAP_F_B", text):
             actions = [Action(int(s), kind, int(i)) for s, kind, i in re.findall(_ACTION, text)]
             yield Pair(*actions) if len(actions) == 2 else actions[0]

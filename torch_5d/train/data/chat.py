@@ -141,7 +141,8 @@ class _Answers:
             return start
         latest = self._piece_start(first)
         if tail and start == place + len(tail):
-            return min(start, first[0] - 1)
+            headed = TAG.match(header) and text.startswith(header, start, latest)
+            return start + len(header) if headed else min(start, first[0] - 1)
         # The prompt is written otherwise once it is answered, or there is none.
         if header.strip() and (found := text.find(header, max(place, start - len(header)), latest)) >= 0:
             return min(max(start, found + len(header)), latest)

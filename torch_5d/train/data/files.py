@@ -16,8 +16,8 @@ _COMPRESSIBLE = TEXT + records.JSON + records.CSV
 _BINARY = tables.PARQUET + tables.ARROW + arrays.ARRAYS
 _FORMATS = f"{', '.join(_COMPRESSIBLE)}, each also with {', '.join(lines.COMPRESSED)}; {', '.join(_BINARY)}"
 _ABOUT_DATA = re.compile(
-    r"(readme|licen[cs]e|copying|copyright|notice|authors|citation|changelog|contributing|code_of_conduct"
-    r"|data(set)?[-_]?card|datasheet|requirements|checksums?|(md5|sha\d+)sums?)([-_.][\w.-]*)?\.(txt|md|rst)"
+    r"((readme|licen[cs]es?|copying)([-_.][a-z][\w.-]*|-\d\.\d)?|copyright|notice|authors|citation|changelog"
+    r"|contributing|data(set)?[-_]?card|datasheet|requirements|checksums?|(md5|sha\d+)sums?)\.(txt|md|rst)"
     r"|(merges|vocab|cmakelists|robots)\.txt"
     r"|(dataset_infos?|dataset_dict|state|meta|metadata|info|stats|statistics|manifest|schema|croissant|vocab"
     r"|config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"

@@ -111,12 +111,11 @@ def notes(corpus: Corpus, encoder: Encoder, place: Sequence[Record], start: Iter
     if isinstance(corpus, Files):
         old, new = set(_old_paths(corpus)), set(corpus.paths)
         if old - new:
-            found.append(
-                f"{_OLD}, which also read {few(sorted(old - new))}. The data is now read differently, without them."
-            )
+            found.append(f"{_OLD}. The data is now read differently, without {few(sorted(old - new))}.")
         if new - old:
             found.append(
-                f"{_OLD}, which did not read {few(sorted(new - old))}. Those train from the next epoch."
+                f"{_OLD}, which did not read {few(sorted(new - old))}. The data is now read differently: "
+                "those train from the next epoch."
             )
     sample = [record for record in place if not isinstance(record.value(), _Passed)]
     if not corpus.streamed:

@@ -52,15 +52,9 @@ def _data(
     recipe: Recipe, config: PreTrainedConfig, assets: str, kept: str | None
 ) -> tuple[Data, Data | None]:
     training, validation, ours = recipe.training, recipe.validation, recipe.torch_5d
-    written = (
-        "",
-        recipe.checkpoint.folder,
-        recipe.metrics.save_tb_folder,
-        recipe.profiling.save_traces_folder,
-    )
-    outputs = [
-        Path(recipe.job.dump_folder, name).expanduser() for name in (*written, recipe.job.save_config_file)
-    ]
+    job, folders = recipe.job, (recipe.metrics.save_tb_folder, recipe.profiling.save_traces_folder)
+    written = ("", "source", "hf", recipe.checkpoint.folder, *folders, job.save_config_file)
+    outputs = [Path(job.dump_folder, name).expanduser() for name in written]
     held_out = None
     if validation.enable:
         held_out = open_corpus(

@@ -18,6 +18,12 @@ TAG = re.compile(r"\s*(<[^<>\s]+>|\[[^\[\]\s]+\])")  # As templates write their 
 _UNFINISHED_TAG = re.compile(r"(<[^<>\s]*|\[[^\[\]\s]*)\Z")
 _MARKS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _DIRECTIVES = [f"%{flag}{letter}" for letter in "aAbBdejmyYFDHIMSpT" for flag in ("", "-")]
+# transformers passes no function to a template, so a macro hides the one that reads the clock.
+_STRFTIME_NOW = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f"|replace('{directive}', run_date['{directive}'])" for directive in _DIRECTIVES)
+    + " }}{% endmacro %}{{ '' }}"
+)
 _QUESTION: Message = {"role": "user", "content": "Qx1"}
 _ANSWER: Message = {"role": "assistant", "content": "Ax1"}
 _FUNCTION = {"name": "look", "arguments": {"key": "Vx1"}}
@@ -38,22 +44,16 @@ def shared(first: str, second: str) -> str:
 
 @lru_cache(maxsize=8)
 def template_of(source: str, special_tokens: tuple[tuple[str, str], ...], day: date) -> "Template":
-    if "strftime_now" in source:  # transformers passes no function to a template, so a macro hides its own.
-        filters = "".join(f"|replace('{name}', '{day.strftime(name)}')" for name in _DIRECTIVES)
-        source = (
-            "{%- macro strftime_now(format) -%}{{ format"
-            + filters
-            + " }}{%- endmacro %}"
-            + "{{ '' }}"
-            + source
-        )
-    return Template(source, dict(special_tokens))
+    if "strftime_now" not in source:
+        return Template(source, dict(special_tokens))
+    today = {directive: day.strftime(directive) for directive in _DIRECTIVES}
+    return Template(_STRFTIME_NOW + source, dict(special_tokens) | {"run_date": today})
 
 
 @dataclass(frozen=True)
 class Template:
     source: str
-    special_tokens: dict[str, str]
+    constants: dict[str, Any]
 
     def render(
         self, messages: list[Message], prompting: bool = False, **variables: Any
@@ -146,7 +146,7 @@ class Template:
                 chat_template=self.source,
                 return_assistant_tokens_mask=self.has_marks,
                 add_generation_prompt=prompting,
-                **self.special_tokens | variables,
+                **self.constants | variables,
             )
         except Exception as error:  # A template raises what it likes.
             raise BadRecord(f"the tokenizer's chat template refuses the conversation: {error}") from None

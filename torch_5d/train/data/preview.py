@@ -1,0 +1,85 @@
+"""What a run would train on, found by running its stream in one process."""
+
+import itertools
+import math
+from dataclasses import asdict, replace
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from torch_5d.core.errors import PlanError
+from torch_5d.models.shrink import shrink
+from torch_5d.step.batch import Limits
+from torch_5d.testing.subjects import build
+from torch_5d.train.data.corpus import Files
+from torch_5d.train.data.encoder import IGNORED
+from torch_5d.train.data.stream import Batch, Data, Stream
+from torch_5d.transform import vet
+
+_TOKENS_AT_ONCE = 2**16
+
+
+def fitted(data: Data, config: PreTrainedConfig) -> Data:
+    """As `Data.for_model`, by a small copy of the model."""
+    if data.packing is False:
+        return data
+    try:
+        parts, found, *_ = vet(build(shrink(config), "cpu"), {}, None)
+    except PlanError:  # `torch-5d check` tells why. The rows are then shown packed.
+        return data
+    return data.within(Limits.of(parts, found.adapter, found.wiring, found.maskable))
+
+
+def preview(data: Data, rows_a_step: int, shown: int, most_tokens: int | None) -> dict[str, Any]:
+    """Of the first epoch, or of its first rows if they hold `most_tokens`."""
+    stream = Stream(replace(data, repeat=False))
+    rows = tokens = counted = 0
+    examples: list[dict[str, Any]] = []
+    while batch := stream.take(max(_TOKENS_AT_ONCE // data.length, 1)):
+        size = len(batch["input_ids"])
+        examples += [_example(data, batch, index) for index in range(min(shown - len(examples), size))]
+        tokens += sum(_length(batch, index) for index in range(size))
+        rows, counted = rows + size, counted + int((batch["labels"] != IGNORED).sum())
+        if most_tokens is not None and rows * data.length >= most_tokens:
+            break
+    complete, notes, tally = batch is None, stream.notes(), asdict(stream.tally)
+    left_out = data.corpus.left_out if isinstance(data.corpus, Files) else ()
+    return {
+        "files": data.corpus.names,
+        "files_left_out": {str(path): reason for path, reason in left_out},
+        "complete": complete,
+        **tally,
+        "tokens": tokens,
+        "counted_tokens": counted,
+        "seq_len": data.length,
+        "packing": data.packing is not False,
+        "rows": rows,
+        "rows_per_step": rows_a_step,
+        "steps_per_epoch": math.ceil(rows / rows_a_step),
+        "notes": notes,
+        "examples": examples,
+    }
+
+
+def _length(batch: Batch, index: int) -> int:
+    """Of a row without its padding, which in a packed row is a last document of zeros with no labels."""
+    if "attention_mask" in batch:
+        return int(batch["attention_mask"][index].sum())
+    ids, labels = batch["input_ids"][index], batch["labels"][index]
+    last = len(ids) - 1 - int(batch["position_ids"][index, -1])
+    return last if not ids[last:].any() and (labels[last:] == IGNORED).all() else len(ids)
+
+
+def _example(data: Data, batch: Batch, index: int) -> dict[str, Any]:
+    """A row, and its text in stretches that count or do not."""
+    row = {name: values[index].tolist() for name, values in batch.items()}
+    ids, labels = row["input_ids"], row["labels"]
+    length = _length(batch, index)
+    stretches = []
+    for counts, run in itertools.groupby(range(length), lambda place: labels[place] != IGNORED):
+        tokens = [ids[place] for place in run]
+        text = "".join(f"{token} " for token in tokens)
+        if data.encoder.needs_tokenizer:
+            text = data.tokenizer.backend.decode(tokens, skip_special_tokens=False)
+        stretches.append({"text": text, "counted": counts})
+    return row | {"stretches": stretches, "padding": len(ids) - length}
