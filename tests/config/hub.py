@@ -27,7 +27,7 @@ class Hub(ThreadingHTTPServer):
         )
 
     def api_calls(self):
-        return sum(path.startswith("/api/") for _, path in self.requests)
+        return sum(path.startswith("/api/models/") for _, path in self.requests)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -44,7 +44,11 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         files = hub.commits[commit]
         if listing:
-            info = {"id": found[1], "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            info = {
+                "id": found[1],
+                "sha": commit,
+                "siblings": [{"rfilename": x, "size": len(files[x])} for x in files],
+            }
             return self.answer(200, body=json.dumps(info).encode())
         if hub.gated:
             return self.answer(401, {"X-Error-Code": "GatedRepo"})

@@ -116,6 +116,14 @@ def test_a_resumed_run_exports_all_of_a_source_that_is_gone(tmp_path):
     assert_same_model(tmp_path / "run/hf", source)
 
 
+def test_data_beside_the_model_stays_out_of_the_export(tmp_path):
+    expected = side_files_in(source := publish(tmp_path / "model"))
+    for name in ("private-1.txt", "other.jsonl", ".env", "trainer_state.json"):
+        (source / name).write_text("w5 w6 w7 " * 20)
+    assert train(tmp_path, {"training.dataset_path": str(source / "private-*.txt")}) == 0
+    assert side_files_in(tmp_path / "run/hf") == expected
+
+
 def test_a_trained_export_loads_and_generates(tmp_path):
     source = publish(tmp_path / "model")
     assert train(tmp_path, {"optimizer.lr": 0.1, "lr_scheduler.warmup_steps": 0}) == 0
@@ -279,9 +287,11 @@ class TestOnRanks(InvariantTest):
 
     def test_an_adapter_has_the_rows_that_were_added(self):
         with self.folder() as folder:
-            publish(source := folder / str(self.rank))
+            if self.rank == 0:
+                publish(folder / "model")
+            torch.distributed.barrier()
             torch.manual_seed(0)
-            model = AutoModelForCausalLM.from_pretrained(source)
+            model = AutoModelForCausalLM.from_pretrained(folder / "model")
             rows = model.resize_token_embeddings(40, mean_resizing=False).weight.detach().clone()
             t5.export_hf(folder / "out", Layout(pp=2, tp=2).apply(lora(model)))
             stored = tensors_in(folder / "out")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch_5d.core.errors import PlanError
 
+MAX_SIDE_BYTES = 2**27  # of a file that is not weights
 _DOWNLOADS = 8  # at a time
 _ASKED: Counter[str] = Counter()
 
@@ -80,14 +81,20 @@ def _ask(name: str, revision: str) -> Listing:
     from huggingface_hub import model_info
 
     try:
-        info = model_info(name, revision=None if revision == "main" else revision, timeout=30)
+        info = model_info(
+            name, revision=None if revision == "main" else revision, timeout=30, files_metadata=True
+        )
     except Exception as error:
         if found := cached(name, revision, _cause(name, error)):
             return found
         raise PlanError(
             f"There is no folder {name}, and no such model can be had: {_cause(name, error)}"
         ) from error
-    listing = Listing(str(info.sha), sorted(file.rfilename for file in info.siblings or ()))
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    usable = [
+        x for x, size in sizes.items() if size <= MAX_SIDE_BYTES or x.endswith((".safetensors", ".bin"))
+    ]
+    listing = Listing(str(info.sha), sorted(usable))
     # The hub lists a gated model's files to anyone, and refuses only their download.
     fetch(name, listing.commit, [file for file in listing.files if file == "config.json"])
     _remember(name, revision, listing.commit)

@@ -15,7 +15,7 @@ CONFIG, GENERATION, ADAPTER = "config.json", "generation_config.json", "adapter_
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 NO_PICKLES = "Pickles can run code and are never opened: convert the weights to safetensors."
-MAX_JSON_BYTES = MAX_SIDE_BYTES = 2**27
+MAX_JSON_BYTES = 2**27
 TOKENIZER = re.compile(
     r"(tokenizer|special_tokens|added_tokens|vocab|merges|chat_template|tekken|additional_chat_templates).*"
     r"|.*\.(model|tiktoken|spm)"
@@ -41,12 +41,13 @@ class Repository:
     name: str  # as the user gave it
     folder: Path  # A hub model's holds the files that have been fetched.
     listing: hub.Listing | None = None
+    private: tuple[str, ...] = ()  # Patterns of absolute paths that are no part of the model, such as data.
 
     @staticmethod
     def open(name: str, store: Any = None, attempt: str = "") -> "Repository":
         """A folder, or `owner/model` with an optional `@revision`. Ranks agree on that through `store`."""
         if is_local(name):
-            return Repository(name, Path(name).expanduser().absolute())
+            return Repository(name, Path(os.path.abspath(os.path.expanduser(name))))
         model, _, revision = name.partition("@")
         try:
             listing = hub.resolve(model, revision or "main", store, attempt)
@@ -91,8 +92,9 @@ class Repository:
         names = [
             x for x in self.files if os.path.dirname(x) in ("", _TEMPLATES) and not _NOT_SIDE.fullmatch(x)
         ]
+        names = [x for x in names if not any(map((self.folder / x).match, self.private))]
         self.fetch(names)
-        return {x: self.folder / x for x in names if (self.folder / x).stat().st_size <= MAX_SIDE_BYTES}
+        return {x: self.folder / x for x in names if (self.folder / x).stat().st_size <= hub.MAX_SIDE_BYTES}
 
     def weight_files(self) -> list[str]:
         """Fetches only those that the index names: a model often has its weights in several formats."""

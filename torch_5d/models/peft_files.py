@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
+_WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save\.[^.]+)(?=\.)")
 _PREFIX = "base_model.model."
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import os
 import shutil
@@ -151,7 +152,9 @@ class _Names:
                 )
             elif not (found := Repository.open(name)).folder.is_dir():
                 raise InputError(f"{key} = {name!r} is no folder (looked from {Path.cwd()}).")
-            self.opened[name] = found
+            data = filter(None, (self.recipe.training.dataset_path, self.recipe.validation.dataset_path))
+            private = tuple(os.path.abspath(os.path.expanduser(path)) for path in data)
+            self.opened[name] = dataclasses.replace(found, private=private)
         return self.opened.get(name)
 
 
