@@ -26,11 +26,12 @@ _LATENT = ("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim"
 def shape_of(values: Mapping[str, Any], name: str) -> Shape:
     config = architecture.config_from(values, {})
     model = architecture.empty_model(config, "float32")
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    decoder = model if config.get_text_config() is config else model.get_decoder()  # Text meets no tower.
+    lists = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
     if not lists:
         raise PlanError(f"This {config.model_type} has no list of blocks, so it cannot be cut into stages.")
     blocks, text = max(lists, key=_size), config.get_text_config()
-    shape = _outline(model, text, blocks, name)
+    shape = _outline(model, decoder, text, blocks, name)
     shape = _filled(shape, text, blocks)
     other = max(_size(model) - shape.parameters, 0) // len(blocks)
     return dataclasses.replace(shape, other=other, refused=_refused(config, bool(shape.experts)))
@@ -40,7 +41,7 @@ def _size(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-def _outline(model: Any, config: Any, blocks: nn.ModuleList, name: str) -> Shape:
+def _outline(model: Any, decoder: Any, config: Any, blocks: nn.ModuleList, name: str) -> Shape:
     """All but the MLPs."""
     embedding = model.get_input_embeddings()
     values: dict[str, Any] = {
@@ -60,7 +61,9 @@ def _outline(model: Any, config: Any, blocks: nn.ModuleList, name: str) -> Shape
         "hidden_act": getattr(config, "hidden_act", None) or getattr(config, "activation_function", None),
     }
     norms = {key: module for key, module in blocks[-1].named_modules() if "Norm" in type(module).__name__}
-    tables = [m for m in model.modules() if isinstance(m, nn.Embedding) and m.weight is not embedding.weight]
+    tables = [
+        m for m in decoder.modules() if isinstance(m, nn.Embedding) and m.weight is not embedding.weight
+    ]
     return families.shape_of(
         values,
         name,
