@@ -1,5 +1,6 @@
 """The fused kernels against their formulas in fp64, and against their meta kernels, at real models' sizes."""
 
+import importlib
 from functools import partial
 
 import torch
@@ -174,9 +175,20 @@ def _checked(function, device, dtype, options):
     return error
 
 
-def checks(device, small):
-    return {
-        f"{name}, {dtype}": partial(_checked, function, device, dtype, options)
+def _versions(device):
+    found = {name: importlib.import_module(name).__version__ for name in ("torch", "transformers")}
+    if device == "cuda":
+        found |= {
+            "triton": importlib.import_module("triton").__version__,
+            "gpu": torch.cuda.get_device_name(),
+        }
+        found |= {"nccl": torch.cuda.nccl.version(), "cudnn": torch.backends.cudnn.version()}
+    return {name: str(value) for name, value in found.items()}
+
+
+def checks(options):
+    return {"versions": partial(_versions, options.device)} | {
+        f"{name}, {dtype}": partial(_checked, function, options.device, dtype, sizes)
         for dtype in (torch.bfloat16, torch.float32, torch.float16)
-        for name, (function, options) in cases(small).items()
+        for name, (function, sizes) in cases(options.small).items()
     }

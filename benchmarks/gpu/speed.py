@@ -1,171 +1,123 @@
-"""Steps and kernels, timed on one device. With `small`, sizes suit a CPU and the figures mean nothing."""
+"""A 1B Llama on packed rows of 8,192 tokens in bf16, beside compiled transformers under FSDP2.
 
-import gc
-import statistics
-import time
+A step is four rows, one at a time, then clipping and fused AdamW on fp32 weights. Each step has other
+documents, of 800 tokens on average. With `--small` the figures mean nothing.
+"""
+
+import math
+from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from transformers import AutoConfig, AutoModelForCausalLM
 
 import torch_5d as t5
-from benchmarks.attention import fake_group
-from torch_5d.planner.cluster import presets
+from benchmarks.gpu import timing
+from benchmarks.gpu.models import document_positions
+from torch_5d.planner import Hardware
 
-_KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
-_LLAMAS = {
-    "1b": (16, 2048, 8192, 32, 128256),
-    "70b": (80, 8192, 28672, 64, 128256),
-    "small": (4, 64, 128, 8, 256),
-}
-_ALONE = {
-    "pp": 1,
-    "cp": 1,
-    "tp": 1,
-    "ep": 1,
-    "zero": 3,
-    "schedule": "1f1b",
-    "micro_batch": 1,
-    "recompute": "none",
-}
+MFU, SPEED_UP = 0.55, 1.2  # the aims
 
 
-def _config(name):
-    sizes = dict(zip(_KEYS, _LLAMAS[name], strict=True))
-    return sizes | {"model_type": "llama", "num_key_value_heads": 8, "tie_word_embeddings": name == "1b"}
+def batches(config, options):
+    rows, length, steps = (2, 32, 3) if options.small else (4, 8192, 10)
+    generator, found = torch.Generator().manual_seed(0), []
+    for _ in range(steps):
+        ids = torch.randint(config["vocab_size"], (rows, length), generator=generator)
+        positions = document_positions(rows, length, length / 10.24, generator)
+        found.append(
+            {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, -100)}
+        )
+    return found
 
 
-def _built(config, device):
-    with torch.device(device):
-        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config, use_cache=False))
+def flops(config, positions):
+    """Of the forward and backward passes. Attention counts the pairs needed: a token and those before it."""
+    h, layers = config["hidden_size"], config["num_hidden_layers"]
+    kv = h * config["num_key_value_heads"] // config["num_attention_heads"]
+    weights = layers * h * (2 * h + 2 * kv + 3 * config["intermediate_size"]) + h * config["vocab_size"]
+    return 6 * weights * positions.numel() + 12 * layers * h * int((positions + 1).sum())
 
 
-def _preset(device):
-    name = torch.cuda.get_device_name().lower() if device == "cuda" else ""
-    return next((preset for preset in presets() if preset in name), "h100")
-
-
-def _timed(step, device):
-    began = time.perf_counter()
-    step()
-    if device == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter() - began
-
-
-def _kernels(step, device):
-    """The milliseconds of the eight that take longest."""
-    with torch.profiler.profile() as profile:
-        _timed(step, device)
-    events = [e for e in profile.key_averages() if e.device_type.name == device.upper()]
-    times = {e.key[:80]: e.self_device_time_total or e.self_cpu_time_total for e in events}
-    return {key: round(times[key] / 1000, 2) for key in sorted(times, key=times.get)[:-9:-1]}
-
-
-def _measured(make, device, estimate, repeats):
-    gc.collect()
-    if device == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    step = make()
-    seconds = [_timed(step, device) for _ in range(2 + repeats)][2:]
-    middle = statistics.median(seconds)
-    return {
-        "seconds": [min(seconds), middle, max(seconds)],
-        "mfu": estimate.mfu * estimate.step_seconds / middle,
-        "memory_gib": torch.cuda.max_memory_allocated() / 2**30 if device == "cuda" else None,
-        "kernels_ms": _kernels(step, device),
-    }
-
-
-def _ours(config, device, mesh, plan, ids):
-    model = t5.parallelize(_built(config, "meta").train(), t5.init_mesh(**mesh, device=device), plan)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-
-    def step():
-        model.forward_backward({"input_ids": ids})
-        model.clip_grad_norm_(1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
-
-
-def _fsdp(config, device, ids, compiled):
-    model, mesh, ids = _built(config, device), t5.init_mesh(device=device)["dp"], ids.to(device)
-    for block in model.model.layers if compiled else ():
-        block.compile()
+def _transformers(config, options, attention):
+    """Its blocks and its loss are compiled."""
+    model, mesh = (
+        timing.built(config, options.device, attn_implementation=attention),
+        t5.init_mesh(device=options.device),
+    )
+    for block in model.model.layers:
+        block.forward = torch.compile(block.forward)
+    model.loss_function = torch.compile(model.loss_function)
     for module in (*model.model.layers, model):
-        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        fully_shard(module, mesh=mesh["dp"], mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
-    def step():
-        model(ids, labels=ids).loss.backward()
+    def step(batch):
+        total, counted = 0, int((batch["labels"][:, 1:] != -100).sum())
+        batch = {key: x.to(options.device, non_blocking=True) for key, x in batch.items()}
+        for row in range(len(batch["input_ids"])):
+            loss = model(
+                **{key: x[row : row + 1] for key, x in batch.items()}, num_items_in_batch=counted
+            ).loss
+            loss.backward()
+            total += loss.detach()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        return total
 
     return step
 
 
-def _estimate(config, device, gpus, ids, **pins):
-    job = {
-        "gpus": gpus,
-        "gpu": _preset(device),
-        "seq_len": ids.size(1),
-        "global_batch": len(ids) * pins["dp"],
+def _measure(results, name, make, config, options):
+    data = batches(config, options)
+    torch.compiler.reset()
+    found = timing.measured(make, data, options, profile=name.replace(", ", "-"))
+    if not math.isfinite(found["loss"]):
+        raise AssertionError(f"The loss is {found['loss']}.")
+    work = sum(flops(config, batch["position_ids"]) for batch in data[2:]) / len(data[2:])
+    peak = Hardware.load(timing.gpu(options)).peak_tflops * 1e12
+    rates = {
+        "mfu": work / found["mean_s"] / peak,
+        "tokens_per_s": data[0]["input_ids"].numel() / found["mean_s"],
     }
-    return t5.planner.plan(config, **job, **_ALONE | pins, chunks=1).layouts[0]
+    results[name] = rates | found
+    return results[name]
 
 
-def _planned(estimate):
-    return {"seconds": estimate.step_seconds, "mfu": estimate.mfu, "memory_gib": estimate.memory_gib}
-
-
-def llama(device, small, compiled):
-    """1B weights and one row of 8,192 tokens, in bf16."""
-    config = _config("small" if small else "1b")
-    ids = torch.randint(config["vocab_size"], (1, 32 if small else 8192))
-    estimate, plan = (
-        _estimate(config, device, 1, ids, dp=1),
-        t5.Plan(param_dtype=torch.bfloat16, compile=compiled),
-    )
-    return {
-        "ours": _measured(lambda: _ours(config, device, {}, plan, ids), device, estimate, 5),
-        "transformers with FSDP2": _measured(
-            lambda: _fsdp(config, device, ids, compiled), device, estimate, 5
-        ),
-        "planner": _planned(estimate),
+def _aims(results, options):
+    peers = [name for name in results if name.startswith("transformers")]
+    if "ours, compiled" not in results or not peers:
+        raise AssertionError(f"It needs ours and transformers', and has only {list(results)}.")
+    peer = max(peers, key=lambda name: results[name]["tokens_per_s"])
+    ours, theirs = results["ours, compiled"], results[peer]
+    found = {
+        "mfu": ours["mfu"],
+        "peer": peer,
+        "speed_up": ours["tokens_per_s"] / theirs["tokens_per_s"],
+        "more_gib": ours["memory_gib"] - theirs["memory_gib"],
     }
+    if timing.has_aims(options) and not (
+        found["mfu"] >= MFU and found["speed_up"] >= SPEED_UP and found["more_gib"] <= 0
+    ):
+        raise AssertionError(f"{found} misses an MFU of {MFU}, {SPEED_UP}x or no more memory.")
+    return found
 
 
-def large_layout(device, small):
-    """The first of 512 ranks of Llama 3 70B. No message leaves it, so its time has no waits."""
-    config = _config("small" if small else "70b")
-    ids = torch.randint(config["vocab_size"], (8, 32 if small else 8192))
-    estimate = _estimate(config, device, 512, ids, dp=16, tp=8, pp=4, zero=1)
-    with fake_group(512, 0):
-        found = _measured(
-            lambda: _ours(config, device, estimate.mesh, estimate.plan, ids), device, estimate, 1
-        )
-    return {"ours": found, "planner": _planned(estimate)}
+def _planner(config, options):
+    """It takes a row for one document."""
+    layout = timing.planned(config, options, 1, *batches(config, options)[0]["input_ids"].shape, dp=1)
+    return {"seconds": layout.step_seconds, "memory_gib": layout.memory_gib}
 
 
-def ring(device, small):
-    """One of 8 ranks' blocks, forward and backward, against an eighth of one fused call on all tokens."""
-    ranks, length = 8, 256 if small else 65536
-
-    def stepper(tokens, attend):
-        shapes = [(1, tokens, heads, 128) for heads in (32, 8, 8, 32)]
-        *inputs, grad = (torch.randn(x, device=device, dtype=torch.bfloat16).transpose(1, 2) for x in shapes)
-        inputs = [x.requires_grad_() for x in inputs]
-        return lambda: torch.autograd.grad(attend(*inputs), inputs, grad)
-
-    with fake_group(ranks, 0) as group:
-        ours = stepper(length // ranks, lambda *x: t5.ring_attention(*x, group=group))
-        whole = stepper(
-            length, lambda *x: F.scaled_dot_product_attention(*x, is_causal=True, enable_gqa=True)
-        )
-        shares = [_timed(whole, device) / ranks / _timed(ours, device) for _ in range(6)][1:]
-    return {"share_of_one_call": [min(shares), statistics.median(shares), max(shares)]}
+def checks(options):
+    config, results = timing.llama("1b", options), {}
+    plan = partial(t5.Plan, param_dtype=torch.bfloat16, microbatches=2 if options.small else 4)
+    makers = {"ours, compiled": partial(timing.ours, config, options, {}, plan(compile=True))}
+    for attention in ("flex_attention", "sdpa")[options.device == "cpu" :]:  # The first has no CPU backward.
+        makers[f"transformers, {attention}"] = partial(_transformers, config, options, attention)
+    makers["ours, eager"] = partial(timing.ours, config, options, {}, plan())
+    found = {name: partial(_measure, results, name, make, config, options) for name, make in makers.items()}
+    return found | {
+        "the aims": partial(_aims, results, options),
+        "the planner": partial(_planner, config, options),
+    }

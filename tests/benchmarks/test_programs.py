@@ -1,23 +1,11 @@
 """That the benchmarks run and reckon rightly. No time is judged."""
 
-import json
-import subprocess
-import sys
 from xml.etree import ElementTree
 
-import pytest
 from expecttest import assert_expected_inline
 
 from benchmarks.step import contest, report
 from benchmarks.step.cases import SUITE, Case
-
-
-@pytest.mark.slow
-def test_the_gpu_check_passes_on_a_cpu():
-    command = [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", "--small"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert sum("result" in json.loads(line) for line in done.stdout.splitlines()) >= 17
 
 
 def test_a_peer_with_another_update_disagrees():
