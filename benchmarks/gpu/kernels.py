@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from benchmarks.gpu.compare import against_formula, worst_error
 from torch_5d.core.gradients import Accumulator
 from torch_5d.kernels import activation, forms, loss, norm, rotary
+from torch_5d.kernels.attention.merge import merge
 
 _ALLOWED = {torch.float32: 3e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}  # One kernel rounds little.
 _ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh")}
@@ -88,6 +89,18 @@ def rotation(device, dtype, rows, tokens, heads, features, size, interleaved=Fal
     )
 
 
+def merged(device, dtype, shape, skipped=0):
+    """Into all tokens of each row but the first `skipped`. The weights lie by head, as kernels' sums do."""
+    rows, tokens, heads, size = shape
+    total, weight = _random(
+        device, torch.float32, (rows, skipped + tokens, heads, size), (rows, heads, tokens)
+    )
+    (part,), weight, exact = _random(device, dtype, shape), weight.sigmoid().mT, total.double()
+    exact[:, skipped:].lerp_(part.neg_().double(), weight.double()[..., None])
+    merge(total[:, skipped:], part, weight)
+    return worst_error({"the output": (total, exact)}, _ALLOWED[torch.float32])
+
+
 def cross_entropy(device, dtype, tokens, ranges, scale=1.0, cap=0.0, z=0.0, biased=False, banned=0):
     """Each of `ranges` is a tensor rank's part of the vocabulary. The first `banned` entries are -inf."""
     entries = sum(ranges)
@@ -162,6 +175,8 @@ def cases(small):
             rotation,
             {"rows": 1, "tokens": n, "heads": [16, 1], "features": 64, "size": 64, "interleaved": True},
         ),
+        "merge of attention": (merged, {"shape": (1, n, 7, 128)}),
+        "merge of attention, into some tokens": (merged, {"shape": (2, n, 3, 80), "skipped": 3}),
         "weight gradient": (weight_gradient, {"tokens": n, "shape": (wide, 96), "padded": (wide, 96)}),
         "weight gradient, padded": (weight_gradient, {"tokens": n, "shape": (37, 50), "padded": (40, 52)}),
     }

@@ -25,7 +25,7 @@ _MODELS = {
 
 
 def build(family, options, layers=2, **changes):
-    width = 32 if options.small else 512
+    width = 64 if options.small else 512
     sizes = {"hidden_size": width, "num_attention_heads": 4, "num_hidden_layers": layers}
     sizes |= {"vocab_size": _VOCABULARY[options.small], "max_position_embeddings": 4096}
     sizes |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))

@@ -36,6 +36,10 @@ def launches(n):
             ("gated_activation_backward", (wide, wide, wide, name, wide, wide))
             for name in ("silu", "gelu_tanh")
         ),
+        (
+            "merge_attention",
+            (empty(n, 32, 128, dtype=torch.float32), empty(n, 32, 128), each[:, None].expand(n, 32)),
+        ),
         ("rotary", rotary(n)),
         ("rotary", rotary(n, interleaved=True, backward=True, size=96)),
         ("softmax_statistics", (logits, None, ids, 1.0, 0.0)),

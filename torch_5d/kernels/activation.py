@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from torch_5d.core.operators import applying
 from torch_5d.kernels import forms
 
 _aten = torch.ops.aten
@@ -71,7 +71,6 @@ class _Gated(torch.autograd.Function):
         return _forward(*_both(inputs), activation)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
         grads = tuple(x.new_empty(x.shape) for x in inputs)
@@ -93,10 +92,12 @@ class _KeepingDerivatives(torch.autograd.Function):
         return by_up * up
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[None, Tensor, Tensor]:
         by_gate, by_up = ctx.saved_tensors
         return None, by_gate.mul_(dy), by_up.mul_(dy)
+
+
+_gated, _keeping_derivatives = applying(_Gated), applying(_KeepingDerivatives)
 
 
 def gated(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:
@@ -105,7 +106,7 @@ def gated(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:
         return _FUNCTIONS[activation](gate) * up
     if not torch.is_grad_enabled():
         return _forward(gate, up, activation)
-    return (_Gated if forms.is_fused(gate) else _KeepingDerivatives).apply(activation, gate, up)
+    return (_gated if forms.is_fused(gate) else _keeping_derivatives)(activation, gate, up)
 
 
 def gated_halves(x: Tensor, activation: str = "silu") -> Tensor:
@@ -113,4 +114,4 @@ def gated_halves(x: Tensor, activation: str = "silu") -> Tensor:
     if torch.compiler.is_compiling():
         gate, up = x.chunk(2, -1)
         return gated(gate, up, activation)
-    return _Gated.apply(activation, x)
+    return _gated(activation, x)

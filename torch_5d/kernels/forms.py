@@ -1,6 +1,7 @@
 """Operators that have a plain form in torch, and a CUDA form that is one Triton kernel.
 
 A compiled block needs neither: Inductor fuses the model's own code. They serve what runs outside a graph.
+None has a second derivative, which no stage asks for.
 """
 
 import functools

@@ -38,8 +38,9 @@ def slope(final: Tensor, scale: float, cap: float) -> Tensor | float:
 
 def _own(columns: Tensor, entries: int) -> tuple[Tensor, Tensor]:
     """[n, 1] each: a valid column, and whether it is the target."""
-    mine = (columns >= 0) & (columns < entries)
-    return (columns * mine)[:, None], mine[:, None]
+    columns = columns.unsqueeze(1)
+    column = columns.clamp(0, entries - 1)
+    return column, column == columns
 
 
 def _plain_statistics(
@@ -47,9 +48,9 @@ def _plain_statistics(
 ) -> Tensor:
     """Leaves the final logits if they are capped, for the slope. Otherwise it leaves exp(final - top)."""
     final, (column, mine) = finalise_(logits, bias, scale, cap), _own(columns, logits.size(1))
-    picked, top = final.gather(1, column).masked_fill_(~mine, 0)[:, 0], final.amax(1)
-    shifted = final - top[:, None] if cap else final.sub_(top[:, None])
-    return torch.stack([shifted.exp_().sum(1).log_() + top, picked, top])
+    picked, top = final.gather(1, column).where(mine, 0), final.amax(1, keepdim=True)
+    shifted = final - top if cap else final.sub_(top)
+    return torch.stack([shifted.exp_().sum(1, keepdim=True).log_().add_(top), picked, top]).squeeze(2)
 
 
 def _plain_gradient(
@@ -66,10 +67,12 @@ def _plain_gradient(
     (column, mine), factor = _own(columns, logits.size(1)), slope(logits, scale, cap)
     if cap:
         logits.sub_(top[:, None]).exp_()
-    else:
-        weights = weights * factor
-    logits.mul_(((top - lse).exp_() * weights * (1 + 2 * z * lse if z else 1))[:, None])
-    logits.scatter_add_(1, column, -weights[:, None].to(logits.dtype) * mine)
+    elif scale != 1:
+        weights = weights * scale
+    each = (top - lse).exp_().mul_(weights * (1 + 2 * z * lse) if z else weights)
+    logits.mul_(each.unsqueeze(1)).scatter_add_(
+        1, column, (weights.unsqueeze(1) * mine).neg_().to(logits.dtype)
+    )
     if cap:
         logits.mul_(factor)
     return logits.new_empty(0) if bias is None else logits.sum(0)

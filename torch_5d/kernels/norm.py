@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from torch_5d.core.operators import applying
 from torch_5d.kernels import forms
 
 
@@ -26,12 +26,12 @@ def _plain_backward(
     dy, wide = dy.contiguous(), weight.float() + offset if offset else weight.float()
     # Not from layer norm's kernel, which sums the tokens in their own dtype.
     dweight = [(dy * x).mul_(scale.to(x.dtype)).reshape(-1, x.size(-1)).sum(0)] if trains else []
-    dx, *_ = torch.ops.aten.native_layer_norm_backward(
+    dx, *_ = torch.ops.aten.native_layer_norm_backward.default(
         dy, x, weight.shape, torch.zeros_like(scale), scale, wide, None, [True, False, False]
     )
     # Told that the mean is zero, that kernel still takes the mean out of the gradient.
-    mean = (dy @ (wide.to(dy.dtype) if offset else weight))[..., None] * scale / x.size(-1)
-    return [dx.add_(mean.to(dx.dtype)), *dweight]
+    total = (dy @ (wide.to(dy.dtype) if offset else weight)).unsqueeze(-1) * scale
+    return [dx.add_(total.to(dx.dtype), alpha=1 / x.size(-1)), *dweight]
 
 
 _forward = forms.define(
@@ -57,12 +57,14 @@ class _RMSNorm(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         dx, *dweight = _backward(dy, *ctx.saved_tensors, ctx.offset, ctx.needs_input_grad[1])
         return dx, dweight[0] if dweight else None, None, None
 
 
+_apply = applying(_RMSNorm)
+
+
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
     """`x / rms(x) * (weight + offset)`, for one dtype of at most 32 bits."""
-    return _RMSNorm.apply(x, weight, eps, offset)
+    return _apply(x, weight, eps, offset)

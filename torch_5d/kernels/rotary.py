@@ -4,38 +4,41 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from torch_5d.core.operators import applying
 from torch_5d.kernels import forms
 
 
 def _plain(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, backward: bool
 ) -> tuple[Tensor, Tensor]:
-    size = cos.size(-1)
-    half, cos, sign = size // 2, cos[:, None], -1 if backward else 1
-    first, second = sin[:, None].chunk(2, -1)
+    size, sign = cos.size(-1), -1 if backward else 1
+    cos, (first, second) = cos.unsqueeze(1), sin.unsqueeze(1).chunk(2, -1)
     if interleaved:
-        cos, second = cos[..., :half], first
+        cos, second = cos[..., : size // 2], first
     elif backward:
         first, second = second, first
-    halves, pairs = (slice(half), slice(half, size)), (slice(0, size, 2), slice(1, size, 2))
-    read = pairs if interleaved and not backward else halves
-    written = pairs if interleaved and backward else halves
 
     def turned(x: Tensor) -> Tensor:
-        whole = not interleaved and size == x.size(-1)
-        y = x * cos if whole else torch.empty_like(x)
-        a, b, new_a, new_b = x[..., read[0]], x[..., read[1]], y[..., written[0]], y[..., written[1]]
-        if not whole:
-            torch.mul(a, cos[..., :half], out=new_a)
-            torch.mul(b, cos[..., -half:], out=new_b)
+        if size == x.size(-1) and not interleaved:
+            y = x * cos
+            (a, b), (new_a, new_b) = x.chunk(2, -1), y.chunk(2, -1)
+        else:
+            y = torch.empty_like(x)
+            a, b = _partners(x[..., :size], interleaved and not backward)
+            new_a, new_b = _partners(y[..., :size], interleaved and backward)
+            torch.mul(a, cos[..., : size // 2], out=new_a)
+            torch.mul(b, cos[..., -size // 2 :], out=new_b)
             y[..., size:] = x[..., size:]
         new_a.addcmul_(b, first, value=-sign)
         new_b.addcmul_(a, second, value=sign)
         return y
 
     return turned(q), turned(k)
+
+
+def _partners(x: Tensor, neighbours: bool) -> tuple[Tensor, ...]:
+    return (x[..., 0::2], x[..., 1::2]) if neighbours else x.chunk(2, -1)
 
 
 _rotate = forms.define(
@@ -56,9 +59,11 @@ class _Rotary(torch.autograd.Function):
         return _rotate(q, k, cos, sin, interleaved, False)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
         return *_rotate(dq, dk, *ctx.saved_tensors, ctx.interleaved, True), None, None, None
+
+
+_apply = applying(_Rotary)
 
 
 def rotary(
@@ -69,4 +74,4 @@ def rotary(
     q and k are [rows, heads, tokens, features], and the tables [rows or 1, tokens, size]. If `interleaved`,
     as in DeepSeek-V3, partners come in as neighbours and leave in halves, and both use a table's first half.
     """
-    return _Rotary.apply(q, k, cos, sin, interleaved)
+    return _apply(q, k, cos, sin, interleaved)

@@ -8,6 +8,7 @@ import triton
 
 from torch_5d.kernels.cuda.activation import gated_activation, gated_activation_backward
 from torch_5d.kernels.cuda.loss import cross_entropy_gradient, softmax_statistics
+from torch_5d.kernels.cuda.merge import merge_attention
 from torch_5d.kernels.cuda.norm import rms_norm, rms_norm_backward
 from torch_5d.kernels.cuda.rotary import rotary
 
@@ -15,6 +16,7 @@ __all__ = [
     "cross_entropy_gradient",
     "gated_activation",
     "gated_activation_backward",
+    "merge_attention",
     "rms_norm",
     "rms_norm_backward",
     "rotary",
