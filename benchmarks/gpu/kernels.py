@@ -155,6 +155,7 @@ def cases(small):
             cross_entropy,
             {"tokens": n + 32, "ranges": [131, 70] if small else [50257], "biased": True, "scale": 0.25},
         ),
+        "loss, with a wide cap": (cross_entropy, {"tokens": n, "ranges": [300], "cap": 1000.0}),
         "loss, with a block of -inf": (cross_entropy, {"tokens": n, "ranges": [entries], "banned": 4096}),
         "norm": (rms_norm, {"shape": (4, n, 576 if small else 4096)}),
         "norm of heads, frozen": (rms_norm, {"shape": (2, n, 4, 128), "frozen": True}),

@@ -45,9 +45,7 @@ def test_unsharded_state_is_18_bytes_a_parameter():
     report = dry_run(step_of(config_of(**WIDE), {"dp": 4}, length=16, zero=0, microbatches=2))
     items, count = report.measured.items, report.parameters
     state = [items[name] / count for name in ("weights", "optimizer", "gradients", "compute_weights")]
-    # By the peak, the head has made its last backward pass, and its bf16 copy is gone.
-    head = config_of(**WIDE).vocab_size * WIDE["hidden_size"] / count
-    assert state == pytest.approx([4, 8, 4, 2 * (1 - head)], rel=0.01)
+    assert state == pytest.approx([4, 8, 4, 2], rel=0.01)
     assert sent(report, "dp_replicate") == {"all_reduce": 2 * 4 * count * 3 / 4}
 
 

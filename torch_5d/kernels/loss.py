@@ -13,6 +13,8 @@ from torch import Tensor
 
 from torch_5d.kernels import forms
 
+_SAFE = 60  # Within this of zero, a vocabulary's exponentials neither overflow nor vanish in fp32.
+
 
 def widened(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
@@ -48,9 +50,13 @@ def _plain_statistics(
 ) -> Tensor:
     """Leaves the final logits if they are capped, for the slope. Otherwise it leaves exp(final - top)."""
     final, (column, mine) = finalise_(logits, bias, scale, cap), _own(columns, logits.size(1))
-    picked, top = final.gather(1, column).where(mine, 0), final.amax(1, keepdim=True)
-    shifted = final - top if cap else final.sub_(top)
-    return torch.stack([shifted.exp_().sum(1, keepdim=True).log_().add_(top), picked, top]).squeeze(2)
+    picked = final.gather(1, column).where(mine, 0)
+    if 0 < cap <= _SAFE:
+        lse = top = final.exp().sum(1, keepdim=True).log_()
+    else:
+        top = final.amax(1, keepdim=True)
+        lse = (final - top if cap else final.sub_(top)).exp_().sum(1, keepdim=True).log_().add_(top)
+    return torch.stack([lse, picked, top]).squeeze(2)
 
 
 def _plain_gradient(
@@ -82,7 +88,7 @@ def _wide_empty(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.promote_types(like.dtype, torch.float32))
 
 
-# [3, n]: over this range, the log-sum-exp, the target's logit or 0, and the largest logit, `top`.
+# [3, n]: over this range, the log-sum-exp, the target's logit or 0, and `top`, which no logit exceeds.
 # It may overwrite `logits`, which only `cross_entropy_gradient` can read afterwards.
 softmax_statistics = forms.define(
     "softmax_statistics",
