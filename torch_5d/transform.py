@@ -110,7 +110,7 @@ def parallelize(
     # just the shards, and compilation sees blocks as they will run. Stages recompute blocks themselves.
     commit(found.changes)
     commit(latents.changes(parts, plan, sizes, narrowed))
-    commit([] if plan.compile else shortcuts.changes(parts))  # A compiler fuses more than they do.
+    commit(shortcuts.changes(parts, plan.compile))
     parts.tensor.products = dict.fromkeys(narrowed, float8.product(axes.device)) if narrowed else {}
     parts.tensor.apply(axes.tp, plan.sequence_parallel)
     experts.apply(mixed, axes, plan.ranks_per_node or 1, plan.sequence_parallel)

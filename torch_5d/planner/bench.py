@@ -13,9 +13,12 @@ from torch import Tensor
 
 from torch_5d.context.attention import attend
 from torch_5d.context.tokens import Tokens
-from torch_5d.core import collectives, fusions, mesh
+from torch_5d.core import collectives, mesh
 from torch_5d.core.mesh import Axis
 from torch_5d.core.waits import Waits, between
+from torch_5d.kernels.activation import gated
+from torch_5d.kernels.norm import rms_norm
+from torch_5d.kernels.rotary import rotary
 from torch_5d.planner import work
 from torch_5d.planner.cluster import Measured
 
@@ -143,14 +146,14 @@ class Bench:
         widths = [(h,)] * 3 + [(ffn,)] * 2 + [(h // size, size)] * 2
         inputs = [self.random(rows, length, *width).requires_grad_() for width in widths]
         inputs.append(self.random(h).requires_grad_())
-        table = self.random(length, 1, size)
+        table = self.random(1, length, size)
 
         def forward() -> list[Tensor]:
             x, attended, down, gate, up, q, k, scale = inputs
-            turned = [fusions.rotary(y, table, table) for y in (q, k)]
+            turned = rotary(q.transpose(1, 2), k.transpose(1, 2), table, table)
             middle = x + attended
-            normed = [fusions.rms_norm(y, scale, 1e-6) for y in (x, middle)]
-            return [*normed, *turned, fusions.swiglu(gate, up), middle + down]
+            normed = [rms_norm(y, scale, 1e-6) for y in (x, middle)]
+            return [*normed, *turned, gated(gate, up), middle + down]
 
         grads = [torch.ones_like(y) for y in forward()]
 

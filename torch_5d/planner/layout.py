@@ -34,6 +34,11 @@ class Workload:
         return DTYPE_BYTES[self.dtype], DTYPE_BYTES[self.param_dtype], DTYPE_BYTES[self.reduce_dtype]
 
     @property
+    def fuses(self) -> bool:
+        """Whether the loss and the element-wise work run on their CUDA kernels."""
+        return self.hardware.backend != "gloo"
+
+    @property
     def has_varlen(self) -> bool:
         """Whether a window is one kernel call, and a soft cap is fused."""
         return self.hardware.backend != "gloo" and self.widths[1] == 2

@@ -8,6 +8,7 @@ from torch_5d.planner.shape import Block, Linear, Shape, ceil_div
 
 # Tensors of an MLP's width that its activation function saves, its result included.
 _SAVED = {"gelu_new": 5, "gelu_fast": 8, "gelu_python": 4, "quick_gelu": 3, "relu": 1}
+_FUSED = ("silu", "gelu", "gelu_new", "gelu_pytorch_tanh")  # in a family with shortcuts
 _NORM_BACKWARD = {"rms": 12, "rms-fp32": 12, "layer": 4, "layer-fp32": 8}  # bytes a number, at the most
 _CUSTOM = 4  # tensors as large as the logits that cross-entropy with a z-loss needs under autograd
 _SMALL_LOGITS = 2**20  # as in the fused loss
@@ -72,12 +73,14 @@ def head(work: Workload, part: Slice) -> Sizes:
     ]
     beside.append(chunk * wide * part.tp * (_CUSTOM + (part.tp > 1)) * work.whole_logits)
     running = own * h * (c + _norm(shape, c, alias=True)) + 3 * tokens * h * c
+    # A GPU's kernels work in the product itself, and its matmul adds to the head's gradient.
+    in_place = work.fuses and not work.whole_logits
     return Sizes(
         entries * h + shape.norm_parameters,
         copied=shape.norm_parameters,
         held=own * h * c,
         running=running,
-        logits=chunk * (cast + wide + slope) + max(beside),
+        logits=chunk * c if in_place else chunk * (cast + wide + slope) + max(beside),
     )
 
 
@@ -107,6 +110,7 @@ class _Block:
         self.routed = _routed(work, part) if kind.sparse else _Routed()
         self.dense = shape.dense_parameters(kind, part.tp)
         self.product = max(x.inputs * x.outputs for x in self.attention + self.mlp) * c * (c != r)
+        self.product *= not work.fuses  # A GPU's matmul adds it to the accumulator itself.
         # The hidden state between regions and inside one, and a tensor as wide as the MLP.
         self.edge, self.row = edge, row = own * shape.hidden * c, tokens * shape.hidden * c
         self.wide, self.gathered = tokens * shape.mlp_width(kind, part.tp) * c, row * (own < tokens)
@@ -117,8 +121,12 @@ class _Block:
         # What the graph holds up to the first norm, attention, the MLP's norm, the MLP, and the end.
         norm, first_norm = (own * shape.hidden * _norm(shape, c, alias) for alias in (False, True))
         mask = shape.dropout * (edge if work.hardware.backend == "gloo" else edge // c)
-        self.swiglu = shape.shortcuts and shape.activation == "silu" and not shape.fused
-        saved = _SAVED.get(shape.activation, 2) + 2 * shape.gated - self.swiglu
+        self.swiglu = shape.shortcuts and shape.gated and shape.activation in _FUSED
+        unfused = {} if shape.shortcuts and shape.activation in _FUSED else _SAVED
+        saved = unfused.get(shape.activation, 2) + 2 * shape.gated - self.swiglu
+        self.in_place = self.swiglu and not (
+            work.fuses or shape.fused
+        )  # whether gradients replace what it kept
         self.entered = edge + first_norm
         self.attended = self.entered + row + tokens * _attention(work, part)
         self.normed = self.attended + shape.norms // 2 * norm + mask
@@ -154,8 +162,8 @@ class _Block:
     def moments(self) -> list[tuple[float, float]]:
         (start, norming, attending, end), routed, gated = self._outside_mlp(), self.routed, self.shape.gated
         late = 1 - sum(x.parameters for x in self.attention) / (self.dense + routed.parameters)
-        # The fused SwiGLU needs most in the forward pass, when the block has no result or gradient yet.
-        activating = 2 * self.wide - 2 * self.edge * self.swiglu
+        # A CPU's SwiGLU needs most in the forward pass, when the block has no result or gradient yet.
+        activating = 2 * self.wide - 2 * self.edge * self.in_place
         down = max(self.gathered + self.wide + self.product, activating, routed.working - routed.freed)
         up = self.row * 2 + self.wide * (1 + gated) if self.doors else self.row * (2 + gated) + self.wide
         up = bool(self.mlp) * (up + self.product)
@@ -178,7 +186,7 @@ class _Block:
             start,
             self.mixed
             + self.gathered * bool(self.mlp)
-            + max((3 - 2 * self.swiglu) * self.wide, routed.working),
+            + max((3 - self.swiglu - self.in_place) * self.wide, routed.working),
             self.returning + routed.deferred + routed.returned,
             by_mlp + max(summing, norming, attending + self.gathered),
             by_mlp
@@ -196,7 +204,7 @@ def _copied(shape: Shape, kind: Block, linears: list[Linear], tp: int) -> tuple[
 
 
 def _lean_norms(shape: Shape) -> bool:
-    return shape.shortcuts and shape.norm == "rms"
+    return shape.shortcuts and shape.norm in ("rms", "rms-fp32")
 
 
 def _norm(shape: Shape, c: int, alias: bool) -> int:

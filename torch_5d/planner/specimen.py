@@ -7,8 +7,10 @@ from torch import Tensor, nn
 
 from torch_5d.context.attention import attend
 from torch_5d.context.tokens import Tokens
-from torch_5d.core import fusions
 from torch_5d.core.mesh import init_mesh
+from torch_5d.kernels.activation import gated
+from torch_5d.kernels.norm import rms_norm
+from torch_5d.kernels.rotary import rotary
 from torch_5d.models.spec import ModelSpec
 from torch_5d.plan import Plan
 from torch_5d.planner.bench import Bench, Sizes
@@ -33,12 +35,12 @@ class _Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         layers: Any = (*self.layers, *self.norms)
         *projections, out, gate, up, down, first, second = layers
-        y, table = fusions.rms_norm(x, first.weight, 1e-6), x.new_full((x.size(1), self.head), 0.7)
+        y, table = rms_norm(x, first.weight, 1e-6), x.new_full((1, x.size(1), self.head), 0.7)
         q, k, v = (layer(y).unflatten(2, (-1, self.head)).transpose(1, 2) for layer in projections)
-        q, k = (fusions.rotary(z, table, table) for z in (q, k))
+        q, k = rotary(q, k, table, table)
         x = x + out(attend(q, k, v, Tokens(None, x.size(1))).transpose(1, 2).flatten(2))
-        y = fusions.rms_norm(x, second.weight, 1e-6)
-        return x + down(fusions.swiglu(gate(y), up(y)))
+        y = rms_norm(x, second.weight, 1e-6)
+        return x + down(gated(gate(y), up(y)))
 
 
 class _Llama(nn.Module):
