@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from torch_5d.cli import main
-from torch_5d.train import job as jobs
+from torch_5d.train.data import prepare
 
 PATIENCE = 120  # Seconds after which a command counts as hung.
 
@@ -23,7 +23,7 @@ def _main(argv, logs, setup):
         os.dup2(os.open(log, os.O_WRONLY), descriptor)
     if setup:
         setup()
-    jobs.CHECKED_TOKENS = 1  # So that a small file can have a line that only the ranks reach.
+    prepare.CHECKED_TOKENS = 1  # So that a small file can have a line that only the ranks reach.
     sys.exit(main(["train", "--device", "cpu", *argv]))
 
 
