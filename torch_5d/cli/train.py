@@ -80,7 +80,7 @@ def _train(args: argparse.Namespace) -> dict[str, Any]:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if not joined and (world_size > 1 or args.shrink or recipe.torch_5d.max_restarts):
         os.environ.setdefault("OMP_NUM_THREADS", "1")
-    with _needing_an_extra():  # torch is imported only now, so a misspelt key is reported at once.
+    with needing_an_extra():  # torch is imported only now, so a misspelt key is reported at once.
         from torch_5d.train import launch
         from torch_5d.train.job import prepare
         from torch_5d.train.loop import train
@@ -92,7 +92,7 @@ def _train(args: argparse.Namespace) -> dict[str, Any]:
 
     def attempt() -> dict[str, Any]:
         """Each prepares its own job, since a later one resumes what the first began."""
-        with _needing_an_extra():
+        with needing_an_extra():
             job = prepare(recipe, left, world_size, device, local_ranks)
         for warning in job.warnings if command.is_first_rank() else ():
             print(f"warning: {warning}", file=sys.stderr)
@@ -114,7 +114,7 @@ def _shrunk(recipe: Recipe, overrides: dict[str, str], world_size: int | None) -
 
 
 @contextlib.contextmanager
-def _needing_an_extra() -> Iterator[None]:
+def needing_an_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
