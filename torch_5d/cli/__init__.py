@@ -16,7 +16,7 @@ from importlib.metadata import version
 from torch_5d.core import versions
 from torch_5d.train.command import failed
 
-COMMANDS = ("train", "launch", "check", "dry_run", "plan", "calibrate", "schedule", "export")
+COMMANDS = ("train", "launch", "data", "check", "dry_run", "plan", "calibrate", "schedule", "export")
 INTERRUPTED = 130
 _OVERRIDE = re.compile(r"--([\w-]+(?:\.[\w-]+)+)(?:=(.*))?", re.DOTALL)
 
