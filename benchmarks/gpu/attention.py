@@ -22,7 +22,8 @@ class _Kernels(TorchDispatchMode):
         self.names = set()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if "attention" in (name := op.overloadpacket.__name__) and "backward" not in name:
+        name = op.overloadpacket.__name__
+        if op.namespace == "aten" and "attention" in name and "backward" not in name:
             self.names.add(name)
         return op(*args, **kwargs or {})
 

@@ -90,12 +90,13 @@ def measured(make, batches, options, profile=None):
     if cuda:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
+    left = torch.cuda.memory_allocated()  # by earlier checks
     step, losses = make(), []
     each = [seconds(lambda x=x: losses.append(step(x)), options.device) for x in batches][2:]
     found = {
         "seconds": [min(each), statistics.median(each), max(each)],
         "mean_s": statistics.mean(each),
-        "memory_gib": torch.cuda.max_memory_allocated() / 2**30 if cuda else 0.0,
+        "memory_gib": (torch.cuda.max_memory_allocated() - left) / 2**30 if cuda else 0.0,
         "reserved_gib": torch.cuda.max_memory_reserved() / 2**30 if cuda else 0.0,
         "loss": float(losses[-1]),
     }

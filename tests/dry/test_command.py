@@ -28,13 +28,13 @@ def test_the_text(capfd):
         """\
 1,486,901,248 parameters on 8 ranks: dp=8, zero=3, microbatches=1, recompute=selective
 
-Rank 0 peaks at 11.22 GiB, which fits the 77 GiB usable on H100
+Rank 0 peaks at 7.49 GiB, which fits the 77 GiB usable on H100
   weights                             0.69
   optimizer state                     1.38
-  gradients                           1.96
-  weights as computed with            0.98
-  ZeRO's buffers                      0.41
-  activations and temporaries         5.80
+  gradients                           2.20
+  weights as computed with            0.00
+  ZeRO's buffers                      2.36
+  activations and temporaries         0.85
 
 Sent in a step    over               ranks     calls         bytes
   reduce_scatter  dp                     8         4      4.85 GiB
