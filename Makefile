@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 export OMP_NUM_THREADS := 1
 export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
 
-.PHONY: demo test test-slow test-long lint bench bench-overhead gpu-check bench-saving bench-health bench-planner sweep soak dry-runs versions test-install test-titan-newest
+.PHONY: demo test test-slow test-long lint bench bench-overhead gpu-check gpu-wheels bench-saving bench-health bench-planner sweep soak dry-runs versions test-install test-titan-newest
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -42,6 +42,11 @@ bench-overhead: $(INSTALLED)
 # Not in .venv, whose torch may be a CPU's.
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
+
+gpu-wheels:
+	rm -rf .wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version 3.12 \
+		--platform manylinux_2_28_x86_64 --dest .wheels --requirement benchmarks/gpu/wheels.txt
 
 bench-saving: $(INSTALLED)
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.saving $(ARGS)
