@@ -68,7 +68,7 @@ The recipe has no model. Set model.hf_assets_path, or torch_5d.config.model_type
 checkpoint.initial_load_path = 'model' is no checkpoint's folder. For a model in Hugging Face's format, set checkpoint.initial_load_in_hf = true.
 Unknown key 'torch_5d.config.hiden_size'. Did you mean 'hidden_size'?
 transformers has no model_type 'lama'. Did you mean 'llama'?
-HERE/train.jsonl:1: token id 221 is outside the model's vocabulary of 100. Use the model's own tokenizer, or a vocab_size of 257.
+HERE/train.jsonl:1: token id 221 is outside the model's vocabulary of 100. Set torch_5d.config.vocab_size = 257, which grows the embedding.
 training.seq_len = 16 is past the model's 8 positions. Use seq_len = 8 or less.
 torch_5d.no_weight_decay: '*.nrom.*' matches no weight. Use 'norms', 'biases', 'embeddings', or a pattern such as '*.embed_tokens.weight'.
 torch_5d.batch_warmup_steps needs batch_warmup_start, the rows of the first step.
