@@ -16,6 +16,7 @@ from torch_5d.context.tokens import Route, Tokens
 from torch_5d.kernels.attention import backends
 from torch_5d.kernels.attention.call import UNSEEN, Call, Scoring, wide
 from torch_5d.kernels.attention.masks import Band
+from torch_5d.kernels.attention.merge import merge
 
 
 class Kernel(NamedTuple):
@@ -90,8 +91,7 @@ class Forward:
                 continue
             self.lse = self._lse().contiguous()
             so_far = call.of_queries(self.lse)
-            weight = (lse - so_far).sigmoid_().unsqueeze(-1)
-            call.of_queries(self.out.widened()).lerp_(out.to(weight.dtype), weight)
+            merge(call.of_queries(self.out.widened()), out, (lse - so_far).sigmoid_())
             so_far.copy_(torch.logaddexp(so_far, lse))
 
     def _lse(self) -> Tensor:
