@@ -78,7 +78,10 @@ def _tiny_steps(blocks, mesh, plan):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 32, "num_attention_heads": 8}
     plain, model = (LlamaForCausalLM(LlamaConfig(num_hidden_layers=blocks, **sizes)) for _ in range(2))
     plan = t5.Plan(microbatches=MICROBATCHES, **plan)
-    model, ids = t5.parallelize(model, t5.init_mesh(**mesh, device="cpu"), plan), torch.ones(MICROBATCHES, 8).long()
+    model, ids = (
+        t5.parallelize(model, t5.init_mesh(**mesh, device="cpu"), plan),
+        torch.ones(MICROBATCHES, 8).long(),
+    )
 
     def theirs():
         plain.zero_grad()

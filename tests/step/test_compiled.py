@@ -1,14 +1,24 @@
-"""A compiled block is one graph, which all blocks of its kind share, and computes what the plain one does."""
+"""A compiled block is one graph, which blocks of a kind share, and computes what the plain one does."""
 
 import contextlib
+import copy
 import warnings
 from functools import partial
 from unittest import mock
 
+import pytest
 import torch
+from torch.testing._internal.common_utils import parametrize
 
-from tests.invariant import InvariantTest, Layout, layouts
-from tests.tiny import packed, tiny
+import torch_5d as t5
+from tests import plain
+from tests.core import test_float8
+from tests.invariant import InvariantTest, Layout, assert_same_gradients, layouts, share
+from tests.models import zoo
+from tests.models.test_adapters import adapted
+from tests.tiny import batch, packed, tiny
+from torch_5d.core.gradients import Accumulator
+from torch_5d.step.stage import Stage
 
 
 @contextlib.contextmanager
@@ -25,28 +35,134 @@ def traced(backend="aot_eager"):
         yield graphs
 
 
-def documents(steps=2):
-    """Batches of one shape, whose documents differ in length."""
-    batches = [packed(seed, length=12) for seed in range(steps)]
-    return [
-        one | {"position_ids": (torch.arange(12) % (5 + 2 * i)).expand(4, -1)} if i else one
-        for i, one in enumerate(batches)
-    ]
+def documents():
+    """Two batches of one shape, whose documents differ in length."""
+    other = {"position_ids": (torch.arange(12) % 7).expand(4, -1)}
+    return [packed(0, length=12), packed(1, length=12) | other]
 
 
-class TestCompiled(InvariantTest):
+def compiled(layout):
+    return Layout(**layout.settings, compile=True)
+
+
+class CompiledTest(InvariantTest):
     world_size = 2
 
-    def assert_compiles(self, model, layout, graphs=1, backend="aot_eager"):
+    def assert_compiles(self, model, layout, batches=None, graphs=1, backend="aot_eager", **options):
         with traced(backend) as made:
-            self.assert_matches_one_process(model, Layout(**layout.settings, compile=True), documents())
+            self.assert_matches_one_process(model, compiled(layout), batches or documents(), **options)
         self.assertEqual(len(made), graphs)
 
+    def gradients(self, model, layout):
+        parallel = layout.apply(copy.deepcopy(model))
+        parallel.forward_backward(share(batch(), parallel))
+        return t5.full_state_dict(parallel, grads=True)
+
+
+class TestCompiled(CompiledTest):
     @layouts(
         Layout(dp=2, zero=3, microbatches=2, recompute="full"),
-        Layout(tp=2),
-        Layout(cp=2, recompute="selective"),
+        Layout(tp=2, recompute="selective"),
+        Layout(cp=2, zero=1),
         Layout(pp=2, schedule="zb-h1", microbatches=2),
     )
-    def test_one_graph(self, layout):
-        self.assert_compiles(tiny("llama"), layout)
+    def test_one_graph_at_any_depth(self, layout):
+        self.assert_compiles(tiny("llama", num_hidden_layers=10), layout)
+
+    def test_a_block_that_cannot_be_traced_warns_once_and_stays_exact(self):
+        class Branching(plain.Block):
+            def forward(self, x, turn):
+                torch._dynamo.graph_break()
+                return super().forward(x, turn)
+
+        layout = Layout(tp=2, recompute="selective", compile=True)
+        with pytest.warns(UserWarning, match="cannot make one graph of blocks.0.*test_compiled.py") as caught:
+            self.assert_matches_one_process(plain.net(block=Branching), layout, spec=plain.spec())
+        self.assertEqual(sum("compile=True" in str(warning.message) for warning in caught), 1)
+
+
+@pytest.mark.slow
+class TestCompiledWithTheRest(CompiledTest):
+    @layouts(
+        Layout(tp=2),
+        Layout(tp=2, sequence_parallel=False),
+        Layout(zero=2, microbatches=2),
+        Layout(pp=2, schedule="dualpipe", microbatches=4, recompute="selective"),
+    )
+    def test_transposed_layers_with_biases(self, layout):
+        batches = [batch(0), batch(1)]
+        self.assert_compiles(tiny("gpt2"), layout, batches)
+
+    def test_inductor_leaves_alone_what_deferred_gradients_keep(self):
+        layout = Layout(pp=2, schedule="zb-h1", microbatches=2)
+        self.assert_compiles(tiny("llama"), layout, backend="inductor")
+
+    def test_other_lengths_take_one_more_graph(self):
+        batches = [packed(length=length) for length in (12, 16, 20, 10)]
+        self.assert_compiles(tiny("llama"), Layout(tp=2), batches, graphs=2)
+
+    def test_adapters(self):
+        """The first block's input needs no gradient, which makes it another kind."""
+        self.assert_compiles(adapted(tiny("qwen3", num_hidden_layers=3)), Layout(tp=2), graphs=2)
+
+    def test_a_model_of_the_users_own(self):
+        self.assert_compiles(plain.net(), Layout(cp=2), [batch(0), batch(1)], spec=plain.spec())
+
+    @parametrize("name,dimension", [("olmo2", "tp"), ("gpt_neo", "cp")])
+    def test_modules_that_run_on_gathered_features_or_tokens(self, name, dimension):
+        model, layout = zoo.build(name), Layout(**{dimension: 2})
+        with traced():
+            warnings.filterwarnings("ignore", ".*cannot divide the work")
+            self.assert_matches_one_process(model, compiled(layout), [batch(0), batch(1)])
+
+    def test_fp8(self):
+        model = test_float8.model(num_hidden_layers=1)
+        with test_float8.with_torchao(), traced() as graphs:
+            ours, wide = (
+                self.gradients(model, Layout(compile=True, **test_float8.FP8)),
+                self.gradients(model, Layout()),
+            )
+        self.assertEqual(len(graphs), 1)
+        self.assertIn("float8", graphs[0].print_readable(print_output=False))
+        for name, expected in wide.items():
+            self.assertLess((ours[name] - expected).norm() / expected.norm(), 2**-3 * 1.5, name)
+
+    def test_weight_gradients_wait_for_w(self):
+        layout = Layout(pp=2, schedule="zb-v", stage_layers=[1] * 4, microbatches=4, compile=True)
+        products, backward = [], Stage.backward
+
+        def watched(stage, microbatch, grads, split):
+            before = spy.call_count
+            result = backward(stage, microbatch, grads, split)
+            if split and stage.program.parts.exit not in stage.segments:  # The head's is made with the loss.
+                products.append(spy.call_count - before)
+            return result
+
+        with (
+            traced(),
+            mock.patch.object(Stage, "backward", watched),
+            mock.patch.object(
+                Accumulator, "add_product", autospec=True, wraps=Accumulator.add_product
+            ) as spy,
+        ):
+            self.gradients(tiny("llama", num_hidden_layers=4), layout)
+        self.assertFalse(any(products))
+        self.assertTrue(products or self.rank == 0)
+        self.assertGreaterEqual(spy.call_count, 2 * 4 * 7)  # blocks x microbatches x layers
+
+    def test_selective_recomputation_keeps_less_and_repeats_the_same_dropout(self):
+        model = tiny("gpt2", resid_pdrop=0.3, attn_pdrop=0.3, n_inner=128, num_hidden_layers=1)
+        kept, found = {}, {}
+        for recompute in ("none", "selective", "full"):
+            saved = {}
+
+            def note(x, saved=saved):
+                saved[x.untyped_storage().data_ptr()] = x
+                return x
+
+            with traced(), torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+                found[recompute] = self.gradients(model, Layout(recompute=recompute, compile=True))
+            kept[recompute] = sum(x.untyped_storage().nbytes() for x in saved.values())
+        self.assertLess(kept["selective"], kept["none"])
+        assert_same_gradients(found["selective"], found["none"])
+        assert_same_gradients(found["full"], found["none"])

@@ -5,6 +5,7 @@ import torch
 from tests import tiny
 from tests.invariant import InvariantTest, Layout
 from torch_5d.core import collectives
+from torch_5d.tensor import overlap
 
 
 class TestOverlap(InvariantTest):
@@ -39,6 +40,14 @@ class TestOverlap(InvariantTest):
             block.self_attn.k_proj.register_forward_pre_hook(lambda _, args: args[0] * 2)
             block.mlp.up_proj.register_forward_pre_hook(lambda _, args: args[0].sin())
         self.assert_matches_one_process(model, Layout(tp=2, recompute="selective"), [tiny.batch()])
+
+    def test_whole_matmuls_as_over_many_ranks(self):
+        for by_messages in (collectives.by_messages, lambda *_: False):
+            with (
+                mock.patch.object(overlap, "MAX_SPLIT", 1),
+                mock.patch.object(collectives, "by_messages", by_messages),
+            ):
+                self.assert_matches_one_process(tiny.tiny("qwen2"), Layout(tp=2), [tiny.batch()])
 
     def test_one_row_and_frozen_layers(self):
         model = tiny.tiny("llama")

@@ -23,6 +23,12 @@ def accumulate(accumulator: Accumulator, x: Tensor, dy: Tensor, transposed: bool
         accumulator.later(partial(accumulator.add_product, a.detach(), b.detach()))
 
 
+def parameter(module: nn.Module, name: str) -> Any:
+    """`getattr`, which a module answers slowly, and so would the compiler's guards on every call."""
+    table = compat.parameters(module)
+    return table[name] if name in table else getattr(module, name)
+
+
 def _rows(x: Tensor) -> Tensor:
     return x.flatten(0, -2) if x.ndim > 1 else x[None]
 
@@ -37,6 +43,9 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: "Forward") -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.layer, ctx.accumulator = layer, accumulator_of(weight)
+        if bias is None and layer.then is None and not layer.transposed and not replay.is_playing():
+            return F.linear(x, weight)
+        # A view made in here could not be changed in place by the model.
         return replay.remember(partial(_product, x, weight, bias, layer)).detach()
 
     @staticmethod
@@ -52,17 +61,21 @@ class _Linear(torch.autograd.Function):
 _linear = operators.applying(_Linear)
 
 
-def _weight_gradient(x: Tensor, dy: Tensor, handle: Tensor, token: Tensor | None) -> Tensor:
-    layer = operators.owner_of(handle)
-    accumulator = accumulator_of(layer.module.weight)
-    assert accumulator is not None
-    accumulate(accumulator, x, dy, layer.transposed)
-    return operators.new_token()
+def enrol(weight: Tensor) -> None:
+    """Lets a graph, which may hold only an alias of `weight`, find its accumulator."""
+    table = vars(weight.untyped_storage()).setdefault("accumulators", {})
+    table[weight.storage_offset()] = accumulator_of(weight)
+
+
+def _weight_gradient(dy: Tensor, x: Tensor, weight: Tensor, transposed: bool, token: Tensor | None) -> Tensor:
+    accumulator = vars(weight.untyped_storage())["accumulators"][weight.storage_offset()]
+    accumulate(accumulator, x, dy, transposed)
+    return operators.next_token(token)
 
 
 _WEIGHT_GRADIENT = operators.define(
     "weight_gradient",
-    "(Tensor x, Tensor dy, Tensor owner, Tensor? token) -> Tensor",
+    "(Tensor dy, Tensor x, Tensor weight, bool transposed, Tensor? token) -> Tensor",
     _weight_gradient,
     lambda *_: operators.new_token(),
 )
@@ -72,23 +85,26 @@ class _Tap(torch.autograd.Function):
     """Passes on `y`, a product with a detached weight. That weight's work poses as the token's gradient."""
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, x: Tensor, handle: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(x, handle)
+    def forward(
+        ctx: Any, y: Tensor, x: Tensor, weight: Tensor, transposed: bool, token: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x, weight)
         ctx.set_materialize_grads(False)
+        ctx.transposed = transposed
         return y.detach(), token.detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, token: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, handle = ctx.saved_tensors
+        x, weight = ctx.saved_tensors
         if dy is not None:
-            token = _WEIGHT_GRADIENT(_rows(x), _rows(dy), handle, token)
-        return dy, None, None, token
+            token = _WEIGHT_GRADIENT(_rows(dy), _rows(x), weight, ctx.transposed, token)
+        return dy, None, None, None, token
 
 
 @torch.compiler.allow_in_graph
-def _tap(y: Tensor, x: Tensor, handle: Tensor, token: Tensor) -> tuple[Tensor, Tensor]:
+def _tap(y: Tensor, x: Tensor, weight: Tensor, transposed: bool, token: Tensor) -> tuple[Tensor, Tensor]:
     compat.forbid_buffer_reuse([_WEIGHT_GRADIENT])
-    return _Tap.apply(y, x.detach(), handle, token)
+    return _Tap.apply(y, x.detach(), weight, transposed, token)
 
 
 class Forward:
@@ -112,10 +128,10 @@ class Forward:
         self.product = product
         self.module: Any = module
         self.transposed, self.first, self.then = transposed, first, then
-        self.accumulates, self.handle = accumulates, operators.handle(self)
+        self.accumulates = accumulates
 
     def __call__(self, x: Tensor) -> Tensor:
-        weight, bias = self.module.weight, self.module.bias
+        weight, bias = parameter(self.module, "weight"), parameter(self.module, "bias")
         x = self.first(x) if self.first else x
         inner = None if self.then else bias
         if self.product or not self.accumulates or not has_accumulator(weight):
@@ -139,9 +155,9 @@ class Forward:
         else:
             y = F.linear(x, matrix.T if self.transposed else matrix, bias)
         if tapped and chain.token is not None:
-            y, chain.token = _tap(y, x, self.handle, chain.token)
+            y, chain.token = _tap(y, x, matrix, self.transposed, chain.token)
         elif tapped:
-            y, _ = _Tap.apply(y, x.detach(), self.handle, operators.new_token().requires_grad_())
+            y, _ = _Tap.apply(y, x.detach(), matrix, self.transposed, operators.new_token().requires_grad_())
         return self.then(y) if self.then else y
 
 

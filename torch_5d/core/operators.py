@@ -28,9 +28,17 @@ def new_token() -> Tensor:
     return torch.zeros(1, dtype=torch.float32, device="cpu")
 
 
+_TOKENS = new_token(), new_token()
+
+
+def next_token(token: Tensor | None) -> Tensor:
+    """At run time, a token that carries nothing. An operator may not return its input."""
+    return _TOKENS[token is _TOKENS[0]]
+
+
 def carrying(state: object) -> Tensor:
     """A tensor from which, and from any alias of which, `carried` gets `state`."""
-    tensor = new_token()
+    tensor = _TOKENS[0].clone()
     tensor.untyped_storage().state = state  # type: ignore[attr-defined]
     return tensor
 
@@ -76,6 +84,7 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
     LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"torch_5d::{name}", fake, lib=LIBRARY)
     DEFINED[name] = getattr(torch.ops.torch_5d, name).default
+    DEFINED[name].kernel = run
     return DEFINED[name]
 
 
@@ -172,7 +181,7 @@ def _define_both(cls: type[Operator]) -> None:
         return [carrying([ctx]), *outputs]
 
     def backward(
-        grads: list[Any], saved: list[Any], carrier: Tensor, wanted: list[int], *_: Any
+        grads: list[Any], saved: list[Any], carrier: Tensor, wanted: list[int], *others: Any
     ) -> list[Tensor]:
         ctx = carried(carrier).pop()
         inputs = len(ctx.blanks) - len(grads)
@@ -183,7 +192,7 @@ def _define_both(cls: type[Operator]) -> None:
                 grads = [ctx.zeros(inputs + i) if grad is None else grad for i, grad in enumerate(grads)]
             found = cls.backward(ctx, *grads)[2:]
         results = (ctx.zeros(i) if found[i] is None else found[i].to(ctx.blanks[i][1]) for i in wanted)
-        return [new_token(), *map(_packed, results)]
+        return [next_token(others[-1]), *map(_packed, results)]
 
     def fake_forward(tensors: list[Any], options: Options, *_: Any) -> list[Tensor]:
         return [new_token(), *(y.new_empty(y.shape) for y in cls.fake(options, *tensors))]

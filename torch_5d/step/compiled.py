@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_5d.core import compat
-from torch_5d.core.operators import chain, new_token
+from torch_5d.core.operators import chain, next_token
 from torch_5d.plan import Plan
 
 MAX_GRAPHS = 256  # for one model: its kinds of block, each in every mode and shape that needs its own
@@ -48,7 +48,7 @@ class CompiledBlock:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         compiler = self.compiler
         if self.kind not in compiler.refused:
-            token = new_token().requires_grad_(torch.is_grad_enabled())
+            token = next_token(None).detach().requires_grad_(torch.is_grad_enabled())
             undo = [apply() for apply in compiler.settings]
             try:
                 return compiler.run(self.block, token, compiler.selective, args, kwargs)[0]

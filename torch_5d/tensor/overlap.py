@@ -2,12 +2,16 @@
 
 A rank multiplies its own tokens while the others' arrive. On the way out it multiplies the others' tokens
 first, and its own while those sums travel. In a backward pass the weights' gradients are made then too.
+Over more than `MAX_SPLIT` ranks its own tokens are too few to pay for a matmul and its launch, so only the
+weights' gradients are.
 
 Inside, tokens are `ranked`: [tp x rows x s/tp, features], one rank's after another.
 """
 
+import math
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +26,8 @@ from torch_5d.core.operators import Operator, Options, chain, handle
 from torch_5d.core.replay import remember
 from torch_5d.tensor.region import RegionForward
 
+MAX_SPLIT = 4
+
 
 class _Thread(threading.local):
     """Not a ContextVar, which Dynamo cannot trace."""
@@ -35,12 +41,19 @@ _thread = _Thread()
 
 def _ranked(x: Tensor, ranks: int) -> Tensor:
     """From [rows, s, features]. With one row it is a view."""
-    return x.unflatten(-2, (ranks, -1)).movedim(-3, 0).reshape(-1, x.size(-1))
+    *rows, length, features = x.shape
+    if math.prod(rows) > 1:
+        x = x.reshape(-1, ranks, length // ranks, features).transpose(0, 1)
+    return x.reshape(-1, features)
 
 
 def _natural(x: Tensor, ranks: int, own: Sequence[int]) -> Tensor:
     """Undoes `_ranked`. `own` is [rows, s/tp]."""
-    return x.view(ranks, *own, x.size(-1)).movedim(0, -3).flatten(-3, -2)
+    *rows, length = own
+    features = x.size(-1)
+    if math.prod(rows) > 1:
+        x = x.view(ranks, -1, length, features).transpose(0, 1)
+    return x.reshape(*rows, ranks * length, features)
 
 
 def _shares(tokens: int, group: ProcessGroup) -> tuple[slice, list[slice]]:
@@ -53,10 +66,11 @@ def _products(
     own: Tensor, whole: Tensor, arriving: Pending, matrices: Sequence[Tensor], group: ProcessGroup
 ) -> list[Tensor]:
     """`whole @ matrix` for each."""
-    results, (mine, others) = (
-        [own.new_empty(len(whole), m.size(1)) for m in matrices],
-        _shares(len(whole), group),
-    )
+    if group.size() > MAX_SPLIT:
+        arriving.wait()
+        return [whole.mm(matrix) for matrix in matrices]
+    results = [own.new_empty(whole.size(0), matrix.size(1)) for matrix in matrices]
+    mine, others = _shares(whole.size(0), group)
     for y, matrix in zip(results, matrices, strict=True):
         torch.mm(own, matrix, out=y[mine])
     arriving.wait()
@@ -71,7 +85,14 @@ def _scattered(
 ) -> Tensor:
     """The sum of `x @ matrix` over the pairs and the ranks, for this rank's tokens."""
     (first, matrix), *rest = pairs
-    parts, (mine, others) = first.new_empty(len(first), matrix.size(1)), _shares(len(first), group)
+    if group.size() > MAX_SPLIT:
+        parts = first.mm(matrix)
+        for x, other in rest:
+            parts.addmm_(x, other)
+        wait = collectives.start_scatter(parts.view(group.size(), -1, parts.size(1)), group)
+        meanwhile()
+        return wait()
+    parts, (mine, others) = first.new_empty(first.size(0), matrix.size(1)), _shares(first.size(0), group)
 
     def add_up(rows: slice, out: Tensor | None) -> Tensor:
         total = torch.mm(first[rows], matrix, out=out)
@@ -81,7 +102,7 @@ def _scattered(
 
     for rows in others:
         add_up(rows, parts[rows])
-    finish = collectives.start_scatter_to_others(parts.unflatten(0, (group.size(), -1)), group)
+    finish = collectives.start_scatter_to_others(parts.view(group.size(), -1, parts.size(1)), group)
     total = add_up(mine, None)
     meanwhile()
     return finish(total)
@@ -101,7 +122,11 @@ class _Row(Operator):
     @staticmethod
     def forward(ctx: Any, layer: "RowForward", options: Options, x: Tensor, weight: Tensor) -> tuple[Tensor]:
         ctx.save_for_backward(x, weight)
-        ctx.layer, ctx.accumulator, group = layer, accumulator_of(layer.module.weight), layer.group
+        ctx.layer, ctx.accumulator, group = (
+            layer,
+            accumulator_of(linear.parameter(layer.module, "weight")),
+            layer.group,
+        )
         matrix = weight if layer.transposed else weight.t()
         y = remember(lambda: _scattered([(_ranked(x, group.size()), matrix)], group))
         return (y.view(*x.shape[:-2], -1, y.size(-1)).detach(),)
@@ -144,15 +169,13 @@ class _Columns(Operator):
         own, whole, arriving = _gather(x, group)
         matrices = [weight if door.transposed else weight.t() for weight in weights]
 
-        def natural(y: Tensor) -> Tensor:
-            return _natural(y, group.size(), x.shape[:-1])
-
+        natural = partial(_natural, ranks=door.ranks, own=x.shape[:-1])
         results = remember(lambda: tuple(map(natural, _products(own, whole, arriving, matrices, group))))
         arriving.wait()
         ctx.save_for_backward(x if ctx.regather else whole, *weights)
         ctx.set_materialize_grads(False)
         ctx.door, ctx.shape = door, x.shape
-        ctx.accumulators = [accumulator_of(column.weight) for column in door.columns]
+        ctx.accumulators = [accumulator_of(linear.parameter(column, "weight")) for column in door.columns]
         return tuple(y.detach() for y in (natural(whole), *results))
 
     @staticmethod
@@ -197,7 +220,7 @@ class _Columns(Operator):
 class RowForward(linear.Forward):
     def __init__(self, module: torch.nn.Module, group: ProcessGroup, **options: Any) -> None:
         super().__init__(module, **options)
-        self.group, self.ranks = group, group.size()
+        self.group, self.ranks, self.handle = group, group.size(), handle(self)
 
     def accumulating(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return _Row.run(self, (self.transposed, self.ranks), x, weight)[0]
@@ -232,7 +255,7 @@ class Door(RegionForward):
         self.ranks, self.handle = group.size(), handle(self)
 
     def through(self, x: Tensor, inner: Callable[[Tensor], Any]) -> Any:
-        weights = [column.weight for column in self.columns]
+        weights = [linear.parameter(column, "weight") for column in self.columns]
         if not all(linear.has_accumulator(weight) for weight in weights):
             return super().through(x, inner)
         tokens = x.reshape(1, -1, x.size(-1)) if self.by_token else x  # One row needs no reordering.

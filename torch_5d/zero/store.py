@@ -18,7 +18,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from torch_5d.core import compat
+from torch_5d.core import compat, linear
 from torch_5d.core.gradients import Accumulator, Queue
 from torch_5d.core.mesh import Axes
 from torch_5d.core.segments import ENTRY
@@ -43,9 +43,12 @@ class Store:
         self._buffers = Buffers()
         self._units = self._make_units(param_dtype, reduce_dtype)
         self._of_segment: dict[int, list[Unit]] = defaultdict(list)
+        self._weights_of: dict[int, list[Weight]] = defaultdict(list)
         for unit in self._units:
             for segment in unit.weights[0].segments:
                 self._of_segment[segment].append(unit)
+                self._weights_of[segment] += unit.weights
+        self._shown: set[Unit] = set()  # those whose parts the model has in this call
         for weight in weights:
             if weight.holders[0] == axes.pp.rank:
                 weight.parameter = nn.Parameter(weight.as_dtensor(weight.shard), weight.trainable)
@@ -79,24 +82,6 @@ class Store:
             compat.fsdp_start(fully_shard(root, mesh=meshes[0]))
         return units
 
-    def follow_user(self) -> None:
-        """Takes note of what was frozen or thawed since the last call."""
-        for weight in self.weights:
-            if (parameter := weight.parameter) is None:
-                continue
-            if not compat.local(parameter).is_set_to(weight.shard):
-                raise ValueError(
-                    f"{weight.name} was moved, cast or replaced after parallelize. Change it in place, "
-                    "or before parallelize."
-                )
-            if len(weight.holders) == 1:
-                weight.trainable = parameter.requires_grad
-            elif parameter.requires_grad and not weight.trainable:
-                raise ValueError(
-                    f"{weight.name} was frozen when parallelize copied it to another pipeline rank. "
-                    "Pass it in trainable, and freeze it afterwards for as long as you like."
-                )
-
     @contextlib.contextmanager
     def call(self, passes: Mapping[int, int]) -> Iterator[None]:
         """One call, with this many backward passes through each segment. `reduce` and `deliver` end it."""
@@ -116,7 +101,7 @@ class Store:
                 weight.reduced = weight.accumulator.total = None
                 if weight.part is not None:
                     weight.part.grad = None
-            for state in (self._holds, self._reducing, self._sums, self._buffers):
+            for state in (self._holds, self._shown, self._reducing, self._sums, self._buffers):
                 state.clear()
 
     def gather_early(self, segments: Sequence[int]) -> None:
@@ -136,16 +121,20 @@ class Store:
         self, segment: int, then: int | None, *, backward: bool = False, queue: Queue | None = None
     ) -> Iterator[None]:
         """Gives the segment its weights, and starts to fetch those of `then`. `queue` takes its W work."""
-        units, weights = self._needed(segment, backward), self._weights_of(segment)
+        units, weights = self._needed(segment, backward), self._weights_of[segment]
         for unit in units:
             unit.gather()
             self._holds[unit] += 1
+            if unit not in self._shown:
+                self._shown.add(unit)
+                for weight in unit.weights:
+                    weight.show(weight.part)
+                    if weight.part is not None:
+                        linear.enrol(weight.part)
         for unit in self._needed(then, backward):
             unit.prefetch()
-        for weight in weights:
-            weight.show(weight.part)
-            if backward:
-                weight.accumulator.queue = queue
+        for weight in weights if backward else ():
+            weight.accumulator.queue = queue
         yield
         for weight in weights if backward else ():
             weight.accumulator.queue = None
@@ -155,11 +144,8 @@ class Store:
             if self.zero == 3 and not self._holds[unit]:
                 unit.release()
 
-    def _weights_of(self, segment: int) -> list[Weight]:
-        return [weight for unit in self._of_segment.get(segment, ()) for weight in unit.weights]
-
     def trains(self, segment: int) -> bool:
-        return any(weight.trainable for weight in self._weights_of(segment))
+        return any(weight.trainable for weight in self._weights_of[segment])
 
     def finished(self, segment: int) -> None:
         """One microbatch's gradients of the segment are all in the accumulators."""
