@@ -5,18 +5,19 @@ sends and receives, which take a third of the time. Peers are ranks within the g
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from torch_5d.core import compat
 from torch_5d.core.waits import Wait
 
 Message = tuple[int, Tensor]  # (peer, contiguous tensor)
 
-# torch 2.13 renamed both.
-_gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+# torch 2.13 renamed it.
 _scatter_from = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
@@ -79,7 +80,7 @@ def start_gather(x: Tensor, group: ProcessGroup) -> tuple[Tensor, Pending]:
     parts = x.new_empty(group.size(), *x.shape)
     if not by_messages(x, group):
         with Wait("all-gather", group) as mark:
-            work = _gather_into(parts.view(-1), x.view(-1), group=group, async_op=True)
+            work = compat.start_all_gather(parts.view(-1), x.view(-1), group)
         return parts, Pending([work], (x, parts), mark)
     others = peers(group)
     pending = exchange([(p, x) for p in others], [(p, parts[p]) for p in others], group, "all-gather")
@@ -106,7 +107,7 @@ def start_scatter_to_others(parts: Tensor, group: ProcessGroup) -> Callable[[Ten
     else:
         arriving = [torch.empty_like(parts[group.rank()].zero_())]
         with Wait("reduce-scatter", group) as mark:
-            work = _scatter_from(arriving[0].view(-1), parts.view(-1), group=group, async_op=True)
+            work = compat.start_reduce_scatter(arriving[0].view(-1), parts.view(-1), group)
         pending = Pending([work], parts, mark)
 
     def finish(own: Tensor) -> Tensor:
@@ -114,6 +115,22 @@ def start_scatter_to_others(parts: Tensor, group: ProcessGroup) -> Callable[[Ten
         for other in arriving:
             own += other
         return own
+
+    return finish
+
+
+def start_scatter(parts: Tensor, group: ProcessGroup) -> Callable[[], Tensor]:
+    """Starts a reduce-scatter of [group, ...]. The result waits, and returns this rank's sum."""
+    if by_messages(parts, group):
+        return partial(start_scatter_to_others(parts, group), parts[group.rank()].clone())
+    total = parts.new_empty(parts.shape[1:])
+    with Wait("reduce-scatter", group) as mark:
+        work = compat.start_reduce_scatter(total.view(-1), parts.view(-1), group)
+    pending = Pending([work], parts, mark)
+
+    def finish() -> Tensor:
+        pending.wait()
+        return total
 
     return finish
 

@@ -96,11 +96,48 @@ def scale_(tensors: list[Tensor], factor: Tensor) -> None:
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
     """The leaves of nested tuples, lists and dicts, and their structure."""
-    return pytree.tree_flatten(tree)
+    leaves: list[Any] = []
+    return leaves, _outline(tree, leaves)
+
+
+def _outline(tree: Any, leaves: list[Any]) -> Any:
+    """None for a leaf. Each block's call passes here, and pytree is slow over plain types."""
+    kind = type(tree)
+    if kind is tuple or kind is list:
+        return kind, [_outline(x, leaves) for x in tree]
+    if kind is dict:
+        return kind, [(key, _outline(x, leaves)) for key, x in tree.items()]
+    if kind not in pytree.SUPPORTED_NODES and not isinstance(tree, tuple):
+        leaves.append(tree)
+        return None
+    inner, spec = pytree.tree_flatten(tree)
+    leaves += inner
+    return None, spec
 
 
 def unflatten(leaves: list[Any], structure: Any) -> Any:
-    return pytree.tree_unflatten(leaves, structure)
+    return _filled(structure, iter(leaves))
+
+
+def _filled(outline: Any, leaves: Iterator[Any]) -> Any:
+    if outline is None:
+        return next(leaves)
+    kind, parts = outline
+    if kind is dict:
+        return {key: _filled(part, leaves) for key, part in parts}
+    if kind is None:
+        return pytree.tree_unflatten([next(leaves) for _ in range(parts.num_leaves)], parts)
+    return kind([_filled(part, leaves) for part in parts])
+
+
+# The checks in `torch.distributed`'s own functions take as long as the launch. torch 2.13 renamed both.
+def start_all_gather(whole: Tensor, own: Tensor, group: Any) -> dist.Work:
+    return (getattr(group, "all_gather_single", None) or group._allgather_base)(whole, own)
+
+
+def start_reduce_scatter(own: Tensor, whole: Tensor, group: Any) -> dist.Work:
+    start = getattr(group, "reduce_scatter_single", None) or group._reduce_scatter_base
+    return start(own, whole, distributed_c10d.ReduceScatterOptions())
 
 
 def _fsdp_group(module: Any) -> Any:
@@ -123,18 +160,21 @@ def fsdp_reduce(module: Any, grads: list[Tensor | None]) -> None:
             parameter.unsharded_accumulated_grad = grads.pop(0)
     group.post_backward()
     group._training_state = type(group._training_state).IDLE
+    # Left in the context that all modules share, it would make the next module's wait for this one.
+    context = group.comm_ctx
+    states = getattr(context, "reduce_scatter_states", None) or [vars(context).get("reduce_scatter_state")]
+    vars(module)["reductions"] = [state for state in states if state]
+    states.clear()
+    context.reduce_scatter_state = None
 
 
 def fsdp_wait(module: Any) -> None:
     """Orders the current stream after the module's reduce-scatter, and frees that one's input."""
     group = _fsdp_group(module)
     group._wait_for_post_backward()
-    context = group.comm_ctx
-    states = getattr(context, "reduce_scatter_states", None) or [vars(context).get("reduce_scatter_state")]
-    while states:
-        if (state := states.pop()) and state.event is not None:
+    for state in vars(module).pop("reductions", ()):
+        if state.event is not None:
             group.device_handle.current_stream().wait_event(state.event)
-    context.reduce_scatter_state = None
 
 
 def thread_modes() -> tuple[list[Any], list[Any]]:
@@ -285,7 +325,10 @@ def uncompiled(model: nn.Module) -> nn.Module:
 
 
 def forbid_buffer_reuse(ops: Iterable[Any]) -> None:
-    """Inductor overwrites a buffer after its last use in a graph. Not so these operators' tensors."""
+    """Inductor overwrites a buffer after its last use in a graph. Not so these operators' tensors.
+
+    Each has its Python function as `.kernel`.
+    """
     from torch._inductor import lowering, virtualized  # slow to import
 
     def lower(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -294,6 +337,8 @@ def forbid_buffer_reuse(ops: Iterable[Any]) -> None:
         outputs = pytree.tree_leaves(results)
         kernel = graph.operations[-1 - len(outputs)]  # Each output is an operation of its own.
         assert kernel.op_overload is op
+        if graph.is_backward:  # No mode or autograd waits there, so the dispatcher would only take time.
+            kernel.set_python_kernel_name(f"{kernel.python_kernel_name}.kernel")
         for name in [x.get_name() for x in (*kernel.inputs, *outputs) if x is not None]:
             buffer = graph.name_to_buffer.get(name)
             graph.never_reuse_buffers.update(

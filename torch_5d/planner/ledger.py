@@ -124,9 +124,6 @@ class Ledger:
                 self._reduce(unit)
 
     def _reduce(self, unit: Weights) -> None:
-        if not self._pools:  # FSDP2 keeps the input of only its last reduce-scatter.
-            self._give(self._sending)
-            self._sending = []
         self.accumulate([unit])
         self._sending.append(self._take(self.r * unit.parameters))
         self.mark()
