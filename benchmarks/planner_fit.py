@@ -27,7 +27,7 @@ def bounds(hardware):
     """Each fitted constant's upper bound, and the share of it at which a fit starts."""
     shared = {
         "matmul_tflops": (hardware.peak_tflops, 0.75),
-        "elementwise_gb_per_s": (hardware.memory_gb_per_s * 1.5, 0.5),  # Fusion can save traffic.
+        "elementwise_gb_per_s": (hardware.memory_gb_per_s, 0.5),
         "overlap": (1.0, 0.8),
         "jitter": (0.1, 0.1),
     }

@@ -128,10 +128,9 @@ class Bench:
 
     def elementwise_rate(self) -> float:
         rows, length, h, ffn, _, layers, _ = self.sizes
-        passes = (
-            2 * h * (work.NORM_PASSES + work.RESIDUAL_PASSES + work.ROTARY_PASSES) + ffn * work.GATED_PASSES
-        )
-        moved = 3 * layers * rows * length * passes * self.dtype.itemsize
+        passes = work.UNFUSED if self.device.type == "cpu" else work.FUSED
+        numbers = 2 * h * (passes.norm + passes.residual + passes.rotary) + ffn * passes.gated
+        moved = (1 + passes.backward) * layers * rows * length * numbers * self.dtype.itemsize
         return moved / self.seconds(self._light_block(self.sizes))
 
     def block_seconds(self) -> float:

@@ -12,11 +12,23 @@ from torch_5d.planner.layout import Slice, Workload
 from torch_5d.planner.links import Group, Links
 from torch_5d.planner.shape import Block, ceil_div
 
-# How often a forward pass reads or writes a tensor of each width. A backward pass does twice as much.
-NORM_PASSES, RESIDUAL_PASSES, ROTARY_PASSES, GATED_PASSES, PLAIN_PASSES = 7, 3, 9, 5, 2
 QUERY_TILE = 128  # queries for which a kernel reads the keys and values once. A group of heads shares them
-LOSS_PASSES = 4  # over fp32 logits, to find the loss and turn them into its gradient
 ATTENTION_BACKWARD = 2.5  # times its forward pass, since it computes the scores again
+
+
+class MemoryPasses(NamedTuple):
+    """How often a forward pass reads or writes a tensor of each width."""
+
+    norm: int
+    rotary: int
+    gated: int
+    loss: int  # over logits, to find the loss and turn them into its gradient
+    backward: float  # times the forward pass
+    residual: int = 3
+    ungated: int = 2
+
+
+FUSED, UNFUSED = MemoryPasses(2, 2, 3, 3, 1.5), MemoryPasses(7, 9, 5, 4, 2.0)
 
 
 class Passes(NamedTuple):
@@ -42,6 +54,7 @@ class Pricer:
         self.shape, self.hardware = work.shape, work.hardware
         (self.tokens, self.own), (_, self.c, self.r) = part.tokens(work), work.widths
         self.again = part.recompute == "full"
+        self.passes = FUSED if work.fuses else UNFUSED
 
     def _memory(self, size: float) -> float:
         return size / (self.hardware.memory_gb_per_s * 1e9)
@@ -78,7 +91,9 @@ class Pricer:
         """The fused loss does all its work in I."""
         h, entries, tp = self.shape.hidden, ceil_div(self.shape.vocabulary, self.part.tp), self.part.tp
         one, weight = self._matmuls(self.tokens, h, entries)
-        moved = LOSS_PASSES * 4 * self.tokens * entries + 3 * NORM_PASSES * self.c * self.own * h
+        in_place = self.work.fuses and not self.work.whole_logits
+        moved: float = self.tokens * entries * (FUSED.loss * self.c if in_place else UNFUSED.loss * 4)
+        moved += (1 + self.passes.backward) * self.passes.norm * self.c * self.own * h
         tensor, sent = self._tensor(0, 2 * self.work.sequence_parallel, 0.0)
         shared = 4 * self.tokens * (tp - 1) * (entries if self.work.whole_logits else 2)
         if self.work.whole_logits:
@@ -94,7 +109,7 @@ class Pricer:
         forward = self._launched(matmuls + attention + light, operators)
         redone = {"none": 0.0, "selective": self._launched(light, operators), "full": forward}[part.recompute]
         backward = self._launched(
-            matmuls + weights + ATTENTION_BACKWARD * attention + 2 * light, 2 * operators
+            matmuls + weights + ATTENTION_BACKWARD * attention + self.passes.backward * light, 2 * operators
         )
         slowest = self.hardware.slowest(self.work.gpus)
         compute = Passes(*(slowest * x for x in (forward, backward - weights + redone, weights)))
@@ -125,14 +140,14 @@ class Pricer:
 
     def _elementwise(self, kind: Block) -> float:
         """The numbers that a block's forward pass reads and writes outside matmuls and attention."""
-        shape, tp, h = self.shape, self.part.tp, self.shape.hidden
+        shape, tp, h, passes = self.shape, self.part.tp, self.shape.hidden, self.passes
         rotated = sum(shape.local_heads(tp)) * shape.key_size
-        mlp = shape.mlp_width(kind, tp) * (GATED_PASSES if shape.gated else PLAIN_PASSES)
-        moved: float = self.own * h * (shape.norms * NORM_PASSES + 2 * RESIDUAL_PASSES)
-        moved += self.tokens * (rotated * (ROTARY_PASSES + NORM_PASSES * shape.head_norms) + mlp)
+        mlp = shape.mlp_width(kind, tp) * (passes.gated if shape.gated else passes.ungated)
+        moved: float = self.own * h * (shape.norms * passes.norm + 2 * passes.residual)
+        moved += self.tokens * (rotated * (passes.rotary + passes.norm * shape.head_norms) + mlp)
         if kind.sparse:
             flow = dispatch.flow(self.work, self.part)
-            moved += flow.pairs * (3 * h + (GATED_PASSES + 2) * flow.width) + 3 * h * sum(flow.hops)
+            moved += flow.pairs * (3 * h + (passes.gated + 2) * flow.width) + 3 * h * sum(flow.hops)
         return moved
 
     def _attention(self, kind: Block) -> float:
