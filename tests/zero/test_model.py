@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.common_utils import parametrize
 
@@ -49,6 +50,22 @@ class TestZero(InvariantTest):
 
         both = GatherByMessages, ReduceByMessages
         self.assertEqual((count(2) - count(1)).tolist(), [gathers, reductions])
+
+    def test_no_reduce_scatter_finds_another_to_wait_for(self):
+        """On a GPU, FSDP2 holds up the compute stream for any that its shared context still has."""
+        found, original = [], FSDPParamGroup.post_backward
+
+        def post_backward(group):
+            context = vars(group.comm_ctx)
+            found.append(bool(context.get("reduce_scatter_states") or context.get("reduce_scatter_state")))
+            original(group)
+
+        model = Layout(zero=3, ep=2).apply(tiny("mixtral", num_hidden_layers=2))
+        with mock.patch.object(FSDPParamGroup, "post_backward", post_backward):
+            model.forward_backward(share(batch(), model))
+        self.assertEqual(
+            found, [False] * 6
+        )  # the head, each block's dense weights and experts, the embedding
 
     @parametrize("zero,most", [(1, 4), (3, 1)])
     def test_blocks_that_are_whole_at_once(self, zero, most):
