@@ -74,6 +74,18 @@ class TestUserChanges(InvariantTest):
                 handle.remove()
         self.assert_step(model, plain, batch())
 
+    @layouts(Layout(), Layout(recompute="full"))
+    def test_a_loss_on_what_a_hook_kept(self, layout):
+        for name in ("model.embed_tokens", "model.layers.1.mlp", "model.norm"):
+            (model, plain), kept = both("llama", layout), []
+            model.get_submodule(name).register_forward_hook(lambda _, x, y, kept=kept: kept.append(y))
+            model(**share(batch(), model)).loss.backward()
+            plain(**batch()).loss.backward()
+            assert_same_gradients(t5.full_state_dict(model, grads=True), gradients(plain))
+            loss = model(**batch()).loss + kept[-1].square().mean()
+            with self.assertRaisesRegex(RuntimeError, f"hook of {name} kept an activation"):
+                loss.backward()
+
     def test_a_hook_on_features_that_are_cut(self):
         model = Layout(tp=2).apply(tiny("llama"))
         model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, x, y: y * torch.ones(24))

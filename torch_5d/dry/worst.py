@@ -19,11 +19,11 @@ def estimates(program: Program, measured: Measured, tokens: int) -> list[float]:
     # What a block keeps after its forward pass is the most that the measured peak allows.
     each = max(0, min(((activations - i * waiting) / f for f, i in held[own] if f), default=measured.memory))
     totals = [_state(program, rank) + max(f * each + i * waiting for f, i in held[rank]) for rank in ranks]
-    # A chunk of logits in 16 and in 32 bits, and its gradient.
+    # A chunk of logits, which turns into its own gradient.
     entries = math.ceil(program.limits.outputs / program.axes.tp.size)
     logits = min(tokens, chunk_tokens(program.wiring.final.trailing[-1], entries)) * entries
     for rank in program.stages.placement[-1]:
-        totals[rank] += 8 * logits
+        totals[rank] += logits * program.wiring.final.dtype.itemsize
     return [total - totals[own] for total in totals]
 
 

@@ -38,6 +38,7 @@ def analyse(parts: Parts, plan: Plan, sizes: Mapping[str, int], device: torch.de
         parts.tensor.cuts(sizes["tp"])
         changes = adapter.changes() + dynamic_rope.changes(parts.model)
         changes += trainable_tokens.changes(parts.model, parts.head)
+        changes += lora.skipping_absent(parts.model) if parts.wrapped else []
         for name in parts.experts:
             changes += lora.expert_factors(lora.around(parts.model, name)[1])[0]
         setting = Setting(parts, adapter, plan.param_dtype, device, {})

@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -81,6 +82,26 @@ def replaced(model: nn.Module) -> set[str]:
         for key, _ in x.named_parameters()
         if key.startswith("original_")
     }
+
+
+def skipping_absent(model: nn.Module) -> list[Change]:
+    """PEFT walks its tables of tensors to switch adapters, and another pipeline stage's are None here."""
+    tables = [
+        x for x in model.modules() if isinstance(x, nn.ParameterDict) or type(x).__name__ == "BufferDict"
+    ]
+    return [
+        (vars(table), walk.__name__[1:], partial(walk, table))
+        for table in tables
+        for walk in (_items, _values)
+    ]
+
+
+def _items(table: Any) -> list[tuple[str, Tensor]]:
+    return [(key, x) for key, x in type(table).items(table) if x is not None]
+
+
+def _values(table: Any) -> list[Tensor]:
+    return [x for _, x in _items(table)]
 
 
 def is_plain(model: nn.Module) -> bool:

@@ -21,7 +21,7 @@ from torch_5d.models.wiring import Wiring
 from torch_5d.tensor.embedding import Lookups
 
 IGNORED = -100
-WAY_OUT = "Remove that from the model, and pass forward_backward a loss_fn, or build the loss on .logits."
+WAY_OUT = "Remove it from the model or its config, and pass forward_backward a loss_fn or build on .logits."
 _TERMS = re.compile("z_loss|smoothing")  # the keys of a config that add to a stock model's loss
 _TOLERANCE = 1e-5
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_5d.core.patch import patched
 from torch_5d.core.together import raise_everywhere
 from torch_5d.step.call import Call
 from torch_5d.step.endings import Logits, Loss
@@ -56,10 +57,11 @@ def run(call: Call, labelled: bool) -> Tensor:
     graph = torch.is_grad_enabled() and any(weight.trainable for weight in store.weights)
     ending = Loss(call.outcome, None, call.scale, fused=False) if labelled else Logits(call.program.axes)
     stages = list(call.stages(ending, graph).values())
-    with call.running(Counter()):
+    with call.running(Counter()), patched([(vars(call.changes.hooks), "attached", graph)]):
         carried: list[Tensor] = []
         for stage in stages:
             carried = stage.forward(0, carried)
+        call.changes.hooks.guard_kept()
         call.finish()
     result = call.loss if isinstance(ending, Loss) else ending.take()
     if not graph:

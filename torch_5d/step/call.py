@@ -109,7 +109,7 @@ class Call:
             torch.autograd.set_multithreading_enabled(False),
             torch.no_grad(),
             torch.autocast(device.type, enabled=False) if autocast else contextlib.nullcontext(),
-            patched([(vars(self.changes), "report", self.outcome.fail)]),
+            patched([(vars(self.changes.hooks), "report", self.outcome.fail)]),
             torch.random.fork_rng(devices),
             program.store.call(passes),
         ):

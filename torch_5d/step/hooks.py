@@ -1,7 +1,9 @@
 """A user's hook on a module runs on what this rank has. This finds one whose effect depends on that."""
 
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -60,6 +62,40 @@ class _Operations(compat.TorchDispatchMode):
 
 
 @dataclass
+class HookState:
+    """What all checked hooks of a model share."""
+
+    report: Callable[[Exception], None] | None = None  # takes a fault, while a stage runs
+    attached: bool = False  # whether the call's result will join the user's autograd graph
+    _seen: list[tuple[str, "weakref.ref[Tensor]"]] = field(default_factory=list)
+
+    def fail(self, fault: Exception) -> None:
+        if self.report is not None:
+            self.report(fault)
+
+    def note(self, about: str, x: Tensor) -> None:
+        """A hook may keep an activation for a loss, whose gradient the stages would never see."""
+        if x.requires_grad:
+            x.register_hook(partial(self._outside_a_stage, about))
+        elif x.is_floating_point():
+            self._seen.append((about, weakref.ref(x)))
+
+    def guard_kept(self) -> None:
+        """After the forward pass. Without this, such a loss would silently be a constant."""
+        while self._seen:
+            about, kept = self._seen.pop()
+            if (x := kept()) is not None:
+                x.requires_grad_().register_hook(partial(self._outside_a_stage, about))
+
+    def _outside_a_stage(self, about: str, grad: Tensor) -> None:
+        if self.report is None:
+            raise RuntimeError(
+                f"{about} kept an activation that the loss uses, but only .loss and .logits of a parallel "
+                "model take gradients. Build the loss on those, or detach the activation."
+            )
+
+
+@dataclass
 class CheckedHook:
     """Takes the place of a hook. One that only looks may do anything.
 
@@ -70,9 +106,12 @@ class CheckedHook:
     function: Callable[..., Any]
     hook: Hook
     split: str
-    report: Callable[[Exception], None]
+    state: HookState
 
     def __call__(self, module: nn.Module, *given: Any) -> Any:
+        if self.state.attached:
+            for x in _tensors(given[0])[:1] + _tensors(given[-1]) * (self.hook.kind == "forward hook"):
+                self.state.note(self._about, x)
         operations = _Operations(tensors := _tensors(given))
         try:
             with operations:
@@ -80,36 +119,33 @@ class CheckedHook:
         except Exception:
             if not (self.split and operations.error):
                 raise
-            self._refuse_split(f"fails on them ({operations.error})")
+            self.state.fail(self._split_fault(f"fails on them ({operations.error})"))
             return None
-        returned = _tensors(result)
-        unchanged = {id(x) for x in returned} <= {id(x) for x in tensors}
-        if operations.writes or not unchanged:
-            self._check(operations)
+        changes = operations.writes or not {id(x) for x in _tensors(result)} <= {id(x) for x in tensors}
+        if changes and (fault := self._fault(operations)):
+            self.state.fail(fault)
+            return None
         return result
-
-    def _check(self, operations: _Operations) -> None:
-        if operations.trained is not None:
-            self.report(
-                ValueError(
-                    f"{self._about} uses a trainable tensor of the shape {tuple(operations.trained.shape)} "
-                    "that is not the module's, so each rank would get only a share of its gradient. Make it "
-                    "a parameter of that module before parallelize, or detach it."
-                )
-            )
-        elif self.split and "backward" in self.hook.kind:
-            self._refuse_split("changes their gradient, of which a rank has only a share")
-        elif self.split and operations.across:
-            self._refuse_split(f"changes them by more than element-wise operators ({operations.across})")
 
     @property
     def _about(self) -> str:
         return f"The {self.hook.kind} of {self.hook.module_name}"
 
-    def _refuse_split(self, what: str) -> None:
-        self.report(
-            ValueError(
-                f"{self._about} gets only one rank's tokens or features under {self.split}, and {what}. "
-                "Remove it, or use tp=1 and cp=1."
+    def _fault(self, operations: _Operations) -> Exception | None:
+        if operations.trained is not None:
+            return ValueError(
+                f"{self._about} uses a trainable tensor of the shape {tuple(operations.trained.shape)} that "
+                "is not the module's, so each rank would get only a share of its gradient. Make it a "
+                "parameter of that module before parallelize, or detach it."
             )
+        if self.split and "backward" in self.hook.kind:
+            return self._split_fault("changes their gradient, of which a rank has only a share")
+        if self.split and operations.across:
+            return self._split_fault(f"uses more than element-wise operators ({operations.across})")
+        return None
+
+    def _split_fault(self, what: str) -> Exception:
+        return ValueError(
+            f"{self._about} gets only one rank's tokens or features under {self.split}, and {what}. "
+            "Remove it, or use tp=1 and cp=1."
         )

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from torch_5d.core import collectives, compat, mesh
 from torch_5d.models import alterations, own_loss
-from torch_5d.step.hooks import CheckedHook
+from torch_5d.step.hooks import CheckedHook, HookState
 from torch_5d.step.program import Program
 from torch_5d.zero.weight import Weight
 
@@ -38,7 +38,7 @@ class UserChanges:
         self._hooks_seen = -1
         self._trainable = [weight.trainable for weight, _ in self._owned]
         self.has_hooks = False
-        self.report: Callable[[Exception], None] | None = None  # takes a hook's fault, during a call
+        self.hooks = HookState()
 
     def _flat(self) -> list[Any]:
         return list(itertools.chain.from_iterable(self._views))
@@ -103,12 +103,8 @@ class UserChanges:
         )
         for hook in hooks:
             if not isinstance(function := hook.table[hook.key], CheckedHook):
-                hook.table[hook.key] = CheckedHook(function, hook, split, self._report)
+                hook.table[hook.key] = CheckedHook(function, hook, split, self.hooks)
         self.has_hooks = bool(hooks)
-
-    def _report(self, fault: Exception) -> None:
-        if self.report is not None:
-            self.report(fault)
 
     @property
     def frozen_checksum(self) -> int:
