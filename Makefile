@@ -37,7 +37,7 @@ bench: $(INSTALLED)
 	PATH="$(abspath $(BIN)):$$PATH" python -m benchmarks.step $(ARGS)
 
 bench-overhead: $(INSTALLED)
-	for part in alone setup drift; do $(BIN)/python -m benchmarks.overhead $$part || exit; done
+	for part in alone host setup drift; do $(BIN)/python -m benchmarks.overhead $$part || exit; done
 
 # Not in .venv, whose torch may be a CPU's.
 gpu-check:
