@@ -80,6 +80,10 @@ class TestCompiled(CompiledTest):
             self.assert_matches_one_process(plain.net(block=Branching), layout, spec=plain.spec())
         self.assertEqual(sum("compile=True" in str(warning.message) for warning in caught), 1)
 
+    def test_a_disabled_compiler_warns(self):
+        with torch.compiler.set_stance("force_eager"), pytest.warns(UserWarning, match="has no effect"):
+            self.assert_matches_one_process(tiny("llama"), Layout(tp=2, compile=True), [batch()])
+
 
 @pytest.mark.slow
 class TestCompiledWithTheRest(CompiledTest):

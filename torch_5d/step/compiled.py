@@ -19,6 +19,9 @@ _numbers = itertools.count()
 
 
 def _run(block: nn.Module, token: Tensor, selective: bool, args: Any, kwargs: Any) -> Any:
+    if not torch.compiler.is_compiling():  # The user has turned Dynamo off, and threads would share `chain`.
+        warnings.warn("compile=True has no effect, because torch.compile is disabled.", stacklevel=1)
+        return block(*args, **kwargs), None
     chain.token, chain.last, chain.selective = token, None, selective
     result = block(*args, **kwargs)
     last, chain.token, chain.last, chain.selective = chain.last, None, None, False
