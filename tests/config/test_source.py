@@ -178,3 +178,12 @@ def test_a_run_that_was_stored_needs_none_of_its_folders(tmp_path):
     again = source_of(recipe, stored=tmp_path / "stored", resumes=tmp_path / "step-1")
     assert (again.identity(), again.origins["weights"], again.weights) == (identity, str(model), None)
     assert "tokenizer.json" in again.side_files()
+
+
+def test_plan_takes_a_tower_for_neither_blocks_nor_positions():
+    values = AutoConfig.for_model("qwen3_5", text_config={"num_hidden_layers": 4}).to_dict()
+    report = planner.plan(
+        values | {"architectures": ["Qwen3_5ForConditionalGeneration"]}, **JOB | {"seq_len": 4096}
+    )
+    assert sum(report.layouts[0].stage_layers) == 4
+    assert not any("positions" in warning for warning in report.warnings)
