@@ -58,7 +58,7 @@ def test_shrinking_keeps_every_dimension_and_feature():
                 [
                     {dimension for dimension, size in (layout.mesh | {"ep": plan.ep}).items() if size > 1},
                     (plan.schedule, plan.zero, plan.context, plan.recompute, plan.sequence_parallel),
-                    routing and (routing.reach / routing.nodes, routing.balance_loss, routing.bias_rate),
+                    routing and (routing.reach / routing.groups, routing.balance_loss, routing.bias_rate),
                     one.torch_5d.batch_warmup_steps > 0,
                     config_of(one, download=False).model_type,
                 ]
@@ -73,7 +73,7 @@ def reference_of(job, weights):
     plain.load_state_dict(weights)
     if (
         routing := job.layout.plan.routing
-    ) and routing.nodes > 1:  # The model's own router scores nodes otherwise.
+    ) and routing.groups > 1:  # The model's own router scores nodes otherwise.
         config = job.config
         rule = Rule(config.n_routed_experts, config.num_experts_per_tok, "sigmoid", True, 2.5)
         for r in routers(plain):
