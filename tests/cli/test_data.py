@@ -61,15 +61,17 @@ def here(tmp_path, monkeypatch):
 
 def test_what_a_run_would_train_on(capsys):
     assert main(["data", "recipe.toml", "--validation.enable", "--validation.dataset_path", "data"]) == 0
-    assert_expected_inline(capsys.readouterr().out.translate(str.maketrans("⟦⟧", "[]")), """\
+    assert_expected_inline(
+        capsys.readouterr().out.translate(str.maketrans("⟦⟧", "[]")),
+        """\
 Training data: data/train.json. Left out: data/LICENSE.txt (about the data), data/test.jsonl (of another split)
   records         4
   tokens          76, of which 33 count
   rows            2 of 40 tokens, 5% of them padding
   steps an epoch  1 of 2 rows
   epochs          2.00 in 2 steps
-  cut             1 records
-  left out        1 records
+  cut             1 of the records
+  left out        1 of the records
   data/train.json:17 has 68 tokens, and keeps its first 40 (seq_len). Others like it are counted.
   data/train.json:29 is left out: none of its first 40 tokens counts (seq_len = 40). Others like it are counted.
 
@@ -87,7 +89,8 @@ Validation data: data/test.jsonl. Left out: data/LICENSE.txt (about the data), d
 
 Row 1, with the tokens that count in [ ], then 14 of padding:
 <user>held<|endoftext|><assistant>[out<|endoftext|>]
-""")
+""",
+    )
 
 
 def test_json_has_the_rows_that_a_run_takes(capfd):
@@ -117,14 +120,17 @@ def test_wrong_keys_are_refused_before_a_run(capsys, monkeypatch):
     ]:
         more = ["--training.dataset_path", "data/test.jsonl"] * (key == "training.seq_len")
         assert main(["data", "recipe.toml", f"--{key}", value, *more]) == 2
-    assert_expected_inline(capsys.readouterr().err, """\
+    assert_expected_inline(
+        capsys.readouterr().err,
+        """\
 error: torch_5d.messages_key = 'mesages', which no record has. They have ['messages', 'text'].
 error: torch_5d.text_key = 'txet', which no record has. They have ['messages', 'text'].
 error: torch_5d.chat_template = 'none.jinja' cannot be read: No such file or directory. Name a file with a Jinja template.
 error: torch_5d.chat_template = 'recipe.toml' is no Jinja template that reads `messages`.
 error: No record of the training data has a token that counts within its first 4. data/test.jsonl:1 has 26 tokens. Raise training.seq_len, or mend the labels.
 error: more/z.json:1: no 'text' among ['size']. Name the text's key in torch_5d.text_key.
-""")
+""",
+    )
 
 
 def test_a_learnt_tokenizer_that_the_run_kept_is_not_learnt_again():

@@ -158,7 +158,7 @@ def containers(rows):
         with open(name, "w", newline="", encoding="utf-8-sig") as file:
             cells = [[row.get(name, "") for name in names] for row in rows]
             cells = [[json.dumps(x) if isinstance(x, list) else x for x in row] for row in cells]
-            header = [["My data"], [], [f" {x.title()}" for x in names]] if delimiter == ";" else [names]
+            header = [["My data"], [], [f"{x.title()} " for x in names]] if delimiter == ";" else [names]
             csv.writer(file, delimiter=delimiter).writerows([*header, *cells, [""] * len(names)])
     return [*sorted(map(str, Path().glob("[!.p]*"))), "part-*", "saved/data-00000-of-00001.arrow"]
 
@@ -176,6 +176,11 @@ def test_every_container_gives_the_same_tokens_and_goes_on_from_any_place(rows):
             torch.testing.assert_close(
                 batch, {key: x[index : index + 1] for key, x in wanted.items()}, msg=name
             )
+
+
+def test_a_csv_with_a_space_after_each_comma():
+    Path("a.csv").write_text('id, text\n1, a b\n2, "c, d"\n')
+    assert texts(files("a.csv")) == ["a b", "c, d"]
 
 
 def test_json_columns_of_datasets_are_decoded():

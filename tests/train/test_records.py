@@ -123,6 +123,18 @@ def test_a_template_that_never_ends_an_answer_gets_the_end_token():
     assert shown({"messages": [QUESTION, ANSWER]}, with_template(source)) == "<user>q <assistant>[a $]"
 
 
+def test_a_template_that_looks_into_its_messages():
+    switch = "{% if messages[0].content == 'on' %}!{% endif %}"
+    ending = PLAIN.replace("{{ m.content }}", "{{ m.content }}{{ '.' if not m.content.endswith('?') }}")
+    record = {"messages": [QUESTION | {"content": "why?"}, ANSWER]}
+    assert shown(record, with_template(ending)) == "<user>why?$<assistant>[a.$]"
+    text = shown(record | {"system": "on"}, with_template(switch + PLAIN))
+    assert text == "!<system>on$<user>why?$<assistant>[a$]"
+    assert "rewrites the messages" in refusal(
+        record, with_template("{{ messages[0].content | length }}" + PLAIN)
+    )
+
+
 def test_what_cannot_be_honoured_is_refused_by_name():
     call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {}}]}
     plain, all_marked = (

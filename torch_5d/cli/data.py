@@ -82,7 +82,7 @@ def _lines(found: dict[str, Any], steps: int | None) -> list[str]:
     if steps and found["complete"]:
         table["epochs"] = f"{steps * found['rows_per_step'] / found['rows']:,.2f} in {steps:,} steps"
     for key in ("cut", "left_out", "empty"):
-        table |= {key.replace("_", " "): f"{found[key]:,} records"} if found[key] else {}
+        table |= {key.replace("_", " "): f"{found[key]:,} of the records"} if found[key] else {}
     lines = [f"  {name:<16}{value}" for name, value in table.items()]
     lines += ["  Only the start was read. --all reads a whole epoch."] * bool(more)
     lines += [f"  {note}" for note in found["notes"]]

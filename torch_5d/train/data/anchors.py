@@ -13,7 +13,7 @@ from torch_5d.train.data.sources import BadRecord
 from torch_5d.train.data.template import Template
 
 REASONING, CONTENT, CALL, TOOL = "reasoning", "content", "tool_calls", "tools"
-_ANCHOR = re.compile(r"7q5d(\d+)z9x")  # Letters and digits pass every kind of escaping.
+_ANCHOR = re.compile(r"7q5d(\d+)z9x", re.IGNORECASE)  # Letters and digits pass every kind of escaping.
 _OPEN, _CLOSE = "<think>", "</think>"
 
 
@@ -28,7 +28,9 @@ class Anchored:
 
     def __init__(self, conversation: Conversation, template: Template, text: str) -> None:
         self.template = template
-        for self._midway in (False, True):  # A template may ask what a user's message ends with.
+        # A template may ask what a message ends with, or whether the system's is exactly some switch.
+        for midway, in_system in ((False, True), (True, True), (False, False)):
+            self._midway, self._in_system = midway, in_system
             self.pieces: list[Piece] = []
             self.messages = [self._message(*entry) for entry in enumerate(conversation.messages)]
             tools = [self._function(-1, TOOL, tool) for tool in conversation.tools]
@@ -37,8 +39,8 @@ class Anchored:
             if self.text == text:
                 return
         raise BadRecord(
-            "the chat template rewrites the messages, so their places in its text cannot be told. Name a "
-            "template with {% generation %} marks in torch_5d.chat_template."
+            "the chat template rewrites the messages, so their places in its text cannot be told. Name "
+            "another template in torch_5d.chat_template."
         )
 
     def written(self, count: int, prompting: bool = False) -> tuple[str, dict[int, int]]:
@@ -63,7 +65,7 @@ class Anchored:
             if thought.replace(_OPEN, "").strip():
                 thought = self._anchored(index, REASONING, thought)
             anchored["content"] = thought + close + self._anchored(index, CONTENT, answer)
-        else:
+        elif self._in_system or message["role"] != "system":
             anchored["content"] = self._anchored(index, CONTENT, content, self._midway)
         if "tool_calls" in message:
             anchored["tool_calls"] = [self._function(index, CALL, call) for call in message["tool_calls"]]

@@ -20,7 +20,7 @@ from torch_5d.train.recipe import Torch5D
 IGNORED = -100
 _MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
 _GIVEN = ("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths", "loss_weights", *_MASKS)
-_FORMS = ("input_ids", "completion", "output", "response", *messages.CONVERSATIONS)
+_FORMS = ("input_ids", "instruction", "completion", "output", "response", *messages.CONVERSATIONS)
 
 
 class Tokens(NamedTuple):

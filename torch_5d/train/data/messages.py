@@ -185,7 +185,8 @@ def _message(turn: Any) -> tuple[Message, bool]:
     reasoning = [given.pop(name) for name in REASONING if name in given][:1]
     if content is None and not (calls or reasoning or turn.get("content", turn.get("value")) in ("", [])):
         raise BadRecord("a message has no 'content'.")
-    if role in ("tool", "ipython") and isinstance(content, dict | list) and not _are_parts(content):
+    in_texts = _are_parts(content) and all("text" in part for part in content)
+    if role in ("tool", "ipython") and isinstance(content, dict | list) and not in_texts:
         content = json.dumps(content, ensure_ascii=False)
     if _are_parts(content):
         reasoning += [part.get("thinking", part.get("text")) for part in content if _is_thought(part)]

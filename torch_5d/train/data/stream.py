@@ -33,6 +33,7 @@ from torch_5d.train.errors import InputError
 
 Batch = dict[str, Tensor]
 VERSION = 2  # Of a state. The first had no such key.
+_LONG_RECORD = 2**21  # Characters.
 _AHEAD_SIZE = 4  # Characters that are read ahead for each token that a batch needs.
 
 
@@ -106,12 +107,14 @@ class Data:
     def records(self) -> Iterator[Record]:
         """One pass, as stored."""
         found = order.records(self.corpus.shards(None), Place(), seed=None, unordered=False, repeat=False)
-        return (record for record, _ in found)
+        yield from (record for record, _ in found)
 
     def check(self, tokens: int) -> None:
         """Reads at most one pass over the first `tokens` tokens as stored, to fail before a run does."""
         fruitful, lost = False, None
         for record in self.records():
+            if record.size > _LONG_RECORD:  # Tokenising it twice would only delay the first step.
+                return
             item = Item(record, Place())
             item.measure(self.encoder(record), self.length)
             tokens, fruitful = tokens - item.length - item.lost, fruitful or item.length > 1
@@ -148,13 +151,11 @@ class Stream:
         self.data = data.dated(date.fromisoformat(state["date"]) if state and "date" in state else day)
         # The epoch that is read from the files that a state of version 1 was about.
         self._old_epoch = (state.get("old_epoch") if "version" in state else place.epoch) if state else None
+        self._open(place)
         try:
-            self._open(place)
             if state:
                 self._go_on(state)
         except InputError as error:
-            if not state:
-                raise
             cause = "" if isinstance(error, DataChanged) else f" ({str(error).rstrip('.')})"
             raise DataChanged(
                 f"The checkpoint's place in the {data.name} data no longer holds what it held{cause}. The "

@@ -118,6 +118,7 @@ def _value(window: _Window, path: Path) -> Any:
 class _Header(NamedTuple):
     names: list[str]
     delimiter: str
+    spaced: bool  # Whether a space follows each delimiter.
     end: Mark
 
 
@@ -134,7 +135,9 @@ def csv_rows(path: Path, fields: Collection[str], mark: Mark) -> Iterator[tuple[
     csv.field_size_limit(max(csv.field_size_limit(), lines.MAX_LINE))
     where = f"{path}:{mark[1] + 1}"
     try:
-        for cells in csv.reader(stored(), delimiter=header.delimiter, strict=True):
+        for cells in csv.reader(
+            stored(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
+        ):
             if any(map(str.strip, cells)):
                 if len(cells) < len(header.names) or any(map(str.strip, cells[len(header.names) :])):
                     raise csv.Error(f"{len(cells)} cells under a header of {len(header.names)}")
@@ -155,7 +158,10 @@ def _header(path: Path, fields: Collection[str]) -> _Header | None:
     for line, after in itertools.islice(Range(path).lines(START), _TITLE_LINES):
         if not (line := plain(line).strip("\n")).strip() or len(line) > csv.field_size_limit():
             continue
-        headers = [_Header(_names(line, delimiter, known), delimiter, after) for delimiter in delimiters]
+        headers = [
+            _Header(_names(line, x, known), x, 0 < line.count(x) == line.count(f"{x} "), after)
+            for x in delimiters
+        ]
         header = max(headers, key=lambda x: (sum(name in fields for name in x.names if name), len(x.names)))
         if twice := [name for name in known.values() if header.names.count(name) > 1]:
             raise RecordError(f"{path}:{after[1]}: the header has {twice[0]!r} twice. Rename one.")
