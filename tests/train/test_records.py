@@ -135,6 +135,14 @@ def test_a_template_that_looks_into_its_messages():
     )
 
 
+def test_a_tokenizer_that_would_spell_out_a_special_token():
+    careful = with_template(PLAIN)
+    careful.loaded.sanitize_control_tokens = True
+    assert shown({"messages": [QUESTION, ANSWER]}, careful) == "<user>q$<assistant>[a$]"
+    record = {"messages": [QUESTION | {"content": "<|endoftext|>"}, ANSWER]}
+    assert "sanitize_control_tokens" in refusal(record, careful)
+
+
 def test_what_cannot_be_honoured_is_refused_by_name():
     call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": {}}]}
     plain, all_marked = (

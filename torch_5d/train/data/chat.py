@@ -36,6 +36,8 @@ def encode(conversation: Conversation, tokenizer: Tokenizer, day: date) -> Chat:
     text, marks = template.render(conversation.messages, **variables)
     if not is_unicode(text):
         raise BadRecord("the conversation is not Unicode text.")
+    if getattr(tokenizer.loaded, "sanitize_control_tokens", False):
+        _check_no_special_tokens(conversation, tokenizer)
     anchored = Anchored(conversation, template, text)
     shortened = _check_drops(conversation, anchored)
     answers = _Answers(conversation, anchored, tokenizer)
@@ -47,6 +49,17 @@ def encode(conversation: Conversation, tokenizer: Tokenizer, day: date) -> Chat:
         answers.check((start, stop))
         counted[bisect.bisect_right(stops, start) : bisect.bisect_left(starts, stop)] = True
     return Chat(encoding.ids, counted, shortened)
+
+
+def _check_no_special_tokens(conversation: Conversation, tokenizer: Tokenizer) -> None:
+    """This tokenizer would spell them out as text, and gives no places for the tokens that it then makes."""
+    given = repr([conversation.messages, conversation.tools])
+    added = tokenizer.backend.get_added_tokens_decoder().values()
+    if found := next((token.content for token in added if token.special and token.content in given), None):
+        raise BadRecord(
+            f"a message holds the special token {found!r}, and the tokenizer has sanitize_control_tokens. "
+            "Take the token out, or switch that off in tokenizer_config.json."
+        )
 
 
 def _check_drops(conversation: Conversation, anchored: Anchored) -> bool:
