@@ -100,12 +100,13 @@ def tensor(case, sequence_parallel=True):
         for name in ("layers.*.input_layernorm", "layers.*.post_attention_layernorm", "norm"):
             plan[f"model.{name}"] = SequenceParallel(use_local_output=True)
     parallelize_module(model, init_device_mesh("cpu", (RANKS,)), plan)
+    loop.await_output(model.model.embed_tokens, case)
     if model.config.tie_word_embeddings:
         model.lm_head.weight = model.model.embed_tokens.weight
-    positions = torch.arange(case.length)[None]
+    positions, loss = torch.arange(case.length)[None], loop.loss_function(case)
 
     def loss_of(ids):
-        return loop.mean_loss(model(ids, position_ids=positions).logits, loop.targets_of(ids))
+        return loss(model(ids, position_ids=positions).logits, loop.targets_of(ids))
 
     return loop.stepper(case, loss_of, loop.optimizer_for(model.parameters()), lambda _: loss_parallel())
 

@@ -61,6 +61,12 @@ def compile_blocks(blocks, case):
         block.compile()
 
 
+def await_output(embedding, case):
+    """A compiled block's backward fails if its input was a collective that had not ended."""
+    if case.compiled and case.layout == "tp":
+        embedding.register_forward_hook(lambda module, inputs, output: output.clone())
+
+
 def targets_of(ids):
     return F.pad(ids[:, 1:], (0, 1), value=-100)
 
@@ -70,8 +76,7 @@ def mean_loss(logits, targets):
 
 
 def loss_function(case, loss=mean_loss):
-    """Upstream's `loss_parallel` fails in the backward of a compiled loss."""
-    return torch.compile(loss) if case.compiled and case.layout != "tp" else loss
+    return torch.compile(loss) if case.compiled else loss
 
 
 def fsdp_stage(model, case):

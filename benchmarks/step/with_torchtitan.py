@@ -89,6 +89,7 @@ def _settings(case):
 def plain(case):
     (model, _, parallelize), (job, dims), loss = _model(case), _settings(case), loop.loss_function(case)
     parallelize(model, dims, job)
+    loop.await_output(model.tok_embeddings, case)
     if case.compiled and case.dtype == torch.float32:  # torch compiles grouped matmuls only in bf16.
         moe.moe._run_experts_grouped_mm = torch.compiler.disable(_grouped)
     for module in model.modules():
