@@ -216,7 +216,8 @@ class _Choice:
 
     def leave_out_copies(self) -> None:
         """A link, or a compressed file beside what it unpacks to."""
-        paths, first = {file.path for file in self.files}, {}
+        paths = {file.path for file in self.files}
+        first: dict[object, _Found] = {}
         for file in sorted(self.files, key=lambda x: x.path.resolve() != x.path.absolute()):
             first.setdefault(_identity(file.path), file)
         kept = {file.path for file in first.values()}
