@@ -46,7 +46,8 @@ gpu-check:
 gpu-wheels:
 	rm -rf .wheels
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version 3.12 \
-		--platform manylinux_2_28_x86_64 --dest .wheels --requirement benchmarks/gpu/wheels.txt
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		--dest .wheels --requirement benchmarks/gpu/wheels.txt
 
 bench-saving: $(INSTALLED)
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.saving $(ARGS)
