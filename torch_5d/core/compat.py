@@ -335,7 +335,7 @@ def forbid_buffer_reuse(ops: Iterable[Any]) -> None:
         graph = virtualized.V.graph
         results = lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
         outputs = pytree.tree_leaves(results)
-        kernel = graph.operations[-1 - len(outputs)]  # Each output is an operation of its own.
+        kernel: Any = graph.operations[-1 - len(outputs)]  # Each output is an operation of its own.
         assert kernel.op_overload is op
         if graph.is_backward:  # No mode or autograd waits there, so the dispatcher would only take time.
             kernel.set_python_kernel_name(f"{kernel.python_kernel_name}.kernel")
@@ -373,7 +373,7 @@ def compiler_settings(graphs: int, recompute: bool) -> list[Callable[[], Callabl
     from torch._dynamo import config as dynamo
     from torch._functorch import config as functorch
 
-    settings = [dynamo._make_closure_patcher(recompile_limit=graphs)]  # type: ignore[attr-defined]
+    settings = [dynamo._make_closure_patcher(recompile_limit=graphs)]
     flags = {"aggressive_recomputation": True, "joint_custom_pass": _keep_operators_and_choices}
     return settings + [functorch._make_closure_patcher(**flags)] * recompute  # type: ignore[attr-defined]
 
