@@ -149,7 +149,7 @@ class _Context:
         self.needs_input_grad = (False, False, *needs)
         self.saved_tensors: tuple[Any, ...] = ()
         self.materialize = True
-        self.blanks: list[tuple[torch.Size, torch.dtype, torch.device]] = []  # like each input, then output
+        self.blanks: list[Any] = []  # the shape, dtype and device of each input, then output
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         self.saved_tensors = tensors
