@@ -50,7 +50,7 @@ def _show(args: argparse.Namespace) -> dict[str, Any]:
         training, most = preview.fitted(training, source.config), None if args.all else MAX_TOKENS
         for warning in warnings:
             print(f"warning: {warning}", file=sys.stderr)
-        summary = preview.preview(training, rows, args.rows, most) | {"validation": None}
+        summary: dict[str, Any] = preview.preview(training, rows, args.rows, most) | {"validation": None}
         lines = [training.describe(), *_lines(summary, recipe.training.steps)]
         if validation:
             rows = recipe.validation.local_batch_size * ranks

@@ -7,7 +7,7 @@ prompt for it ends, and ends with the token at which generation stops.
 import bisect
 from collections.abc import Iterator
 from datetime import date
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,7 +32,7 @@ def encode(conversation: Conversation, tokenizer: Tokenizer, day: date) -> Chat:
     template = tokenizer.template(day, with_tools=bool(conversation.tools))
     if template is None:
         return _plainly(conversation, tokenizer)
-    variables = conversation.variables | {"tools": conversation.tools or None}
+    variables: dict[str, Any] = conversation.variables | {"tools": conversation.tools or None}
     text, marks = template.render(conversation.messages, **variables)
     if not is_unicode(text):
         raise BadRecord("the conversation is not Unicode text.")

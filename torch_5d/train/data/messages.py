@@ -224,8 +224,8 @@ def _counts(message: Message, role: str) -> bool:
             raise BadRecord(
                 f"a message has {name!r}: {shown(value)}. Use 1 to learn it, or 0 to leave it out."
             )
-    if role != "assistant" and (name := next((x for x in ("train", "training") if switches.get(x)), None)):
-        raise BadRecord(f"a {role} message has {name!r}: true, and only the assistant's can be learnt.")
+    if role != "assistant" and (asked := next((x for x in ("train", "training") if switches.get(x)), None)):
+        raise BadRecord(f"a {role} message has {asked!r}: true, and only the assistant's can be learnt.")
     return role == "assistant" and all(bool(value) != (name == "masked") for name, value in switches.items())
 
 

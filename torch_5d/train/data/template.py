@@ -141,7 +141,7 @@ class Template:
         """As `render`, for messages that are in this template's own form."""
         try:
             # What `apply_chat_template` calls, which gives the marks only as a mask over its own tokens.
-            texts, marks = render_jinja_template(
+            rendered: Any = render_jinja_template(
                 [messages],
                 chat_template=self.source,
                 return_assistant_tokens_mask=self.has_marks,
@@ -150,6 +150,7 @@ class Template:
             )
         except Exception as error:  # A template raises what it likes.
             raise BadRecord(f"the tokenizer's chat template refuses the conversation: {error}") from None
+        texts, marks = rendered
         return texts[0], [(start, stop) for start, stop in marks[0] if start < stop] if marks else []
 
 

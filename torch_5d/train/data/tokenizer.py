@@ -83,9 +83,8 @@ class Tokenizer:
         encoding = self.backend.encode(whole[low : stop + CONTEXT], add_special_tokens=False)
 
         def first_from(place: int) -> int:
-            return bisect.bisect_left(
-                range(len(encoding)), place - low, key=lambda i: encoding.token_to_chars(i)[0]
-            )
+            spans: Any = encoding.token_to_chars  # Never None without special tokens.
+            return bisect.bisect_left(range(len(encoding)), place - low, key=lambda i: spans(i)[0])
 
         return encoding.ids[
             first_from(start) if start else 0 : first_from(stop) if stop < len(whole) else None

@@ -7,7 +7,6 @@ import bz2
 import contextlib
 import gzip
 import io
-import itertools
 import lzma
 import zlib
 from collections.abc import Iterator
@@ -93,7 +92,10 @@ class Range:
     def text(self, mark: Mark) -> Iterator[tuple[Record, Mark]]:
         """One document, in pieces. Each knows the text around it, so they give the whole's tokens."""
         before = self._before(mark[0])[-CONTEXT:]
-        for (text, end), following in itertools.pairwise(itertools.chain(self._pieces(mark), [None])):
+        pieces = self._pieces(mark)
+        following = next(pieces, None)
+        while following:
+            (text, end), following = following, next(pieces, None)
             first = mark == START and not self.start
             if first and not following and not text.strip():
                 return
@@ -103,7 +105,7 @@ class Range:
             yield Record(partial(Text._make, piece), len(text), where), end
             before, mark = (before + text[-CONTEXT:])[-CONTEXT:], end
 
-    def _pieces(self, mark: Mark) -> Iterator[Any]:
+    def _pieces(self, mark: Mark) -> Iterator[tuple[str, Mark]]:
         """A piece ends with a line, unless that is longer than a piece."""
         lines: list[str] = []
         size, split = 0, self._is_midway(mark)
