@@ -127,7 +127,7 @@ KERNELS = {
 }
 
 
-def _flex(q, k, v, mask, inner, cap):
+def _flex(q, k, v, mask, inner, cap, small):
     assert mask.seq_lengths == (q.shape[2], k.shape[2])
     scores = (_scores(q, k, torch.tensor(True), inner).tanh() * cap).masked_fill(~flex_mask(mask), -math.inf)
     unseen = scores.isinf().all(-1)
@@ -167,7 +167,7 @@ def cuda_route(*, real_flex=False):
         torch.library._scoped_library("aten", "IMPL") as library,
         mock.patch.object(backends, "has_varlen", lambda q, size: True),
         mock.patch.object(cudnn, "MULTIPLE", 4),
-        mock.patch.multiple(flex, BLOCK=8, LEAST_SIZE=1, _compiled=compiled),
+        mock.patch.multiple(flex, BLOCK=8, supports=lambda *_: True, _compiled=compiled),
         mock.patch.object(
             flex_attention, "_validate_device", lambda *_: None
         ),  # It refuses a CPU's backward.

@@ -1,6 +1,7 @@
 """The calls to CUDA's kernels, without a GPU: shapes and counts on meta tensors, and numbers on stand-ins."""
 
 import functools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,9 @@ from tests.context.stand_ins import cuda_route
 from torch_5d.context.attention import attend
 from torch_5d.context.tokens import Tokens
 from torch_5d.core import compat, replay
+from torch_5d.kernels import forms
+from torch_5d.kernels.attention import backends, cudnn, fused
+from torch_5d.kernels.attention.call import Scoring
 
 
 class Aligned(Meter):
@@ -71,6 +75,34 @@ def test_ranks_compute_just_the_pairs_needed(name, size, transport):
     assert {kernel for meter in meters for kernel in meter.kernels} <= {"varlen", "cudnn"}
     shares = size if transport == "ulysses" else 1  # Each has all pairs, for some heads.
     assert sum(meter.pairs for meter in meters) == 2 * shares * needed_pairs(name)
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_a_ring_adds_few_of_the_kernels_blocks_to_those_of_one_call(name):
+    one, eight = (sum(meter.blocked for meter in count_batch(name, size)) for size in (1, 8))
+    assert eight <= 1.25 * one
+
+
+@pytest.mark.parametrize(
+    ("lacks", "softcap", "kernel"),
+    [
+        (None, None, "cudnn"),
+        (None, 50.0, "flex"),
+        ("dense cuDNN", None, "varlen"),
+        ("Triton", 50.0, backends.GPU_UNFUSED),
+        ("flash", None, backends.GPU),
+    ],
+)
+def test_a_kernel_that_cannot_run_here_is_not_chosen(lacks, softcap, kernel, monkeypatch):
+    shape, where = (1, 256, 4, 64), {"is_cuda": True, "is_cpu": False, "is_meta": False}
+    q = SimpleNamespace(shape=shape, dtype=torch.bfloat16, device="cuda", element_size=lambda: 2, **where)
+    monkeypatch.setenv("TORCH_CUDNN_SDPA_AVOID_RECOMPILE", "1" if lacks == "dense cuDNN" else "0")
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: lacks != "flash")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(fused, "_runs_flash", fused._runs_flash.__wrapped__)
+    monkeypatch.setattr(forms, "is_fused", lambda _: lacks != "Triton")
+    monkeypatch.setattr(cudnn, "_is_chosen", lambda *_: True)
+    assert backends.choose(q, 64, Scoring(1.0, softcap, 0.0, 0), Tokens(None, 256).documents).kernel == kernel
 
 
 def test_a_plain_ring_makes_one_cudnn_call_a_turn():

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -15,7 +14,7 @@ from torch_5d.context.blocks import Kernel
 from torch_5d.context.sharding import true_length
 from torch_5d.context.tokens import Tokens
 from torch_5d.context.ulysses import Trade
-from torch_5d.core import replay
+from torch_5d.core import groups, replay
 from torch_5d.core.operators import Operator, Options
 from torch_5d.kernels.attention import backends, fused
 from torch_5d.kernels.attention.call import Call, Scoring, autocasts
@@ -161,10 +160,8 @@ def _kernel(tokens: Tokens, options: Any, q: Tensor, k: Tensor, v: Tensor, up: T
             f"This rank holds {tokens.local_length} tokens, but attention got {q.shape[1]} queries and "
             f"{k.shape[1]} keys. Only self-attention without a cache is supported."
         )
-    if q.is_cuda and tokens.size > 1 and not tokens.connected:
-        # NCCL needs every rank in a group's first call, and a mask may leave some out of a turn.
-        dist.all_reduce(q.new_zeros(1), group=tokens.group)
-        tokens.connected = True
+    if q.is_cuda and tokens.group is not None:  # A mask may leave some ranks out of a turn.
+        groups.connect(tokens.group, q.device)
     if dropout and draws:
         seed += int(torch.randint(2**62, (), device="cpu"))
     band = Band.of(tokens.length, causal, window or None)

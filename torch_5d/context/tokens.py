@@ -64,7 +64,6 @@ class Tokens:
         self.inner = _inner_size(transport, self.size, ranks_per_node)  # Ranks that trade heads.
         self.gathers = transport == "all-gather" and self.size > 1
         self.documents = Documents(length, documents, padding)
-        self.connected = False  # Whether a collective has run on the group for these tokens.
         self.buffers = buffers.shared_by(group)
         self.handle = handle(self)
         self._routes: dict[tuple[Band, Backend], Route] = {}

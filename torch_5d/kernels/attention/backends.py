@@ -42,7 +42,7 @@ def _kernel(q: Tensor, v_size: int, scoring: Scoring, documents: Documents) -> s
     if has_varlen(q, varlen.head_size(size, v_size)) and not scoring.dropout and documents.runs <= _MOST_RUNS:
         if not scoring.softcap:
             return "cudnn" if cudnn.is_preferred(q, v_size) else "varlen"
-        if min(size, v_size) >= flex.LEAST_SIZE:
+        if flex.supports(q, v_size):
             return "flex"
     fuses = not scoring.softcap and not scoring.dropout and fused.supports(q)
     if not q.is_cpu:

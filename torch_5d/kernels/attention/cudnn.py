@@ -4,6 +4,7 @@ It is the fastest on Hopper, but compiles for each new shape. So it gets only sh
 """
 
 import functools
+import os
 
 import torch
 from torch import Tensor
@@ -22,7 +23,9 @@ def is_preferred(q: Tensor, v_size: int) -> bool:
     if not q.is_cuda:  # The meta device stands for an H100.
         return not (size % 8 or v_size % 8) and (max(size, v_size) <= 128 or (size, v_size) == (192, 128))
     allowed = torch.backends.cuda.cudnn_sdp_enabled() and not torch.are_deterministic_algorithms_enabled()
-    return allowed and _is_chosen(q.device, q.dtype, size, v_size)
+    # With this set, torch lays the log-sum-exp out by token, and would misread ours without an error.
+    ragged = os.environ.get("TORCH_CUDNN_SDPA_AVOID_RECOMPILE") == "1"
+    return allowed and not ragged and _is_chosen(q.device, q.dtype, size, v_size)
 
 
 @functools.cache

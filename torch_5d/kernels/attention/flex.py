@@ -9,11 +9,30 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_5d.core import compat, host
+from torch_5d.kernels import forms
 from torch_5d.kernels.attention.call import Call, Gradients, Scoring
 from torch_5d.kernels.attention.slices import Slice, extent
 
 BLOCK = 128  # tokens. Calls are padded to whole blocks, so that one compiled kernel serves all lengths.
-LEAST_SIZE = 16  # of a head
+
+# torch's own tiles take 148 KiB of shared memory for heads of 256, and about 96 for heads of 128. An A100
+# has 163, but an L40S or an RTX card 99.
+_AMPLE_SHARED_MEMORY = 160 * 2**10
+_SMALL_TILES = {"num_stages": 2, "num_warps": 4} | {
+    f"BLOCK_{side}": 32 for side in ("M", "N", "M1", "N1", "M2", "N2")
+}
+
+
+def supports(q: Tensor, v_size: int) -> bool:
+    """Its kernels are Triton's, whose matmuls take no side under 16."""
+    return min(q.shape[-1], v_size) >= 16 and forms.is_fused(q)
+
+
+@functools.cache
+def _needs_small_tiles(device: torch.device, size: int) -> bool:
+    if size <= 64:
+        return False
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin < _AMPLE_SHARED_MEMORY
 
 
 def plan(slices: list[Slice], queries: int, keys: int, device: torch.device) -> list[Call]:
@@ -74,9 +93,11 @@ class FlexCall(Call):
         if q.is_meta:
             out, lse = _Shapes.apply(*tensors)
         else:
-            # Past its limit the compiler would store all scores, and each dtype, head and mode counts.
-            with compat.ordinary_dispatch(), torch.compiler.config.patch(recompile_limit=64):
-                out, lse = _compiled()(*tensors, self.block_mask, *factors)
+            small = _needs_small_tiles(q.device, max(q.shape[-1], v.shape[-1]))
+            config: Any = torch.compiler.config
+            # Past its limit the compiler gives up, and each dtype, head and mode counts.
+            with compat.ordinary_dispatch(), config.patch(recompile_limit=64):
+                out, lse = _compiled()(*tensors, self.block_mask, *factors, small)
         return out[0, :, : len(q)].transpose(0, 1), lse[0, :, : len(q)].T
 
     def backward(
@@ -84,12 +105,12 @@ class FlexCall(Call):
     ) -> Gradients:
         """Flex has no backward that takes another `lse`. So forward runs again, and is weighed as merged."""
         with compat.ordinary_dispatch(), torch.enable_grad():
-            leaves = [x.detach().requires_grad_() for x in (q, k, v)]
-            part, part_lse = self.forward(*leaves, scoring)
+            q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
+            part, part_lse = self.forward(q, k, v, scoring)
             with torch.no_grad():
                 d_part = grad * (part_lse - lse).exp().unsqueeze(-1)
                 d_lse = (d_part * (part.to(lse.dtype) - out)).sum(-1)
-            dq, dk, dv = torch.autograd.grad([part, part_lse], leaves, [d_part.to(part.dtype), d_lse])
+            dq, dk, dv = torch.autograd.grad([part, part_lse], [q, k, v], [d_part.to(part.dtype), d_lse])
         return dq, dk, dv
 
 
@@ -117,11 +138,14 @@ def _compiled() -> Callable[..., tuple[Tensor, Tensor]]:
 def capped_attention() -> Callable[..., tuple[Tensor, Tensor]]:
     from torch.nn.attention.flex_attention import AuxRequest, flex_attention  # slow to import
 
-    def attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, inner: Tensor, cap: Tensor) -> Any:
+    def attention(q: Tensor, k: Tensor, v: Tensor, mask: Any, inner: Tensor, cap: Tensor, small: bool) -> Any:
         def capped(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return torch.tanh(score * inner) * cap
 
-        out, aux = flex_attention(q, k, v, capped, mask, 1.0, True, return_aux=AuxRequest(lse=True))
+        tiles: Any = _SMALL_TILES if small else None
+        out, aux = flex_attention(
+            q, k, v, capped, mask, 1.0, True, kernel_options=tiles, return_aux=AuxRequest(lse=True)
+        )
         return out, aux.lse
 
     return attention

@@ -23,13 +23,16 @@ def supports(q: Tensor) -> bool:
 
 def has_flash(q: Tensor, size: int) -> bool:
     """Whether an unmasked tile with heads of `size` runs on CUDA's flash kernel."""
-    recent = not q.is_cuda or _is_ampere_or_later(q.device)
-    return supports(q) and recent and q.element_size() == 2 and size % 8 == 0 and (size <= 192 or size == 256)
+    built = not q.is_cuda or _runs_flash(q.device)
+    return supports(q) and built and q.element_size() == 2 and size % 8 == 0 and (size <= 192 or size == 256)
 
 
 @functools.cache
-def _is_ampere_or_later(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) >= (8, 0)
+def _runs_flash(device: torch.device) -> bool:
+    """Some builds of torch leave it out."""
+    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(
+        device
+    ) >= (8, 0)
 
 
 def forward(
