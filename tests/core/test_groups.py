@@ -27,6 +27,20 @@ def test_a_dimension_of_one_rank_costs_one_group(rank_of_512):
     assert dist.get_process_group_ranks(mesh.get_group("cp")) == [77]
 
 
+@pytest.mark.parametrize(
+    ("backends", "splits"), [("cuda:nccl", 1), ("cpu:gloo,cuda:nccl", 0), ("cpu:gloo,cuda:gloo", 0)]
+)
+def test_only_nccl_splits_a_world_that_has_a_device(rank_of_512, backends, splits):
+    bound = mock.Mock(bound_device_id=torch.device("cuda", 0), _device_types=[])
+    with (
+        mock.patch.object(groups, "world", return_value=bound),
+        mock.patch.object(dist, "get_backend_config", return_value=backends),
+        mock.patch.object(dist, "split_group", return_value=dist.group.WORLD) as split,
+    ):
+        groups.line("stage", torch.arange(512).view(2, 256), 1)
+    assert split.call_count == splits
+
+
 def test_each_kind_of_call_is_made_once_in_advance(rank_of_512):
     mesh, calls = t5.init_mesh(pp=8, cp=8, tp=8, device="cpu"), []
 

@@ -42,7 +42,8 @@ def _make(purpose: str, lines: list[list[int]]) -> ProcessGroup:
     settings: dict[str, Any] = {"timeout": timeout, "group_desc": purpose}
     if purpose in _OVERLAPPED and "nccl" in dist.get_backend_config() and dist.is_nccl_available():
         settings["pg_options"] = compat.high_priority_nccl(timeout)
-    if world().bound_device_id is not None:  # Each `new_group` would split the whole world again.
+    # Each `new_group` would split the whole world again. gloo's split loses the timeout, or hangs.
+    if world().bound_device_id is not None and dist.get_backend_config() == "cuda:nccl":
         group = dist.split_group(split_ranks=lines, **settings)
     elif len(lines[0]) == 1:
         group = dist.new_group([dist.get_rank()], use_local_synchronization=True, **settings)
@@ -58,8 +59,10 @@ def connect(group: ProcessGroup, device: torch.device) -> None:
     It would otherwise do so at each kind of call's first use, when torch's cache may hold all the memory.
     And it needs every rank in a group's first call, which a pipeline's or a ring's messages are not.
     """
+    if group.size() == 1 or group in _CONNECTED:
+        return
     x = torch.zeros(group.size(), device=device)
-    if group.size() == 1 or group in _CONNECTED or collectives.by_messages(x, group):
+    if collectives.by_messages(x, group):
         return
     _CONNECTED.add(group)
     collectives.all_reduce(x, group)
