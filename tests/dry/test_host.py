@@ -35,4 +35,4 @@ def reads(family, mesh, plan):
 
 @pytest.mark.parametrize("mesh", [{}, {"tp": 2, "cp": 2}])
 def test_a_dense_step_reads_only_the_table_that_is_gathered_aside(mesh):
-    assert reads("llama", mesh, {}) == [(8, 9)]
+    assert reads("llama", mesh, {}) == [(8, 11)]

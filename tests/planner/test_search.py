@@ -61,6 +61,14 @@ def test_windows_are_priced_at_the_variable_length_kernels_rate():
     assert seconds(SMALL, 0.5) == seconds(SMALL, 1.0)
 
 
+@pytest.mark.parametrize(("pins", "factor"), [({"dp": 2}, 1), ({"tp": 2}, 1.5), ({"dp": 2, "zero": 3}, 1.9)])
+def test_a_slow_host_sets_the_pace(pins, factor):
+    hardware = dataclasses.replace(H100, block_us=1e6, jitter=0)
+    pins = PLAIN | {"dp": 1} | pins
+    (found,) = search(SMALL, hardware, pins, gpus=2, global_batch=pins["dp"]).best(1)
+    assert found.step_seconds == pytest.approx(SMALL["num_hidden_layers"] * factor, rel=0.01)
+
+
 @pytest.mark.parametrize("config", [SMALL, MOE])
 def test_the_screen_errs_low(config):
     found = search(config, gpus=4, global_batch=16)

@@ -7,7 +7,7 @@ from torch_5d.planner.layout import Layout, Slice, Workload
 from torch_5d.planner.links import Group, Links
 from torch_5d.planner.shape import Block
 from torch_5d.planner.sizes import Sizes
-from torch_5d.planner.work import Cost, Passes, Pricer, added
+from torch_5d.planner.work import ZERO3_HOST, Cost, Passes, Pricer, added
 
 ENTRY, HEAD = "entry", "head"
 Kind = Block | str
@@ -110,6 +110,9 @@ class Catalogue:
         speed = self.work.hardware.memory_gb_per_s * 1e9
         copy = 2 * sum(unit.parameters for unit in units if unit.shards.ranks > 1) / speed
         f, i, weight = seconds["compute"]
+        if gathers > 1 and copy and self.work.hardware.backend != "gloo":
+            host = self.work.hardware.block_us * 1e-6 * ZERO3_HOST / 3
+            f, i = max(f, host), max(i, 2 * host - weight)
         seconds["compute"] = Passes(
             f + copy * c * (gathers > 0), i + copy * c * (gathers > 1), weight + copy * r * scatters
         )

@@ -13,6 +13,7 @@ from torch_5d.planner.links import Group, Links
 from torch_5d.planner.shape import Block, ceil_div
 
 QUERY_TILE = 128  # queries for which a kernel reads the keys and values once. A group of heads shares them
+TENSOR_HOST, ZERO3_HOST = 1.5, 1.9  # times the host's time for a block that sends nothing
 ATTENTION_BACKWARD = 2.5  # times its forward pass, since it computes the scores again
 
 
@@ -65,7 +66,9 @@ class Pricer:
     def _launched(self, seconds: float, thirds: int) -> float:
         """A GPU computes while the host starts a block's next operators. A CPU does both in turn."""
         host = self.hardware.block_us * 1e-6 * thirds / 3
-        return seconds + host if self.hardware.backend == "gloo" else max(seconds, host)
+        if self.hardware.backend == "gloo":
+            return seconds + host
+        return max(seconds, host * (TENSOR_HOST if self.part.tp > 1 else 1))
 
     def _matmuls(self, rows: float, inputs: int, outputs: int, matrices: int = 1) -> tuple[float, float]:
         """The seconds of a product with the weights, and of the one that adds to their gradient."""
