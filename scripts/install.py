@@ -34,9 +34,9 @@ class Home:
         self.run("python", "-c", "import sys, torch_5d; assert torch_5d.__file__.startswith(sys.prefix)")
         self.run("torch-5d", "train", "llama3-8b", "--shrink", "--nproc", "2", "--device", "cpu")
         self.run("torch-5d", "check", "smollm2-135m")
-        example = re.search(r"```python\n(# (torchrun .*?)\n.*?)```", readme, re.DOTALL)
+        example = re.search(r"```python\n(# (torch-5d launch .*?)\n.*?)```", readme, re.DOTALL)
         if example is None:
-            sys.exit("The README has no example that starts with its torchrun command.")
+            sys.exit("The README has no example that starts with its command.")
         command = shlex.split(example[2])
         (self.folder / command[-1]).write_text(example[1], encoding="utf-8")
         self.run(*command)

@@ -12,7 +12,8 @@ import torch_5d as t5
 from tests.docs.programs import ROOT, run
 from torch_5d.cli import COMMANDS
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
+PAGES += sorted((ROOT / "docs").glob("*.md"))
 _FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
 
 
@@ -42,7 +43,7 @@ def anchors(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("code", blocks("python"))
 def test_a_python_block_runs_as_printed(code, tmp_path):
-    ranks = re.match(r"# torchrun --nproc-per-node (\d+)", code)
+    ranks = re.match(r"# torch-5d launch --nproc (\d+)", code)
     (tmp_path / "example.py").write_text(code, encoding="utf-8")
     run(tmp_path / "example.py", tmp_path, int(ranks[1]) if ranks else 0)
 
