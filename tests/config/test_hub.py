@@ -7,14 +7,24 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 import torch.distributed as dist
 from huggingface_hub import constants, hf_api
+from transformers import AutoModelForCausalLM
 
 from tests import tiny
 from tests.checkpoint.support import assert_same, read
 from tests.config.hub import Hub
-from tests.config.support import assert_same_model, edit_config, publish, recipe_file, recipe_of
-from torch_5d import PlanError
+from tests.config.support import (
+    assert_same_model,
+    edit_config,
+    publish,
+    recipe_file,
+    recipe_of,
+    save_tokenizer,
+    side_files_in,
+)
+from torch_5d import PlanError, export_hf
 from torch_5d.config import hub as client
 from torch_5d.train.architecture import source_of
 from torch_5d.train.errors import InputError
@@ -32,6 +42,7 @@ def hub(tmp_path, monkeypatch):
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # It keeps its first endpoint.
         yield hub
         hub.shutdown()
 
@@ -64,6 +75,37 @@ def test_a_run_stays_at_its_commit(hub, tmp_path):
     assert not hub.requests
     assert from_hub(tmp_path).origins["weights"] == f"{NAME}@{second}"
     assert from_hub(tmp_path, f"{NAME}@{first}").identity() == source.identity()
+
+
+def revision(folder, number):
+    def change(tensors):
+        return {key: x + number for key, x in tensors.items()} | {"mtp.weight": torch.full((2,), number)}
+
+    (publish(folder, change=change) / "chat_template.jinja").write_text(f"template {number}")
+    return folder
+
+
+def test_from_pretrained_exports_the_revision_that_it_read(hub, tmp_path):
+    hub.push(NAME, revision(tmp_path / "main", 0.0))
+    hub.push(NAME, revision(tmp_path / "v1", 0.5), "v1")
+    commit = hub.push(NAME, revision(tmp_path / "v2", 1.0), "v2")
+    for number, (asked, folder) in enumerate([("v1", "v1"), ("main", "main"), (commit, "v2"), ("v1", "v1")]):
+        export_hf(out := tmp_path / str(number), AutoModelForCausalLM.from_pretrained(NAME, revision=asked))
+        assert_same_model(out, tmp_path / folder)
+
+
+def test_files_that_may_be_of_another_revision_are_left_out(hub, tmp_path):
+    hub.push(NAME, publish(tmp_path / "main"))
+    save_tokenizer(publish(tmp_path / "v1"), size=20)
+    hub.push(NAME, tmp_path / "v1", "v1")
+    elsewhere = AutoModelForCausalLM.from_pretrained(NAME, cache_dir=tmp_path / "elsewhere")
+    with pytest.warns(UserWarning, match="not in the Hugging Face cache"):
+        export_hf(tmp_path / "bare", elsewhere)
+    models = [AutoModelForCausalLM.from_pretrained(NAME, revision=x) for x in ("main", "v1")]
+    with pytest.warns(UserWarning, match="the same weights and other tokenizers"):
+        export_hf(tmp_path / "out", models[1])
+    expected = {name: x for name, x in side_files_in(tmp_path / "v1").items() if "tokenizer" not in name}
+    assert side_files_in(tmp_path / "out") == expected
 
 
 def test_a_refusal_has_its_real_cause(hub, tmp_path, monkeypatch):

@@ -1,7 +1,11 @@
 """An export is the source with new weights: at a rate of 0, the source itself."""
 
 import json
+import multiprocessing
+import os
 import shutil
+import subprocess
+import sys
 
 import peft
 import pytest
@@ -116,6 +120,13 @@ def test_a_resumed_run_exports_all_of_a_source_that_is_gone(tmp_path):
     assert_same_model(tmp_path / "run/hf", source)
 
 
+def test_so_does_a_model_from_a_subfolder(tmp_path):
+    publish(tmp_path / "model", change=lambda tensors: tensors | {"mtp.weight": torch.ones(2)})
+    inner = publish(tmp_path / "model/draft", hidden_size=32)
+    t5.export_hf(tmp_path / "out", AutoModelForCausalLM.from_pretrained(inner.parent, subfolder="draft"))
+    assert_same_model(tmp_path / "out", inner)
+
+
 def test_data_beside_the_model_stays_out_of_the_export(tmp_path):
     expected = side_files_in(source := publish(tmp_path / "model"))
     for name in ("private-1.txt", "other.jsonl", ".env", "trainer_state.json"):
@@ -214,6 +225,42 @@ def test_an_export_replaces_only_its_own(holds, tmp_path):
     (folder / "notes.log").unlink()
     assert_same_model(folder, tmp_path / "clean")
     assert [path.name for path in folder.glob("model*")] == ["model.safetensors"]
+
+
+def test_a_script_that_is_started_again_replaces_its_export(tmp_path, monkeypatch):
+    def start(*arguments):
+        monkeypatch.setattr(sys, "argv", ["tune.py", *arguments])
+        monkeypatch.setattr(multiprocessing.current_process(), "authkey", os.urandom(8))
+
+    def tune(name="model"):
+        t5.export_hf(tmp_path / "out", lora(AutoModelForCausalLM.from_pretrained(tmp_path / name)))
+        return tensors_in(tmp_path / "out")
+
+    def assert_refused(name="model"):
+        with pytest.raises(t5.CheckpointError, match="that this run did not export"):
+            tune(name)
+
+    shutil.copytree(publish(tmp_path / "model"), tmp_path / "other")
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", "tune.py", raising=False)
+    start()
+    first = tune()
+    assert_refused()  # A second model of one start.
+    start()
+    assert not any(torch.equal(x, first[key]) for key, x in tune().items())
+    start()
+    assert_refused("other")
+    start("--seed=2")
+    assert_refused()
+
+
+@pytest.mark.slow
+def test_a_script_runs_twice(tmp_path):
+    (tmp_path / "s.py").write_text("import torch, torch_5d\ntorch_5d.export_hf('out', torch.nn.Linear(4, 4))")
+    weights = []
+    for _ in range(2):
+        subprocess.run([sys.executable, "s.py"], cwd=tmp_path, check=True, timeout=120)
+        weights.append(tensors_in(tmp_path / "out")["weight"])
+    assert not torch.equal(*weights)
 
 
 def test_an_export_that_would_be_refused_is_refused_before_step_1(tmp_path, capfd):

@@ -15,6 +15,7 @@ from torch_5d.cli import main
 from torch_5d.config.overrides import config_from
 from torch_5d.train.architecture import config_of, source_of
 from torch_5d.train.errors import InputError
+from torch_5d.train.job import prepare
 from torch_5d.train.reader import read_recipe
 
 ROPE = {"rope_type": "default", "rope_theta": 5e5}
@@ -178,6 +179,23 @@ def test_a_run_that_was_stored_needs_none_of_its_folders(tmp_path):
     again = source_of(recipe, stored=tmp_path / "stored", resumes=tmp_path / "step-1")
     assert (again.identity(), again.origins["weights"], again.weights) == (identity, str(model), None)
     assert "tokenizer.json" in again.side_files()
+
+
+@pytest.mark.parametrize("flavor", [None, "debugmodel"])
+@pytest.mark.parametrize("emptied", [False, True])
+def test_nor_does_any_command_on_its_recipe(flavor, emptied, tmp_path):
+    model, keys = publish(tmp_path / "model"), {"model.flavor": flavor, "checkpoint.last_save_in_hf": False}
+    assert train(tmp_path, keys) == 0
+    shutil.rmtree(model)
+    if emptied:
+        model.mkdir()
+    keys |= {"parallelism.pipeline_parallel_degree": 2, "parallelism.pipeline_parallel_schedule": "1F1B"}
+    keys |= {"parallelism.pipeline_parallel_first_stage_less_layers": 2}
+    job = prepare(recipe_of(tmp_path, keys), {}, world_size=2, device="cpu")
+    assert (job.layout.plan.stage_layers, job.resumes.name) == ((1, 2), "step-1")
+    assert not any("flavor's sizes" in warning for warning in job.warnings)
+    assert planner.plan(recipe_file(tmp_path, keys), gpus=2).layouts[0].stage_layers == (1, 2)
+    assert main(["data", recipe_file(tmp_path, keys)]) == 0
 
 
 def test_plan_takes_a_tower_for_neither_blocks_nor_positions():

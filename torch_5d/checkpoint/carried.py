@@ -1,35 +1,30 @@
 """What a model carries from its source to its export: side files, unused tensors, names and dtypes.
 
-Nothing points back at the source, which may be gone by then. Ranks share the unused tensors out in host
-memory, rank 0 holds the files, and every checkpoint has all of it.
+Nothing is read from the source again, since it may be gone by then. Ranks share the unused tensors out
+in host memory, rank 0 holds the files, and every checkpoint has all of it.
 """
 
-import contextlib
 import math
-import os
 import re
 import secrets
 import weakref
 import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from torch_5d.checkpoint import files, pretrained
+from torch_5d.checkpoint import export_target, loaded_from, pretrained
 from torch_5d.checkpoint.randomness import as_tensor
 from torch_5d.checkpoint.reader import Order, Reader
 from torch_5d.checkpoint.shards import DTYPES
 from torch_5d.checkpoint.stored import Stored
 from torch_5d.checkpoint.writer import Tiled
-from torch_5d.config import hub
-from torch_5d.config.repository import CONFIG, GENERATION, TOKENIZER, Repository, is_local, parse_json
-from torch_5d.core.errors import PlanError
+from torch_5d.config.repository import CONFIG, GENERATION, TOKENIZER, parse_json
 from torch_5d.core.layout import corner
 from torch_5d.models import hf_files, hf_source, peft_files
 
@@ -47,7 +42,8 @@ class Carried:
     record: dict[str, Any] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
     unused: dict[str, Tiled] = field(default_factory=dict)
-    replaces: bool = False  # Whether the run is older than that id, so that its earlier export lacks it.
+    script: list[str] | None = None  # See `export_target.script_of`.
+    unmarked: bool = False  # Whether the run is older than its id, so that its earlier export lacks it.
 
     def add_files(self, new: Mapping[str, bytes]) -> None:
         """The two configs are small, and an export may have to change them, so they go in the record."""
@@ -84,7 +80,7 @@ def attach(model: nn.Module, carried: Carried) -> None:
 def take(
     model: nn.Module,
     stored: Mapping[str, Stored] | None,
-    side_files: Callable[[], Mapping[str, Path]] | None,
+    side_files: Mapping[str, Path] | None,
     rank: int,
     size: int,
 ) -> Carried:
@@ -92,14 +88,19 @@ def take(
     base, carried = peft_files.base(model), Carried()
     if stored is None and model in _CARRIED:  # It was loaded or saved as a plain model.
         return _shared_out(_CARRIED[model], rank, size)
-    if not hf_files.is_transformers(base):
+    config = base.config if hf_files.is_transformers(base) else None
+    if config is not None and stored is None:
+        stored, side_files = loaded_from.find(base)
+    paths = sorted(map(Path, {piece.file for x in (stored or {}).values() for piece in x.pieces}))
+    carried.script = export_target.script_of(
+        weights=[str(path.resolve()) for path in paths],
+        shapes={name: x.shape for name, x in model.named_parameters()},
+        config=config and hf_source.digest(config.to_dict()),
+    )
+    if config is None or side_files is None:
         return carried
-    if stored is None:
-        stored, side_files = _loaded_from(base)
-    if side_files is None:
-        return carried
-    paths = side_files()
-    carried.add_files({name: x.read_bytes() for name, x in paths.items() if rank == 0 or name == CONFIG})
+    carried.add_files({name: x.read_bytes() for name, x in side_files.items() if rank == 0 or name == CONFIG})
+    carried.record["folder"] = str(paths[0].parent.resolve()) if paths else None
     values = parse_json(carried.record.get(CONFIG, "{}").encode())
     theirs = hf_source.config_like(base, values)
     old, new = (hf_source.vocabulary(x) for x in (theirs or base.config, base.config))
@@ -123,26 +124,7 @@ def _shared_out(whole: Carried, rank: int, size: int) -> Carried:
         key: Tiled(x.dtype, x.shape, x.tiles if number % size == rank else [])
         for number, (key, x) in enumerate(whole.unused.items())
     }
-    return Carried(whole.run, whole.record, whole.files, unused)
-
-
-def _loaded_from(model: Any) -> tuple[Mapping[str, Stored], Callable[[], Mapping[str, Path]] | None]:
-    name = hf_source.loaded_from(model)
-    if is_local(name) or not name:
-        found = Repository.open(name) if os.path.isdir(os.path.expanduser(name)) else None
-    else:  # At the commit that was loaded, which the hub may have moved on from.
-        listing = hub.cached(name, "main")
-        found = listing and Repository(name, hub.snapshot(name, listing.commit), listing)
-    if not found or CONFIG not in found.files:
-        return {}, None
-    side_files = found.side_files
-    if found.listing:  # The cache may lack files that nothing has asked for yet.
-        with contextlib.suppress(PlanError):
-            side_files = partial(dict, files.open_weights(f"{name}@{found.listing.commit}").side_files())
-    try:
-        return files.tensors_of(found), side_files
-    except PlanError:  # transformers also reads pickles, and dequantises.
-        return {}, side_files
+    return replace(whole, unused=unused)
 
 
 def _renumbered(unused: list[str], used: set[str], old: int, new: int) -> dict[str, str]:
@@ -167,7 +149,7 @@ def _read(stored: Stored, old_vocabulary: int | None, vocabulary: int | None, wa
     dtype, values = DTYPES[stored.pieces[0].dtype], pretrained.Resized(stored, stored.shape)
     if vocabulary and stored.ndim == 2 and stored.shape[0] == old_vocabulary:
         values = pretrained.Resized(stored, (vocabulary, stored.shape[1]))
-    if not (wanted and math.prod(values.shape)):
+    if not wanted or 0 in values.shape:
         return Tiled(dtype, values.shape, [])
     values.fill(corner(values.shape), out := torch.empty(values.shape, dtype=dtype, device="cpu"))
     return Tiled.whole(out, True)
@@ -176,14 +158,16 @@ def _read(stored: Stored, old_vocabulary: int | None, vocabulary: int | None, wa
 def ordered(order: Order, rank: int, size: int) -> Callable[[nn.Module], None]:
     """Orders this rank's share of a checkpoint's. The result gives it to a model, once `order` is filled."""
     reader, origin = order.reader, order.reader.manifest.origin
-    carried = Carried(origin.get("run", ""), dict(origin.get("source", {})))
+    if "run" not in origin:  # It is from before models carried anything, so the model keeps what it has.
+        return lambda model: attach(model, replace(of(model), run=reader.manifest.id, unmarked=True))
+    carried = Carried(origin["run"], dict(origin.get("source", {})))
+    carried.script, carried.unmarked = origin.get("script"), origin.get("unmarked", False)
     carried.files = files_in(reader) if rank == 0 else {}
     for number, key in enumerate(key for key in reader.manifest.tensors if key.startswith(UNUSED)):
         dtype, shape = reader.form(key)
         own = Tiled.whole(order.whole(key), True) if number % size == rank else Tiled(dtype, tuple(shape), [])
         carried.unused[key.removeprefix(UNUSED)] = own
-    # A checkpoint from before models carried anything leaves the model with what it has.
-    return lambda model: attach(model, carried) if carried.run else None
+    return lambda model: attach(model, carried)
 
 
 def files_in(reader: Reader) -> dict[str, bytes]:

@@ -25,6 +25,7 @@ from torch_5d.core.layout import Box
 from torch_5d.models import peft_files
 
 SHARD_BYTES = 5 * 10**9
+EXPORT = "hf"  # In a dump folder.
 
 
 @torch.no_grad()
@@ -60,7 +61,7 @@ def export_hf(
         staging.close()
 
 
-def check_export(path: Path | None, model: nn.Module) -> None:
+def check_export(path: Path, model: nn.Module) -> None:
     """Raises what `export_hf` would once `model` has trained, and writes nothing. All ranks call it."""
     team = begin(model, "Exporting to", path)
     with team:
@@ -70,9 +71,7 @@ def check_export(path: Path | None, model: nn.Module) -> None:
             # Training will move every balancing bias from zero.
             trained = _described(own, forms, lambda name, box: torch.ones(extent(box), device="cpu"))
             trained.classes = type(peft_files.base(own.module)), type(own.config)
-            exported = Exported(trained, None, SHARD_BYTES, force=False)
-            if path is not None:
-                _target(as_path(path), exported)
+            _target(as_path(path), Exported(trained, None, SHARD_BYTES, force=False))
     team.agree()
 
 
@@ -86,7 +85,11 @@ def export_checkpoint(
         reader = Reader(as_path(checkpoint))
         for rank in range(len(reader.manifest.files)):
             reader.manifest.checked_file(reader.folder, rank)
-        exported = Exported(_in_checkpoint(reader), dtype, max_shard_bytes, force)
+        trained = _in_checkpoint(reader)
+        # A run that is older than its id can be sure of no export but that in its dump folder.
+        own = as_path(path).resolve() == reader.folder.resolve().parent.parent / EXPORT
+        trained.origin["unmarked"] &= own
+        exported = Exported(trained, dtype, max_shard_bytes, force)
     staging, _ = Staging.agreed(team, path)
     try:
         _write(team, staging, exported)
@@ -122,7 +125,7 @@ def _in_checkpoint(reader: Reader) -> Trained:
         return out
 
     return Trained(
-        {"run": saved.id} | saved.origin,
+        {"run": saved.id, "unmarked": "run" not in saved.origin} | saved.origin,
         saved.first_names(),
         set(saved.parameters),
         lambda name: reader.form(keys[name]),
@@ -164,7 +167,8 @@ def _described(
 
 def _target(folder: Path, exported: Exported) -> export_target.Target:
     writes = [*exported.weights, *exported.texts, *exported.side_files]
-    return export_target.Target(folder, exported.model.origin["run"], writes, exported.force)
+    shapes = (output.form[1] for file in exported.weights.values() for output in file.values())
+    return export_target.Target(folder, exported.model.origin, writes, shapes, exported.force)
 
 
 def _write(team: Team, staging: Staging, exported: Exported | None) -> None:
@@ -176,7 +180,7 @@ def _write(team: Team, staging: Staging, exported: Exported | None) -> None:
     assert exported is not None
     files = list(exported.weights.items())
     mark = export_target.mark(
-        exported.model.origin["run"], [*exported.weights, *exported.texts], exported.side_files
+        exported.model.origin, [*exported.weights, *exported.texts], exported.side_files
     )
     with team:
         for number, (name, outputs) in enumerate(files):

@@ -18,6 +18,10 @@ def describe(own: Holdings) -> dict[str, Any]:
     base = peft_files.base(own.module)
     carries = carried.of(own.module)
     found: dict[str, Any] = {"class": type(base).__name__, "run": carries.run}
+    if carries.script:
+        found["script"] = carries.script
+    if carries.unmarked:
+        found["unmarked"] = True
     widened = [
         (x.name, x.weight.model_dtype) for x in own.held if x.weight and x.weight.model_dtype != x.dtype
     ]

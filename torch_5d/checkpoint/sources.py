@@ -54,7 +54,7 @@ def open_source(model: nn.Module, weights: str | os.PathLike[str] | ModelSource 
     found, stored, side_files = None, {}, None
     if place is not None:
         opened = files.open_weights(place)
-        found, side_files = files.tensors_of(opened), (source or opened).side_files
+        found, side_files = files.tensors_of(opened), (source or opened).side_files()
         stored = pretrained.match(model, tensors, found, opened.name, grows=source is not None)
     rank, size = (dist.get_rank(), dist.get_world_size()) if has_peers() else (0, 1)
     carries = carried.take(model, found, side_files, rank, size)

@@ -59,6 +59,12 @@ def cached(name: str, revision: str, unreachable: str = "") -> Listing | None:
     return Listing(folder.name, files, unreachable) if files else None
 
 
+def cached_commits(name: str) -> list[Listing]:
+    """Each that this machine's cache has files of, with that of the main branch first."""
+    revisions = ["main", *sorted(path.name for path in (_cache(name) / "snapshots").glob("*"))]
+    return list({x.commit: x for revision in revisions if (x := cached(name, revision))}.values())
+
+
 def fetch(name: str, commit: str, files: Sequence[str]) -> None:
     """Ranks that share a cache take turns, so all but the first find the files there and ask nothing."""
     from filelock import FileLock

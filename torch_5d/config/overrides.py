@@ -67,7 +67,8 @@ def _laid_over(stored: Values, stock: Any, typed: Values, prefix: str = "") -> V
             close = suggest(key, known + (_known(text) if text else []))
             raise PlanError(f"Unknown key 'torch_5d.config.{prefix}{key}'. {close}")
         key = stock.attribute_map.get(key, key)
-        if isinstance(value, dict) and hasattr(part := getattr(stock, key, None), "attribute_map"):
+        part: Any = getattr(stock, key, None)
+        if isinstance(value, dict) and hasattr(part, "attribute_map"):
             own = {"model_type": part.model_type} if part.model_type else {}
             same = value.get("model_type", part.model_type) == part.model_type
             value = _laid_over(stored.get(key) or own, part, value, f"{prefix}{key}.") if same else value

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch_5d.config import hub
 from torch_5d.core.errors import PlanError
@@ -147,6 +147,24 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise PlanError(f"{path} holds no JSON object. Copy or download it again.")
     return values
+
+
+class Header(NamedTuple):
+    """Of a safetensors file."""
+
+    size: int
+    metadata: dict[str, str]
+    tensors: dict[str, Any]  # in the file's order
+
+
+def read_header(path: Path) -> Header:
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        try:
+            tensors = dict(json.loads(file.read(min(length, MAX_JSON_BYTES))))
+        except (ValueError, TypeError):
+            raise PlanError(f"{path} is truncated or no safetensors file. Copy it again.") from None
+    return Header(8 + length, tensors.pop("__metadata__", None) or {}, tensors)
 
 
 def parse_json(text: bytes) -> Any:

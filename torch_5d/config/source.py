@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from torch_5d.config.overrides import flattened, one_line
-from torch_5d.config.repository import CONFIG, GENERATION, TOKENIZER, Repository
+from torch_5d.config.repository import CONFIG, GENERATION, TOKENIZER, Repository, read_header
 from torch_5d.core.errors import PlanError
 
 RECORD = "source.json"
@@ -123,21 +123,13 @@ def empty_model(config: Any, dtype: str) -> Any:
 
 def fingerprint(files: list[Path]) -> str:
     """Of each tensor's name, form and bytes. A large model gives four samples of each tensor."""
-    headers = {}
-    for path in files:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            try:
-                headers[path] = 8 + length, json.loads(file.read(min(length, 2**27)))
-            except ValueError:
-                raise PlanError(f"{path} is truncated or no safetensors file. Copy it again.") from None
-            headers[path][1].pop("__metadata__", None)
-    spans = [entry["data_offsets"] for _, header in headers.values() for entry in header.values()]
+    headers = {path: read_header(path) for path in files}
+    spans = [entry["data_offsets"] for header in headers.values() for entry in header.tensors.values()]
     whole = sum(stop - start for start, stop in spans) <= _SAMPLED_BYTES
     piece, digests = max(_SAMPLED_BYTES // 4 // max(len(spans), 1), _PIECE), {}
-    for path, (offset, header) in headers.items():
+    for path, (offset, _, tensors) in headers.items():
         with path.open("rb") as file:
-            for key, entry in header.items():
+            for key, entry in tensors.items():
                 start, stop = entry["data_offsets"]
                 size = stop - start if whole else min(piece, stop - start)
                 digest = hashlib.sha256(f"{entry['dtype']}{entry['shape']}".encode())

@@ -71,7 +71,8 @@ def _read(model: Any, overrides: Mapping[str, str]) -> Subject:
 def _of_recipe(recipe: Recipe) -> Mapping[str, Any]:
     values, typed = described.config_values(recipe), recipe.torch_5d.config
     start = described.weights_name(recipe)
-    if start and start != recipe.model.hf_assets_path:  # Their config counts, and must agree with any other.
+    # Other weights' config counts, and must agree with any other. A run has a copy of one that may be gone.
+    if (start and start != recipe.model.hf_assets_path) or described.stored_sources(recipe).is_dir():
         values = None
     elif values is None and is_local(assets := recipe.model.hf_assets_path):
         values = subject.model_values(assets) | typed

@@ -17,8 +17,8 @@ from torch_5d.config import overrides, source
 from torch_5d.config.repository import ADAPTER, CONFIG, GENERATION, Repository, is_local, read_json
 from torch_5d.config.source import ModelSource
 from torch_5d.core.errors import PlanError
-from torch_5d.train import command
-from torch_5d.train.described import base_values, uses_flavor, weights_name
+from torch_5d.train import command, resuming
+from torch_5d.train.described import base_values, stored_sources, uses_flavor, weights_name
 from torch_5d.train.errors import InputError
 from torch_5d.train.flavors import flavor_values
 from torch_5d.train.recipe import Recipe
@@ -46,7 +46,7 @@ def source_of(
 
     A run that `resumes` from a checkpoint needs neither the hub nor its first folders, if it `stored` them.
     """
-    names = _Names(recipe, stored if resumes else None)
+    names = _Names(recipe, stored if resumes else _stored(recipe))
     config, origin = _config(recipe, names, download=True)
     pretrained, saved = names.pretrained(), _origin(resumes)
     wanted = weights and pretrained is not None
@@ -70,7 +70,7 @@ def source_of(
 @_as_input_error()
 def config_of(recipe: Recipe, *, download: bool = True) -> Any:
     """Without `download`, the hub is asked only for a model that the recipe describes in no other way."""
-    return _config(recipe, _Names(recipe), download)[0]
+    return _config(recipe, _Names(recipe, _stored(recipe)), download)[0]
 
 
 @_as_input_error()
@@ -88,12 +88,23 @@ def notes(recipe: Recipe, *, download: bool = True) -> list[str]:
     model = recipe.model
     if not (model.name or model.flavor):
         return []
-    if not uses_flavor(recipe, download):
+    names, assets = _Names(recipe, _stored(recipe)), model.hf_assets_path
+    kept = names.assets() if names.is_stored(assets) else None
+    if not uses_flavor(recipe, download) or (kept and CONFIG in kept.files):
         return ["The model is the one in config.json or [torch_5d.config], whatever its name and flavor."]
     values = flavor_values(model.name, model.flavor, recipe.training.seq_len)
     routed = any(key.endswith("_experts") for key in values) and recipe.torch_5d.bias_rate is None
     own = "initialiser and router, and without torchtitan's balancing bias" if routed else "initialiser"
     return [f"The model is transformers' {values['model_type']} in that flavor's sizes, with its own {own}."]
+
+
+def _stored(recipe: Recipe) -> Path | None:
+    """Where the run that the recipe would resume keeps what it started from."""
+    keys, sources = recipe.checkpoint, stored_sources(recipe)
+    if not (keys.enable and sources.is_dir()):
+        return None
+    saved = resuming.resumed(recipe, Path(recipe.job.dump_folder, keys.folder).expanduser())
+    return sources / saved.run.id if saved else None
 
 
 class _Names:
@@ -140,7 +151,14 @@ class _Names:
         return self.opened.setdefault(name, found) if found.has_tokenizer else None
 
     def is_stored(self, name: str) -> bool:
-        return name in self.record.get("folders", {}) and not os.path.isdir(os.path.expanduser(name))
+        """Whether to read the run's copy: of a hub model, or of a folder that is gone or was emptied."""
+        if not self.stored or name not in self.record.get("folders", {}):
+            return False
+        if not is_local(name) or not (now := Repository.open(name)).folder.is_dir():
+            return True
+        kept = Repository(name, self.stored / self.record["folders"][name])
+        lost = CONFIG in set(kept.files) - set(now.files) or (kept.has_tokenizer and not now.has_tokenizer)
+        return lost and not now.has_weights
 
     def _open(self, key: str, name: str) -> Repository | None:
         if name and name not in self.opened:
@@ -150,7 +168,8 @@ class _Names:
                 found = Repository.open(
                     name, _launchers_store(), os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
                 )
-            elif not (found := Repository.open(name)).folder.is_dir():
+            # A run that resumes does not need its starting weights, though it may have stored nothing.
+            elif not (found := Repository.open(name)).folder.is_dir() and not (self.stored and key == _START):
                 raise InputError(f"{key} = {name!r} is no folder (looked from {Path.cwd()}).")
             data = filter(None, (self.recipe.training.dataset_path, self.recipe.validation.dataset_path))
             private = tuple(os.path.abspath(os.path.expanduser(path)) for path in data)

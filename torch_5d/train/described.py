@@ -14,6 +14,11 @@ def weights_name(recipe: Recipe) -> str:
     return keys.initial_load_path or recipe.model.hf_assets_path if keys.initial_load_in_hf else ""
 
 
+def stored_sources(recipe: Recipe) -> Path:
+    """Here each run keeps, under its id, the config and tokenizer that it started from."""
+    return Path(recipe.job.dump_folder, "source").expanduser()
+
+
 def uses_flavor(recipe: Recipe, download: bool) -> bool:
     model, path = recipe.model, Path(recipe.model.hf_assets_path).expanduser()
     if not (model.name or model.flavor) or "model_type" in recipe.torch_5d.config:

@@ -19,15 +19,16 @@ if TYPE_CHECKING:
 
 
 def prepare_export(job: "Job", model: Any, run_id: str, replaces: bool = False) -> None:
-    """All ranks call it once the model has its weights. If it `replaces`, the export's folder is its own."""
+    """All ranks call it once the model has its weights."""
     carries = carried.of(program_of(model).parts.model)
-    carries.run, carries.replaces, carries.record["from_recipe"] = run_id, replaces, True
+    carries.run, carries.script, carries.record["from_recipe"] = run_id, None, True
+    carries.unmarked &= job.resumes is not None  # One that starts from another's checkpoint is a new run.
     if dist.get_rank() == 0:
         _add_tokenizer(job, carries)
     if job.export is None:
         return
     try:
-        check_export(None if replaces else job.export, model)
+        check_export(job.export, model)
     except CheckpointError as error:
         # A run has no `force`: it could only make a wrong model, or destroy another.
         problem = str(error).partition(" Force it")[0].partition(" Name another folder")[0]
@@ -40,9 +41,7 @@ def prepare_export(job: "Job", model: Any, run_id: str, replaces: bool = False) 
 def export(job: "Job", model: Any) -> None:
     assert job.export is not None
     dtype = job.recipe.checkpoint.export_dtype
-    # prepare_export has refused all else that forcing it would let through.
-    replaces = carried.of(program_of(model).parts.model).replaces
-    export_hf(job.export, model, dtype=getattr(torch, dtype) if dtype else None, force=replaces)
+    export_hf(job.export, model, dtype=getattr(torch, dtype) if dtype else None)
 
 
 def _add_tokenizer(job: "Job", carries: carried.Carried) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch_5d.pipeline import schedules
 from torch_5d.pipeline.table import Table
-from torch_5d.train.described import config_values
+from torch_5d.train.described import config_values, stored_sources
 from torch_5d.train.errors import InputError
 from torch_5d.train.recipe import Recipe
 
@@ -54,7 +54,9 @@ def stage_layers(recipe: Recipe, schedule: str) -> tuple[int, ...] | None:
 
 
 def _blocks(recipe: Recipe) -> int:
-    if type(blocks := (config_values(recipe) or {}).get("num_hidden_layers")) is int:
+    # A run's copy of a config.json that is gone comes before the flavor.
+    values = None if stored_sources(recipe).is_dir() else config_values(recipe)
+    if type(blocks := (values or {}).get("num_hidden_layers")) is int:
         return blocks
     from torch_5d.train.architecture import config_of  # It imports transformers.
 
