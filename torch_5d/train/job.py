@@ -8,19 +8,18 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from torch_5d.checkpoint.export import EXPORT
 from torch_5d.config.source import ModelSource
 from torch_5d.train import architecture, optimizer, resuming, unhonoured
 from torch_5d.train.batch_size import check_warmup
 from torch_5d.train.data import Data, open_data, prompt_ids
-from torch_5d.train.described import weights_name
+from torch_5d.train.described import stored_sources, weights_name
 from torch_5d.train.errors import InputError
 from torch_5d.train.identity import RANDOM, RunIdentity
 from torch_5d.train.layout import Layout, lay_out
 from torch_5d.train.metrics import flops_per_token
 from torch_5d.train.recipe import Recipe
 from torch_5d.train.sample import MAX_PARAMETERS
-
-EXPORT = "hf"  # In the dump folder.
 
 
 @dataclass(frozen=True)
@@ -131,7 +130,7 @@ def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str, 
 
 def source_folder(recipe: Recipe, run: RunIdentity) -> Path:
     """Where a run keeps the config and tokenizer that it started from."""
-    return Path(recipe.job.dump_folder, "source", run.id).expanduser()
+    return stored_sources(recipe) / run.id
 
 
 def _check_memory(model: PreTrainedModel, share: float) -> None:
