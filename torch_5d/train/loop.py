@@ -94,8 +94,7 @@ class Trainer:
         self.progress, self.stream = self.checkpoints.resume(self._open_data)
         optimizers.configure(self.optimizer, job.recipe.optimizer)
         self._check_storage()
-        resumed = self.checkpoints.resumed
-        exporting.prepare_export(job, model, run.id, replaces=bool(resumed and resumed.run.start is None))
+        exporting.prepare_export(job, model, run.id)
         self.signalled: Callable[[], bool] = lambda: False
         self.batch: Batch | None = None  # The last one.
         self.skipped = 0  # Steps in a row.

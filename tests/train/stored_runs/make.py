@@ -70,6 +70,7 @@ if __name__ == "__main__":
         Path(f"{name}.toml").write_text(RECIPE.format(name=name, **values))
         losses[name] = train(name, "--checkpoint.no_enable")
         train(name, "--training.steps=3")
+    assert main(["export", "tuned", "tuned/hf"]) == 0
     # A history that was abandoned at a higher step than the run's.
     train("scratch", "--training.steps=6", "--optimizer.lr=1")
     train("scratch", "--training.steps=4", "--checkpoint.load_step=3")
