@@ -131,15 +131,35 @@ def cross_entropy(device, dtype, tokens, ranges, scale=1.0, cap=0.0, z=0.0, bias
     return worst_error({"the logits' gradient": (torch.cat(parts, 1), grads[0])}, _ALLOWED[dtype])
 
 
+def far_rows(device, dtype, stride):
+    """Three rows that lie `stride` apart give what packed ones do, so no offset has only 32 bits."""
+    x, weight, table = _random(device, dtype, (3, 256), (256,), (3, 3, 256))
+    far = torch.empty_strided(x.shape, (stride, 1), dtype=dtype, device=device).copy_(x)
+
+    def results(x):
+        given = loss.workspace(x), None, torch.arange(3, device=device), 1.0, 0.0
+        found = [norm.rms_norm(x, weight, 1e-3), activation.gated_halves(x)]
+        for q in (x[:, None, None], x[None, :, None], x[None, None]):  # as rows, as heads, as tokens
+            own = table[: q.size(0), : q.size(2)]
+            found += rotary.rotary(q, q, own, own)
+        lse, picked, top = loss.softmax_statistics(*given)
+        loss.cross_entropy_gradient(*given, lse, top, torch.ones_like(lse), 0.0)
+        return [*found, lse, picked, given[0]]
+
+    pairs = zip(results(far), results(x), strict=True)
+    return worst_error({f"result {i}": pair for i, pair in enumerate(pairs)}, _ALLOWED[dtype])
+
+
 def weight_gradient(device, dtype, tokens, shape, padded):
-    """Three products, summed in fp32. On a GPU none is rounded to 16 bits on its way."""
+    """Three products, summed in fp32. On a GPU none is rounded to 16 bits first, unless it is one row."""
     total, exact = Accumulator(shape, padded, torch.float32, torch.empty(0, device=device).device), 0
     torch.full(padded, torch.nan, device=device)  # The allocator then hands out memory that is not zero.
     for more in range(3):
         dy, x = _random(device, dtype, (tokens + more, shape[0]), (tokens + more, shape[1]))
         total.add_product(dy.T, x)
         exact += F.pad(dy.double().T @ x.double(), (0, padded[1] - shape[1], 0, padded[0] - shape[0]))
-    return worst_error({"the sum": (total.take(), exact)}, _ALLOWED[dtype] if device == "cpu" else 1e-4)
+    rounded = device == "cpu" or shape[0] == 1
+    return worst_error({"the sum": (total.take(), exact)}, _ALLOWED[dtype] if rounded else 1e-4)
 
 
 def cases(small):
@@ -176,9 +196,11 @@ def cases(small):
             rotation,
             {"rows": 1, "tokens": n, "heads": [16, 1], "features": 64, "size": 64, "interleaved": True},
         ),
+        "rows past 2^31 numbers": (far_rows, {"stride": 640 if small else 2**30}),
         "merge of attention": (merged, {"shape": (1, n, 7, 128)}),
         "merge of attention, into some tokens": (merged, {"shape": (2, n, 3, 80), "skipped": 3}),
         "weight gradient": (weight_gradient, {"tokens": n, "shape": (wide, 96), "padded": (wide, 96)}),
+        "weight gradient of one row": (weight_gradient, {"tokens": n, "shape": (1, 96), "padded": (1, 96)}),
         "weight gradient, padded": (weight_gradient, {"tokens": n, "shape": (37, 50), "padded": (40, 52)}),
     }
 

@@ -45,8 +45,11 @@ class Accumulator:
     def add_product(self, a: Tensor, b: Tensor) -> None:
         if self.total is not None and a.dtype == self.dtype:
             self.view().addmm_(a, b)
-        elif a.itemsize == 2 and self.dtype == torch.float32 and is_ampere_or_later(self.device):
+        elif (
+            a.itemsize == 2 and self.dtype == torch.float32 and len(a) > 1 and is_ampere_or_later(self.device)
+        ):
             # The matmul writes its fp32 sums straight into the total. With beta=0 it does not read that.
+            # A total of one row would go to cuBLASLt as a bias, which some releases take to have 16 bits.
             fresh = self.total is None and self.padded == self.shape
             if fresh:
                 self.total = memory.empty(self.shape, self.dtype, self.device)
