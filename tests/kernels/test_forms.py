@@ -1,12 +1,15 @@
 """The plain forms, the shortcuts that reach them, and what the meta device shows of the CUDA path."""
 
 import copy
+import functools
 import sys
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.glm import modeling_glm
 from transformers.models.llama import modeling_llama
+from transformers.models.llama4.modeling_llama4 import Llama4TextRMSNorm
 
 from benchmarks.gpu import kernels
 from tests import tiny
@@ -54,6 +57,15 @@ def test_on_a_gpu_the_matmul_itself_sums_into_fp32(padded, first):
     assert seen.calls == [*first, (True, torch.float32, 1)]
 
 
+def test_a_weight_of_one_row_is_not_given_to_the_matmul_as_a_bias():
+    total = Accumulator((1, 4), (1, 4), torch.float32, torch.device("meta"))
+    a, b = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((1, 5), (5, 4)))
+    total.add_product(a, b)
+    with Calls() as seen:
+        total.add_product(a, b)
+    assert seen.calls == ["empty", "mm", "add_"]
+
+
 def test_a_triton_that_cannot_start_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_5d.kernels.cuda", None)
     with pytest.warns(UserWarning, match="Triton cannot start .* run unfused"):
@@ -92,6 +104,40 @@ def test_what_a_user_has_replaced_stays_theirs(monkeypatch):
     monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, k))
     monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", lambda self, x: x * self.weight)
     assert shortened(tiny.tiny("llama", hidden_act="relu")) == set()
+
+
+def doubled(function):
+    """Wrapped as a decorator does it, so that it has the function's name and `__module__`."""
+
+    @functools.wraps(function, updated=())
+    def wrapper(*args, **kwargs):
+        result = function(*args, **kwargs)
+        return (2 * result[0], *result[1:]) if isinstance(result, tuple) else 2 * result
+
+    return wrapper
+
+
+@pytest.mark.parametrize(
+    "owner, name, change",
+    [
+        (lambda block: type(block.mlp), "forward", doubled),
+        (lambda block: type(block.self_attn), "forward", doubled),
+        (lambda block: type(block.input_layernorm), "forward", doubled),
+        (lambda block: type(block.mlp.act_fn), "forward", doubled),
+        (lambda block: block.mlp.act_fn, "forward", doubled),
+        (lambda _: modeling_llama, "apply_rotary_pos_emb", doubled),
+        (lambda _: modeling_llama, "rotate_half", lambda _: modeling_glm.rotate_half),
+        (lambda block: block, "input_layernorm", lambda _: Llama4TextRMSNorm(16)),  # Gemma's names, no offset
+    ],
+)
+def test_a_changed_model_computes_what_it_did(monkeypatch, owner, name, change):
+    model, ids = tiny.tiny("llama"), tiny.batch()["input_ids"]
+    before, holder = model(ids).logits, owner(model.model.layers[0])
+    monkeypatch.setattr(holder, name, change(getattr(holder, name)))
+    expected = model(ids).logits
+    assert not torch.allclose(expected, before, rtol=1e-3, atol=1e-4)
+    shortened(model)
+    torch.testing.assert_close(model(ids).logits, expected, rtol=1e-4, atol=1e-5)
 
 
 def test_a_hook_on_the_activation_still_runs():

@@ -36,6 +36,11 @@ def commit(changes: Iterable[Change]) -> None:
         table[key] = value
 
 
+def home(function: Any) -> str:
+    """The module whose code runs when `function` is called. A wrapper copies `__module__`, but no globals."""
+    return getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+
+
 def parameter_slots(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Slot, nn.Parameter]]:
     """Every place that holds a parameter, with its name. A tied parameter comes once for each."""
     for path, owner in module.named_modules(prefix=prefix, remove_duplicate=False):

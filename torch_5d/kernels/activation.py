@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_5d.core.operators import applying
+from torch_5d.core.patch import home
 from torch_5d.kernels import forms
 
 _aten = torch.ops.aten
@@ -32,8 +33,10 @@ _MODULES = {
 
 
 def activation_name(module: object) -> str | None:
-    """What `gated` calls the function of this module. None if it has no kernel for it."""
-    return _MODULES.get((type(module).__module__, type(module).__name__))
+    """What `gated` calls this module's function. None if it has no kernel for it, or it was replaced."""
+    if torch.compiler.is_compiling():  # The compiler fuses the module's own code.
+        return None
+    return _MODULES.get((home(getattr(module, "forward", None)), type(module).__name__))
 
 
 def _plain(gate: Tensor, up: Tensor, activation: str) -> Tensor:

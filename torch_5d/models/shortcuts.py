@@ -1,6 +1,7 @@
 """Runs the norms, MLPs and rotary embeddings of the families that we know on fused kernels.
 
-A module gets a shortcut only if its forward is transformers' own, and reads just the names that we expect.
+A module gets a shortcut only if its forward is such a family's own, and reads just the names that we expect.
+Other families compute other things with the same names, and what a user or a library replaced stays theirs.
 """
 
 import inspect
@@ -14,12 +15,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_5d.core import compat
-from torch_5d.core.patch import Change
+from torch_5d.core.patch import Change, home
 from torch_5d.kernels.activation import activation_name, gated, gated_halves
 from torch_5d.kernels.norm import rms_norm
 from torch_5d.kernels.rotary import rotary
+from torch_5d.models.hf import FAMILIES
 from torch_5d.models.parts import Parts
 
+_HOMES = {f"transformers.models.{family}.modeling_{family}" for family in FAMILIES}
+_DECORATORS = ("transformers.", "kernels.")  # Theirs change no result.
 _NORM = {"dtype", "to", "torch", "float32", "pow", "mean", "rsqrt", "variance_epsilon", "weight"}
 _GEMMA_NORM = {"_norm", "float", "weight", "type_as"}
 _MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
@@ -36,7 +40,9 @@ def changes(parts: Parts, compiled: bool = False) -> list[Change]:
 
 
 def _shortcut(module: Any) -> Callable[..., Any] | None:
-    forward = inspect.unwrap(type(module).forward)
+    if type(module).__name__ == "NewGELUActivation" and activation_name(module):
+        return partial(F.gelu, approximate="tanh")  # GPT-2's, spelt out in eight operators
+    forward = inspect.unwrap(type(module).forward, stop=lambda f: not home(f).startswith(_DECORATORS))
     if "forward" in vars(module) or not _is_stock(forward):
         return None
     names = set(forward.__code__.co_names)
@@ -48,14 +54,12 @@ def _shortcut(module: Any) -> Callable[..., Any] | None:
         return partial(_mlp, module, activation)
     if names == _JOINED_MLP and (activation := activation_name(module.activation_fn)):
         return partial(_joined_mlp, module, activation)
-    if type(module).__name__ == "NewGELUActivation":  # GPT-2's, spelt out in eight operators
-        return partial(F.gelu, approximate="tanh")
     ours = {
         name: partial(_rotary, theirs, interleaved)
         for name, interleaved in _ROTARIES.items()
         if name in names and _is_stock(theirs := forward.__globals__[name])
     }
-    if ours:
+    if ours and _is_stock(forward.__globals__.get("rotate_half")):
         # The same code over a copy of its globals, since other models share the real ones.
         scope = forward.__globals__ | ours
         copy = types.FunctionType(forward.__code__, scope, None, forward.__defaults__, forward.__closure__)
@@ -64,8 +68,7 @@ def _shortcut(module: Any) -> Callable[..., Any] | None:
 
 
 def _is_stock(function: Any) -> bool:
-    """Libraries of kernels replace these functions, and then theirs should run."""
-    return str(getattr(function, "__module__", "")).startswith("transformers.")
+    return home(function) in _HOMES
 
 
 def _norm(module: Any, eps: str, offset: float, hidden_states: Tensor) -> Tensor:
