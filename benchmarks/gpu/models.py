@@ -1,6 +1,7 @@
 """Shallow models with real heads, the batches that users have, and a step against the plain model."""
 
 import copy
+import itertools
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from benchmarks.gpu.compare import ALLOWED, worst_error
 
 BF16 = {"param_dtype": torch.bfloat16}
 _VOCABULARY = {False: 32003, True: 67}  # by `small`
+_TIE = 4e-6  # between router logits, which are about 0.5
 _LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
 _MODELS = {
     "llama": {"head_dim": 128},
@@ -59,21 +61,39 @@ def batch(kind, options, seed=0, rows=4):
     return {"input_ids": ids, "labels": ids}
 
 
+def _has_a_tie(plain, whole, device):
+    """Whether rounding in fp32 could send one of the batch's tokens to another expert."""
+    gaps = []
+
+    def note(router, inputs):
+        scores = F.linear(inputs[0], router.weight).topk(router.top_k + 1).values
+        gaps.append(float((scores[..., -2] - scores[..., -1]).min()))
+
+    routers = [x for name, x in plain.named_modules() if name.endswith(".gate") and x.top_k < len(x.weight)]
+    if routers:
+        hooks = [router.register_forward_pre_hook(note) for router in routers]
+        with torch.no_grad():
+            plain.model(**{key: x.to(device) for key, x in whole.items() if key != "labels"}, use_cache=False)
+        for hook in hooks:
+            hook.remove()
+    return any(gap < _TIE for gap in gaps)
+
+
 def step(options, family="llama", kind="packed", mesh=None, rows=4, changes=None, **plan):
     """The loss and raw gradients, of two batches: the second finds used memory, and what was compiled."""
     plain, plan = build(family, options, **changes or {}), t5.Plan(**plan)
     model = t5.parallelize(copy.deepcopy(plain), t5.init_mesh(**mesh or {}, device=options.device), plan)
-    pairs = {}
-    for seed in range(2):
-        whole = batch(kind, options, seed, rows)
+    pairs, batches = {}, (batch(kind, options, seed, rows) for seed in itertools.count())
+    batches = (whole for whole in batches if not _has_a_tie(plain, whole, options.device))
+    for index, whole in enumerate(itertools.islice(batches, 2)):
         own = {key: x.tensor_split(model.data_size)[model.data_rank] for key, x in whole.items()}
         loss, grads = model.forward_backward(own), t5.full_state_dict(model, grads=True)
         inputs = {key: x.to(options.device) for key, x in whole.items()}
         labels = inputs.pop("labels")[:, 1:].flatten()
         expected = F.cross_entropy(plain(**inputs, use_cache=False).logits[:, :-1].flatten(0, 1), labels)
         expected.backward()
-        pairs[f"The loss of batch {seed}"] = loss, expected
-        pairs |= {f"{name} in batch {seed}": (grads[name], x.grad) for name, x in plain.named_parameters()}
+        pairs[f"The loss of batch {index}"] = loss, expected
+        pairs |= {f"{name} in batch {index}": (grads[name], x.grad) for name, x in plain.named_parameters()}
         model.zero_grad()
         plain.zero_grad()
     return worst_error(pairs, ALLOWED["fp8" if plan.fp8 else plan.param_dtype or torch.float32])

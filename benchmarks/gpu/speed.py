@@ -115,9 +115,10 @@ def checks(options):
     makers = {"ours, compiled": partial(timing.ours, config, options, {}, plan(compile=True))}
     for attention in ("flex_attention", "sdpa")[options.device == "cpu" :]:  # The first has no CPU backward.
         makers[f"transformers, {attention}"] = partial(_transformers, config, options, attention)
-    makers["ours, eager"] = partial(timing.ours, config, options, {}, plan())
+    eager = partial(timing.ours, config, options, {}, plan())
     found = {name: partial(_measure, results, name, make, config, options) for name, make in makers.items()}
     return found | {
-        "the aims": partial(_aims, results, options),
+        "the aims": partial(_aims, results, options),  # at once, since a crash would lose `results`
+        "ours, eager": partial(_measure, results, "ours, eager", eager, config, options),
         "the planner": partial(_planner, config, options),
     }
