@@ -6,16 +6,19 @@ import signal
 import sys
 import time
 import zipfile
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import benchmarks.gpu.__main__ as program
-from benchmarks.gpu import speed
+from benchmarks.gpu import models, speed, suites
 from benchmarks.gpu.compare import worst_error
 
 FEWEST = {"kernels": 50, "attention": 40, "steps": 18, "speed": 5, "ranks-2": 20, "ranks-4": 18, "ring": 3}
+REPEATS = ("ranks-4", "tests-2", "tests-4")  # They only run what other tests do.
 
 
 @pytest.fixture
@@ -33,11 +36,34 @@ def check(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", program.PARTS)
+@pytest.mark.parametrize(
+    "part", [pytest.param(part, marks=[pytest.mark.long] * (part in REPEATS)) for part in program.PARTS]
+)
 def test_a_part_passes_on_a_cpu(check, part):
     status, records = check(part)
     assert [record for record in records if "result" not in record] == []
     assert status == 0 and len(records) >= FEWEST.get(part, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("body, status", [("pass", 0), ("1 / 0", 1), ("pytest.skip()", 1)])
+def test_a_suite_passes_only_if_all_its_tests_do(check, monkeypatch, tmp_path, body, status):
+    assert all(Path(suites.ROOT, x.partition("::")[0]).exists() for xs in suites._TESTS.values() for x in xs)
+    (file := tmp_path / "test_two.py").write_text(
+        f"import pytest\ndef test_a(): pass\ndef test_b(): {body}\n"
+    )
+    monkeypatch.setitem(suites._TESTS, 2, [str(file)])
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    assert check("tests-2", "--only", "test_")[0] == status
+
+
+def test_a_batch_whose_route_rounding_could_change_is_passed_over():
+    options = SimpleNamespace(small=True, device="cpu")
+    plain, batch = models.build("mixtral", options), models.batch("packed", options)
+    assert not models._has_a_tie(plain, batch, "cpu")
+    router = plain.model.layers[1].mlp.gate
+    router.weight.data[1] = router.weight.data[0]
+    assert models._has_a_tie(plain, batch, "cpu")
 
 
 @pytest.mark.slow
@@ -81,13 +107,17 @@ def checks(options):
     }
 
 
+def with_time_to_start(module, options, deadline):
+    return program.run_checks(module, options, deadline + 120)
+
+
 @pytest.mark.slow
 def test_checks_and_parts_survive_the_failure_of_others(check, monkeypatch, tmp_path):
     with zipfile.ZipFile(tmp_path / "packed-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("packed.py", "NAME = 'packed'")
     for name, module in (("missing", "no_such_module"), ("faulty", __name__)):
-        monkeypatch.setitem(program.PARTS, name, program.partial(program.run_checks, module))
-    status, records = check("missing", "faulty", "--seconds", "16")
+        monkeypatch.setitem(program.PARTS, name, partial(with_time_to_start, module))
+    status, records = check("missing", "faulty", "--seconds", "4")
     assert status == 1
     assert [record.get("failed") or record["result"] for record in records] == [
         "ModuleNotFoundError: No module named 'no_such_module'",

@@ -1,7 +1,8 @@
 """The CUDA forms, without a GPU. Each file gets a process, since Triton picks its mode on import."""
 
+import importlib.util
+import multiprocessing
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,11 +12,21 @@ HERE = Path(__file__).parent
 TRITON = Path(sys.prefix, "triton")  # The Makefile installs it there, where torch does not find it.
 
 
+def run(file, interpret, log):
+    with open(log, "w") as output:
+        for descriptor in (1, 2):
+            os.dup2(output.fileno(), descriptor)
+    os.environ.update(TRITON_INTERPRET=interpret, TRITON_CACHE_DIR=str(log.parent))
+    sys.path.append(str(TRITON))
+    sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", str(HERE / file)]))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("file, interpret", [("interpreted.py", "1"), ("compiled.py", "0")])
 def test_with_triton(file, interpret, tmp_path):
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TRITON)]))
-    env = os.environ | {"PYTHONPATH": path, "TRITON_INTERPRET": interpret, "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", str(HERE / file)]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stdout + done.stderr
+    # The fork server has imported torch, and with it any Triton that is on the path.
+    context = multiprocessing.get_context("spawn" if importlib.util.find_spec("triton") else "forkserver")
+    process = context.Process(target=run, args=(file, interpret, log := tmp_path / "log"), daemon=True)
+    process.start()
+    process.join(600)
+    assert process.exitcode == 0, log.read_text()
