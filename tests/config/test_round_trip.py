@@ -25,6 +25,7 @@ from tests.config.support import (
     train,
 )
 from tests.invariant import InvariantTest, Layout, plain_logits
+from torch_5d.checkpoint.sources import open_source
 from torch_5d.cli import main
 from torch_5d.models.shrink import shrink
 
@@ -200,6 +201,27 @@ def test_what_the_user_changed_is_exported(tmp_path):
     assert tensors_in(tmp_path / "classifier").keys() == classifier.state_dict().keys()
 
 
+def test_a_change_to_the_config_is_none_to_the_stop_tokens(tmp_path):
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.from_pretrained(source := publish(tmp_path / "model"))
+    )
+    model.config.update({"use_cache": False, "eos_token_id": 7, "pad_token_id": 3})
+    model.generation_config.top_k = 3
+    open_source(model, source, seed=0)
+    t5.export_hf(tmp_path / "out", model)
+    stored = json.loads((tmp_path / "out/generation_config.json").read_text())
+    assert stored == {"eos_token_id": [2, 7], "do_sample": True, "temperature": 0.6, "top_k": 3}
+
+
+def test_a_broken_generation_config_stops_no_checkpoint(tmp_path):
+    (publish(tmp_path / "model") / "generation_config.json").write_text("")
+    t5.save(tmp_path / "saved", AutoModelForCausalLM.from_pretrained(tmp_path / "model"))
+    assert main(["export", str(tmp_path / "saved"), str(tmp_path / "out")]) == 0
+    assert side_files_in(tmp_path / "out").keys() == side_files_in(tmp_path / "model").keys() - {
+        "generation_config.json"
+    }
+
+
 def lora(model):
     return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
 
@@ -261,6 +283,13 @@ def test_a_script_runs_twice(tmp_path):
         subprocess.run([sys.executable, "s.py"], cwd=tmp_path, check=True, timeout=120)
         weights.append(tensors_in(tmp_path / "out")["weight"])
     assert not torch.equal(*weights)
+
+
+def test_so_does_a_recipe_that_keeps_no_checkpoint(tmp_path):
+    source, keys = publish(tmp_path / "model"), {"checkpoint.enable": False}
+    assert [train(tmp_path, keys), train(tmp_path, keys)] == [0, 0]
+    assert train(tmp_path, keys | {"optimizer.lr": 0.1}) == 2
+    assert_same_model(tmp_path / "run/hf", source)
 
 
 def test_an_export_that_would_be_refused_is_refused_before_step_1(tmp_path, capfd):

@@ -4,6 +4,7 @@ Nothing is read from the source again, since it may be gone by then. Ranks share
 in host memory, rank 0 holds the files, and every checkpoint has all of it.
 """
 
+import contextlib
 import math
 import re
 import secrets
@@ -49,10 +50,18 @@ class Carried:
         """The two configs are small, and an export may have to change them, so they go in the record."""
         for name, content in new.items():
             if name in (CONFIG, GENERATION):
-                self.record[name] = content.decode("utf-8-sig")
+                with contextlib.suppress(
+                    ValueError, TypeError
+                ):  # As in transformers, a broken one is absent.
+                    dict(parse_json(content))
+                    self.record[name] = content.decode("utf-8-sig")
             else:
                 self.files[name] = content
         self.record["files"] = {name: zlib.crc32(content) for name, content in self.files.items()}
+
+    def values(self, name: str) -> dict[str, Any] | None:
+        """Of one of the two configs."""
+        return parse_json(self.record[name].encode()) if name in self.record else None
 
     def drop_tokenizer(self) -> None:
         self.files = {name: x for name, x in self.files.items() if not TOKENIZER.fullmatch(name)}
@@ -101,7 +110,7 @@ def take(
         return carried
     carried.add_files({name: x.read_bytes() for name, x in side_files.items() if rank == 0 or name == CONFIG})
     carried.record["folder"] = str(paths[0].parent.resolve()) if paths else None
-    values = parse_json(carried.record.get(CONFIG, "{}").encode())
+    values = carried.values(CONFIG) or {}
     theirs = hf_source.config_like(base, values)
     old, new = (hf_source.vocabulary(x) for x in (theirs or base.config, base.config))
     carried.record["vocab_size"] = old

@@ -71,7 +71,7 @@ def _distance(model: Any, source: Repository) -> tuple[float, bool, int]:
     state = {name: x for name, x in model.state_dict().items() if not x.is_meta}
     try:
         stored = hf_files.convert(model, dict(_tensors(source)), state)
-        config, generation = hf_source.config_like(model, source.read(CONFIG) or {}), source.read(GENERATION)
+        values, generation = source.read(CONFIG) or {}, source.read(GENERATION)
     except PlanError:
         return math.inf, True, 0
     names, gaps = [x for x in state if x in stored and stored[x].shape == state[x].shape], []
@@ -79,8 +79,9 @@ def _distance(model: Any, source: Repository) -> tuple[float, bool, int]:
         box = tuple(slice(0, min(n, _CORNER)) for n in stored[name].shape)
         stored[name].fill(box, theirs := torch.empty(extent(box), dtype=state[name].dtype, device="cpu"))
         gaps.append(float((theirs.double() - state[name][box].cpu().double()).abs().nansum()))
+    config = hf_source.config_like(model, values)
     differs = not config or hf_source.digest(config.to_dict()) != hf_source.digest(model.config.to_dict())
-    changes = hf_source.generation_changes(model, generation)
+    changes = hf_source.generation_changes(model, generation, values)
     return sum(gaps) / len(gaps) if gaps else math.inf, differs, len(changes)
 
 

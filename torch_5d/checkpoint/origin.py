@@ -1,12 +1,11 @@
 """What a checkpoint records of the model besides its tensors, so that it can be told apart and exported."""
 
-import json
 from typing import Any
 
 from torch_5d.checkpoint import carried, values
 from torch_5d.checkpoint.holdings import Holdings
 from torch_5d.checkpoint.shards import DTYPE_NAMES
-from torch_5d.config.repository import GENERATION
+from torch_5d.config.repository import CONFIG, GENERATION
 from torch_5d.expert.routing import BIAS, Router
 from torch_5d.models import hf_files, hf_source, peft_files
 
@@ -36,8 +35,8 @@ def describe(own: Holdings) -> dict[str, Any]:
         found["config"] = _encoded(own.config.to_dict())
         if (generation := getattr(base, "generation_config", None)) is not None:
             found["generation_config"] = _encoded(generation.to_diff_dict())
-            stored = json.loads(carries.record[GENERATION]) if GENERATION in carries.record else None
-            found["generation_changes"] = _encoded(hf_source.generation_changes(base, stored))
+            stored, config = carries.values(GENERATION), carries.values(CONFIG) or {}
+            found["generation_changes"] = _encoded(hf_source.generation_changes(base, stored, config))
     if own.program is not None:
         theirs = [x for x in own.program.routers if not x.own_choice and not isinstance(x.module, Router)]
         for routed in theirs[:1]:

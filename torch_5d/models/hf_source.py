@@ -56,20 +56,21 @@ def depth(config: Any) -> int:
     return getattr(config.get_text_config(), "num_hidden_layers", 0)
 
 
-def generation_changes(model: Any, stored: Mapping[str, Any] | None) -> dict[str, Any]:
-    """What the user has set in the model's generation config since it was built or loaded."""
+def generation_changes(
+    model: Any, stored: Mapping[str, Any] | None, config: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What the user has set in the model's generation config. `stored` and `config` are the source's two."""
     from transformers import GenerationConfig
 
     if (current := getattr(model, "generation_config", None)) is None:
         return {}
-    loaded = stored is not None and loaded_from(model)
-    first = (
-        GenerationConfig.from_dict(dict(stored or {}))
-        if loaded
-        else GenerationConfig.from_model_config(model.config)
-    )
-    old, new = first.to_diff_dict(), current.to_diff_dict()
-    keys = [key for key in old | new if not key.startswith(("_", "transformers_version", "compile_config"))]
-    # transformers adds these to a generation config that it derives.
-    keys = [key for key in keys if key in old or key not in ("output_attentions", "output_hidden_states")]
-    return {key: new.get(key) for key in keys if old.get(key) != new.get(key)}
+    if stored is not None and loaded_from(model):
+        firsts = [GenerationConfig.from_dict(dict(stored))]
+    else:  # It was derived from the model's config, which may have been changed before that or since.
+        configs = filter(None, (model.config, config_like(model, config)))
+        firsts = [GenerationConfig.from_model_config(x) for x in configs]
+    olds, new = [first.to_diff_dict() for first in firsts], current.to_diff_dict()
+    # transformers adds the last two to a generation config that it derives.
+    own = ("_", "transformers_version", "compile_config", "output_attentions", "output_hidden_states")
+    keys = [key for key in olds[0] | new if not key.startswith(own)]
+    return {key: new.get(key) for key in keys if all(old.get(key) != new.get(key) for old in olds)}

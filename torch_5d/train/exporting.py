@@ -1,5 +1,6 @@
 """A run's export: what it will hold is settled, and found possible, before step 1."""
 
+import hashlib
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,6 +26,9 @@ def prepare_export(job: "Job", model: Any, run_id: str, replaces: bool = False) 
     carries.unmarked &= job.resumes is not None  # One that starts from another's checkpoint is a new run.
     if dist.get_rank() == 0:
         _add_tokenizer(job, carries)
+        # With no checkpoint to resume, the same recipe on the same files makes the same run anew.
+        made_of = repr((job.recipe, job.source.identity(), job.training.fingerprint))
+        carries.script = [hashlib.sha256(made_of.encode()).hexdigest()[:16], run_id]
     if job.export is None:
         return
     try:
