@@ -4,8 +4,6 @@
 import csv
 import gzip
 import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import datasets
@@ -20,10 +18,9 @@ from expecttest import assert_expected_inline
 from tests.train.corpora import Documents, files, packed, texts
 from tests.train.test_formats import megatron_index
 from tests.train.test_records import ANSWER, QUESTION, TOOLS, with_template
-from torch_5d.train.data import Stream, Team
+from torch_5d.train.data import Stream
 from torch_5d.train.data.corpus import open_corpus
 from torch_5d.train.data.files import select
-from torch_5d.train.data.sources import tables
 from torch_5d.train.errors import InputError
 from torch_5d.train.recipe import Torch5D
 
@@ -66,6 +63,10 @@ def test_which_files_of_a_folder_train():
         "a.jsonl a.parquet",
         "test.jsonl LICENSE.txt",
         "LICENSE.txt",
+        "wiki_train.txt wiki_test.txt",
+        "books.txt wiki_validation.txt",
+        "a.md b.md c.md d.md e.md f.md blood-test.md wiki-0.txt wiki-test-0.txt",
+        "traindata.jsonl testdata.jsonl evalset.jsonl",
     ]
     for number, names in enumerate(folders):
         write(f"d{number}", names)
@@ -87,7 +88,11 @@ training.dataset_path = 'd11' holds d11/big.h5, of no format that we read
 training.dataset_path = 'd12' holds d12/b.jsonl.lz4, of no format that we read
 training.dataset_path = 'd13' holds both d13/a.jsonl and d13/a.parquet, and one may be a copy of the other, or a note on it. Name the data with a glob, such as 'd13/*.jsonl'.
 training.dataset_path = 'd14' holds no file of the split 'train', by their names: d14/test.jsonl. Name a file itself, or spell out its split in a glob.
-training.dataset_path = 'd15' holds no file of a format that we read""",
+training.dataset_path = 'd15' holds no file of a format that we read
+wiki_train.txt
+books.txt
+a.md b.md blood-test.md c.md d.md e.md f.md wiki-0.txt
+traindata.jsonl""",
     )
 
 
@@ -183,6 +188,13 @@ def test_a_csv_with_a_space_after_each_comma():
     assert texts(files("a.csv")) == ["a b", "c, d"]
 
 
+def test_the_index_that_pandas_writes_in_a_csv_is_no_field():
+    datasets.Dataset.from_list(
+        [{"text": "raw", "messages": json.dumps([QUESTION, ANSWER])}]
+    ).to_pandas().to_csv("a.csv")
+    assert texts(files("a.csv")) == ["user:\nq\nassistant:\na"]
+
+
 def test_json_columns_of_datasets_are_decoded():
     features = datasets.Features({"messages": datasets.List(datasets.Json())})
     rows = [{"messages": [QUESTION, calling(x=None)]}]
@@ -233,30 +245,3 @@ def test_a_streamed_data_set_goes_on_from_its_row_group(monkeypatch):
     resumed = Stream(data, state=stream.state()).take(10)
     assert groups == [7, 8, 9]
     torch.testing.assert_close(resumed, stream.take(10))
-
-
-def test_one_rank_streams_for_all(monkeypatch):
-    rows, size = [f"{i:07}" for i in range(40)], 4
-    data = packed(hub_like(rows), 8)
-    assert texts(data.corpus) == rows
-    wanted, readers, read = Stream(data).take(40)["input_ids"], [], tables._groups
-    monkeypatch.setattr(tables, "_groups", lambda *a: readers.append(1) or read(*a))
-    barrier, posted = threading.Barrier(size, timeout=30), [None] * size
-
-    def rank(index):
-        def gathered(value):
-            posted[index] = value
-            barrier.wait()
-            values = list(posted)
-            barrier.wait()
-            return values
-
-        team = Team(index, size, lambda x: np.sum(gathered(x), 0).tolist(), lambda x: gathered(x)[0])
-        stream = Stream(data, team)
-        first = stream.take(20, index, size)["input_ids"]
-        return first, Stream(data, team, stream.state()).take(20, index, size)["input_ids"]
-
-    with ThreadPoolExecutor(size) as pool:
-        first, second = zip(*pool.map(rank, range(size)), strict=True)
-    assert torch.equal(torch.cat([*first, *second]), wanted)
-    assert len(readers) == 2  # Once, and once more to go on.

@@ -9,6 +9,7 @@ import pytest
 from tests.train import stored_places
 from tests.train.corpora import BYTES, files, packed
 from torch_5d.train.data import DataChanged, Stream
+from torch_5d.train.data.sources import lines
 
 STORED = json.loads(stored_places.STORED.read_text())
 
@@ -58,6 +59,14 @@ def test_a_held_out_file_trains_no_longer_and_the_epoch_loses_nothing_else(case)
     assert "test" not in text and stream.epoch >= 2
     assert ".".join(kept) in text[:80]
     assert case != "in a held-out file" or text.startswith("train line 0.")
+
+
+def test_a_place_within_a_record_that_is_now_read_in_parts(monkeypatch):
+    monkeypatch.setattr(lines, "PIECE", 2)
+    stream = resumed("text")
+    for each in (resumed("text", stream.state()), stream):
+        assert each.take(2)["input_ids"].tolist() == STORED["text"]["input_ids"]
+    assert stream.state()["part"]
 
 
 def test_a_record_that_is_now_read_in_another_way_says_so():

@@ -6,9 +6,10 @@ import json
 from datetime import date
 
 import pytest
+import torch
 from expecttest import assert_expected_inline
+from tokenizers import AddedToken, models, pre_tokenizers, trainers
 from tokenizers import Tokenizer as Backend
-from tokenizers import models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from tests.train.corpora import BYTES, Documents, files, packed
@@ -118,6 +119,31 @@ def test_a_templates_own_marks_are_used_and_the_stop_token_counts():
     )
 
 
+def test_reasoning_is_given_to_a_template_in_the_form_that_it_reads():
+    keyed = PLAIN.replace("{{ m.content }}", "{% if m.KEY %}({{ m.KEY }}){% endif %}{{ m.content }}")
+    parts = "{% for p in m.content %}{{ '(' + p.thinking + ')' if p.thinking else p.text }}{% endfor %}"
+    sources = [keyed.replace("KEY", key) for key in ("reasoning_content", "thinking", "reasoning", "thought")]
+    sources += [PLAIN.replace("{{ m.content }}", parts)]
+    for key in ("reasoning_content", "thinking", "reasoning"):
+        record = {"messages": [QUESTION, ANSWER | {key: "hm"}] * 2}
+        assert {shown(record, with_template(x)) for x in sources} == {"<user>q$<assistant>[(hm)a$]" * 2}
+    opening = with_template(PLAIN.replace("<assistant>", "<assistant><think>"))
+    assert shown(record, opening) == "<user>q$<assistant><think>[hm</think>  a$]" * 2
+    printing = with_template(
+        PLAIN.replace("m.content", "m.content if m.content is string else m.content | tojson")
+    )
+    assert "drops the reasoning" in refusal(record, printing)
+
+
+def test_a_marker_that_swallows_the_answers_first_space_does_not_count():
+    backend = Backend.from_str(BYTES.backend.to_str())
+    backend.add_special_tokens([AddedToken("<assistant>", rstrip=True)])
+    tokens = dataclasses.replace(BYTES, backend=backend).with_template(PLAIN)
+    encoder = packed(Documents(), 8, tokenizer=tokens, vocab_size=258).encoder
+    labels = encoder(held({"messages": [QUESTION, ANSWER | {"content": " a"}]}, "here")).labels
+    assert labels[labels >= 0].tolist() == [A, *BYTES.end]
+
+
 def test_a_template_that_never_ends_an_answer_gets_the_end_token():
     source = PLAIN.replace("<|endoftext|>", " ")
     assert shown({"messages": [QUESTION, ANSWER]}, with_template(source)) == "<user>q <assistant>[a $]"
@@ -165,6 +191,8 @@ def test_what_cannot_be_honoured_is_refused_by_name():
         refusal({"prompt": "q", "completion": "a", "label": False}),
         refusal({"text": "ab", "labels": [-100, B]}),
         refusal({"input_ids": [A, B], "loss_weights": [1, 2]}),
+        refusal({"messages": [QUESTION, ANSWER | {"train_detail": [{"end_offset": 0, "train": False}]}]}),
+        refusal({"messages": [QUESTION, ANSWER | {"content": [{"text": "a", "train": False}]}]}),
         refusal({"input_ids": [A, B], "completion_mask": [1]}),
     ]
     assert_expected_inline(
@@ -182,7 +210,9 @@ here: a message has a part of the type 'image'. torch-5d train reads only text.
 here: a tool call's arguments must be an object, or one as JSON text, not "{x".
 here: 'label' is false, which marks a completion to avoid. Leave such records out.
 here: 'labels' is about tokens, and the record has no 'input_ids'. Add them.
-here: torch-5d train cannot weigh tokens by 'loss_weights'. Use 'labels' or 'loss_mask'.
+here: torch-5d train cannot honour 'loss_weights'. Use unshifted 'labels', or 'loss_mask'.
+here: a message has 'train_detail', and only whole messages count. Use 'train', or 'labels'.
+here: a message's part has 'train', and only whole messages count. Put it on the message.
 here: 1 completion_mask for 2 input_ids. Give one each, unshifted.""",
     )
 
@@ -208,7 +238,9 @@ def words():
     return tokenizer.Tokenizer(backend, (), (0,), PreTrainedTokenizerFast(tokenizer_object=backend))
 
 
-def test_a_prompt_and_its_completion_are_tokenised_as_one_text(words):
+@pytest.mark.parametrize("chunk", [4, 100])
+def test_a_prompt_and_its_completion_are_tokenised_as_one_text(words, monkeypatch, chunk):
+    monkeypatch.setattr(tokenizer, "CHUNK", chunk)
     tokens = packed(Documents(), 8, tokenizer=words).encoder(
         held({"prompt": "seven ", "completion": "words"}, "")
     )
@@ -230,6 +262,28 @@ def test_a_text_that_is_read_in_pieces_gives_the_tokens_of_the_whole(words, tmp_
         while batch := (stream := Stream(data, state=state)).take(1):
             ids, state = ids + batch["input_ids"][0].tolist(), stream.state()
         assert ids[: len(wanted)] == wanted and not any(ids[len(wanted) :])
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_long_record_gives_the_same_rows_and_no_step_waits_for_all_of_it(words, monkeypatch, seed):
+    text = "seven words of résumé text, " * 200
+    records = [
+        {"text": text, "url": "u"},
+        {"text": "seven"},
+        {"text": text, "prompt": "of", "completion": " text"},
+    ]
+    data = packed(Documents(records), 64, repeat=True, seed=seed, tokenizer=words)
+    wanted = Stream(data).take(40)
+    monkeypatch.setattr(lines, "PIECE", 100)
+    sizes, encode = [], tokenizer.Tokenizer.encode
+    monkeypatch.setattr(tokenizer.Tokenizer, "encode", lambda *a: sizes.append(len(a[1])) or encode(*a))
+    data.check(64)
+    stream = Stream(data)
+    for index in range(40):
+        torch.testing.assert_close(stream.take(1), {key: x[index : index + 1] for key, x in wanted.items()})
+        assert index or sum(sizes) < len(text) / 4
+        stream = Stream(data, state=json.loads(json.dumps(stream.state())))
+    assert stream.epoch and max(sizes) == 100
 
 
 def test_a_long_conversation_keeps_its_beginning_and_is_reported():

@@ -142,11 +142,13 @@ def faults_of_training(name, record):
     own, messages = own_rendering(name, record), RECORDS[record]["messages"]
     answered = {word for word in WORD.findall(text) if word.startswith(("ANSWER", "ARGUMENT", "THOUGHT"))}
     counted = set(WORD.findall(" ".join(runs)))
+    if own and lost_from(own[0], record):  # It takes reasoning only inline, where we have put it.
+        text = re.sub(r"<think>\s*THOUGHT\d\s*</think>\s*", "", text)
     if name.endswith("_training"):  # Their marks may leave out reasoning that the prompt would have closed.
         counted |= answered & {"THOUGHT1", "THOUGHT2"}
     checks = {
         "the words that count": counted == answered,
-        "nothing is lost": not lost_from(text, record),
+        "nothing is lost": not lost_from(outcome(name, record)[0], record),
         "a stretch for each answer": len(runs) == sum(m["role"] == "assistant" for m in messages),
         "each ends with a token": all(re.search(r">\s*$", run) for run in runs),
         "the template's own text": not own or re.fullmatch(r"(<\|\w+\|>)?", text.removeprefix(own[0])),

@@ -42,13 +42,9 @@ def encode(conversation: Conversation, tokenizer: Tokenizer, day: date) -> Chat:
     shortened = _check_drops(conversation, anchored)
     answers = _Answers(conversation, anchored, tokenizer)
     spans = answers.marked(marks) if template.has_marks else answers.found(counted=True)
-    encoding = tokenizer.backend.encode(answers.text, add_special_tokens=False)
-    starts, stops = [start for start, _ in encoding.offsets], [stop for _, stop in encoding.offsets]
-    counted = np.zeros(len(starts), bool)
-    for start, stop in spans:
-        answers.check((start, stop))
-        counted[bisect.bisect_right(stops, start) : bisect.bisect_left(starts, stop)] = True
-    return Chat(encoding.ids, counted, shortened)
+    for span in spans:
+        answers.check(span)
+    return Chat(*tokenizer.encode_with_mask(answers.text, spans), shortened)
 
 
 def _check_no_special_tokens(conversation: Conversation, tokenizer: Tokenizer) -> None:

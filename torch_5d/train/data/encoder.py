@@ -1,25 +1,26 @@
 """From a record of any kind to tokens. Every container's records come this one way."""
 
-import bisect
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import date
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from torch_5d.train.data import chat, messages
 from torch_5d.train.data.messages import parsed, present, shown, text_of
-from torch_5d.train.data.sources import BadRecord, Record, Text
+from torch_5d.train.data.sources import CONTEXT, BadRecord, Part, Record, Text, lines
 from torch_5d.train.data.sources.arrays import Stored
 from torch_5d.train.data.tokenizer import Tokenizer
-from torch_5d.train.errors import RecordError
+from torch_5d.train.errors import InputError, RecordError
 from torch_5d.train.recipe import Torch5D
 
 IGNORED = -100
 _MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")
-_GIVEN = ("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths", "loss_weights", *_MASKS)
+_UNHONOURED = ("loss_weights", "loss_weight", "loss_scale", "sample_weight", "shift_labels")
+_GIVEN = ("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths", *_UNHONOURED, *_MASKS)
 _FORMS = ("input_ids", "instruction", "completion", "output", "response", *messages.CONVERSATIONS)
 
 
@@ -38,7 +39,7 @@ class Tokens(NamedTuple):
 
 def fields_of(keys: Torch5D) -> tuple[str, ...]:
     """The columns that are worth reading."""
-    return (keys.text_key, keys.messages_key, *_GIVEN, *messages.FIELDS)
+    return tuple(filter(None, (keys.text_key, keys.messages_key, *_GIVEN, *messages.FIELDS)))
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,35 @@ class Encoder:
     def __call__(self, record: Record, alone: bool = False) -> Tokens:
         """With `alone`, the record that follows is not the one that followed it in its file."""
         try:
-            tokens = self._encoded(record.value(), alone)
+            value = record.value()
+            alone = alone and not isinstance(value, Part)
+            tokens = self._encoded(value, alone)
         except BadRecord as problem:
             raise RecordError(f"{record.where()}: {problem}") from None
         tokens.ends[-1:] |= alone
         return tokens
+
+    def parts(self, record: Record) -> list[Record]:
+        """A long record of plain text in parts, so that no step waits for all its tokens. Else nothing."""
+        if record.size <= 4 * lines.PIECE:
+            return []
+        try:
+            value = record.value()
+        except (BadRecord, InputError):  # Whoever encodes it will meet that.
+            return []
+        if not isinstance(value, Mapping):
+            return []
+        text = value.get(self.keys.text_key)
+        richer = present(value).keys() & {self._messages_key, *_GIVEN, *_FORMS} - {self.keys.text_key}
+        if richer or not isinstance(text, str) or not lines.is_unicode(text):
+            return []
+        starts = range(0, len(text), lines.PIECE)
+        return [Record(partial(_part, text, start), lines.PIECE, record.where) for start in starts]
+
+    @property
+    def _messages_key(self) -> str | None:
+        """Not "", which is the name of the index in a CSV file from pandas."""
+        return self.keys.messages_key or None
 
     def _encoded(self, value: Any, alone: bool) -> Tokens:
         if isinstance(value, Stored):
@@ -71,17 +96,15 @@ class Encoder:
 
     def _fields(self, stored: Mapping[str, Any]) -> Tokens:
         """A key that the recipe names wins, and then the form that says most about what counts."""
-        fields, text_key, messages_key = present(stored), self.keys.text_key, self.keys.messages_key
-        if "loss_weights" in fields:
-            raise BadRecord(
-                "torch-5d train cannot weigh tokens by 'loss_weights'. Use 'labels' or 'loss_mask'."
-            )
+        fields, text_key, messages_key = present(stored), self.keys.text_key, self._messages_key
+        if name := next((name for name in _UNHONOURED if fields.get(name, 1) != 1), None):
+            raise BadRecord(f"torch-5d train cannot honour {name!r}. Use unshifted 'labels', or 'loss_mask'.")
         if messages_key not in fields:
             if text_key != Torch5D.text_key and text_key in fields:
                 return self._plain(fields, text_key)
             if "input_ids" in fields and any(name in fields for name in ("labels", *_MASKS)):
                 return self._given(fields)
-        if "completion" in fields and fields.get("label") in (False, "False", "false"):
+        if "completion" in fields and str(fields.get("label")).lower() in ("false", "0", "0.0"):
             raise BadRecord("'label' is false, which marks a completion to avoid. Leave such records out.")
         if conversation := messages.conversation_in(fields, messages_key):
             found = chat.encode(conversation, self.tokenizer, self.day)
@@ -109,18 +132,17 @@ class Encoder:
     def _text(self, text: Text) -> Tokens:
         ids = self.tokenizer.encode(text.text, text.before, text.after)
         if text.text:
-            ids = [*self._begin(ids) * text.first, *ids, *self._end(text.text) * text.last]
+            ids = [*self._begin(ids) * text.first, *ids, *self._end(text.before + text.text) * text.last]
         return self._document(ids, last=text.last)
 
     def _completion(self, fields: Mapping[str, Any]) -> Tokens:
         asked = [text_of(fields[name], repr(name)) for name in ("context", "prompt") if name in fields]
         prompt = "\n\n".join(asked[-1:] if asked and asked[0] in asked[-1] else asked)
         text = prompt + text_of(fields["completion"], "'completion'")
-        encoding = self.tokenizer.backend.encode(text, add_special_tokens=False)
-        begin = self._begin(encoding.ids)
-        first = len(begin) + bisect.bisect_right([stop for _, stop in encoding.offsets], len(prompt))
-        ids = [*begin, *encoding.ids, *self._end(text)]
-        return self._document(ids, np.arange(len(ids)) >= first)
+        ids, counted = self.tokenizer.encode_with_mask(text, [(len(prompt), len(text) + 1)])
+        begin, end = self._begin(ids), self._end(text)
+        mask = np.pad(counted, (len(begin), len(end)), constant_values=(False, True))
+        return self._document([*begin, *ids, *end], mask)
 
     def _begin(self, ids: list[int]) -> tuple[int, ...]:
         """Text that a chat template has written has its first and last tokens already."""
@@ -167,6 +189,12 @@ class Encoder:
                 f"token id {outside.max()} is outside the model's vocabulary of {self.vocab_size}. {way_out}"
             )
         return ids
+
+
+def _part(text: str, start: int) -> Part:
+    stop = start + lines.PIECE
+    before, after = text[max(start - CONTEXT, 0) : start], text[stop : stop + CONTEXT]
+    return Part(text[start:stop], start == 0, stop >= len(text), before, after)
 
 
 def _documents(fields: Mapping[str, Any], each: Mapping[str, np.ndarray], real: np.ndarray) -> np.ndarray:

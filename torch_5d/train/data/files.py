@@ -4,6 +4,7 @@ import glob
 import mimetypes
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -22,9 +23,10 @@ _ABOUT_DATA = re.compile(
     r"|(dataset_infos?|dataset_dict|state|meta|metadata|info|stats|statistics|manifest|schema|croissant|vocab"
     r"|config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens)\.json"
 )
-_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test", "testset": "test"}
+_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluation"), "validation")
-_SPLITS |= dict.fromkeys(("heldout", "holdout", "devset", "valset"), "validation")
+_SPLITS |= dict.fromkeys(("heldout", "holdout"), "validation")
+_SPLITS |= {word + ending: split for word, split in _SPLITS.items() for ending in ("set", "data")}
 _ARCHIVES = (".lz4", ".br", ".snappy", ".sz", ".z", ".lzma", ".zip", ".7z", ".rar", ".tar")
 _BESIDE_DATA = (".idx", ".py", ".sh", ".ipynb", ".toml", ".yaml", ".yml", ".log", ".pdf", ".html", ".model")
 
@@ -148,6 +150,18 @@ def _split_of(file: _Found, loosely: bool) -> str | None:
     return None
 
 
+def _splits_of(files: Collection[_Found]) -> dict[Path, str | None]:
+    """Among documents, "blood-test.txt" is no split, unless the other names show that there are splits."""
+    loose = {file.path: _split_of(file, loosely=True) for file in files}
+    named = set(loose.values())
+    divided = any(_split_of(file, loosely=False) == "train" for file in files)
+    divided |= len(files) <= 8 and ("validation" in named or {"train", "test"} <= named)
+    rests = {x.path: tuple(word for part in x.words for word in part if word not in _SPLITS) for x in files}
+    # How many splits have a name that is otherwise the same, as wiki-00.txt and wiki-test-00.txt do.
+    alike = Counter(rest for rest, _ in {(rests[path], split) for path, split in loose.items()})
+    return {x.path: _split_of(x, divided or x.family != "text" or alike[rests[x.path]] > 1) for x in files}
+
+
 class _Choice:
     """Narrows the files down, and remembers why."""
 
@@ -162,11 +176,7 @@ class _Choice:
         self.files = [file for file in self.files if file.path not in gone]
 
     def keep_split(self, split: str, section: str) -> None:
-        # Among documents, "blood-test.txt" is no split, unless another file is named for training.
-        divided = any(_split_of(file, loosely=False) == "train" for file in self.files)
-        loose = {x.path: _split_of(x, loosely=True) for x in self.files}
-        divided |= {"train", "validation"} <= set(loose.values()) and len(self.files) <= 8
-        self.splits = {x.path: _split_of(x, divided or x.family != "text") for x in self.files}
+        self.splits = _splits_of(self.files)
         wanted, readable = _SPLITS.get(split.lower()), [file for file in self.files if file.family]
         named = {self.splits[file.path] for file in readable}
         if wanted is None:

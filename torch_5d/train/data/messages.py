@@ -16,12 +16,23 @@ FIELDS = (
     *("system", "system_prompt", "history", "context", "tools", "functions"),
     *("chat_template_kwargs", "images", "image", "label"),
 )
-REASONING = ("reasoning_content", "thinking", "reasoning")
+REASONING = ("reasoning_content", "thinking", "reasoning", "thought")
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
 _ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant"}
 _ROLES |= dict.fromkeys(("function", "observation", "function_response", "tool_response"), "tool")
 _CALLS = ("function_call", "tool_call")  # ShareGPT's roles for a call of the assistant's.
-_SWITCHES = ("weight", "train", "training", "loss", "loss_mask")  # Each trainer has its own name for it.
+# Each trainer has its own name for whether a message counts.
+_SWITCHES = (
+    "weight",
+    "train",
+    "training",
+    "loss",
+    "loss_mask",
+    "step_loss_mask",
+    "loss_weight",
+    "loss_scale",
+)
+_SWITCHES_OF_PARTS = ("train_detail", "training_detail")
 _EXAMPLE = '{"role": "user", "content": "..."}'
 
 
@@ -66,7 +77,7 @@ def parsed(value: Any) -> Any:
     return value
 
 
-def conversation_in(fields: Mapping[str, Any], key: str) -> Conversation | None:
+def conversation_in(fields: Mapping[str, Any], key: str | None) -> Conversation | None:
     """The conversation among a record's `present` fields, or None if they hold none."""
     if name := next((name for name in (key, *CONVERSATIONS) if name in fields), None):
         if not isinstance(turns := parsed(fields[name]), list):
@@ -213,11 +224,17 @@ def _is_thought(part: Mapping[str, Any]) -> bool:
 def _text_part(part: Mapping[str, Any]) -> str:
     if part.get("type") not in (None, "text", "input_text", "output_text"):
         raise BadRecord(f"a message has a part of the type {part['type']!r}. torch-5d train reads only text.")
+    if switch := next((name for name in _SWITCHES if part.get(name) not in (None, 1)), None):
+        raise BadRecord(
+            f"a message's part has {switch!r}, and only whole messages count. Put it on the message."
+        )
     return text_of(part.get("text", part.get("content")), "the text of a message's part")
 
 
 def _counts(message: Message, role: str) -> bool:
     """Takes the switches out of `message`."""
+    if detail := next((name for name in _SWITCHES_OF_PARTS if name in message), None):
+        raise BadRecord(f"a message has {detail!r}, and only whole messages count. Use 'train', or 'labels'.")
     switches = {name: message.pop(name) for name in (*_SWITCHES, "masked") if name in message}
     for name, value in switches.items():
         if value not in (0, 1):

@@ -8,7 +8,7 @@ shuffling a group is one shard, and a window one record.
 import itertools
 import random
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch_5d.train.data.sources import START, Mark, Record, Shard
@@ -22,6 +22,7 @@ class Place(NamedTuple):
     group: int = 0
     marks: tuple[Mark, ...] = ()  # Of the group's shards, where the window begins.
     turn: int = 0  # In the window.
+    part: int = 0  # Of a long record, from 1.
 
 
 def records(
@@ -41,6 +42,18 @@ def records(
         if not (repeat and found):
             return
         start = Place(start.epoch + 1)
+
+
+def in_parts(
+    whole: Iterator[tuple[Record, Place]], parts_of: Callable[[Record], list[Record]], first: int
+) -> Iterator[tuple[Record, Place]]:
+    """With its parts in place of a record that has some. The first goes from part `first`, or whole if 0."""
+    for record, place in whole:
+        if not (parts := parts_of(record) if first else []):
+            yield record, place
+        for number, part in enumerate(parts[first - 1 :], first):
+            yield part, place._replace(part=number)
+        first = 1
 
 
 def _group(shards: Sequence[Shard], start: Place, seed: int | None) -> Iterator[tuple[Record, Place]]:

@@ -136,7 +136,8 @@ def _texts(corpus: Corpus, plain: Encoder) -> Iterator[str]:
     for record, _ in order.records(
         shards, order.Place(), seed=None, unordered=corpus.unordered, repeat=False
     ):
-        yield plain.tokenizer.decode(plain(record).ids.tolist())
+        for part in plain.parts(record) or [record]:
+            yield plain.tokenizer.decode(plain(part).ids.tolist())
 
 
 def _check_keys(both: list[Data], keys: Torch5D) -> None:
@@ -173,7 +174,7 @@ def _check_files(data: Data) -> None:
         for path in smallest:
             for shard in replace(data.corpus, paths=(path,)).shards(None)[:1]:
                 for record, _ in itertools.islice(shard(START), 1):
-                    data.encoder(record)
+                    data.encoder((data.encoder.parts(record) or [record])[0])
 
 
 def _check_length(data: Data, config: PreTrainedConfig) -> list[str]:

@@ -112,7 +112,7 @@ class Data:
     def check(self, tokens: int) -> None:
         """Reads at most one pass over the first `tokens` tokens as stored, to fail before a run does."""
         fruitful, lost = False, None
-        for record in self.records():
+        for record in (part for x in self.records() for part in self.encoder.parts(x) or [x]):
             if record.size > _LONG_RECORD:  # Tokenising it twice would only delay the first step.
                 return
             item = Item(record, Place())
@@ -151,7 +151,7 @@ class Stream:
         self.data = data.dated(date.fromisoformat(state["date"]) if state and "date" in state else day)
         # The epoch that is read from the files that a state of version 1 was about.
         self._old_epoch = (state.get("old_epoch") if "version" in state else place.epoch) if state else None
-        self._open(place)
+        self._open(place, first_part=place.part if state else 1)
         try:
             if state:
                 self._go_on(state)
@@ -190,10 +190,11 @@ class Stream:
         """The place in the data, as JSON values. It is the same on every rank, and on every layout."""
         if self._item is None:
             return None
-        epoch, group, marks, turn = self._item.place
+        epoch, group, marks, turn, part = self._item.place
         return {
             "version": VERSION,
             "place": [epoch, group, [list(mark) for mark in marks], turn],
+            "part": part,
             "taken": self._taken,
             "order": self._order(epoch),
             "checksum": self._checksum(self._item),
@@ -202,7 +203,7 @@ class Stream:
             "old_epoch": self._old_epoch if epoch == self._old_epoch else None,
         }
 
-    def _open(self, place: Place) -> None:
+    def _open(self, place: Place, first_part: int) -> None:
         data, corpus = self.data, self.data.corpus
         piece = None if data.seed is None else data.length
         records: Iterator[tuple[Record, Place]] = iter(())
@@ -216,6 +217,7 @@ class Stream:
             if old is not None:
                 later = ordered(shards, Place(place.epoch + 1), repeat=True) if data.repeat else ()
                 records = itertools.chain(ordered(old, place, repeat=False), later)
+            records = order.in_parts(records, data.encoder.parts, first_part)
             return len(shards), len(shards if old is None else old)
 
         self._shards = self.team.from_first(count) if corpus.streamed else count()
@@ -326,4 +328,6 @@ def _place_of(state: dict[str, Any] | None) -> Place:
     if not state:
         return Place()
     epoch, group, marks, turn = state["place"]
-    return Place(epoch, group, tuple((offset, number) for offset, number in marks), turn)
+    return Place(
+        epoch, group, tuple((offset, number) for offset, number in marks), turn, state.get("part", 0)
+    )

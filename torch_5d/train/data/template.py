@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from torch_5d.train.data.messages import Message
+from torch_5d.train.data.messages import REASONING, Message
 from torch_5d.train.data.sources import BadRecord
 
 Span = tuple[int, int]
@@ -24,6 +24,7 @@ _STRFTIME_NOW = (
     + "".join(f"|replace('{directive}', run_date['{directive}'])" for directive in _DIRECTIVES)
     + " }}{% endmacro %}{{ '' }}"
 )
+_PART = "part"  # As a form of reasoning: the first part of the content, as in Magistral.
 _QUESTION: Message = {"role": "user", "content": "Qx1"}
 _ANSWER: Message = {"role": "assistant", "content": "Ax1"}
 _FUNCTION = {"name": "look", "arguments": {"key": "Vx1"}}
@@ -32,6 +33,7 @@ _CALL: Message = {
     "content": "",
     "tool_calls": [{"id": "call00001", "type": "function", "function": _FUNCTION}],
 }
+_THOUGHT: Message = {"reasoning_content": "Tx1"}
 _RESULT: Message = {"role": "tool", "name": "look", "tool_call_id": "call00001", "content": "Rx1"}
 
 
@@ -61,6 +63,8 @@ class Template:
         """The text, and the spans that the template itself marks as the assistant's."""
         if self._wants_text_arguments:
             messages = [_with_text_arguments(message) for message in messages]
+        if any("reasoning_content" in message for message in messages):
+            messages = [_with_reasoning(message, self._reasoning_form) for message in messages]
         if self._wants_parts:
             messages = [_in_parts(message) for message in messages]
         return self.verbatim(messages, prompting, **variables)
@@ -125,9 +129,24 @@ class Template:
         fails = not self._shows(as_object, "Vx1") or self._shows(as_object, repr(_FUNCTION["arguments"]))
         return fails and self._shows(as_text, json.dumps(_FUNCTION["arguments"]))
 
-    def _shows(self, messages: list[Message], *texts: str) -> bool:
+    @cached_property
+    def _reasoning_form(self) -> str:
+        """The key that it reads, or `_PART`, or the `<think>` with which its generation prompt ends."""
+        if REASONING[0] in self.source:
+            return REASONING[0]
+        opened = re.search(r"<think>\s*\Z", self._after("Qx1", [_QUESTION], prompting=True))
+        for form in (*REASONING[1:], _PART, *([opened[0]] if opened else [])):
+            for answer in (_ANSWER, _CALL):
+                messages = [_QUESTION, _with_reasoning(answer | _THOUGHT, form)]
+                # In quotes, a list of parts was only printed.
+                quoted = self._shows(messages, '"Tx1"') or self._shows(messages, "'Tx1'")
+                if self._shows(messages, "Tx1", enable_thinking=True) and not quoted:
+                    return form
+        return REASONING[0]
+
+    def _shows(self, messages: list[Message], *texts: str, **variables: Any) -> bool:
         try:
-            rendered = self.verbatim(messages)[0]
+            rendered = self.verbatim(messages, **variables)[0]
         except BadRecord:
             return False
         return all(text in rendered for text in texts)
@@ -155,7 +174,20 @@ class Template:
 
 
 def _in_parts(message: Message) -> Message:
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def _with_reasoning(message: Message, form: str) -> Message:
+    rest = dict(message)
+    if (thought := rest.pop("reasoning_content", None)) is None:
+        return message
+    if form in REASONING:
+        return rest | {form: thought}
+    if form == _PART:
+        return rest | {"content": [{"type": "thinking", "thinking": thought}, *_in_parts(rest)["content"]]}
+    space = form.removeprefix("<think>")
+    return rest | {"content": f"{form}{thought.strip()}{space}</think>\n\n{rest['content'].lstrip()}"}
 
 
 def _with_text_arguments(message: Message) -> Message:

@@ -11,12 +11,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from torch_5d.train.data.sources import CONTEXT
-from torch_5d.train.data.template import Template, template_of
+from torch_5d.train.data.template import Span, Template, template_of
 from torch_5d.train.errors import InputError
 
 BPE_SAMPLE = 2**22  # Characters that merges are learnt from.
@@ -73,25 +74,52 @@ class Tokenizer:
 
     def encode(self, text: str, before: str = "", after: str = "") -> list[int]:
         """The tokens that begin in `text`, where it stands between `before` and `after`."""
-        whole, ids = before + text + after, []
-        for start in range(len(before), len(before) + len(text), CHUNK):
-            ids += self._beginning_in(whole, start, min(start + CHUNK, len(before) + len(text)))
-        return ids
-
-    def _beginning_in(self, whole: str, start: int, stop: int) -> list[int]:
-        low = max(start - CONTEXT, 0)
-        encoding = self.backend.encode(whole[low : stop + CONTEXT], add_special_tokens=False)
-
-        def first_from(place: int) -> int:
-            spans: Any = encoding.token_to_chars  # Never None without special tokens.
-            return bisect.bisect_left(range(len(encoding)), place - low, key=lambda i: spans(i)[0])
-
-        return encoding.ids[
-            first_from(start) if start else 0 : first_from(stop) if stop < len(whole) else None
+        return [
+            token for encoding, part, _ in self._chunks(text, before, after) for token in encoding.ids[part]
         ]
+
+    def encode_with_mask(self, text: str, spans: Iterable[Span]) -> tuple[list[int], np.ndarray]:
+        """The tokens of `text`, and for each whether it overlaps one of the `spans` of characters."""
+        ids: list[int] = []
+        offsets = [np.zeros((0, 2), np.int64)]
+        for encoding, part, low in self._chunks(text):
+            ids += encoding.ids[part]
+            offsets.append(low + np.array(encoding.offsets[part], np.int64).reshape(-1, 2))
+        (starts, stops), mask = np.concatenate(offsets).T, np.zeros(len(ids), bool)
+        for start, stop in spans:
+            first = bisect.bisect_right(stops, start)
+            # A role's marker may swallow the spaces with which its answer begins, as in Phi-3.
+            if first < len(ids) and ids[first] in self._swallowing and text[starts[first] : start].strip():
+                first += 1
+            mask[first : bisect.bisect_left(starts, stop)] = True
+        return ids, mask
+
+    @cached_property
+    def _swallowing(self) -> set[int]:
+        return {index for index, token in self.backend.get_added_tokens_decoder().items() if token.rstrip}
+
+    def _chunks(
+        self, text: str, before: str = "", after: str = ""
+    ) -> Iterator[tuple[tokenizers.Encoding, slice, int]]:
+        """For each chunk: its encoding with context, the tokens that begin in it, and its offset."""
+        whole, end = before + text + after, len(before) + len(text)
+        for start in range(len(before), end, CHUNK):
+            low, stop = max(start - CONTEXT, 0), min(start + CHUNK, end)
+            encoding = self.backend.encode(whole[low : stop + CONTEXT], add_special_tokens=False)
+            first = _first_from(encoding, start - low) if start else 0
+            yield (
+                encoding,
+                slice(first, _first_from(encoding, stop - low) if stop < len(whole) else None),
+                low,
+            )
 
     def decode(self, ids: list[int]) -> str:
         return self.backend.decode(ids)
+
+
+def _first_from(encoding: tokenizers.Encoding, offset: int) -> int:
+    spans: Any = encoding.token_to_chars  # Never None without special tokens.
+    return bisect.bisect_left(range(len(encoding)), offset, key=lambda index: spans(index)[0])
 
 
 def pretrained(assets: str) -> Tokenizer:

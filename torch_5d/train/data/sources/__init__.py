@@ -27,6 +27,10 @@ class Text(NamedTuple):
     after: str = ""
 
 
+class Part(Text):
+    """Of a long record's text. Shuffling never parts it from the text around it."""
+
+
 class Record(NamedTuple):
     value: Callable[[], Any]  # `Text`, a string, a dict of fields, or stored tokens.
     size: int  # Roughly in characters.

@@ -7,6 +7,7 @@ import bz2
 import contextlib
 import gzip
 import io
+import itertools
 import lzma
 import zlib
 from collections.abc import Iterator
@@ -91,7 +92,7 @@ class Range:
 
     def text(self, mark: Mark) -> Iterator[tuple[Record, Mark]]:
         """One document, in pieces. Each knows the text around it, so they give the whole's tokens."""
-        before = self._before(mark[0])[-CONTEXT:]
+        before = self._before(mark[0])
         pieces = self._pieces(mark)
         following = next(pieces, None)
         while following:
@@ -126,13 +127,13 @@ class Range:
         return mark != START and not self._before(mark[0]).endswith("\n")
 
     def _before(self, offset: int) -> str:
-        """At least `CONTEXT` characters, where the file has them."""
+        """The `CONTEXT` characters before `offset`, where the file has them."""
         if not offset:
             return ""
-        start = max(offset - 4 * (CONTEXT + 1), 0)
-        with _opened(self.path, start) as file:
-            text = file.read(offset - start)
-        return plain(text.encode(errors="surrogateescape")[: offset - start].decode(errors="ignore"))
+        characters = _stored(self.path, max(offset - 4 * (CONTEXT + 1), 0), None, most=1)
+        return plain("".join(x for x, _ in itertools.takewhile(lambda x: x[1] <= offset, characters)))[
+            -CONTEXT:
+        ]
 
 
 def _ends(line: str) -> bool:

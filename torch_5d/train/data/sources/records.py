@@ -152,7 +152,7 @@ def csv_rows(path: Path, fields: Collection[str], mark: Mark) -> Iterator[tuple[
 
 def _header(path: Path, fields: Collection[str]) -> _Header | None:
     """The first line that names a field, in any letter case, else the first line."""
-    known = {name.lower(): name for name in fields if name}
+    known = {name.lower(): name for name in fields}
     delimiters = "\t,;|" if lines.format_of(path) == ".tsv" else ",;\t|"
     first = None
     for line, after in itertools.islice(Range(path).lines(START), _TITLE_LINES):
@@ -162,10 +162,10 @@ def _header(path: Path, fields: Collection[str]) -> _Header | None:
             _Header(_names(line, x, known), x, 0 < line.count(x) == line.count(f"{x} "), after)
             for x in delimiters
         ]
-        header = max(headers, key=lambda x: (sum(name in fields for name in x.names if name), len(x.names)))
+        header = max(headers, key=lambda x: (sum(name in fields for name in x.names), len(x.names)))
         if twice := [name for name in known.values() if header.names.count(name) > 1]:
             raise RecordError(f"{path}:{after[1]}: the header has {twice[0]!r} twice. Rename one.")
-        if any(name in fields for name in header.names if name):
+        if any(name in fields for name in header.names):
             return header
         first = first or header
     return first
