@@ -107,7 +107,7 @@ error: --costs 1,2 must be three numbers F,I,W, as in --costs 2,2,1.
 error: --costs are all 0. Give at least one a positive time.
 error: The cost hop=inf must be between 0 and 1e+30.
 error: Cannot write no/such.svg: No such file or directory.
-error: Cannot read missing.csv: No such file or directory.
+error: Cannot read the schedule missing.csv: No such file or directory.
 error: --ranks 2 does not match own.csv, which has 1. Leave it out.
 error: The schedule holds 2 activations, more than memory=1. Raise the limit, or use the schedule auto.
 """,

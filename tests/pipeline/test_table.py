@@ -37,6 +37,7 @@ def test_a_csv_as_spreadsheets_save_it():
         quoted,
         text.lower(),
         f",,\n{text},,\n",
+        f"sep=,\nMy 1F1B schedule,,\n\n{text}",
     ):
         assert Table.from_csv(saved) == table
 

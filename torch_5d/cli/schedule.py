@@ -13,8 +13,6 @@ from torch_5d.pipeline import auto, picture, schedules, simulator
 from torch_5d.pipeline.costs import Costs
 from torch_5d.pipeline.table import Table
 
-MAX_CSV_BYTES = 2**24
-
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
@@ -106,17 +104,7 @@ def _build(args: argparse.Namespace, costs: Costs) -> Table:
 
 
 def _read(args: argparse.Namespace, costs: Costs) -> Table:
-    try:
-        with open(args.name, "rb") as file:
-            data = file.read(MAX_CSV_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"Cannot read {args.name}: {error.strerror}.") from None
-    if len(data) > MAX_CSV_BYTES:
-        raise ValueError(f"{args.name} is over the limit of {MAX_CSV_BYTES >> 20} MiB for a table.")
-    try:
-        table = Table.from_csv(data.decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise ValueError(f"{args.name} is not UTF-8. Save it as UTF-8.") from None
+    table = Table.from_file(args.name)
     found = {
         "ranks": table.ranks,
         "microbatches": table.microbatches,

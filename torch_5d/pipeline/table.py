@@ -16,12 +16,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
+from pathlib import Path
 from typing import NamedTuple
 
 from torch_5d.core.errors import PlanError
 from torch_5d.pipeline.costs import Costs
 
 MAX_FORWARDS = 2**18  # stages x microbatches
+MAX_CSV = 2**24  # Characters.
 MAX_RANKS = 256  # Some schedules take a time that grows with their square.
 
 Placement = tuple[tuple[int, ...], ...]
@@ -167,14 +169,29 @@ class Table:
         return "".join(",".join(map(str, row)) + "\n" for row in self.rows)
 
     @classmethod
+    def from_file(cls, path: str | Path) -> "Table":
+        try:
+            with open(path, encoding="utf-8-sig") as file:
+                text = file.read(MAX_CSV + 1)
+        except OSError as error:
+            raise PlanError(f"Cannot read the schedule {path}: {error.strerror}.") from None
+        except UnicodeDecodeError:
+            raise PlanError(f"The schedule {path} is not UTF-8. Save it as UTF-8.") from None
+        if len(text) > MAX_CSV:
+            raise PlanError(f"The schedule {path} is over the limit of {MAX_CSV:,} characters.")
+        return cls.from_csv(text)
+
+    @classmethod
     def from_csv(cls, text: str) -> "Table":
         """Reads upstream's notation, in any letter case, with commas, semicolons or tabs between cells.
 
-        Empty cells and rows, messages and FSDP's actions are left out.
+        A title or header, empty cells and rows, messages and FSDP's actions are left out.
         """
         lines = [_CELL.findall(line.upper()) for line in text.removeprefix("\ufeff").splitlines()]
         rows = [cells for line in lines if any(cells := [cell.strip() for cell in line])]
-        return cls([list(_parse(cells, rank)) for rank, cells in enumerate(rows)])
+        # A rank's row that was taken for a title would leave the table incomplete.
+        first = next((index for index, cells in enumerate(rows) if any(map(_WORK.fullmatch, cells))), 0)
+        return cls([list(_parse(cells, rank)) for rank, cells in enumerate(rows[first:])])
 
     def _missing(self, cell: Cell, done: set[Action]) -> Action | None:
         for action in parts(cell):
@@ -248,13 +265,14 @@ def _incomplete(stage: int, microbatch: int, ranks: dict[str, int | None]) -> st
 
 
 _ACTION = r"(\d{1,9})([FBIW])(\d{1,9})"
+_WORK = re.compile(rf"{_ACTION}|\({_ACTION}; ?{_ACTION}\)OVERLAP_F_B")
 _CELL = re.compile(r'(?:\([^()]{0,64}\)|[^,;\t"])+')  # A pair has a semicolon of its own.
 _IMPLIED = re.compile(r"(\d+(UNSHARD|RESHARD|REDUCE_GRAD|(SEND|RECV)_[FB])\d*)?")
 
 
 def _parse(line: list[str], rank: int) -> Iterable[Cell]:
     for text in line:
-        if re.fullmatch(rf"{_ACTION}|\({_ACTION}; ?{_ACTION}\)OVERLAP_F_B", text):
+        if _WORK.fullmatch(text):
             actions = [Action(int(s), kind, int(i)) for s, kind, i in re.findall(_ACTION, text)]
             yield Pair(*actions) if len(actions) == 2 else actions[0]
         elif not _IMPLIED.fullmatch(text):

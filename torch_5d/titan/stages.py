@@ -14,7 +14,6 @@ from torch_5d.pipeline.table import Cell, Pair, Table
 from torch_5d.titan.settings import Settings
 from torch_5d.train.errors import InputError
 from torch_5d.train.settings import SCHEDULES
-from torch_5d.train.stages import own_table
 
 Names = list[list[str]]  # each stage's modules
 
@@ -99,7 +98,7 @@ def _table(wish: Wish, settings: Settings, stages: int | None) -> Table:
 
 def _read(wish: Wish, path: str) -> Table:
     try:
-        table = own_table(path)
+        table = Table.from_file(path)
     except InputError as error:
         raise PlanError(str(error)) from None
     if (table.ranks, table.microbatches) != (wish.ranks, wish.microbatches) or not table.trains:
