@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from torch_5d.train.job import Job
 
 
-def prepare_export(job: "Job", model: Any, run_id: str, replaces: bool = False) -> None:
+def prepare_export(job: "Job", model: Any, run_id: str) -> None:
     """All ranks call it once the model has its weights."""
     carries = carried.of(program_of(model).parts.model)
     carries.run, carries.script, carries.record["from_recipe"] = run_id, None, True
