@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from torch_5d.models import shrink as models
 from torch_5d.pipeline import schedules
+from torch_5d.pipeline.table import Table
 from torch_5d.train import layout, stages
 from torch_5d.train.architecture import WholeConfig, config_of
 from torch_5d.train.errors import InputError
@@ -21,7 +22,7 @@ def shrink(recipe: Recipe, world_size: int | None = None) -> tuple[Recipe, int]:
     """The shrunk recipe, and its ranks. Given a `world_size`, `dp` takes the ranks that are left."""
     full = layout.lay_out(recipe, layout.world_of(recipe))
     schedule = full.plan.schedule
-    table = stages.own_table(schedule) if schedule and schedule not in schedules.NAMES else None
+    table = Table.from_file(schedule) if schedule and schedule not in schedules.NAMES else None
     degrees = _degrees(recipe, full.mesh, world_size, table.ranks if table else 2)
     mesh = layout.degrees_of(replace(recipe, parallelism=degrees))
     ranks, data_size = math.prod(mesh.values()), mesh["dp_replicate"] * mesh["dp"]

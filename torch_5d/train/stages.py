@@ -1,7 +1,6 @@
 """torchtitan's keys for cutting a pipeline, as the blocks of each stage."""
 
 import math
-from pathlib import Path
 
 from torch_5d.pipeline import schedules
 from torch_5d.pipeline.table import Table
@@ -10,16 +9,9 @@ from torch_5d.train.errors import InputError
 from torch_5d.train.recipe import Recipe
 
 
-def own_table(path: str) -> Table:
-    try:
-        return Table.from_csv(Path(path).read_text(encoding="utf-8-sig"))
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"Cannot read parallelism.pipeline_parallel_schedule_csv: {error}.") from None
-
-
 def stage_count(schedule: str, ranks: int, chunks: int | None) -> int:
     named = schedule in schedules.NAMES
-    return len(schedules.layout(schedule, ranks, chunks) if named else own_table(schedule).placement)
+    return len(schedules.layout(schedule, ranks, chunks) if named else Table.from_file(schedule).placement)
 
 
 def stage_layers(recipe: Recipe, schedule: str) -> tuple[int, ...] | None:
