@@ -22,10 +22,13 @@ def run(file, interpret, log):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("file, interpret", [("interpreted.py", "1"), ("compiled.py", "0")])
+@pytest.mark.parametrize(
+    "file, interpret", [("interpreted.py", "1"), ("compiled.py", "0"), ("lowered.py", "0")]
+)
 def test_with_triton(file, interpret, tmp_path):
-    # The fork server has imported torch, and with it any Triton that is on the path.
-    context = multiprocessing.get_context("spawn" if importlib.util.find_spec("triton") else "forkserver")
+    # The fork server's torch has imported any Triton on the path, or else its Inductor has found none.
+    fresh = importlib.util.find_spec("triton") or file == "lowered.py"
+    context = multiprocessing.get_context("spawn" if fresh else "forkserver")
     process = context.Process(target=run, args=(file, interpret, log := tmp_path / "log"), daemon=True)
     process.start()
     process.join(600)
