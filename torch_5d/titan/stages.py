@@ -12,7 +12,6 @@ from torch_5d.core.errors import PlanError, suggest
 from torch_5d.pipeline import schedules
 from torch_5d.pipeline.table import Cell, Pair, Table
 from torch_5d.titan.settings import Settings
-from torch_5d.train.errors import InputError
 from torch_5d.train.settings import SCHEDULES
 
 Names = list[list[str]]  # each stage's modules
@@ -97,10 +96,7 @@ def _table(wish: Wish, settings: Settings, stages: int | None) -> Table:
 
 
 def _read(wish: Wish, path: str) -> Table:
-    try:
-        table = Table.from_file(path)
-    except InputError as error:
-        raise PlanError(str(error)) from None
+    table = Table.from_file(path)
     if (table.ranks, table.microbatches) != (wish.ranks, wish.microbatches) or not table.trains:
         raise PlanError(
             f"{path} has {table.ranks} rows and {table.microbatches} microbatches. The run needs forward and "
