@@ -13,6 +13,7 @@ from tests.invariant import assert_same_gradients, gradients
 from tests.tiny import config
 from torch_5d.core.gradients import Accumulator, attach
 from torch_5d.expert import permute
+from torch_5d.expert.grouped import grouped_linear
 from torch_5d.expert.layer import StackedExperts
 
 aten = torch.ops.aten
@@ -99,3 +100,22 @@ def test_a_kernel_that_skips_empty_groups_spoils_no_gradient(family):
     filled, unfilled = ours(True), ours(False)
     assert_same_gradients(filled, found(plain, plain))
     assert unfilled["down_proj"].isnan().any()
+
+
+def test_in_fp16_an_expert_never_overflows_on_a_token_that_did_not_choose_it():
+    module = experts_of("mixtral").half()
+    module.gate_up_proj.data[1] = 100
+    inputs = torch.ones(3, 16).half(), torch.tensor([[0, 2]] * 3), torch.ones(3, 2).half()
+    on_gpu = permute._fills_groups(inputs[0].to("meta"))
+    with mock.patch.object(permute, "_fills_groups", lambda _: on_gpu):
+        y = StackedExperts(module, None, torch.device("cpu"), 1).forward(*inputs)
+    torch.testing.assert_close(y, module(*inputs), rtol=1e-2, atol=1e-2)
+
+
+def test_the_grouped_kernel_gets_no_more_groups_than_cuda_takes():
+    for experts, calls in ((1023, 1), (1024, 0)):
+        x, weight = torch.randn(experts, 4), torch.randn(experts, 4, 4)
+        with Calls() as log:
+            y = grouped_linear(x, weight, torch.arange(1, experts + 1, dtype=torch.int32))
+        assert sum(op is aten._grouped_mm.default for op, _ in log.calls) == calls
+        torch.testing.assert_close(y, torch.einsum("eoi,ei->eo", weight, x))

@@ -1,8 +1,10 @@
+import contextlib
 import copy
 
 import torch
 from torch import nn
 from torch.testing._internal.common_utils import parametrize
+from transformers.models.mixtral.modeling_mixtral import MixtralTopKRouter
 
 import torch_5d as t5
 from tests import plain
@@ -12,6 +14,21 @@ from tests.tiny import batch, padded, tiny
 
 def routers(model):
     return [module for name, module in model.named_modules() if name.endswith((".gate", ".router"))]
+
+
+@contextlib.contextmanager
+def unwritten_memory_is_nan():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+class DroppingRouter(MixtralTopKRouter):
+    def forward(self, x):
+        logits, weights, index = super().forward(x)
+        return logits, weights, index.masked_fill(weights < 0.4, self.num_experts)
 
 
 class Switch(nn.Module):
@@ -70,11 +87,17 @@ class TestExperts(InvariantTest):
         self.assertEqual(grad.flatten(1).count_nonzero(1).bool().tolist(), [True] + [False] * 7)
 
     def test_memory_that_was_never_written_reaches_no_result(self):
-        torch.use_deterministic_algorithms(True)  # Then `empty` fills with NaN.
-        try:
+        with unwritten_memory_is_nan():
             self.assert_matches_one_process(tiny("deepseek_v3"), Layout(tp=2, ep=4, ranks_per_node=2))
-        finally:
-            torch.use_deterministic_algorithms(False)
+
+    @layouts(Layout(), Layout(ep=2), Layout(ep=4, ranks_per_node=2))
+    def test_choices_that_the_models_own_router_drops(self, layout):
+        """transformers' experts skip an index that is their number, whatever its weight."""
+        model = tiny("mixtral", num_hidden_layers=1)
+        routers(model)[0].__class__ = DroppingRouter
+        with unwritten_memory_is_nan(), torch.autograd.set_detect_anomaly(True):
+            model = self.assert_matches_one_process(model, layout, [batch()])
+        self.assertLess(model.metrics["expert_load"].sum(), 8 * 11 * 2)
 
     def test_tied_scores_route_alike_when_recomputed(self):
         results = []

@@ -162,7 +162,7 @@ class _FinishDispatch(Operator):
         if len(exchange.hops) > 1:
             grads = exchange.cross(1, grads, outward=False, backward=True)
         exchange.send(0, grads, outward=False)
-        return None, None, grads[0].new_empty(1), None, None
+        return None, None, grads[0].new_zeros(1), None, None  # Anomaly detection reads the ticket's.
 
 
 class _Combine(Operator):

@@ -18,9 +18,9 @@ class WeightOwner(Protocol):
 
 
 def _fused(x: Tensor, weight: Tensor) -> bool:
-    """Whether torch's grouped kernel takes these: it wants rows of whole 16-byte words, and no fp64."""
-    sizes = (*weight.shape[1:], weight.stride(1))
-    return x.dtype != torch.float64 and x.size(0) > 0 and all(n * x.itemsize % 16 == 0 for n in sizes)
+    """Whether torch's grouped kernel takes these: rows in 16-byte words, under 1,024 groups, no fp64."""
+    aligned = all(n * x.itemsize % 16 == 0 for n in (*weight.shape[1:], weight.stride(1)))
+    return aligned and x.dtype != torch.float64 and x.size(0) > 0 and weight.size(0) < 1024
 
 
 def _groups(x: Tensor, ends: Tensor) -> tuple[Tensor, ...]:

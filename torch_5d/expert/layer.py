@@ -1,6 +1,7 @@
 """A module of stacked experts, computed where its weights are.
 
-The module is called as `experts(tokens [n, h], top_k_index [n, k], top_k_weights [n, k])`.
+The module is called as `experts(tokens [n, h], top_k_index [n, k], top_k_weights [n, k])`. As in
+transformers, an index equal to the number of experts is a dropped choice.
 """
 
 from collections.abc import Callable, Sequence
@@ -81,9 +82,10 @@ class StackedExperts(RoutedExperts):
         x, experts, weights = hidden_states, top_k_index, top_k_weights
         if self.in_stage:
             (experts,) = _CountLoad.run(self, (), experts)
-        if self.capacity_factor and self.dispatch is None:
+        if self.dispatch is None:
             # Leaving dropped choices out would wait for the device, to learn how many rows remain.
-            experts, weights = top_k_index, weights.masked_fill(experts == self.experts, 0)
+            weights = weights.masked_fill(experts == self.experts, 0)
+            experts = top_k_index.clamp(max=self.experts - 1)
         if self.gather is not None:
             padded = [F.pad(z, (0, 0, 0, -z.size(0) % self.parts)) for z in (x, experts, weights)]
             x, experts, weights = [z.unflatten(0, (self.parts, -1))[self.part] for z in padded]
@@ -125,9 +127,9 @@ class StackedExperts(RoutedExperts):
 
     def over_capacity(self, experts: Tensor, real: Tensor, factor: float) -> Tensor:
         """The choices of real tokens that come too late for their expert."""
-        chosen = experts.new_zeros(len(experts), self.experts).scatter_(1, experts, 1) * real
+        chosen = experts.new_zeros(len(experts), self.experts + 1).scatter_(1, experts, 1) * real
         capacity = (real.sum() * (factor * experts.size(1) / self.experts)).ceil()
-        return (chosen.cumsum(0).gather(1, experts) > capacity) & real
+        return (chosen.cumsum(0).gather(1, experts) > capacity) & real & (experts < self.experts)
 
 
 class _CountLoad(Operator):
@@ -147,7 +149,7 @@ class _CountLoad(Operator):
         real, counts = here.real.reshape(-1, 1), here.first and owner.part == 0
         if counts:
             load = here.tally.load[owner.layer]
-            load[: owner.experts].add_(count(experts, owner.experts, real))
+            load[: owner.experts].add_(count(experts, owner.experts + 1, real)[:-1])
         if not owner.capacity_factor:
             return (experts.clone(),)
         late = owner.over_capacity(experts, real, owner.capacity_factor)

@@ -26,10 +26,10 @@ class Permutation(NamedTuple):
         return RowMap(self.experts, order, F.pad(self.ends[:-1], (1, 0)).long()[: self.ends.size(0)])
 
 
-def permute(experts: Tensor, weights: Tensor, own: range, ticket: Tensor | None) -> Permutation:
-    """From [n, k] choices. Those of tokens that arrived with a `ticket` may be of other ranks' experts."""
+def permute(x: Tensor, experts: Tensor, weights: Tensor, own: range, ticket: Tensor | None) -> Permutation:
+    """From the [n, k] choices of tokens `x`. If they arrived with a `ticket`, some may not be of `own`."""
     held = None if ticket is None else ticket.detach()
-    options = (own.start, own.stop - own.start)
+    options = (own.start, own.stop - own.start, _fills_groups(x))
     weights, local, ends, source, order, starts = _Permute.run(None, options, weights, experts, held)
     return Permutation(RowMap(source, order, starts), weights, local, ends)
 
@@ -38,9 +38,10 @@ def _fills_groups(x: Tensor) -> bool:
     """Whether each expert gets one more row, of weight 0, so that none is without rows.
 
     On some GPUs the grouped kernel leaves such an expert's gradient unwritten. Finding those experts would
-    wait for the device, and masking them would pass over all the gradients.
+    wait for the device, and masking them would pass over all the gradients. fp16 never takes that kernel,
+    and there an expert could overflow on a token that is not its own, which a weight of 0 would turn to NaN.
     """
-    return not x.is_cpu
+    return not x.is_cpu and x.dtype != torch.float16
 
 
 class _Permute(Operator):
@@ -48,9 +49,9 @@ class _Permute(Operator):
 
     @staticmethod
     def fake(options: Options, *tensors: Any) -> Sequence[Tensor]:
-        (weights, experts, ticket), here = tensors, options[1]
+        (weights, experts, ticket), (_, here, fills) = tensors, options
         if ticket is None:
-            rows = experts.numel() + (here if experts.numel() > 0 and _fills_groups(experts) else 0)
+            rows = experts.numel() + (here if experts.numel() > 0 and fills else 0)
         else:
             rows = torch.library.get_ctx().new_dynamic_size()
         local, source, order = (experts.new_empty(rows, dtype=torch.long) for _ in range(3))
@@ -61,12 +62,12 @@ class _Permute(Operator):
     def forward(
         ctx: Any, _: None, options: Any, weights: Tensor, experts: Tensor, ticket: Tensor | None
     ) -> tuple[Tensor, ...]:
-        (first, here), (tokens, k) = options, experts.shape
+        (first, here, fills), (tokens, k) = options, experts.shape
         local, flat, rows = experts.flatten().long(), weights.flatten(), tokens * k
         if ticket is not None:
             local, rows = local - first, exchange_of(ticket).pairs
             local.masked_fill_((local < 0) | (local >= here), here)
-        if filled := rows > 0 and _fills_groups(experts):
+        if filled := rows > 0 and fills:
             local = torch.cat([local, torch.arange(here, device=local.device)])
             flat, rows = F.pad(flat, (0, here)), rows + here
         ends = count(local, here + 1)[:-1].cumsum(0, dtype=torch.int32)

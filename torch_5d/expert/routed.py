@@ -48,5 +48,5 @@ class RoutedExperts:
     def _permute(
         self, x: Tensor, experts: Tensor, weights: Tensor, ticket: Tensor | None
     ) -> tuple[Tensor, Permutation]:
-        permutation = permute(experts, weights, self.own, ticket)
+        permutation = permute(x, experts, weights, self.own, ticket)
         return permutation.tokens.copy(x), permutation

@@ -75,8 +75,8 @@ class Rule:
             )
         if routing.reach * (size := self.experts // routing.groups) < self.top_k:
             raise PlanError(
-                f"max_nodes={routing.reach} of nodes={routing.groups} reaches {routing.reach * size} experts, "
-                f"but a token takes {self.top_k}. Use max_nodes={-(-self.top_k // size)} or more."
+                f"max_nodes={routing.reach} of nodes={routing.groups} reaches {routing.reach * size} "
+                f"experts, but a token takes {self.top_k}. Use max_nodes={-(-self.top_k // size)} or more."
             )
 
     def scores(self, logits: Tensor) -> Tensor:
