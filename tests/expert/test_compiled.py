@@ -4,9 +4,11 @@ import copy
 from unittest import mock
 
 import pytest
+import torch._inductor.config
 from torch.testing._internal.common_utils import parametrize
 
 import torch_5d as t5
+from tests import plain
 from tests.expert import test_balance
 from tests.expert.test_model import routers
 from tests.invariant import InvariantTest, Layout, layouts, share
@@ -15,6 +17,7 @@ from tests.models.test_adapters import adapted
 from tests.step.test_compiled import traced
 from tests.tiny import batch, tiny
 from torch_5d.core import collectives
+from torch_5d.expert import permute
 
 
 def compiled(layout, **settings):
@@ -27,12 +30,24 @@ def sparse(family, **overrides):
     return tiny(family, num_hidden_layers=2, **dense, **overrides)
 
 
+class OnlyExperts(torch.nn.Module):
+    """A block of few kernels, since Inductor takes about a second to build each."""
+
+    def __init__(self, *sizes):
+        super().__init__()
+        self.mlp = test_balance.Mixture(t5.Routing())
+
+    def forward(self, x, turn):
+        return x + self.mlp(x)
+
+
 class CompiledTest(InvariantTest):
     assert_balanced_step = test_balance.TestBalance.assert_balanced_step
 
-    def assert_compiles(self, model, layout, graphs=1, backend="aot_eager"):
-        with traced(backend) as made:
-            self.assert_matches_one_process(model, compiled(layout), [batch(0), batch(1)])
+    def assert_compiles(self, model, layout, graphs=1, backend="aot_eager", **options):
+        """With the rows of weight 0 that a GPU's experts get."""
+        with traced(backend) as made, mock.patch.object(permute, "_fills_groups", lambda _: True):
+            self.assert_matches_one_process(model, compiled(layout), [batch(0), batch(1)], **options)
         self.assertEqual(len(made), graphs)
 
 
@@ -62,27 +77,29 @@ class TestCompiledExperts(CompiledTest):
 class TestCompiledFamilies(CompiledTest):
     world_size = 2
 
-    @parametrize(
-        "family,kinds",
-        [
-            ("gpt_oss", 2),  # biases and a gate of its own. Every other block has a window
-            ("llama4_text", 2),  # weighted inputs. Some blocks have no positions
-        ],
-    )
-    def test_family(self, family, kinds):
-        self.assert_compiles(zoo.build(family), Layout(ep=2), kinds)
+    def test_transposed_weights_with_biases_and_a_gate_of_their_own(self):
+        model = zoo.build("gpt_oss", num_hidden_layers=3, layer_types=["full_attention"] * 3)
+        self.assert_compiles(model, Layout(ep=2))
+
+    @pytest.mark.long
+    def test_weighted_inputs(self):
+        """Some blocks have no positions, which makes them another kind."""
+        self.assert_compiles(zoo.build("llama4_text"), Layout(ep=2), graphs=2)
 
     @layouts(
-        Layout(), Layout(tp=2, ep=2, sequence_parallel=False), Layout(cp=2, expert_tp=2, recompute="full")
+        Layout(zero=3),
+        Layout(cp=2, expert_tp=2, recompute="full"),
+        Layout(pp=2, schedule="zb-h1", microbatches=2, stage_layers=[1, 1]),
     )
     def test_layouts(self, layout):
         self.assert_compiles(sparse("mixtral"), layout)
 
-    def test_low_rank_adapters(self):
+    def test_low_rank_adapters_where_tensor_ranks_repeat_the_tokens(self):
         stacked = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
-        model = adapted(sparse("mixtral"), ["q_proj"], target_parameters=stacked)
-        self.assert_compiles(model, Layout(ep=2), graphs=2)  # The first block's input needs no gradient.
+        model = adapted(tiny("mixtral", num_hidden_layers=1), ["q_proj"], target_parameters=stacked)
+        self.assert_compiles(model, Layout(tp=2, ep=2, sequence_parallel=False))
 
+    @pytest.mark.long
     @parametrize("ep", [1, 2])
     def test_a_capacity_factor(self, ep):
         results = []
@@ -96,6 +113,14 @@ class TestCompiledFamilies(CompiledTest):
         self.assertGreater(results[0][1], 0)
 
     def test_inductor_with_overlap_and_deferred_weight_gradients(self):
+        model = plain.net(block=OnlyExperts)
+        self.assert_overlaps(model, [2, 1], spec=plain.spec(tensor_plan={}, experts="blocks.*.mlp.experts"))
+
+    @pytest.mark.long
+    def test_inductor_with_attention_and_shared_experts_too(self):
+        self.assert_overlaps(sparse("deepseek_v3", n_group=1, topk_group=1), [1, 1])
+
+    def assert_overlaps(self, model, stage_layers, **options):
         """One microbatch's transfer is under way while the other's starts, which only a pair can bring."""
         flying, most, right = set(), [0], collectives.all_to_all
 
@@ -107,15 +132,16 @@ class TestCompiledFamilies(CompiledTest):
                 pending.wait = lambda wait=pending.wait: (flying.remove(pending), wait())
             return out, pending
 
-        model = sparse("deepseek_v3", n_group=1, topk_group=1)
-        routers(model)[0].e_score_correction_bias[:4] = 100  # The second rank gets no token in that layer.
-        layout = Layout(ep=2, schedule="dualpipe-v", microbatches=4, stage_layers=[1, 1])
-        with mock.patch.object(collectives, "all_to_all", all_to_all):
-            self.assert_compiles(model, layout, backend="inductor")
+        # The second rank gets no token in the first layer.
+        routers(model)[0].e_score_correction_bias.chunk(2)[0].fill_(100)
+        layout = Layout(ep=2, schedule="dualpipe-v", microbatches=4, stage_layers=stage_layers)
+        scalar = torch._inductor.config.patch({"cpp.vec_isa_ok": False})  # Such kernels are quicker to build.
+        with mock.patch.object(collectives, "all_to_all", all_to_all), scalar:
+            self.assert_compiles(model, layout, backend="inductor", **options)
         self.assertEqual(most[0], 2)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 class TestCompiledOnFourRanks(CompiledTest):
     world_size = 4
 
