@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from torch_5d.core import baton, collectives
+from torch_5d.expert import permute
 
 # Methods of ProcessGroup. torch 2.13 renamed three.
 _COLLECTIVES = (
@@ -140,6 +141,7 @@ def taken():
     """All of it, around whatever the ranks do together."""
     with (
         mock.patch.object(collectives, "by_messages", return_value=False),
+        mock.patch.object(permute, "_fills_groups", lambda _: True),
         autograd_thread(),
         logged() as log,
     ):
