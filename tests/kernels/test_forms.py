@@ -140,6 +140,17 @@ def test_a_changed_model_computes_what_it_did(monkeypatch, owner, name, change):
     torch.testing.assert_close(model(ids).logits, expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "deepseek_v3"])
+def test_a_wrapped_forward_is_not_taken_for_the_familys_own(monkeypatch, family):
+    model = tiny.tiny(family)
+    parts = Parts(model, None)
+    assert parts.known and parts._has_stock_blocks()
+    for module in (parts.container[0], model):
+        monkeypatch.setattr(type(module), "forward", doubled(type(module).forward))
+    assert not hf.is_known(model)
+    assert not parts._has_stock_blocks()
+
+
 def test_a_hook_on_the_activation_still_runs():
     model = tiny.tiny("llama")
     shortened(model)

@@ -41,6 +41,12 @@ def home(function: Any) -> str:
     return getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
 
 
+def is_from(function: Any, packages: tuple[str, ...]) -> bool:
+    """Whether `function`, and each function that it wraps, is these packages' code."""
+    inner = getattr(function, "__wrapped__", None)
+    return home(function).startswith(packages) and (inner is None or is_from(inner, packages))
+
+
 def parameter_slots(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Slot, nn.Parameter]]:
     """Every place that holds a parameter, with its name. A tied parameter comes once for each."""
     for path, owner in module.named_modules(prefix=prefix, remove_duplicate=False):

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor.parallel import ParallelStyle
 
+from torch_5d.core.patch import is_from
 from torch_5d.models.spec import ModelSpec
 from torch_5d.tensor import Column, Region, Row
 
@@ -43,7 +44,7 @@ def is_transformers(model: nn.Module) -> bool:
 def is_known(model: Any) -> bool:
     """Whether it is a causal language model of one of `FAMILIES`, with the library's own forward."""
     name = type(model).forward.__qualname__.partition(".")[0]
-    own = type(model).forward.__module__.startswith("transformers.models.")
+    own = is_from(type(model).forward, ("transformers.", "torch."))
     return own and model.config.model_type in FAMILIES and name.endswith(("ForCausalLM", "LMHeadModel"))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch_5d.core import linear
-from torch_5d.core.patch import Change
+from torch_5d.core.patch import Change, is_from
 from torch_5d.models.hf_adapter import OURS, unexpanded
 from torch_5d.models.parts import Parts
 from torch_5d.plan import Plan
@@ -29,7 +29,7 @@ def changes(parts: Parts, plan: Plan, sizes: Mapping[str, int], in_fp8: Collecti
 def _expands_for_attention_alone(module: Any) -> bool:
     """Whether it expands as DeepSeek-V3 does, and hands the results to our attention and nothing else."""
     kind = type(module)
-    if not hasattr(kind, "expand_kv") or not kind.forward.__module__.startswith("transformers."):
+    if not hasattr(kind, "expand_kv") or not is_from(kind.forward, ("transformers.", "kernels.")):
         return False
     from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torch_5d.core import compat, graphs
 from torch_5d.core.errors import PlanError
-from torch_5d.core.patch import patched
+from torch_5d.core.patch import is_from, patched
 from torch_5d.models import hf, structure
 from torch_5d.models.adapter import Inputs
 from torch_5d.models.hf_adapter import TransformersAdapter
@@ -33,14 +33,7 @@ def is_stock(model: Any) -> bool:
     chosen = getattr(type(model).loss_function, "fget", type(model).loss_function)
     named = getattr(model, "loss_type", None) or ""
     fitting = named in type(model).__name__ or named == "ForCausalLM" or not named.startswith("For")
-    return fitting and _is_transformers(type(model).forward) and _is_transformers(chosen)
-
-
-def _is_transformers(function: Any) -> bool:
-    """By its globals, since a wrapper copies `__module__`."""
-    if not getattr(function, "__globals__", {}).get("__name__", "").startswith(("transformers.", "torch.")):
-        return False
-    return not hasattr(function, "__wrapped__") or _is_transformers(function.__wrapped__)
+    return fitting and all(is_from(x, ("transformers.", "torch.")) for x in (type(model).forward, chosen))
 
 
 def label_argument(model: nn.Module, arguments: list[str]) -> str | None:

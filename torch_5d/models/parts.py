@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch_5d.core import compat, linear, versions
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside, matching
-from torch_5d.core.patch import Slot, parameter_slots, patched
+from torch_5d.core.patch import Slot, is_from, parameter_slots, patched
 from torch_5d.core.segments import ENTRY
 from torch_5d.expert.form import expert_count
 from torch_5d.models import hf, lora, precision, structure
@@ -22,7 +22,7 @@ from torch_5d.models.spec import ModelSpec, registered
 from torch_5d.models.structure import Task
 from torch_5d.tensor.plan import TensorPlan
 
-_LIBRARIES = ("torch.", "transformers.", "peft.", "torch_5d.")
+_LIBRARIES = ("torch.", "transformers.", "kernels.", "peft.", "torch_5d.")
 
 
 class Parts:
@@ -141,7 +141,7 @@ class Parts:
     def _has_stock_blocks(self) -> bool:
         """Whether the user has put no module or forward of their own into them."""
         return lora.is_plain(self.model) and not any(
-            "forward" in vars(module) or not type(module).forward.__module__.startswith(_LIBRARIES)
+            "forward" in vars(module) or not is_from(type(module).forward, _LIBRARIES)
             for module in self.container.modules()
         )
 
