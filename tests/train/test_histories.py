@@ -106,7 +106,7 @@ class Folder:
         history = [self.saved[Trace.read(path)] for _, path in series.whole(self.path)]
         target = history[job.back % len(history)] if history and job.back is not None else None
         last = (target or self.newest or State()).step + job.steps
-        keys = {"training.steps": last, "optimizer.lr": job.lr, "training.dataset_path": job.data}
+        keys = {"training.steps": last, "optimizer.lr": job.lr}
         keys |= {"checkpoint.keep_latest_k": job.keep, "checkpoint.interval": job.interval}
         keys |= {"checkpoint.load_step": target.step if target else -1}
         keys |= {"checkpoint.exclude_from_loading": job.excluded} if job.excluded else {}
@@ -121,6 +121,7 @@ class Folder:
             with dying_before_rename(job.killed_at):
                 self.train(recipe, job, target)
             self.check()
+            recipe = overridden(recipe, {"training.dataset_path": "/another/machines/copy"})
         self.train(recipe, job, target)
         self.check()
 
@@ -221,6 +222,7 @@ JOBS = st.builds(
 @given(st.lists(JOBS, min_size=2, max_size=5))
 @example([Job(steps=3, keep=0), Job(back=2, killed_at=1), Job(back=1), Job()])
 @example([Job(), Job(excluded="dataloader,train_state", killed_at=2), Job(excluded="dataloader,train_state")])
+@example([Job(steps=3, keep=0), Job(back=2, steps=3, killed_at=4)])
 @example([Job(), Job(steps=3, diverges=True), Job(back=1, lr=2)])
 @example([Job(), *(Job(other=number) for number in range(4)), Job(data="y")])
 def test_any_history(jobs):

@@ -1,5 +1,6 @@
 """What makes a run the same run: its starting weights, config, tokenizer and data."""
 
+import functools
 import re
 import secrets
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -8,15 +9,13 @@ from typing import Any
 from torch_5d.checkpoint import origin
 from torch_5d.checkpoint.lineage import extra_item
 from torch_5d.checkpoint.manifest import Manifest
-from torch_5d.config.overrides import flattened
+from torch_5d.config.overrides import HARMLESS, config_from, flattened
+from torch_5d.core.errors import PlanError
 
 RANDOM = "random"
 _KEY = "run"  # In a checkpoint's `extra`.
 # Keys of a config that say how a model is trained or used, and not what its weights mean.
-_SETTINGS = re.compile(
-    r"(.*\.)?(.*dropout.*|.*pdrop|.*_token_id|.*_loss_coef|output_.*|architectures|initializer_range"
-    r"|max_position_embeddings|use_cache)"
-)
+_SETTINGS = re.compile(rf"(.*\.)?({HARMLESS}|\w*_loss_coef)")
 
 
 @dataclass(frozen=True)
@@ -50,10 +49,7 @@ class RunIdentity:
             found.append(f"it started from {_named(saved)}, and {now or f'this one from {_named(self)}'}")
         elif self.start == RANDOM and _differ(self.seed, saved.seed) and not new_data:
             found.append(f"its weights were drawn with debug.seed = {saved.seed}, not {self.seed}")
-        # A key that only one side has comes from another release of transformers.
-        for key, value in self.config.items():
-            if saved.config.get(key, value) != value and not _SETTINGS.fullmatch(key):
-                found.append(f"it is another model, with {key} = {saved.config[key]!r}, not {value!r}")
+        found += _config_changes(self.config, saved.config)
         if _differ(self.tokenizer, saved.tokenizer):
             found.append("it has another tokenizer or chat template")
         return found
@@ -73,6 +69,32 @@ class RunIdentity:
         if self.weights and saved.weights:
             return self.weights == saved.weights
         return not _differ(self.start, saved.start)
+
+
+def _config_changes(ours: dict[str, Any], saved: dict[str, Any]) -> list[str]:
+    if ours == saved:
+        return []
+    # An older run may have built the text model alone.
+    part = "text_config." * (saved.get("model_type", "") == ours.get("text_config.model_type"))
+    then, today = ({part + key: x for key, x in one.items()} for one in (saved, _as_read_today(saved)))
+    # A key that only one side has comes from another release of transformers.
+    return [
+        f"it is another model, with {key} = {then[key]!r}, not {value!r}"
+        for key, value in ours.items()
+        if value not in (then.get(key, value), today.get(key, then.get(key))) and not _SETTINGS.fullmatch(key)
+    ]
+
+
+def _as_read_today(config: dict[str, Any]) -> dict[str, Any]:
+    """A newer transformers renames values, and fills in some that were None."""
+    nested: dict[str, Any] = {}
+    for key, value in config.items():
+        *tables, name = key.split(".")
+        functools.reduce(lambda table, inner: table.setdefault(inner, {}), tables, nested)[name] = value
+    try:
+        return flattened(config_from(nested, {}).to_dict())
+    except PlanError:
+        return config
 
 
 def _differ(one: object, other: object) -> bool:

@@ -32,8 +32,8 @@ class StartKeys:
         settings = [
             asdict(replace(recipe.optimizer, implementation="fused")),
             asdict(replace(recipe.lr_scheduler, total_steps=None)),
-            [training.dataset, training.dataset_path, training.seq_len, training.global_batch_size],
-            [training.max_norm, recipe.torch_5d.z_loss, recipe.torch_5d.shuffle, recipe.debug.seed],
+            [training.seq_len, training.global_batch_size, training.max_norm],
+            [recipe.torch_5d.z_loss, recipe.torch_5d.shuffle, recipe.debug.seed],
         ]
         digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16]
         return StartKeys(keys.load_step, digest, keys.exclude_from_loading)
@@ -74,12 +74,12 @@ class Candidate(NamedTuple):
     asked: bool = False  # `checkpoint.load_step` goes back to it.
 
 
-def candidates(recipe: Recipe, folder: Path | None) -> list[Candidate]:
-    """The run's own checkpoints to try, in order."""
+def candidates(recipe: Recipe, folder: Path | None, run: RunIdentity | None = None) -> list[Candidate]:
+    """The run's own checkpoints to try, in order. Without `run`, its data is taken to be as it was."""
     if folder is None:
         return []
     history, step = series.history(folder), recipe.checkpoint.load_step
-    if step == -1 or _has_gone_back(recipe, history):
+    if step == -1 or _has_gone_back(recipe, history, run):
         return [Candidate(entry.path, entry.is_whole()) for entry in history]
     own = series.path_of(folder, step)
     found = [
@@ -124,11 +124,14 @@ def check_same_run(recipe: Recipe, run: RunIdentity, saved: Saved) -> None:
         )
 
 
-def _has_gone_back(recipe: Recipe, history: list[series.Entry]) -> bool:
+def _has_gone_back(recipe: Recipe, history: list[series.Entry], run: RunIdentity | None) -> bool:
     """Whether the history already comes from these keys, so that a restart must not lose it."""
     newest = next((entry for entry in history if entry.header), None)
     if newest is None or recipe.checkpoint.load_only or newest.step > recipe.training.steps:
         return False
-    applied, keys = Saved.read(newest.path).start_keys, StartKeys.of(recipe)
+    saved = Saved.read(newest.path)
+    if run and run.has_other_data(saved.run):  # By content, since a restart may find it in another place.
+        return False
+    applied, keys = saved.start_keys, StartKeys.of(recipe)
     same = (applied.load_step, applied.settings) == (keys.load_step, keys.settings)
     return same and set(keys.excluded) <= set(applied.excluded)
