@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
 import torch_5d as t5
 from tests import tiny
@@ -48,8 +49,11 @@ def on_two_ranks(work):
 
 def listening(folder):
     t5.save(folder, t5.parallelize(tiny.tiny("llama"), t5.init_mesh(device="cpu")))
-    launcher = psutil.Process().parent() if dist.get_world_size() > 1 else psutil.Process()
-    processes = [launcher, *launcher.children()]
+    return addresses_under(psutil.Process().parent() if dist.get_world_size() > 1 else psutil.Process())
+
+
+def addresses_under(launcher):
+    processes = [launcher, *launcher.children(recursive=True)]
     found = [c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
     dist.barrier()
     return found
@@ -65,6 +69,23 @@ def on_a_machine_set_up_for_a_cluster(ranks, folder):
 def test_a_local_job_listens_on_loopback_alone(ranks, tmp_path):
     addresses = launched(partial(on_a_machine_set_up_for_a_cluster, ranks, tmp_path))
     assert len(addresses) >= ranks and all(ipaddress.ip_address(x).is_loopback for x in addresses)
+
+
+def listening_after_a_save_as_torchtitans(folder):
+    dist.init_process_group("gloo")
+    in_a_process = dcp.state_dict_saver.AsyncCheckpointerType.PROCESS
+    dcp.async_save({"x": torch.ones(1)}, checkpoint_id=folder, async_checkpointer_type=in_a_process).result()
+    found = addresses_under(psutil.Process().parent())
+    for child in multiprocessing.active_children():
+        child.kill()
+    return found
+
+
+@pytest.mark.slow
+def test_so_does_the_process_that_torch_saves_in(tmp_path):
+    work = partial(listening_after_a_save_as_torchtitans, tmp_path)
+    addresses = launched(partial(launch.on_local_ranks, work, 1, "cpu"))
+    assert addresses and all(ipaddress.ip_address(x).is_loopback for x in addresses)
 
 
 def interrupt_while_stopped():

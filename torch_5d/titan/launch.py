@@ -38,7 +38,9 @@ def _train(recipe: Path, overrides: dict[str, str], nproc: int | None, device: s
     for warning in warnings if command.is_first_rank() else ():
         print(f"warning: {warning}", file=sys.stderr)
     work = partial(train, recipe, overrides, device)
-    if command.is_joined() or world_size == 1:
+    # That mode saves in another process, which needs the launcher's store or opens one to the network.
+    needs_store = job.checkpoint.enable and job.checkpoint.async_mode == "async_with_pinned_mem"
+    if command.is_joined() or (world_size == 1 and not needs_store):
         return launch.run_here(work, device)
     return launch.on_local_ranks(partial(_on_one_thread, work), world_size, device)
 

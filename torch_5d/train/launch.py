@@ -5,6 +5,7 @@ they hold.
 """
 
 import contextlib
+import functools
 import gc
 import json
 import os
@@ -104,6 +105,10 @@ def _started(work: Callable[[], Any], ranks: int, device: str, folder: Path) -> 
     # A TCPStore binds every interface, whatever host it is given, unless it gets a socket.
     with socket.create_server((_LOOPBACK, 0), backlog=socket.SOMAXCONN) as listener:
         port, method = listener.getsockname()[1], start_method(device)
+        if method == "spawn":
+            # As an argument, a tokenizer would fill the pipe, and the ranks would import one after another.
+            (path := folder / "work").write_bytes(pickle.dumps(work))
+            work = functools.partial(_do_pickled, path)
         context = torch.multiprocessing.start_processes(
             _rank, (work, ranks, device, port, folder), ranks, join=False, start_method=method
         )
@@ -120,6 +125,10 @@ def _started(work: Callable[[], Any], ranks: int, device: str, folder: Path) -> 
                 process.kill()
             for process in context.processes:
                 process.join()
+
+
+def _do_pickled(path: Path) -> Any:
+    return pickle.loads(path.read_bytes())()
 
 
 def _supervise(processes: Sequence[BaseProcess], signalled: Callable[[], bool]) -> int | None:
@@ -161,14 +170,12 @@ def _rank(rank: int, work: Callable[[], Any], ranks: int, device: str, port: int
     (draft := folder / f"draft-{rank}").write_bytes(pickle.dumps(failure))
     draft.rename(folder / f"failure-{time.time_ns()}")
     if isinstance(failure, Interruption):
-        time.sleep(
-            1
-        )  # The cause may be a peer that was killed, and the first death is the one that is named.
+        time.sleep(1)  # The cause may be a peer that was killed, and the first death is the one named.
     sys.exit(1)
 
 
 def _environment(rank: int, ranks: int, port: int, folder: Path) -> dict[str, str]:
-    """What torchrun sets on one node."""
+    """What torchrun sets on one node, and what keeps torch from opening a store of its own."""
     values = {
         "RANK": rank,
         "LOCAL_RANK": rank,
@@ -181,6 +188,7 @@ def _environment(rank: int, ranks: int, port: int, folder: Path) -> dict[str, st
         "TORCHELASTIC_RESTART_COUNT": 0,
         "TORCHELASTIC_MAX_RESTARTS": 0,
         "TORCHELASTIC_ERROR_FILE": folder / f"error-{rank}.json",
+        "DCP_USE_PREFIX_STORE": 1,  # For the process that `torch.distributed.checkpoint` saves in.
     }
     return {name: str(value) for name, value in values.items()}
 
