@@ -3,16 +3,21 @@
 # Whole messages, as users see them.
 # ruff: noqa: E501
 
+import ipaddress
 import json
 import os
+import re
 import subprocess
 import sys
+from dataclasses import asdict, fields
 from pathlib import Path
 
 import pytest
 from expecttest import assert_expected_inline
 
 from tests.titan.support import alone, assets, in_worker, keys_of, recipe, toml
+from torch_5d.config.overrides import flattened
+from torch_5d.train.recipe import Recipe
 
 pytestmark = pytest.mark.slow
 
@@ -73,6 +78,26 @@ def test_torchtitans_own_launcher(tmp_path):
     assert done.returncode == 0, done.stderr
     loss = alone("llama3/debugmodel")["metrics"]["loss_metrics/global_avg_loss 1"]
     assert f"loss: {loss:8.5f}"[:-2] in done.stdout
+
+
+def test_local_ranks_listen_on_loopback_alone():
+    path = recipe(
+        keys_of("llama3/debugmodel", rows=4, checkpoint__enable=True, checkpoint__async_mode="async")
+    )
+    arguments = ["train", str(path), "--trainer=torchtitan", "--device=cpu", "--nproc=2"]
+    status, addresses = in_worker("listening", arguments, path.parent)
+    assert status == 0 and len(addresses) > 2 and all(ipaddress.ip_address(x).is_loopback for x in addresses)
+
+
+def test_every_default_is_torchtitans_or_listed_as_a_difference():
+    page = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+    table = page.partition("### Differences from torchtitan")[2].partition("###")[0]
+    listed = re.findall(r"`([\w.]+)", "".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE)))
+    ours = flattened({field.name: asdict(field.type()) for field in fields(Recipe)})
+    theirs = in_worker("defaults")
+    differing = {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]}
+    unset = {key for key in differing if (ours[key], theirs[key]) == ("", None)}
+    assert differing - unset - {"job.description", *listed} == set()
 
 
 def test_a_diverging_run_fails():

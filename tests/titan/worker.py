@@ -14,18 +14,21 @@ from unittest import mock
 import torch_5d.titan  # noqa: F401  isort: skip  (first, as it lets torchtitan be imported without triton)
 
 import datasets
+import psutil
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
-from torchtitan.config import ConfigManager
+from torchtitan.config import ConfigManager, JobConfig
 from torchtitan.hf_datasets.text_datasets import DATASETS
 from torchtitan.models import attention, deepseek_v3, llama3, qwen3
 from torchtitan.protocols import train_spec
 from torchtitan.train import Trainer
 
+from tests.train.test_launch import addresses_under
 from torch_5d import cli
+from torch_5d.config.overrides import flattened
 from torch_5d.titan.weights import plain_name
 from torch_5d.train.launch import on_local_ranks
 
@@ -152,6 +155,23 @@ def _captured(arguments, folder):
         os.dup2(os.open(folder / name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), number)
     sys.stdout, sys.stderr = (io.TextIOWrapper(io.FileIO(n, "w"), write_through=True) for n in (1, 2))
     sys.exit(cli.main(arguments))
+
+
+def defaults():
+    return flattened(JobConfig().to_dict())
+
+
+def listening(arguments, folder):
+    """`command`'s status, and the addresses on which its processes listen at its end."""
+
+    def close(trainer):
+        Path(folder, "addresses").write_text(" ".join(addresses_under(psutil.Process().parent())))
+        dist.barrier()
+        closed(trainer)
+
+    closed = Trainer.close
+    with mock.patch.object(Trainer, "close", close):
+        return command(arguments, folder)[0], Path(folder, "addresses").read_text().split()
 
 
 def command(arguments, folder):

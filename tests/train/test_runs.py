@@ -15,14 +15,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.train.command import train  # noqa: F401
 from tests.train.tiny import write_recipe
 from torch_5d.checkpoint import series, shards, team
-from torch_5d.train import lock
+from torch_5d.config.overrides import flattened
+from torch_5d.train import launch, lock
 from torch_5d.train.data import Stream
 from torch_5d.train.errors import InputError
+from torch_5d.train.identity import RunIdentity
 from torch_5d.train.reader import read_recipe, shipped
 from torch_5d.train.report import Report
 
@@ -109,24 +111,71 @@ def test_a_second_job_is_refused_and_a_killed_one_is_not_in_the_way(run, folder)
     assert trained(run(f"--training.steps={last + 1}")) == [last + 1]
 
 
-@pytest.mark.parametrize("locks", ["none", "for one machine"])
-def test_the_lock_holds_where_the_file_system_has_none(tmp_path, monkeypatch, locks):
+@pytest.mark.parametrize("locks", ["none", "for one machine", "for all"])
+def test_a_job_on_another_machine_is_refused_until_the_first_falls_silent(tmp_path, monkeypatch, locks):
     def flock(*args):
         if locks == "none":
             raise OSError(errno.ENOSYS, "Function not implemented")
 
-    monkeypatch.setattr("fcntl.flock", flock)
-    monkeypatch.setattr(lock, "HEARTBEAT", 0.1)
-    with lock.locked(tmp_path):
-        left = (tmp_path / lock.NAME).read_text()
-        with pytest.raises(InputError, match="Another job"), monkeypatch.context() as elsewhere:
-            (tmp_path / lock.NAME).write_text(left.replace(socket.gethostname(), "another"))
-            elsewhere.setattr(lock, "_MISSED_BEATS", 100)
-            with lock.locked(tmp_path):
-                pass
-    (tmp_path / lock.NAME).write_text(left.replace(socket.gethostname(), "crashed"))
-    with lock.locked(tmp_path):
-        assert str(os.getpid()) in (tmp_path / lock.NAME).read_text()
+    def on(machine):
+        monkeypatch.setattr(socket, "gethostname", lambda: machine)
+        return lock.locked(tmp_path)
+
+    if locks != "for all":
+        monkeypatch.setattr("fcntl.flock", flock)
+    monkeypatch.setattr(lock, "HEARTBEAT", 0.01)
+    with on("first"), monkeypatch.context() as patient:
+        patient.setattr(lock, "_MISSED_BEATS", 6000)
+        patient.setattr(lock, "_MISSED_BEATS_IF_LOCKED", 6000)
+        with pytest.raises(InputError, match=r"Another job .* on first"), on("second"):
+            pass
+    # A file server keeps the lock of a machine that has vanished, or whose job is suspended.
+    monkeypatch.setattr(lock, "_beat", lambda *args: None)
+    with on("first"), on("second"):
+        lock.check_held(tmp_path)
+        monkeypatch.setattr(socket, "gethostname", lambda: "first")
+        with pytest.raises(InputError, match=r"Another job .* on second"):
+            lock.check_held(tmp_path)
+
+
+def lose_the_folder():
+    after_step(2, lambda: Path("outputs", lock.NAME).write_text("another\n7\n0\n"))
+    lock.HEARTBEAT = 600
+
+
+def test_a_job_that_has_lost_its_folder_writes_no_more(run, folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "process 7 on another" in refusal(run("--checkpoint.interval=1", setup=lose_the_folder))
+    assert steps(folder) == [1]
+
+
+def remove_the_model():
+    after_step(1, lambda: shutil.rmtree("model"))
+
+
+def test_the_starting_weights_may_go_before_the_first_save(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert trained(run("--training.steps=2", setup=remove_the_model)) == [1, 2]
+    assert trained(run()) == [3]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "then", "now"),
+    [
+        ("lfm2", {"layer_types": ["conv", "attention"]}, {"layer_types": ["conv", "full_attention"]}),
+        ("llama", {"head_dim": None, "forgotten": 1}, {"attention_dropout": 0.1}),
+        ("qwen3_5", {"model_type": "qwen3_5_text"}, {}),
+    ],
+)
+def test_a_config_is_the_same_as_an_older_release_wrote_it(model_type, then, now):
+    def run_of(values):
+        return RunIdentity(flattened(values))
+
+    config = AutoConfig.for_model(model_type, num_hidden_layers=2, **now)
+    ours, saved = run_of(config.to_dict()), config.get_text_config().to_dict() | then
+    assert ours.differences(run_of(saved), new_data=False) == []
+    (difference,) = ours.differences(run_of(saved | {"vocab_size": 10**6}), new_data=False)
+    assert "vocab_size = 1000000" in difference
 
 
 @pytest.mark.slow
@@ -257,6 +306,29 @@ def leave_no_room():
 def test_storage_is_tried_before_step_1(run, setup, ranks, cause):
     command = run(f"--nproc={ranks}", setup=setup)
     assert cause in refusal(command) and "  loss " not in command.err.read_text()
+
+
+def leave_room_for_three_checkpoints():
+    usage = shutil.disk_usage
+    shutil.disk_usage = lambda path: usage(path)._replace(free=3 * 12 * 9400)
+
+
+def test_there_must_be_room_for_all_checkpoints_that_stay(run):
+    keys, setup = ["--training.steps=9", "--checkpoint.interval=2"], leave_room_for_three_checkpoints
+    assert "for 5 checkpoints: checkpoint.keep_latest_k" in refusal(run(*keys, setup=setup))
+    assert run(*keys, "--checkpoint.keep_latest_k=2", setup=setup).summary()["step"] == 9
+
+
+def spawn_the_ranks():
+    launch.start_method = lambda device: "spawn"
+
+
+@pytest.mark.slow
+def test_ranks_that_are_spawned_as_on_gpus_go_on_with_the_run(run):
+    unbroken = run("--checkpoint.enable=false").summary()["training"]
+    run("--training.steps=1", "--lr_scheduler.total_steps=3").summary()
+    resumed = run("--nproc=2", "--checkpoint.last_save_in_hf", setup=spawn_the_ranks).summary()["training"]
+    assert [x["loss"] for x in resumed] == pytest.approx([x["loss"] for x in unbroken[1:]], rel=1e-5)
 
 
 def remove_only_once_training_has_ended():

@@ -14,10 +14,11 @@ from torch_5d.checkpoint.staging import Staging
 from torch_5d.checkpoint.team import as_path, begin
 
 
-def check_storage(folder: str | os.PathLike[str], model: nn.Module, needed: int = 0) -> None:
+def check_storage(folder: str | os.PathLike[str], model: nn.Module, needed: int = 0, hint: str = "") -> None:
     """Raises `CheckpointError` on all ranks unless they can commit `needed` bytes there. All ranks call it.
 
     It connects the saver's own backend, has every rank write a file, and renames a folder and a file.
+    `hint` ends the message about too little room.
     """
     team = begin(model, "A trial save to", folder)
     target = as_path(folder) / ".trial"
@@ -34,7 +35,7 @@ def check_storage(folder: str | os.PathLike[str], model: nn.Module, needed: int 
                 )
         staging.commit(names[0], lambda name: False)
         (target / names[0]).replace(target / manifest.NAME)
-        _check_room(target, needed)
+        _check_room(target, needed, hint)
         clear()
 
     def clear() -> None:
@@ -53,10 +54,10 @@ def check_storage(folder: str | os.PathLike[str], model: nn.Module, needed: int 
         clear()
 
 
-def _check_room(path: Path, needed: int) -> None:
+def _check_room(path: Path, needed: int, hint: str) -> None:
     usage = shutil.disk_usage(path)
     if usage.total and usage.free < needed:  # A mounted bucket reports no size.
         raise CheckpointError(
             f"{path.parent} has {usage.free / 2**30:,.2f} GiB free, and the run needs at least "
-            f"{needed / 2**30:,.2f}. Make room, or use another folder."
+            f"{needed / 2**30:,.2f}. Make room, or use another folder.{hint}"
         )

@@ -1,6 +1,7 @@
 """A run's checkpoints: loading the one to go on from, saving, and which to keep."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -71,7 +72,7 @@ class Checkpoints:
             return [], 0
         if self.saves:
             self._set_aside()  # A kill may have come between a save and this.
-        return resuming.candidates(self.recipe, self.folder), series.next_serial(self.folder)
+        return resuming.candidates(self.recipe, self.folder, self.run), series.next_serial(self.folder)
 
     def _resume_own(self, found: list[Candidate], open_data: Opener[T]) -> tuple[Progress, T]:
         for path, looks_whole, asked in found:
@@ -138,6 +139,14 @@ class Checkpoints:
 
     def is_due(self, step: int) -> bool:
         return step % self.keys.interval == 0 or (step == 1 and self.keys.enable_first_step_checkpoint)
+
+    def growth(self, step: int) -> int:
+        """By how many checkpoints the folder grows, at least. Those who keep all may move them away."""
+        assert self.folder is not None
+        interval, keep = self.keys.interval, self.keys.keep_latest_k
+        to_come = math.ceil(self.recipe.training.steps / interval) - step // interval
+        present = len(from_coordinator(partial(series.whole, self.folder)))
+        return max(min(to_come, keep + 1 - present), 1)
 
     def holds(self, step: int) -> bool:
         """Whether this step is saved, or being saved."""

@@ -32,7 +32,7 @@ from torch_5d.train.data import Batch, Stream, Team
 from torch_5d.train.errors import InputError, Interruption, RunError
 from torch_5d.train.identity import RunIdentity
 from torch_5d.train.job import Job, source_folder
-from torch_5d.train.lock import locked
+from torch_5d.train.lock import check_held, locked
 from torch_5d.train.profiling import profiled
 from torch_5d.train.rate import rate_factor
 from torch_5d.train.report import Report
@@ -93,26 +93,31 @@ class Trainer:
         self.training = job.training.for_model(model)
         self.progress, self.stream = self.checkpoints.resume(self._open_data)
         optimizers.configure(self.optimizer, job.recipe.optimizer)
-        self._check_storage()
+        saving = self.checkpoints.saves and self.progress.step < job.recipe.training.steps
+        self._check_storage(saving)
         exporting.prepare_export(job, model, run.id)
+        if saving:  # Now, since the folders that the recipe names may be gone by the first save.
+            from_coordinator(lambda: job.source.store(source_folder(job.recipe, run)))
         self.signalled: Callable[[], bool] = lambda: False
         self.batch: Batch | None = None  # The last one.
         self.skipped = 0  # Steps in a row.
         self.diverged = False  # Whether the last loss was not finite.
         self.updating = False  # Whether the weights may be ahead of `progress`.
         self.save_due = False
-        self.source_stored = False
 
     def _open_data(self, state: dict[str, Any] | None) -> Stream:
         with self.consensus.sharing_errors():
             return Stream(self.training, self.team, state)
 
-    def _check_storage(self) -> None:
+    def _check_storage(self, saving: bool) -> None:
         job = self.job
         weights = job.parameters * getattr(torch, self.recipe.training.dtype).itemsize
         try:
-            if job.checkpoints and self.checkpoints.saves and self.progress.step < self.recipe.training.steps:
-                check_storage(job.checkpoints, self.model, 3 * weights)  # With both of Adam's moments.
+            if job.checkpoints and saving:
+                count = self.checkpoints.growth(self.progress.step)
+                fewer = f" That is for {count} checkpoints: checkpoint.keep_latest_k sets how many stay."
+                # Each has both of Adam's moments too.
+                check_storage(job.checkpoints, self.model, count * 3 * weights, fewer if count > 1 else "")
             if job.export:
                 check_storage(job.export.parent, self.model, weights)
         except CheckpointError as error:
@@ -214,11 +219,14 @@ class Trainer:
             return True
         if self.diverged or not self.progress.step or self._has_overflowed():
             return False
-        if not self.source_stored:
-            from_coordinator(lambda: self.job.source.store(source_folder(self.recipe, self.checkpoints.run)))
-            self.source_stored = True
+        with watched(self.model, "saving"):
+            from_coordinator(self._check_locks)
         self.checkpoints.save(self.progress)
         return True
+
+    def _check_locks(self) -> None:
+        for folder in self.job.locked:
+            check_held(folder)
 
     def _save_last(self) -> None:
         checkpoints = self.checkpoints

@@ -64,7 +64,7 @@ class Report:
         self.say(job.recipe.job.description, str(model), *self._banner())
         if first > steps:
             self.say(
-                f"The run has had its {steps} steps, so nothing is trained. Raise training.steps to go on."
+                f"The run has had {first - 1} steps, so nothing is trained. Raise training.steps to go on."
             )
         self._show_keys()
         if self.speaks and job.board:
