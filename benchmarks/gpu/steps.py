@@ -1,5 +1,6 @@
 """Whole steps on one rank, uncompiled: raw gradients against the plain model's in fp32."""
 
+import copy
 from functools import partial
 
 import torch
@@ -8,6 +9,7 @@ import torch_5d as t5
 from benchmarks.gpu import models
 from benchmarks.gpu.compare import ALLOWED, worst_error
 from benchmarks.gpu.models import ALL_EXPERTS, BF16
+from torch_5d.expert.layer import StackedExperts
 
 _STEPS = {
     "llama, packed, bf16": {"microbatches": 2} | BF16,
@@ -64,6 +66,26 @@ def offloaded(options):
     return worst_error({name: (x, found[1][name]) for name, x in found[0].items()}, ALLOWED[torch.float32])
 
 
+def uneven_experts(options):
+    """One layer in bf16 on given routes. Four experts get no token, the last among them, and one gets one."""
+    plain = models.build("mixtral", options, layers=1).model.layers[0].mlp.experts
+    ours, device = copy.deepcopy(plain).bfloat16(), torch.device(options.device)
+    layer, tokens = StackedExperts(ours, None, device, 1), 13 if options.small else 1001
+    index = torch.tensor([[5, 1]] + [[1, 2], [6, 2]] * (tokens // 2), device=device)
+    x, dy = torch.randn(2, tokens, plain.hidden_dim, device=device)
+    weights = torch.rand(tokens, 2, device=device)
+    for weight in ours.parameters():  # The allocator hands these blocks out again, for the gradients.
+        torch.full_like(weight, torch.nan)
+    found = []
+    for module, forward, dtype in ((ours, layer.forward, torch.bfloat16), (plain, plain, torch.float32)):
+        inputs = x.to(dtype).detach().requires_grad_(), weights.detach().requires_grad_()
+        y = forward(inputs[0], index, inputs[1])
+        found.append([y.detach(), *torch.autograd.grad(y, [*inputs, *module.parameters()], dy.to(dtype))])
+    names = "result", "tokens", "weights", "gate_up_proj", "down_proj"
+    return worst_error(dict(zip(names, zip(*found, strict=True), strict=True)), ALLOWED[torch.bfloat16])
+
+
 def checks(options):
     found = {name: partial(models.step, options, **settings) for name, settings in _STEPS.items()}
+    found["experts, uneven, bf16"] = partial(uneven_experts, options)
     return found | {"no host sync": partial(never_waits, options), "offloading": partial(offloaded, options)}
