@@ -44,7 +44,18 @@ def children(module: nn.Module) -> dict[str, Any]:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def global_hooks() -> list[Any]:
+    """Those that every module runs."""
+    kinds = "forward_pre", "forward", "backward_pre", "backward"
+    return [hook for kind in kinds for hook in getattr(nn.modules.module, f"_global_{kind}_hooks").values()]
 
 
 def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:

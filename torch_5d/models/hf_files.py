@@ -42,6 +42,10 @@ def ties(model: Any) -> dict[str, str]:
     return dict(getattr(model, "all_tied_weights_keys", None) or {})
 
 
+def is_initialised(module: nn.Module) -> bool:
+    return "_is_hf_initialized" in vars(module)
+
+
 def initialise(model: nn.Module) -> None:
     """Runs transformers' initialisers, even on modules that they have already seen."""
     for _, part in _outermost(model):
