@@ -67,7 +67,7 @@ def start_sum(tensors: Sequence[Tensor], group: ProcessGroup) -> Pending:
 
 def by_messages(x: Tensor, group: ProcessGroup) -> bool:
     """Whether sends and receives beat the backend's own collectives for `x`."""
-    return x.device.type == "cpu" and dist.get_backend(group) != "fake"
+    return x.device.type == "cpu" and compat.backend_name(group) != "fake"
 
 
 def peers(group: ProcessGroup) -> list[int]:
@@ -75,23 +75,24 @@ def peers(group: ProcessGroup) -> list[int]:
 
 
 def start_gather(x: Tensor, group: ProcessGroup) -> tuple[Tensor, Pending]:
-    """[...] -> [group, ...], which is whole after `wait`."""
-    x = x.contiguous()
-    parts = x.new_empty(group.size(), *x.shape)
+    """[n, ...] -> [group x n, ...], which is whole after `wait`."""
+    x, (length, *rest) = x.contiguous(), x.shape
+    whole = x.new_empty([group.size() * length, *rest])
     if not by_messages(x, group):
         with Wait("all-gather", group) as mark:
-            work = compat.start_all_gather(parts.view(-1), x.view(-1), group)
-        return parts, Pending([work], (x, parts), mark)
-    others = peers(group)
+            work = compat.start_all_gather(whole, x, group)
+        return whole, Pending([work], (x, whole), mark)
+    others, parts = peers(group), whole.view(group.size(), *x.shape)
     pending = exchange([(p, x) for p in others], [(p, parts[p]) for p in others], group, "all-gather")
     parts[group.rank()] = x
-    return parts, pending
+    return whole, pending
 
 
 def all_gather(x: Tensor, dim: int, group: ProcessGroup) -> Tensor:
     """[..., n/group, ...] -> [..., n, ...]"""
-    parts, pending = start_gather(x, group)
+    whole, pending = start_gather(x, group)
     pending.wait()
+    parts = whole.view(group.size(), *x.shape)
     return parts.movedim(0, dim % x.ndim).flatten(dim % x.ndim, dim % x.ndim + 1)
 
 
@@ -119,14 +120,17 @@ def start_scatter_to_others(parts: Tensor, group: ProcessGroup) -> Callable[[Ten
     return finish
 
 
-def start_scatter(parts: Tensor, group: ProcessGroup) -> Callable[[], Tensor]:
-    """Starts a reduce-scatter of [group, ...]. The result waits, and returns this rank's sum."""
-    if by_messages(parts, group):
+def start_scatter(whole: Tensor, group: ProcessGroup) -> Callable[[], Tensor]:
+    """Starts a reduce-scatter of [group x n, ...]. The result waits, and returns this rank's sum."""
+    length, *rest = whole.shape
+    shape = [length // group.size(), *rest]
+    if by_messages(whole, group):
+        parts = whole.view(group.size(), *shape)
         return partial(start_scatter_to_others(parts, group), parts[group.rank()].clone())
-    total = parts.new_empty(parts.shape[1:])
+    total = whole.new_empty(shape)
     with Wait("reduce-scatter", group) as mark:
-        work = compat.start_reduce_scatter(total.view(-1), parts.view(-1), group)
-    pending = Pending([work], parts, mark)
+        work = compat.start_reduce_scatter(total, whole, group)
+    pending = Pending([work], whole, mark)
 
     def finish() -> Tensor:
         pending.wait()

@@ -87,6 +87,12 @@ def is_saving_by_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+def backward(outputs: tuple[Tensor, ...], grads: tuple[Tensor, ...]) -> None:
+    """`torch.autograd.backward` without its checks in Python, which the engine makes again."""
+    run = torch.autograd._engine_run_backward
+    run(outputs, grads, False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
 def local(x: Tensor) -> Tensor:
     """A DTensor's shard, without the autograd function that `to_local` costs."""
     return x._local_tensor if isinstance(x, DTensor) else x
@@ -103,6 +109,10 @@ def norms(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
 
 def scale_(tensors: list[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
+
+
+def add_(tensors: list[Tensor], others: list[Tensor]) -> None:
+    torch._foreach_add_(tensors, others)
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
@@ -141,6 +151,11 @@ def _filled(outline: Any, leaves: Iterator[Any]) -> Any:
     return kind([_filled(part, leaves) for part in parts])
 
 
+def backend_name(group: ProcessGroup) -> str:
+    """`dist.get_backend`, without its checks."""
+    return distributed_c10d._world.pg_map[group][0]
+
+
 # The checks in `torch.distributed`'s own functions take as long as the launch. torch 2.13 renamed both.
 def start_all_gather(whole: Tensor, own: Tensor, group: Any) -> dist.Work:
     return (getattr(group, "all_gather_single", None) or group._allgather_base)(whole, own)
@@ -159,6 +174,22 @@ def _fsdp_group(module: Any) -> Any:
 def fsdp_start(root: Any) -> None:
     """Lets the modules under `root` share streams, as the root's first forward would."""
     root._get_fsdp_state()._lazy_init()
+
+
+def fsdp_prefetch(module: Any) -> None:
+    """`unshard(async_op=True)`, which would first validate every parameter again."""
+    _fsdp_group(module).unshard(True)
+
+
+def fsdp_gather(module: Any) -> None:
+    """Waits for `fsdp_prefetch`."""
+    _fsdp_group(module).wait_for_unshard()
+
+
+def fsdp_leave_attributes(module: Any) -> None:
+    """From now on no gather or release spends time on setting the module's parameters."""
+    for parameter in _fsdp_group(module).fsdp_params:
+        parameter._setattr_on_modules = id
 
 
 def fsdp_reduce(module: Any, grads: list[Tensor | None]) -> None:
@@ -194,6 +225,10 @@ def thread_modes() -> tuple[list[Any], list[Any]]:
         torch.overrides._get_current_function_mode_stack(),
         torch.utils._python_dispatch._get_current_dispatch_mode_stack(),
     )
+
+
+def is_under_a_mode() -> bool:
+    return bool(torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack())
 
 
 without_top_function_mode = torch.overrides._pop_mode_temporarily
@@ -249,7 +284,7 @@ def tensor_without_data(cls: Any, like: Tensor) -> Any:
     )
 
 
-def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The tensors that this call of an ATen operator changes."""
     given = [*zip(op._schema.arguments, args, strict=False)]
     given += [(a, kwargs[a.name]) for a in op._schema.arguments if a.name in kwargs]
@@ -335,6 +370,13 @@ def uncompiled(model: nn.Module) -> nn.Module:
     return getattr(model, "_orig_mod", model)
 
 
+def _overwritten_after(node: torch.fx.Node) -> set[int]:
+    """The storages that later nodes write to. Inductor makes a scatter in place if it is the last reader."""
+    later = [x for x in node.graph.nodes if x > node and isinstance(x.target, torch._ops.OpOverload)]
+    written = (y for x in later for y in written_arguments(x.target, x.args, x.kwargs))
+    return {storage_id(y.meta["val"]) for y in written if isinstance(y, torch.fx.Node)}
+
+
 def forbid_buffer_reuse(ops: Iterable[Any]) -> None:
     """Inductor overwrites a buffer after its last use in a graph. Not so these operators' tensors.
 
@@ -342,20 +384,29 @@ def forbid_buffer_reuse(ops: Iterable[Any]) -> None:
     """
     from torch._inductor import lowering, virtualized  # slow to import
 
-    def lower(op: Any, *args: Any, **kwargs: Any) -> Any:
+    def lower(op: Any, *args: Any) -> Any:
         graph = virtualized.V.graph
-        results = lowering.fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
+        node, overwritten = graph.current_node, _overwritten_after(graph.current_node)
+
+        def kept_apart(tree: Any, fakes: Any) -> Any:
+            leaves, structure = pytree.tree_flatten(tree)
+            for index, fake in enumerate(pytree.tree_leaves(fakes)):
+                if isinstance(fake, Tensor) and storage_id(fake) in overwritten:
+                    leaves[index] = lowering.clone(leaves[index])
+            return pytree.tree_unflatten(leaves, structure)
+
+        args = kept_apart(args, torch.fx.map_arg(node.args, lambda x: x.meta["val"]))
+        results = lowering.fallback_handler(op, add_to_fallback_set=False)(*args)
         outputs = pytree.tree_leaves(results)
         kernel: Any = graph.operations[-1 - len(outputs)]  # Each output is an operation of its own.
         assert kernel.op_overload is op
-        if graph.is_backward:  # No mode or autograd waits there, so the dispatcher would only take time.
-            kernel.set_python_kernel_name(f"{kernel.python_kernel_name}.kernel")
+        kernel.set_python_kernel_name(f"{kernel.python_kernel_name}.kernel")
         for name in [x.get_name() for x in (*kernel.inputs, *outputs) if x is not None]:
             buffer = graph.name_to_buffer.get(name)
             graph.never_reuse_buffers.update(
                 [name, *(buffer.get_inputs_that_alias_output() if buffer else ())]
             )
-        return results
+        return kept_apart(results, node.meta["val"])
 
     for op in ops:
         if op not in lowering.lowerings:
@@ -393,7 +444,8 @@ def tracing_errors() -> tuple[type[Exception], ...]:
     """What `torch.compile(fullgraph=True)` raises, before any of a call has run, if it gives up."""
     from torch._dynamo import exc
 
-    return exc.Unsupported, exc.UserError, exc.TorchRuntimeError, exc.FailOnRecompileLimitHit
+    untraceable = exc.Unsupported, exc.UserError, exc.TorchRuntimeError, exc.UncapturedHigherOrderOpError
+    return *untraceable, exc.FailOnRecompileLimitHit
 
 
 # What a dry run needs.

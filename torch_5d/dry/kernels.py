@@ -122,7 +122,7 @@ class Kernels:
             out, own = args[:2]
             if not own.is_meta or own.numel() <= TINY or self.values.known(own):
                 self.values.set(
-                    out, self.values.on_host(own).repeat(out.numel() // own.numel()).view(out.shape)
+                    out, self.values.on_host(own).flatten().repeat(out.numel() // own.numel()).view(out.shape)
                 )
         work, results = compat.finished_work(), len(compat.schema(op).returns)
         return (args[0], work) if results == 2 else work if results else None
