@@ -18,6 +18,7 @@ from tests.invariant import (
     share,
 )
 from tests.tiny import batch, tiny
+from tests.zero import stored_bf16
 
 BF16, FP32 = torch.bfloat16, torch.float32
 
@@ -77,21 +78,19 @@ class TestPrecision(InvariantTest):
         plain_loss(plain, batch()).backward()
         assert_same_gradients(t5.full_state_dict(model, grads=True), gradients(plain), Tolerance(0.05, 0.01))
 
-    def test_a_checkpoint_in_bf16_resumes_with_fp32_masters(self):
-        old, new = (
-            Layout(master_dtype=BF16).apply(tiny("llama").to(BF16)),
-            Layout().apply(tiny("llama").to(BF16)),
-        )
-        optimizers = [torch.optim.AdamW(model.parameters(), lr=0.1) for model in (old, new)]
-        step(old, optimizers[0])
-        with self.folder() as folder:
-            t5.save(folder / "saved", old, optimizers[0])
-            t5.load(folder / "saved", new, optimizers[1])
-        for a, b in zip(old.parameters(), new.parameters(), strict=True):
-            self.assertEqual(b.to_local(), a.to_local().float(), rtol=0, atol=0)
-            moments = optimizers[0].state[a]["exp_avg"], optimizers[1].state[b]["exp_avg"]
-            self.assertEqual(moments[1].to_local(), moments[0].to_local().float(), rtol=0, atol=0)
-        self.assertEqual(new.evaluate(batch()), old.evaluate(batch()), rtol=0, atol=0)
+    @parametrize("pure", [False, True])
+    def test_a_checkpoint_from_before_master_weights_resumes(self, pure):
+        model = Layout(master_dtype=BF16 if pure else None).apply(stored_bf16.build())
+        dtype = BF16 if pure else FP32
+        optimizer = torch.optim.AdamW(model.parameters())
+        stored = t5.load(stored_bf16.FOLDER, model, optimizer)
+        for name, p in model.named_parameters():
+            state = optimizer.state[p]
+            found = [x.full_tensor() for x in (p.detach(), state["exp_avg"], state["exp_avg_sq"])]
+            self.assertEqual(found, [x.to(dtype) for x in stored["state"][name]], rtol=0, atol=0)
+            self.assertEqual(state["step"], torch.tensor(2.0))
+        # With a new optimizer the second is 0.25 away.
+        self.assertEqual(stored_bf16.train(model, optimizer, (2, 2)), stored["losses"], rtol=0, atol=0.01)
 
     @layouts(Layout(), Layout(zero=0))
     @parametrize("pure", [False, True])
