@@ -1,9 +1,12 @@
-"""What only a constructor initialises is lost on the meta device, and so refused."""
+"""What only a constructor or a script initialises is lost on the meta device, and so refused."""
 
 import pytest
 import torch
 from torch import nn
+from transformers import AutoModelForCausalLM
 
+from tests import tiny
+from tests.models import zoo
 from torch_5d.checkpoint import initialiser
 from torch_5d.core.errors import PlanError
 
@@ -70,3 +73,53 @@ def test_what_would_be_lost_is_refused(build, name, message):
 @pytest.mark.parametrize("build", [Usual, Repeatable])
 def test_what_the_initialiser_repeats_is_kept(build):
     assert torch.equal(recorded(build, "c_proj.weight"), build().c_proj.weight)
+
+
+def on_meta(family):
+    with torch.device("meta"):
+        return Usual() if family == "plain" else AutoModelForCausalLM.from_config(tiny.config(family))
+
+
+def record_all(model):
+    return initialiser.record(model, [name for name, _ in model.named_parameters()], 0)
+
+
+def small_matrices(module):
+    for weight in module.parameters(recurse=False):
+        if weight.ndim > 1:
+            nn.init.normal_(weight, std=1e-3)
+
+
+@torch.no_grad()
+def last_weight_halved(model):
+    [*model.parameters()][-1][:1] /= 2
+
+
+@pytest.mark.parametrize("family", ["plain", "llama", "gpt2"])
+@pytest.mark.parametrize("script", [lambda model: model.apply(small_matrices), last_weight_halved])
+def test_what_a_script_writes_afterwards_is_refused(family, script):
+    record_all(model := on_meta(family))
+    script(model)
+    with pytest.raises(PlanError, match="was written to after the model was built"):
+        record_all(model)
+
+
+def test_a_buffer_that_its_constructor_builds_in_place():
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(zoo.config("xglm"))
+    assert initialiser.record(model, [name for name, _ in model.named_buffers()], 0)
+
+
+def test_a_tied_embedding_that_a_script_initialises():
+    nn.init.normal_((model := on_meta("qwen3")).lm_head.weight)
+    with pytest.raises(PlanError, match=r"embed_tokens\.weight was written to"):
+        record_all(model)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama", "gpt2"])
+def test_what_transformers_writes_afterwards_is_kept(family):
+    model = on_meta(family).bfloat16()
+    model.resize_token_embeddings(40, mean_resizing=False)
+    record_all(model)
+    (model := on_meta(family)).init_weights()
+    record_all(model)

@@ -24,6 +24,12 @@ def _names(code: CodeType) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
+def constructor_writes(module: nn.Module) -> bool:
+    """Whether its own `__init__` does, as that of GPT-2's Conv1D."""
+    code = getattr(inspect.unwrap(type(module).__init__), "__code__", None)
+    return code is not None and any(map(_writes, _names(code)))
+
+
 def _writers(kind: type[nn.Module]) -> dict[CodeType, str]:
     """The user's functions that the class's constructors reach, and that write, each with how."""
     found, seen = {}, set[Any]()

@@ -1,13 +1,15 @@
 """Runs a model's initialiser on stand-ins, to learn a recipe for each of its meta tensors."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torch_5d.checkpoint.constructors import Constructors
+from torch_5d.checkpoint.constructors import Constructors, constructor_writes
 from torch_5d.checkpoint.recipe import Recipe, seeds
 from torch_5d.checkpoint.recorder import Recorder
 from torch_5d.checkpoint.stand_in import Cell, StandIn
@@ -16,6 +18,7 @@ from torch_5d.core.errors import PlanError
 from torch_5d.models import hf_files, peft_files
 
 _WAY_OUT = "build it on a real device, or pass weights= that hold it"
+_MOVE = "Move that into the model's _init_weights(module), or its init_weights() if that is your own"
 
 
 def record(model: nn.Module, names: Collection[str], seed: int) -> dict[str, Recipe]:
@@ -27,13 +30,13 @@ def record(model: nn.Module, names: Collection[str], seed: int) -> dict[str, Rec
         torch.inference_mode(False),
         torch.no_grad(),
         torch.device("cpu"),
-        compat.trunc_normal_seen_by(lambda x, sample: isinstance(x, StandIn) and recorder.draw(x, sample)),
+        compat.trunc_normal_seen_by(partial(_truncated_normal, recorder)),
     ):
         torch.default_generator.manual_seed(seeds(str(seed))[0])
         stand_ins = _install_stand_ins(model, recorder)
         try:
             with recorder, constructors.watching():
-                _initialise(model)
+                repeated = _initialise(model, stand_ins)
                 now = _tensors(model)
                 for name in names:
                     if now[name] is not stand_ins[name]:
@@ -53,11 +56,39 @@ def record(model: nn.Module, names: Collection[str], seed: int) -> dict[str, Rec
     for how in constructors.not_repeated.values():
         raise PlanError(
             f"{how} to initialise weights, but the model is on the meta device, and constructors are not run "
-            f"again. Move that into the model's init_weights() or a reset_parameters(), {_WAY_OUT}."
+            f"again. {_MOVE}, {_WAY_OUT}."
+        )
+    if name := next((name for name in _written_again(model, stand_ins, repeated) if name in names), None):
+        raise PlanError(
+            f"{name} was written to after the model was built, but the meta device keeps no values. "
+            f"{_MOVE}, and leave calling it to parallelize. Or {_WAY_OUT}."
         )
     for name, recipe in recipes.items():
         _rehearse(name, recipe)
     return recipes
+
+
+def _truncated_normal(recorder: Recorder, x: Tensor, sample: Callable[..., object]) -> bool:
+    if not isinstance(x, StandIn):
+        return False
+    # It counts as the writes that it makes on the meta device, which differ between releases of torch.
+    sample(meta := x.meta.clone(), generator=None)
+    torch.autograd.graph.increment_version([x] * compat.version(meta))
+    return recorder.draw(x, sample)
+
+
+def _writes(tensors: dict[str, Tensor]) -> Counter[int]:
+    """By id, how often each was changed in place, which is all that a meta tensor remembers."""
+    return Counter({id(x): compat.version(x) for x in tensors.values() if not x.is_inference()})
+
+
+def _written_again(model: nn.Module, stand_ins: dict[str, Tensor], repeated: Counter[int]) -> list[str]:
+    """Parameters with more writes than the initialiser `repeated`. Buffers are often built in place."""
+    parameters: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    left = _writes(parameters)
+    for stand_in, name in {id(stand_ins[name]): name for name in parameters}.items():
+        left[id(parameters[name])] -= repeated[stand_in]
+    return [name for name, x in parameters.items() if left[id(x)] > 0]
 
 
 def _rehearse(name: str, recipe: Recipe) -> None:
@@ -108,21 +139,30 @@ def _install_stand_ins(model: nn.Module, recorder: Recorder) -> dict[str, Any]:
     return _tensors(model)
 
 
-def _initialise(model: nn.Module) -> None:
-    """What constructors do, as far as they can be asked to do it again."""
+def _initialise(model: nn.Module, tensors: dict[str, Tensor]) -> Counter[int]:
+    """Does what constructors do, as far as they can be asked to again, and counts their writes."""
 
     def reset(module: nn.Module) -> None:
         if method := _method(module, "reset_parameters") or _method(module, "_reset_parameters"):
             method()
 
     model.apply(reset)
+    # On the meta device, transformers' constructors leave its initialisers out.
+    owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in tensors}
+    skipped = [name for name, module in owners.items() if not hf_files.is_initialised(module)]
+    before = _writes(tensors)
     hf_files.initialise(model)
+    new = _writes({name: tensors[name] for name in skipped}) - before
+    # What was reset before it was tied is gone.
+    new += before & _writes({name: tensors[name] for name in hf_files.tied_followers(model) & tensors.keys()})
     if not hf_files.is_transformers(base := peft_files.base(model)):
         if init_weights := _method(base, "init_weights"):
             init_weights()
         elif init_module := _method(base, "_init_weights"):
             base.apply(init_module)
     peft_files.initialise(model)
+    own = Counter(id(tensors[name]) for name, module in owners.items() if constructor_writes(module))
+    return _writes(tensors) + own - new
 
 
 def _method(module: nn.Module, name: str) -> Callable[..., None] | None:
