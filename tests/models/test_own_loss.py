@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from transformers import BertConfig, BertForSequenceClassification, LlamaForCausalLM
-from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 import torch_5d as t5
 from tests import plain, tiny
@@ -52,6 +52,12 @@ def test_a_loss_function_of_the_users():
         vet(model, {}, None)
     model.loss_function = lambda *args, **options: ForCausalLMLoss(*args, **options)
     vet(model, {}, None)
+
+
+def test_a_loss_of_the_users_in_transformers_table(monkeypatch):
+    monkeypatch.setitem(LOSS_MAPPING, "ForCausalLM", lambda **named: 2 * ForCausalLMLoss(**named))
+    with pytest.raises(t5.PlanError, match="The loss of LlamaForCausalLM"):
+        vet(tiny.tiny("llama"), {}, None)
 
 
 def test_a_subclass_with_the_usual_loss():

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from peft import LoraConfig, TrainableTokensConfig, get_peft_model
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+from torch.utils.module_tracker import ModuleTracker
 
 import torch_5d as t5
 from tests.invariant import (
@@ -74,6 +75,40 @@ class TestUserChanges(InvariantTest):
                 handle.remove()
         self.assert_step(model, plain, batch())
 
+    @layouts(Layout(), Layout(pp=2))
+    def test_a_hook_that_mixes_rows(self, layout):
+        mixing = [
+            lambda _, x, y: y - y.mean(0),
+            lambda _, x, y: y / y.abs().max().item(),
+            lambda _, x, y: y + y[torch.randperm(len(y))],
+            lambda _, x, y: y[0].zero_().new_ones(()) * y,
+        ]
+        model = layout.apply(tiny("llama"))
+        for hook in mixing:
+            with model.model.layers[1].mlp.register_forward_hook(hook):
+                for rows in (2, 8):
+                    self.assert_refused(model, "hook of model.layers.1.mlp .* other rows", batch(rows=rows))
+
+    def test_hooks_that_keep_rows_apart(self):
+        (model, plain), direction = both("llama", Layout(recompute="selective")), torch.ones(16) / 4
+        for each in (model, plain):
+            first, second, _ = each.model.layers
+            first.register_forward_hook(lambda _, x, y: y - (y @ direction)[..., None] * direction)
+            second.mlp.register_forward_pre_hook(lambda _, x: x[0] / x[0].norm(dim=(1, 2), keepdim=True))
+            second.mlp.register_forward_hook(lambda mlp, x, y: y + mlp.forward(y))
+        self.assert_step(model, plain, batch())
+        model.model.embed_tokens.register_forward_hook(lambda _, x, y: y + y.new_empty(y.shape).normal_())
+        model.forward_backward(batch())
+
+    def test_global_hooks(self):
+        model, plain = both("llama", Layout())
+        with nn.modules.module.register_module_forward_hook(without_first_token):
+            self.assert_refused(model, "without_first_token is a global module hook")
+            with self.assertRaisesRegex(t5.PlanError, "is a global module hook"):
+                Layout().apply(plain)
+        with ModuleTracker():
+            self.assert_step(model, plain, batch())
+
     @layouts(Layout(), Layout(recompute="full"))
     def test_a_loss_on_what_a_hook_kept(self, layout):
         for name in ("model.embed_tokens", "model.layers.1.mlp", "model.norm"):
@@ -85,6 +120,11 @@ class TestUserChanges(InvariantTest):
             loss = model(**batch()).loss + kept[-1].square().mean()
             with self.assertRaisesRegex(RuntimeError, f"hook of {name} kept an activation"):
                 loss.backward()
+
+    def test_a_hook_on_the_input_of_experts_that_shared_ones_start_on(self):
+        model = Layout(ep=2).apply(tiny("deepseek_v3"))
+        model.model.layers[1].mlp.experts.register_forward_pre_hook(lambda _, x: (x[0].tanh(), *x[1:]))
+        self.assert_refused(model, "mlp.experts has a forward pre-hook, but shared experts start")
 
     def test_a_hook_on_features_that_are_cut(self):
         model = Layout(tp=2).apply(tiny("llama"))
@@ -139,11 +179,20 @@ class TestUserChanges(InvariantTest):
             "value_head was added": lambda m: setattr(m, "value_head", nn.Linear(16, 1)),
             "model.norm.weight was moved, cast or replaced": assign,
             "loss_function was set": lambda m: setattr(m, "loss_function", print),
+            "model's forward was set": lambda m: setattr(m, "forward", print),
+            "act_fn was replaced": lambda m: setattr(m.model.layers[0].mlp.act_fn, "forward", print),
             "forward of lm_head was replaced": lambda m: setattr(m.lm_head, "forward", print),
         }
         for message, change in cases.items():
             change(model := Layout().apply(tiny("llama")))
             self.assert_refused(model, message)
+
+    def test_a_config_that_was_changed(self):
+        model = Layout().apply(tiny("mixtral"))
+        model.config.use_cache = False
+        model.evaluate(batch())
+        model.config.output_router_logits = True
+        self.assert_refused(model, "config.output_router_logits was changed after parallelize")
 
     def test_changes_in_place_are_followed(self):
         model, plain = both("llama", Layout())

@@ -12,8 +12,9 @@ from torch_5d.core.patch import parameter_slots
 from torch_5d.models.parts import Parts
 from torch_5d.plan import Plan
 
-# transformers' hooks that collect outputs are idle unless asked, and torch's compute a module's weight.
-_IDLE, _COMPUTES_WEIGHT = "transformers.utils.", "torch.nn.utils."
+# These collect outputs only when asked, or make the embeddings require a gradient.
+_IDLE = "transformers.utils.", "transformers.modeling_utils", "peft.peft_model", "peft.utils."
+_COMPUTES_WEIGHT = "torch.nn.utils."
 
 
 class Hook(NamedTuple):
@@ -28,8 +29,22 @@ def hooks(model: nn.Module) -> Iterator[Hook]:
     for name, module in model.named_modules():
         for kind, table in compat.hook_tables(module).items():
             for key, function in table.items():
-                if not str(getattr(function, "__module__", "")).startswith((_IDLE, _COMPUTES_WEIGHT)):
+                if not _defined_in(function, *_IDLE, _COMPUTES_WEIGHT):
                     yield Hook(name, kind, table, key)
+
+
+def _defined_in(function: Any, *packages: str) -> bool:
+    return str(getattr(function, "__module__", "")).startswith(packages)
+
+
+def global_hook_fault() -> str | None:
+    """torch's own, as of `FlopCounterMode`, only note which module is running."""
+    if (hook := next((x for x in compat.global_hooks() if not _defined_in(x, "torch.")), None)) is None:
+        return None
+    return (
+        f"{getattr(hook, '__qualname__', type(hook).__name__)} is a global module hook, which would not run "
+        "on the head or around the blocks. Register it on the blocks, or on modules inside them."
+    )
 
 
 def hook_fault(parts: Parts, plan: Plan, hook: Hook) -> str | None:
@@ -41,11 +56,17 @@ def hook_fault(parts: Parts, plan: Plan, hook: Hook) -> str | None:
             f"{about}, which would not run: stages call the blocks themselves, and the head is fused with "
             "the loss. Put it on a block, the embedding or the final norm, or change the logits in a loss_fn."
         )
-    sent_ahead = hook.kind == "forward pre-hook" and name.endswith(".shared_experts")
+    parent, _, own = name.rpartition(".")
+    beside_shared = parts.known and hasattr(parts.model.get_submodule(parent), "shared_experts")
+    of_input = hook.kind in ("forward pre-hook", "backward hook")
+    sent_ahead = of_input and beside_shared and own in ("experts", "shared_experts")
     if inside(name, parts.experts) and name not in parts.experts:
         return f"{about}, which would not run: stacked experts are computed as one. Put it on their module."
     if sent_ahead and plan.ep * plan.expert_tp > 1:
-        return f"{about}, but shared experts start while the tokens travel. Put it on a layer inside them."
+        return (
+            f"{about}, but shared experts start on the routed ones' input while it travels. Put it on "
+            f"{parent}, or on a layer inside the shared experts."
+        )
     if plan.compile and (name in parts.blocks or inside(name, parts.blocks)):
         return f"{about}, but all blocks share one compiled graph. Remove it, or use Plan(compile=False)."
     return None
@@ -61,7 +82,7 @@ def gradient_hook_fault(name: str, weight: Tensor) -> str | None:
 
 
 def check(parts: Parts, plan: Plan, tp: int) -> None:
-    faults = [hook_fault(parts, plan, hook) for hook in hooks(parts.model)]
+    faults = [global_hook_fault(), *(hook_fault(parts, plan, hook) for hook in hooks(parts.model))]
     faults += [gradient_hook_fault(name, weight) for name, _, weight in parameter_slots(parts.model)]
     if fault := next(filter(None, faults), None):
         raise PlanError(fault)

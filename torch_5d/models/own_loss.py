@@ -30,10 +30,13 @@ def is_stock(model: Any) -> bool:
     """Whether transformers' own code computes its loss, as its class has it."""
     if not hf.is_transformers(model) or {"forward", "_loss_function"} & vars(model).keys():
         return False
-    chosen = getattr(type(model).loss_function, "fget", type(model).loss_function)
+    from transformers.loss.loss_utils import LOSS_MAPPING
+
+    chooser = getattr(type(model).loss_function, "fget", type(model).loss_function)
     named = getattr(model, "loss_type", None) or ""
     fitting = named in type(model).__name__ or named == "ForCausalLM" or not named.startswith("For")
-    return fitting and all(is_from(x, ("transformers.", "torch.")) for x in (type(model).forward, chosen))
+    functions = type(model).forward, chooser, LOSS_MAPPING.get(named, LOSS_MAPPING["ForCausalLM"])
+    return fitting and all(is_from(x, ("transformers.", "torch.")) for x in functions)
 
 
 def label_argument(model: nn.Module, arguments: list[str]) -> str | None:

@@ -109,7 +109,8 @@ class Parts:
         if not (plain and (self.task is Task.IMAGE or isinstance(self.embedding, nn.Embedding))):
             raise PlanError(
                 f"The embedding must be an nn.Embedding and the head an nn.Linear, but they are a "
-                f"{type(self.embedding).__name__} and a {type(self.head).__name__}."
+                f"{type(self.embedding).__name__} and a {type(self.head).__name__}"
+                f"{' whose forward was replaced' * ('forward' in vars(self.head))}."
             )
         if not all(map(lora.trains_tokens, self.head_adapters)):
             raise PlanError(

@@ -102,6 +102,7 @@ class Call:
         passes = {s: count for stage, count in backwards.items() for s in program.stages.segments(stage)}
         devices = [] if device.type == "cpu" else [device]
         autocast = torch.is_autocast_enabled(device.type)  # in a user's backward(), or on a rank at fault
+        hooks, rows_split = vars(self.changes.hooks), program.axes.data_size * len(self.micros) > 1
         with (
             self.monitor.during("backward"),  # if the user's autograd calls, and not one of our methods
             torch.inference_mode(False),
@@ -109,7 +110,7 @@ class Call:
             torch.autograd.set_multithreading_enabled(False),
             torch.no_grad(),
             torch.autocast(device.type, enabled=False) if autocast else contextlib.nullcontext(),
-            patched([(vars(self.changes.hooks), "report", self.outcome.fail)]),
+            patched([(hooks, "report", self.outcome.fail), (hooks, "rows_split", rows_split)]),
             torch.random.fork_rng(devices),
             program.store.call(passes),
         ):

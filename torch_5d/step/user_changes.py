@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,12 +11,14 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from torch_5d.core import collectives, compat, mesh
-from torch_5d.models import alterations, own_loss
+from torch_5d.models import alterations, hf, own_loss
 from torch_5d.step.hooks import CheckedHook, HookState
 from torch_5d.step.program import Program
 from torch_5d.zero.weight import Weight
 
 _SAMPLED = 64  # numbers of each shard
+_METHODS = "forward", "_loss_function"
+_OF_THE_LOSS = re.compile("loss|logit|smoothing")  # keys of a config
 _IN_PLACE = "Change it in place, as with copy_, or before parallelize."
 
 
@@ -30,8 +33,12 @@ class UserChanges:
         self._views = [table.values() for _, table in self._tables]
         self._before = [dict(table) for _, table in self._tables]
         self._contents = self._flat()
-        self._bypassed = {name: modules[name] for name in program.parts.bypassed if name in modules}
+        self._attributes = {name: vars(module) for name, module in modules.items()}
         self._methods = self._own_methods()
+        settings = (
+            vars(program.adapter.config.get_text_config()) if hf.is_transformers(program.parts.core) else {}
+        )
+        self._config = [(settings, key, x) for key, x in settings.items() if _OF_THE_LOSS.search(key)]
         self._owned = [(w, w.parameter) for w in program.store.weights if w.parameter is not None]
         # Assigning to `.data` swaps a DTensor's empty storage, and leaves its shard as it was.
         self._storages = [parameter.untyped_storage() for _, parameter in self._owned]
@@ -43,9 +50,8 @@ class UserChanges:
     def _flat(self) -> list[Any]:
         return list(itertools.chain.from_iterable(self._views))
 
-    def _own_methods(self) -> dict[tuple[str, str], Any]:
-        keys = "forward", "_loss_function"
-        return {(name, key): vars(module).get(key) for name, module in self._bypassed.items() for key in keys}
+    def _own_methods(self) -> list[Any]:
+        return [attributes.get(key) for attributes in self._attributes.values() for key in _METHODS]
 
     def check(self) -> None:
         """Raises `ValueError` for what cannot be followed."""
@@ -53,12 +59,15 @@ class UserChanges:
         if len(now) != len(self._contents) or not all(map(operator.is_, now, self._contents)):
             name = next(self._replaced())
             raise ValueError(f"{name} was added, tied, replaced or removed after parallelize. {_IN_PLACE}")
-        for (name, key), method in self._own_methods().items():
-            if method is not self._methods[name, key]:
-                raise ValueError(
-                    f"The {key.lstrip('_')} of {name or 'the model'} was replaced after parallelize, and "
-                    f"would not run. {own_loss.WAY_OUT}"
-                )
+        if any(replaced := list(map(operator.is_not, self._own_methods(), self._methods))):
+            name, key = next(itertools.compress(itertools.product(self._attributes, _METHODS), replaced))
+            raise ValueError(
+                f"The {key.lstrip('_')} of {name or 'the model'} was replaced after parallelize, which "
+                "splits and fuses the model as it finds it. Replace it before, or use a hook or a loss_fn."
+            )
+        for settings, key, before in self._config:
+            if settings.get(key) != before:
+                raise ValueError(f"config.{key} was changed after parallelize, which read it. Set it before.")
         for (weight, parameter), storage in zip(self._owned, self._storages, strict=True):
             if parameter.untyped_storage() is not storage or not compat.local(parameter).is_set_to(
                 weight.shard
@@ -92,7 +101,7 @@ class UserChanges:
     def _check_hooks(self) -> None:
         parts, plan, axes = self.program.parts, self.program.plan, self.program.axes
         hooks = list(alterations.hooks(parts.model))
-        faults = [alterations.hook_fault(parts, plan, hook) for hook in hooks]
+        faults = [alterations.global_hook_fault(), *(alterations.hook_fault(parts, plan, x) for x in hooks)]
         faults += [
             alterations.gradient_hook_fault(weight.name, parameter) for weight, parameter in self._owned
         ]
@@ -136,8 +145,9 @@ class UserChanges:
 
 def check_wrapper(model: nn.Module, called: bool) -> None:
     """What is set on the parallel model itself. Its hooks run only when it is `called`."""
-    if "loss_function" in vars(model):
-        raise ValueError(f"The model's loss_function was set after parallelize. {own_loss.WAY_OUT}")
+    for key in ["loss_function"] if called else ["loss_function", "forward"]:
+        if key in vars(model):
+            raise ValueError(f"The model's {key} was set after parallelize. {own_loss.WAY_OUT}")
     if not called and (kinds := [kind for kind, table in compat.hook_tables(model).items() if table]):
         raise ValueError(
             f"The model has a {kinds[0]}, which runs only when the model is called. Remove it, or put it on "

@@ -81,7 +81,7 @@ def check_own_loss(model: nn.Module, batch: Any) -> None:
             return
     raise PlanError(
         f"The own loss of {type(inner).__name__} is {losses[0].item():.6g}, and the cross-entropy that "
-        f"the parallel model computes is {right.item():.6g}: they or their gradients differ. {own_loss.WAY_OUT}"
+        f"a parallel model has is {right.item():.6g}: they or their gradients differ. {own_loss.WAY_OUT}"
     )
 
 
