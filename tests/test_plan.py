@@ -90,7 +90,7 @@ ep x expert_tp = 4 x 4 does not divide dp x cp x tp = 8 x 1 x 1 = 8. Use expert_
 Cannot cut model.layers.0.self_attn.q_proj: tp=8 is more than the model's 4 heads. Use tp=4 or less.
 1f1b holds 1 stage a rank, not chunks=2. Use chunks=1, or the schedule interleaved or auto.
 dualpipe needs an even number of pipeline ranks, not 1. Use 2, or the schedule dualpipe-v.
-Cannot read the schedule missing.csv: [Errno 2] No such file or directory: 'missing.csv'.
+Cannot read the schedule missing.csv: No such file or directory.
 max_nodes=1 of nodes=4 reaches 1 experts, but a token takes 2. Use max_nodes=2 or more.""",
     )
 

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
-from pathlib import Path
 
 from torch_5d.core.errors import PlanError
 from torch_5d.pipeline import schedules
@@ -50,10 +49,7 @@ class Stages:
 
 
 def _own_table(plan: Plan, ranks: int) -> Table:
-    try:
-        table = Table.from_csv(Path(str(plan.schedule)).read_text(encoding="utf-8"))
-    except (OSError, UnicodeError) as error:
-        raise PlanError(f"Cannot read the schedule {plan.schedule}: {error}.") from None
+    table = Table.from_file(str(plan.schedule))
     if table.ranks != ranks or not table.trains:
         raise PlanError(
             f"{plan.schedule} needs a row of forward and backward passes for each of pp={ranks} ranks."
