@@ -83,9 +83,10 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"torch_5d::{name}", fake, lib=LIBRARY)
-    DEFINED[name] = getattr(torch.ops.torch_5d, name).default
-    DEFINED[name].kernel = run
-    return DEFINED[name]
+    op = DEFINED[name] = getattr(torch.ops.torch_5d, name).default
+    # What Inductor's code calls. Unless a mode wants to see the operator, the dispatcher only takes time.
+    op.kernel = lambda *args: (op if compat.is_under_a_mode() else run)(*args)
+    return op
 
 
 class Operator:
@@ -164,6 +165,13 @@ class _Context:
         shape, dtype, device = self.blanks[index]
         return torch.zeros(shape, dtype=dtype, device=device)
 
+    def gradient(self, index: int, grad: Tensor | None) -> Tensor:
+        """An input's, as the graph expects it."""
+        if grad is None:
+            return self.zeros(index)
+        dtype = self.blanks[index][1]
+        return _packed(grad if grad.dtype is dtype else grad.to(dtype))
+
 
 def _define_both(cls: type[Operator]) -> None:
     # Inductor takes an operator's device from its first tensor, so tokens come last.
@@ -191,8 +199,7 @@ def _define_both(cls: type[Operator]) -> None:
             if ctx.materialize:
                 grads = [ctx.zeros(inputs + i) if grad is None else grad for i, grad in enumerate(grads)]
             found = cls.backward(ctx, *grads)[2:]
-        results = (ctx.zeros(i) if found[i] is None else found[i].to(ctx.blanks[i][1]) for i in wanted)
-        return [next_token(others[-1]), *map(_packed, results)]
+        return [next_token(others[-1]), *[ctx.gradient(i, found[i]) for i in wanted]]
 
     def fake_forward(tensors: list[Any], options: Options, *_: Any) -> list[Tensor]:
         return [new_token(), *(y.new_empty(y.shape) for y in cls.fake(options, *tensors))]
@@ -256,5 +263,8 @@ class _InGraph(torch.autograd.Function):
 @torch.compiler.allow_in_graph
 def _in_graph(name: str, token: Any, held: Any, options: Options, *tensors: Any) -> tuple[Tensor, ...]:
     compat.forbid_buffer_reuse(DEFINED.values())
-    needs = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in tensors]
-    return _InGraph.apply(name, token, held, options, needs, *tensors)
+    if not torch.is_grad_enabled():
+        tensors = tuple(x if x is None else x.detach() for x in tensors)
+    needs = [x is not None and x.requires_grad for x in tensors]
+    with torch.enable_grad():  # Or the token's gradient would end here, and later weights' be dropped.
+        return _InGraph.apply(name, token, held, options, needs, *tensors)
