@@ -1,9 +1,11 @@
 """Compiled blocks: each is one graph, which blocks of one kind share."""
 
 import itertools
+import os
 import types
 import warnings
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from torch_5d.plan import Plan
 MAX_GRAPHS = 256  # for one model: its kinds of block, each in every mode and shape that needs its own
 
 _numbers = itertools.count()
+_LIBRARIES = f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}"
 
 
 def _run(block: nn.Module, token: Tensor, selective: bool, args: Any, kwargs: Any) -> Any:
@@ -51,10 +54,8 @@ class CompiledBlock:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         compiler = self.compiler
         if self.kind not in compiler.refused:
-            token = next_token(None).detach().requires_grad_(torch.is_grad_enabled())
-            undo = [apply() for apply in compiler.settings]
             try:
-                return compiler.run(self.block, token, compiler.selective, args, kwargs)[0]
+                return self.graph(*args, **kwargs)
             except compiler.errors as error:
                 compiler.refused.add(self.kind)
                 warnings.warn(
@@ -62,17 +63,26 @@ class CompiledBlock:
                     f"uncompiled. Results are the same. torch.compile says: {_reason(error)}",
                     stacklevel=1,
                 )
-            finally:
-                for restore in undo:
-                    restore()
         return self.block(*args, **kwargs)
+
+    def graph(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs compiled, or raises."""
+        compiler = self.compiler
+        token = next_token(None).detach().requires_grad_(torch.is_grad_enabled())
+        undo = [apply() for apply in compiler.settings]
+        try:
+            return compiler.run(self.block, token, compiler.selective, args, kwargs)[0]
+        finally:
+            for restore in undo:
+                restore()
 
 
 def _reason(error: Exception) -> str:
     """The first line of Dynamo's long message, and the place in the model."""
     lines = str(error).strip().splitlines()
     places = [line.strip() for line in lines if line.strip().startswith('File "')]
-    return ", at ".join([*lines[:1], *places[-1:]])
+    theirs = [place for place in places if not place.removeprefix('File "').startswith(_LIBRARIES)]
+    return ", at ".join([*lines[:1], *(theirs or places)[-1:]])
 
 
 def compile_blocks(blocks: Mapping[str, nn.Module], plan: Plan) -> list[Callable[..., Any]]:
@@ -90,5 +100,8 @@ def compile_blocks(blocks: Mapping[str, nn.Module], plan: Plan) -> list[Callable
     ]
 
 
-def is_compiled(block: Callable[..., Any]) -> bool:
-    return isinstance(block, CompiledBlock) and block.kind not in block.compiler.refused
+def graph_of(block: Callable[..., Any]) -> Callable[..., Any] | None:
+    """None for a block that runs uncompiled."""
+    if isinstance(block, CompiledBlock) and block.kind not in block.compiler.refused:
+        return block.graph
+    return None

@@ -5,8 +5,9 @@ the backward pass, all without hooks. No microbatch's state lives on a module.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from torch_5d.core.segments import ENTRY
 from torch_5d.expert.visit import Visit, visiting
 from torch_5d.models.stubs import Arguments
 from torch_5d.step.agreement import Outcome
-from torch_5d.step.compiled import is_compiled
+from torch_5d.step.compiled import graph_of
 from torch_5d.step.endings import Ending
 from torch_5d.step.microbatch import Microbatch
 from torch_5d.step.program import Program
@@ -35,6 +36,7 @@ class _Held:
     arguments: Arguments | None  # a block's others
     outputs: list[Tensor] | None = None  # None if they are to be recomputed
     tape: replay.Tape | None = None
+    compiled: Callable[..., Any] | None = None  # the graph that ran, which drops otherwise than eager code
 
 
 @dataclass
@@ -114,13 +116,14 @@ class Stage:
     def _first_run(self, kept: _Held, micro: Microbatch) -> list[Tensor]:
         graph = self.context.graph
         recompute = self.program.plan.recompute if graph else "full"
-        compiled = is_compiled(self.program.blocks[kept.segment - 1])
+        block = self.program.blocks[kept.segment - 1]
+        compiled = graph_of(block) is not None
         keeps = recompute == "none" or (compiled and recompute == "selective")  # in its backward graph
         kept.tape = replay.Tape() if recompute == "selective" and not keeps else None
         # Without gradients it would be another graph, whose kernels might round, route and drop otherwise.
         with torch.set_grad_enabled(keeps or (compiled and graph)):
             outputs = self._block(kept, micro, first=True)
-        kept.outputs = outputs if keeps else None
+        kept.outputs, kept.compiled = outputs if keeps else None, graph_of(block)
         return outputs if keeps else [y.detach() for y in outputs]
 
     def _block(self, kept: _Held, micro: Microbatch, first: bool) -> list[Tensor]:
@@ -141,7 +144,7 @@ class Stage:
                 i: kept.inputs[n].clone() if wiring.overwrites else kept.inputs[n]
                 for i, n in wiring.carried.items()
             }
-            results, _ = compat.flatten(kept.arguments.call(program.blocks[index], carried))
+            results, _ = compat.flatten(kept.arguments.call(kept.compiled or program.blocks[index], carried))
         return [(results + kept.inputs)[i] for i in wiring.handed_on]
 
     def backward(self, microbatch: int, grads: list[Tensor], split: bool) -> list[Tensor]:
@@ -162,20 +165,21 @@ class Stage:
         self.context.backwards_left -= 1
         return grads
 
-    @torch.enable_grad()
     def _backward(self, microbatch: int, kept: _Held, grads: list[Tensor]) -> None:
         program, micro = self.program, self.context.micros[microbatch]
         outputs = kept.outputs
         if kept.segment == program.parts.exit:
             self._seed(microbatch, kept.segment)
-            outputs = [program.normed(micro, kept.inputs)]
-            grads = [self.context.ending.backward(micro, program.head(), outputs[0].detach())]
+            with torch.enable_grad():
+                outputs = [program.normed(micro, kept.inputs)]
+                grads = [self.context.ending.backward(micro, program.head(), outputs[0].detach())]
         elif outputs is None:
             self._seed(microbatch, kept.segment)
-            outputs = self._block(kept, micro, first=False)
+            with torch.enable_grad():
+                outputs = self._block(kept, micro, first=False)
         floats = [y for y in outputs if y.is_floating_point()]
         if pairs := [(y, grad) for y, grad in zip(floats, grads, strict=True) if y.requires_grad]:
-            torch.autograd.backward([y for y, _ in pairs], [grad for _, grad in pairs])
+            compat.backward(*zip(*pairs, strict=True))
 
     def weights(self, microbatch: int) -> None:
         if self.context.backwards_left == 0:
@@ -185,7 +189,8 @@ class Stage:
     def _finish(self, backlog: Backlog, leaving: int) -> None:
         while len(backlog) > leaving:
             segment, queue = backlog.popleft()
-            _work_off([(segment, queue)])
+            if queue:
+                _work_off([(segment, queue)])
             self.store.finished(segment)
 
 
