@@ -5,13 +5,13 @@ first, and its own while those sums travel. In a backward pass the weights' grad
 Over more than `MAX_SPLIT` ranks its own tokens are too few to pay for a matmul and its launch, so only the
 weights' gradients are.
 
-Inside, tokens are `ranked`: [tp x rows x s/tp, features], one rank's after another.
+Gathered tokens are `ranked`: [tp x rows x s/tp, features], one rank's after another. Where it can be, they are
+put in order outside the operators, so that the compiler fuses that with their next use.
 """
 
 import math
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -47,13 +47,12 @@ def _ranked(x: Tensor, ranks: int) -> Tensor:
     return x.reshape(-1, features)
 
 
-def _natural(x: Tensor, ranks: int, own: Sequence[int]) -> Tensor:
-    """Undoes `_ranked`. `own` is [rows, s/tp]."""
-    *rows, length = own
+def _natural(x: Tensor, ranks: int, rows: Sequence[int]) -> Tensor:
+    """Undoes `_ranked`."""
     features = x.size(-1)
     if math.prod(rows) > 1:
-        x = x.view(ranks, -1, length, features).transpose(0, 1)
-    return x.reshape(*rows, ranks * length, features)
+        x = x.view(ranks, math.prod(rows), -1, features).transpose(0, 1)
+    return x.reshape(*rows, -1, features)
 
 
 def _shares(tokens: int, group: ProcessGroup) -> tuple[slice, list[slice]]:
@@ -89,7 +88,7 @@ def _scattered(
         parts = first.mm(matrix)
         for x, other in rest:
             parts.addmm_(x, other)
-        wait = collectives.start_scatter(parts.view(group.size(), -1, parts.size(1)), group)
+        wait = collectives.start_scatter(parts, group)
         meanwhile()
         return wait()
     parts, (mine, others) = first.new_empty(first.size(0), matrix.size(1)), _shares(first.size(0), group)
@@ -108,43 +107,32 @@ def _scattered(
     return finish(total)
 
 
-def _gather(x: Tensor, group: ProcessGroup) -> tuple[Tensor, Tensor, Pending]:
-    own = x.reshape(-1, x.size(-1))
-    parts, arriving = collectives.start_gather(own, group)
-    return own, parts.flatten(0, 1), arriving
-
-
 class _Row(Operator):
-    """[rows, s, features/tp] -> [rows, s/tp, h]. The options are (transposed, tp)."""
+    """[rows, s, features/tp] -> [rows x s/tp, h]. The options are (transposed, tp)."""
 
     label = "matmul_reduce_scatter"
 
     @staticmethod
     def forward(ctx: Any, layer: "RowForward", options: Options, x: Tensor, weight: Tensor) -> tuple[Tensor]:
         ctx.save_for_backward(x, weight)
-        ctx.layer, ctx.accumulator, group = (
-            layer,
-            accumulator_of(linear.parameter(layer.module, "weight")),
-            layer.group,
-        )
+        ctx.layer, ctx.accumulator = layer, accumulator_of(linear.parameter(layer.module, "weight"))
         matrix = weight if layer.transposed else weight.t()
-        y = remember(lambda: _scattered([(_ranked(x, group.size()), matrix)], group))
-        return (y.view(*x.shape[:-2], -1, y.size(-1)).detach(),)
+        return (remember(lambda: _scattered([(_ranked(x, layer.ranks), matrix)], layer.group)),)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), group, transposed = ctx.saved_tensors, ctx.layer.group, ctx.layer.transposed
-        own, whole, arriving = _gather(dy, group)
-        matrices = [weight.t() if transposed else weight] * ctx.needs_input_grad[2]
-        found = _products(own, whole, arriving, matrices, group)
+        (x, weight), layer = ctx.saved_tensors, ctx.layer
+        whole, arriving = collectives.start_gather(dy, layer.group)
+        matrices = [weight.t() if layer.transposed else weight] * ctx.needs_input_grad[2]
+        found = _products(dy, whole, arriving, matrices, layer.group)
         if ctx.needs_input_grad[3]:
-            linear.accumulate(ctx.accumulator, _ranked(x, group.size()), whole, transposed)
-        return None, None, _natural(found[0], group.size(), dy.shape[:-1]) if found else None, None
+            linear.accumulate(ctx.accumulator, _ranked(x, layer.ranks), whole, layer.transposed)
+        return None, None, _natural(found[0], layer.ranks, x.shape[:-2]) if found else None, None
 
     @staticmethod
     def fake(options: Any, *tensors: Any) -> list[Tensor]:
         (transposed, ranks), (x, weight) = options, tensors
-        return [x.new_empty(*x.shape[:-2], x.size(-2) // ranks, weight.size(1 if transposed else 0))]
+        return [x.new_empty(math.prod(x.shape[:-1]) // ranks, weight.size(1 if transposed else 0))]
 
     @staticmethod
     def saved(options: Options, *tensors: Any) -> Sequence[int]:
@@ -156,7 +144,7 @@ class _Row(Operator):
 
 
 class _Columns(Operator):
-    """[rows, s/tp, h] -> all tokens [rows, s, h], and their product with each weight.
+    """[rows x s/tp, h] -> all tokens, ranked, and their product with each weight.
 
     The options are (transposed, tp, regather). With the last, only the rank's own tokens are kept.
     """
@@ -166,25 +154,23 @@ class _Columns(Operator):
     @staticmethod
     def forward(ctx: Any, door: "Door", options: Options, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
         group, ctx.regather = door.group, options[2]
-        own, whole, arriving = _gather(x, group)
+        whole, arriving = collectives.start_gather(x, group)
         matrices = [weight if door.transposed else weight.t() for weight in weights]
-
-        natural = partial(_natural, ranks=door.ranks, own=x.shape[:-1])
-        results = remember(lambda: tuple(map(natural, _products(own, whole, arriving, matrices, group))))
+        results = remember(lambda: tuple(_products(x, whole, arriving, matrices, group)))
         arriving.wait()
         ctx.save_for_backward(x if ctx.regather else whole, *weights)
         ctx.set_materialize_grads(False)
-        ctx.door, ctx.shape = door, x.shape
+        ctx.door = door
         ctx.accumulators = [accumulator_of(linear.parameter(column, "weight")) for column in door.columns]
-        return tuple(y.detach() for y in (natural(whole), *results))
+        return whole, *results
 
     @staticmethod
     def backward(ctx: Any, dwhole: Tensor | None, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
         (whole, *weights), group, transposed = ctx.saved_tensors, ctx.door.group, ctx.door.transposed
-        grads = {i: _ranked(dy, group.size()) for i, dy in enumerate(dys) if dy is not None}
+        grads = {i: dy for i, dy in enumerate(dys) if dy is not None}
         trained, arriving = [i for i in grads if ctx.needs_input_grad[3 + i]], Pending()
         if ctx.regather and trained:
-            _, whole, arriving = _gather(whole, group)
+            whole, arriving = collectives.start_gather(whole, group)
 
         def weigh() -> None:
             arriving.wait()
@@ -194,11 +180,11 @@ class _Columns(Operator):
         dx = None
         if grads and ctx.needs_input_grad[2]:
             pairs = [(dy, weights[i].t() if transposed else weights[i]) for i, dy in grads.items()]
-            dx = _scattered(pairs, group, weigh).view(ctx.shape)
+            dx = _scattered(pairs, group, weigh)
         else:
             weigh()
         if dwhole is not None and ctx.needs_input_grad[2]:  # Something else has read the tokens too.
-            more = collectives.reduce_scatter(dwhole, -2, group)
+            more = collectives.reduce_scatter(dwhole, 0, group)
             dx = more if dx is None else dx.add_(more)
         return None, None, dx, *[None] * len(weights)
 
@@ -206,11 +192,11 @@ class _Columns(Operator):
     def fake(options: Any, *tensors: Any) -> list[Tensor]:
         (transposed, ranks, _), (x, *weights) = options, tensors
         widths = [x.size(-1), *(weight.size(1 if transposed else 0) for weight in weights)]
-        return [x.new_empty(*x.shape[:-2], x.size(-2) * ranks, width) for width in widths]
+        return [x.new_empty(x.size(0) * ranks, width) for width in widths]
 
     @staticmethod
     def saved(options: Options, *tensors: Any) -> Sequence[int]:
-        return range(0 if options[2] else 1, len(tensors))
+        return range(len(tensors)) if options[2] else range(1, len(tensors) + 1)
 
     @staticmethod
     def accumulated(options: Options, *tensors: Any) -> Sequence[int]:
@@ -223,7 +209,8 @@ class RowForward(linear.Forward):
         self.group, self.ranks, self.handle = group, group.size(), handle(self)
 
     def accumulating(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return _Row.run(self, (self.transposed, self.ranks), x, weight)[0]
+        (y,) = _Row.run(self, (self.transposed, self.ranks), x, weight)
+        return y.view(*x.shape[:-2], -1, y.size(-1))
 
 
 class ColumnForward(linear.Forward):
@@ -258,12 +245,12 @@ class Door(RegionForward):
         weights = [linear.parameter(column, "weight") for column in self.columns]
         if not all(linear.has_accumulator(weight) for weight in weights):
             return super().through(x, inner)
-        tokens = x.reshape(1, -1, x.size(-1)) if self.by_token else x  # One row needs no reordering.
-        whole, *products = _Columns.run(
-            self, (self.transposed, self.ranks, chain.selective), tokens, *weights
-        )
+        options = self.transposed, self.ranks, chain.selective
+        rows = (1,) if self.by_token else x.shape[:-2]  # One row needs no reordering.
+        ranked = _Columns.run(self, options, x.reshape(-1, x.size(-1)), *weights)
+        whole, *products = [_natural(y, self.ranks, rows) for y in ranked]
         _thread.ready = [(whole, *pair) for pair in zip(self.columns, products, strict=True)]
-        del products
+        del ranked, products
         try:
             result = inner(whole)
         finally:
