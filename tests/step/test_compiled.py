@@ -8,17 +8,21 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.testing._internal.common_utils import parametrize
 
 import torch_5d as t5
 from tests import plain
 from tests.core import test_float8
-from tests.invariant import InvariantTest, Layout, assert_same_gradients, layouts, share
+from tests.invariant import InvariantTest, Layout, assert_same_gradients, layouts, plain_loss, share
 from tests.models import zoo
 from tests.models.test_adapters import adapted
 from tests.tiny import batch, packed, tiny
+from tests.train import tiny as recipes
 from torch_5d.core.gradients import Accumulator
+from torch_5d.step.compiled import CompiledBlock
 from torch_5d.step.stage import Stage
+from torch_5d.train import loop
 
 
 @contextlib.contextmanager
@@ -80,6 +84,16 @@ class TestCompiled(CompiledTest):
             self.assert_matches_one_process(plain.net(block=Branching), layout, spec=plain.spec())
         self.assertEqual(sum("compile=True" in str(warning.message) for warning in caught), 1)
 
+    def test_layers_that_run_without_gradients_lose_no_other_gradient(self):
+        class Gated(plain.Block):
+            def forward(self, x, turn):
+                with torch.no_grad():
+                    gate = self.mlp(x).sigmoid()
+                return super().forward(x * gate, turn)
+
+        layout = Layout(tp=2, sequence_parallel=False)
+        self.assert_compiles(plain.net(block=Gated), layout, [batch()], spec=plain.spec())
+
     def test_a_disabled_compiler_warns(self):
         with torch.compiler.set_stance("force_eager"), pytest.warns(UserWarning, match="has no effect"):
             self.assert_matches_one_process(tiny("llama"), Layout(tp=2, compile=True), [batch()])
@@ -100,6 +114,82 @@ class TestCompiledWithTheRest(CompiledTest):
     def test_inductor_leaves_alone_what_deferred_gradients_keep(self):
         layout = Layout(pp=2, schedule="zb-h1", microbatches=2)
         self.assert_compiles(tiny("llama"), layout, backend="inductor")
+
+    def test_inductor_scatters_into_no_gradient_that_is_deferred(self):
+        class Scattering(plain.Block):
+            def forward(self, x, turn):
+                kept = x * 2
+                kept[:, :, torch.arange(2, device=x.device)] = 0
+                return (kept + self.mlp(x)).tanh() + self.attention(x, turn)
+
+        layout = Layout(pp=2, schedule="zb-h1", microbatches=2)
+        self.assert_compiles(plain.net(block=Scattering), layout, [batch()], 1, "inductor", spec=plain.spec())
+
+    def test_inductor_with_transfers_and_several_rows(self):
+        self.assert_compiles(tiny("llama", num_hidden_layers=2), Layout(tp=2), backend="inductor")
+
+    def test_a_block_is_recomputed_as_it_ran_though_its_kind_has_given_up_since(self):
+        """Inductor's dropout is not eager's."""
+        ran = []
+
+        class Branching(plain.Block):
+            breaks = False
+
+            def forward(self, x, turn):
+                if self.breaks:
+                    torch._dynamo.graph_break()
+                ran.append((self.breaks, torch.compiler.is_compiling()))
+                return super().forward(x, turn)
+
+        model = plain.net(block=Branching)
+        model.blocks[2].breaks = True
+        model = Layout(recompute="full", compile=True).apply(model, spec=plain.spec())
+        ran.clear()
+        with traced(), pytest.warns(UserWarning, match="cannot make one graph of blocks.2"):
+            model.forward_backward(share(batch(), model))
+        forward = [(False, True), (False, True), (True, False)]
+        self.assertEqual(ran, forward + forward[::-1])
+
+    @parametrize("recompute", ["none", "selective", "full"])
+    def test_a_rank_that_gives_up_alone_still_trades_tokens(self, recompute):
+        """Ranks that share experts have batches of their own, so one may meet code that another does not."""
+        model = tiny("mixtral", num_hidden_layers=2)
+        refusing = mock.patch.object(CompiledBlock, "graph", side_effect=torch._dynamo.exc.Unsupported("no"))
+        with traced(), refusing if self.rank else contextlib.nullcontext():
+            warnings.filterwarnings("ignore", "compile=True cannot.*says: no")
+            layout = Layout(ep=2, microbatches=2, recompute=recompute, compile=True)
+            self.assert_matches_one_process(model, layout, [batch()])
+
+    def test_a_second_kind_of_block_and_evaluation_take_a_graph_each(self):
+        model, rows = tiny("gemma2", num_hidden_layers=4), packed(length=12)
+        expected = plain_loss(model, rows).detach()
+        with traced() as graphs:
+            layout = Layout(tp=2, compile=True)
+            self.assertEqual(layout.apply(copy.deepcopy(model)).evaluate(rows), expected)
+            self.assert_matches_one_process(model, layout, [rows])
+        self.assertEqual(len(graphs), 4)
+
+    @parametrize("dimension", ["tensor", "pipeline"])
+    def test_a_recipe_trains_thirty_blocks_of_smollm2_s_form_with_one_graph(self, dimension):
+        sizes = {"hidden_size": 18, "num_attention_heads": 9, "num_key_value_heads": 3}
+        with self.folder() as folder, mock.patch.dict(recipes.CONFIG, sizes, num_hidden_layers=30):
+            if self.rank == 0:
+                recipes.write_recipe(folder)
+            dist.barrier()
+            recipe = str(folder / "recipe.toml")
+            overrides = {
+                f"parallelism.{dimension}_parallel_degree": "2",
+                "compile.enable": "true",
+                "validation.enable": "false",
+                "torch_5d.sample_prompt": "",
+            }
+            with traced() as graphs:
+                summary = loop.train(recipes.job_of(recipe, overrides, self.world_size))
+            self.assertEqual(len(graphs), 1)
+            if self.rank == 0:
+                self.assertEqual(
+                    recipes.numbers_of(summary), recipes.plain_run(recipe)[:6], rtol=1e-3, atol=0
+                )
 
     def test_other_lengths_take_one_more_graph(self):
         batches = [packed(length=length) for length in (12, 16, 20, 10)]
