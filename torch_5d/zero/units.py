@@ -91,8 +91,7 @@ class ShardedUnit:
         self, weights: Sequence[Weight], device: torch.device, policy: MixedPrecisionPolicy, buffers: Buffers
     ) -> None:
         self.weights, self.keys = weights, [f"weight{i}" for i in range(len(weights))]
-        self.gathering: Any = None
-        self.gathered = False
+        self.gathering = self.gathered = False
         self.sizes: list[int] = []  # of the gathered weights' storage
         holder, dims = nn.Module(), {}
         self.holder = cast(Any, holder)  # fully_shard gives it more methods
@@ -118,27 +117,29 @@ class ShardedUnit:
             self.holder.set_custom_reduce_scatter(self.messages)
 
     def prefetch(self) -> None:
-        if not self.gathered and self.gathering is None:
-            self.gathering = self.holder.unshard(async_op=True)
+        if not (self.gathered or self.gathering):
+            compat.fsdp_prefetch(self.holder)
+            self.gathering = True
 
     def gather(self) -> None:
         if self.gathered:
             return
         self.prefetch()
-        for weight, size in zip(self.weights, self.sizes, strict=False):
-            if weight.part is not None and self.messages:
+        for weight, size in zip(self.weights, self.sizes, strict=False) if self.messages else ():
+            if weight.part is not None:
                 weight.part.untyped_storage().resize_(size)  # as FSDP2 is about to
                 memory.prefer_huge_pages(weight.part)
         with Wait("all-gather", self.weights[0].domain.shards.group):
-            self.gathering.wait()
-        self.gathering, self.gathered = None, True
-        for key, weight in zip(self.keys, self.weights, strict=True):
-            if weight.part is None:
+            compat.fsdp_gather(self.holder)
+        self.gathering, self.gathered = False, True
+        if not self.sizes:
+            for key, weight in zip(self.keys, self.weights, strict=True):
                 weight.compute_with(whole := getattr(self.holder, key))
                 self.sizes.append(whole.untyped_storage().nbytes())
+            compat.fsdp_leave_attributes(self.holder)
 
     def release(self) -> None:
-        if self.gathering is not None:
+        if self.gathering:
             self.gather()
         if self.gathered:
             self.holder.reshard()
@@ -155,7 +156,13 @@ class ShardedUnit:
             compat.fsdp_wait(self.holder)
         if self.messages:
             self.messages.wait()
+        totals, shards = [], []
         for weight, parameter in zip(self.weights, self.sharded, strict=True):
-            if parameter.grad is not None:
-                weight.add_reduced(compat.local(parameter.grad))
-                parameter.grad = None
+            grad, parameter.grad = parameter.grad, None
+            if grad is not None and weight.reduced is None:
+                weight.reduced = compat.local(grad)
+            elif grad is not None:
+                totals.append(weight.reduced)
+                shards.append(compat.local(grad))
+        if totals:
+            compat.add_(totals, shards)
