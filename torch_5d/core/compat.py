@@ -395,7 +395,7 @@ def forbid_buffer_reuse(ops: Iterable[Any]) -> None:
                     leaves[index] = lowering.clone(leaves[index])
             return pytree.tree_unflatten(leaves, structure)
 
-        args = kept_apart(args, torch.fx.map_arg(node.args, lambda x: x.meta["val"]))
+        args = kept_apart(args, torch.fx.map_arg(node.args, lambda x: x.meta.get("val")))
         results = lowering.fallback_handler(op, add_to_fallback_set=False)(*args)
         outputs = pytree.tree_leaves(results)
         kernel: Any = graph.operations[-1 - len(outputs)]  # Each output is an operation of its own.
