@@ -2,8 +2,9 @@
 
 import ctypes
 import json
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -176,14 +177,25 @@ def fsdp_start(root: Any) -> None:
     root._get_fsdp_state()._lazy_init()
 
 
+def _fsdp_run(method: Any, *args: Any) -> None:
+    """Runs a method of an FSDP2 group. With no profiler on, it leaves out the labels, which are slow."""
+    scope = vars(sys.modules[type(method.__self__).__module__])
+    label = scope.get("record_function")
+    scope["record_function"] = label if torch.autograd._profiler_enabled() else nullcontext
+    try:
+        method(*args)
+    finally:
+        scope["record_function"] = label
+
+
 def fsdp_prefetch(module: Any) -> None:
     """`unshard(async_op=True)`, which would first validate every parameter again."""
-    _fsdp_group(module).unshard(True)
+    _fsdp_run(_fsdp_group(module).unshard, True)
 
 
 def fsdp_gather(module: Any) -> None:
     """Waits for `fsdp_prefetch`."""
-    _fsdp_group(module).wait_for_unshard()
+    _fsdp_run(_fsdp_group(module).wait_for_unshard)
 
 
 def fsdp_leave_attributes(module: Any) -> None:
@@ -200,7 +212,7 @@ def fsdp_reduce(module: Any, grads: list[Tensor | None]) -> None:
             parameter.unsharded_param.grad = grads.pop(0)
         else:
             parameter.unsharded_accumulated_grad = grads.pop(0)
-    group.post_backward()
+    _fsdp_run(group.post_backward)
     group._training_state = type(group._training_state).IDLE
     # Left in the context that all modules share, it would make the next module's wait for this one.
     context = group.comm_ctx
