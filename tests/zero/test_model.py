@@ -51,6 +51,14 @@ class TestZero(InvariantTest):
         both = GatherByMessages, ReduceByMessages
         self.assertEqual((count(2) - count(1)).tolist(), [gathers, reductions])
 
+    def test_a_profile_has_fsdp2_s_labels(self):
+        model = Layout(zero=3).apply(tiny("llama", num_hidden_layers=1))
+        model.forward_backward(share(batch(), model))
+        with torch.autograd.profiler.profile() as profile:
+            model.forward_backward(share(batch(), model))
+        labels = {event.name.split()[0] for event in profile.function_events}
+        self.assertLessEqual({"FSDP::all_gather", "FSDP::post_backward_reduce"}, labels)
+
     def test_no_reduce_scatter_finds_another_to_wait_for(self):
         """On a GPU, FSDP2 holds up the compute stream for any that its shared context still has."""
         found, original = [], FSDPParamGroup.post_backward
