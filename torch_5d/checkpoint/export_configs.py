@@ -62,15 +62,21 @@ def generation_text(
     source: Mapping[str, Any], settings: Mapping[str, Any] | None, changes: Mapping[str, Any]
 ) -> str | None:
     """`settings` are the model's own, of which the user made `changes`. None if there is to be no file."""
+    stops = source.get("stop_ids", [])
     if GENERATION in source:
         text = source[GENERATION]
         values = {key: x for key, x in json.loads(text).items() if key not in changes}
         values |= {key: x for key, x in changes.items() if x is not None}
-    elif settings is None or (CONFIG in source and not changes):
+    elif settings is None or (
+        CONFIG in source and not changes and set(stops) <= set(_listed(settings.get("eos_token_id")))
+    ):
         return None
     else:
         text = hf_export.generation_json(dict(settings))
         values = _with_ids(json.loads(text), source.get("token_ids", {}))
+    known = [x for x in _listed(values.get("eos_token_id")) if x is not None]
+    if "eos_token_id" not in changes and (new := [x for x in stops if x not in known]):
+        values["eos_token_id"] = known + new
     if values == json.loads(text):
         return text
     values.pop("_from_model_config", None)  # Or transformers would derive it from config.json again.

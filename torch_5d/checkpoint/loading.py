@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -44,15 +43,15 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
         for rank in range(team.rank, len(saved.files), team.size):
             reader.check(rank)
         order.fill()
+        if lost := [name for name, bias in dropped.items() if bias.any()]:
+            raise CheckpointError(
+                f"{path} has balancing biases that this model lacks ({some(lost)}), so it would route tokens "
+                "differently. Set Routing's bias_rate (torch_5d.bias_rate in a recipe) as when it was saved. "
+                "To drop them on purpose, start from what torch-5d export --force writes."
+            )
         states = randomness.read(reader, team.rank, team.size, own.data_rank)
     team.decide()
 
-    if lost := [name for name, bias in dropped.items() if bias.any()]:
-        warnings.warn(
-            f"{path} has balancing biases that this model lacks ({some(lost)}), so it will route tokens "
-            "differently. Use Plan(routing=Routing(bias_rate=...)) to keep them.",
-            stacklevel=4,
-        )
     randomness.restore(states, own.device)
     while steps:  # Each one's host memory is freed as it is done.
         steps.pop()()

@@ -12,6 +12,7 @@ from torch_5d.config import hub
 from torch_5d.core.errors import PlanError
 
 CONFIG, GENERATION, ADAPTER = "config.json", "generation_config.json", "adapter_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 NO_PICKLES = "Pickles can run code and are never opened: convert the weights to safetensors."
@@ -86,6 +87,14 @@ class Repository:
             return None
         self.fetch([name])
         return read_json(self.folder / name)
+
+    def chat_template(self) -> Any:
+        """From the first of the places where transformers looks, or None."""
+        if CHAT_TEMPLATE in self.files:
+            self.fetch([CHAT_TEMPLATE])
+            return (self.folder / CHAT_TEMPLATE).read_text(encoding="utf-8", errors="replace")
+        configs = (self.read(name) or {} for name in ("tokenizer_config.json", "chat_template.json"))
+        return next(filter(None, (values.get("chat_template") for values in configs)), None)
 
     def side_files(self) -> dict[str, Path]:
         """Fetches all that lies beside the weights: configs, tokenizer, processor, code, card and licence."""

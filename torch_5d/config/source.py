@@ -85,7 +85,8 @@ class ModelSource:
                         shutil.copyfile(path, target / name)
         shown = {one.name: self._shown(one) for one in self.opened}
         folder.mkdir(parents=True, exist_ok=True)
-        record = {"folders": places, "shown": shown, "weights": self._fingerprint}
+        record: dict[str, Any] = {"folders": places, "shown": shown, "weights": self._fingerprint}
+        record["tokenizer"] = self.vocabulary.name if self.vocabulary else None
         (unfinished := folder / f".{RECORD}").write_text(json.dumps(record, indent=2) + "\n")
         unfinished.replace(folder / RECORD)
 

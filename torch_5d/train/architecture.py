@@ -14,11 +14,25 @@ from typing import Any
 from torch_5d.checkpoint.errors import CheckpointError
 from torch_5d.checkpoint.manifest import Manifest
 from torch_5d.config import overrides, source
-from torch_5d.config.repository import ADAPTER, CONFIG, GENERATION, Repository, is_local, read_json
+from torch_5d.config.repository import (
+    ADAPTER,
+    CHAT_TEMPLATE,
+    CONFIG,
+    GENERATION,
+    Repository,
+    is_local,
+    read_json,
+)
 from torch_5d.config.source import ModelSource
 from torch_5d.core.errors import PlanError
 from torch_5d.train import command, resuming
-from torch_5d.train.described import base_values, stored_sources, uses_flavor, weights_name
+from torch_5d.train.described import (
+    base_values,
+    initial_checkpoint,
+    stored_sources,
+    uses_flavor,
+    weights_name,
+)
 from torch_5d.train.errors import InputError
 from torch_5d.train.flavors import flavor_values
 from torch_5d.train.recipe import Recipe
@@ -122,33 +136,45 @@ class _Names:
 
     def pretrained(self) -> Repository | None:
         keys = self.recipe.checkpoint
-        if keys.initial_load_in_hf and not weights_name(self.recipe):
+        if keys.initial_load_in_hf and not (keys.initial_load_path or self.recipe.model.hf_assets_path):
             raise InputError(f"checkpoint.initial_load_in_hf needs initial_load_path or {_ASSETS}.")
         return self._open(_START if keys.initial_load_path else _ASSETS, weights_name(self.recipe))
 
     def vocabulary(self) -> Repository | None:
         """Pretrained weights never get a stand-in: with no tokenizer anywhere, loading theirs will fail."""
+        start = self.recipe.checkpoint.initial_load_path
+        if self.is_stored(start) and self.record.get("tokenizer") == start:
+            return self._open(_START, start)
         named = [one for one in (self.assets(), self.pretrained()) if one]
-        if not any(one.has_tokenizer for one in named) and (saved := self._in_checkpoint()):
-            return saved
-        return next((one for one in named if one.has_tokenizer), named[0] if named else None)
+        found = next((one for one in named if one.has_tokenizer), None)
+        return self._in_checkpoint(found) or found or next(iter(named), None)
 
-    def _in_checkpoint(self) -> Repository | None:
-        """The tokenizer in the checkpoint of ours that the run starts from, if that has one."""
+    def _in_checkpoint(self, assets: Repository | None) -> Repository | None:
+        """The tokenizer of the checkpoint that the run starts from, or the assets' with its chat template."""
         from torch_5d.checkpoint import carried, reader
 
-        name = "" if self.recipe.checkpoint.initial_load_in_hf else self.recipe.checkpoint.initial_load_path
-        if self.is_stored(name):
-            return self._open(_START, name)
-        if not name or not (record := _origin(path := Path(name).expanduser()).get("source")):
+        path, name = initial_checkpoint(self.recipe), self.recipe.checkpoint.initial_load_path
+        if path is None or not (record := _origin(path).get("source")):
             return None
-        atexit.register(shutil.rmtree, folder := Path(tempfile.mkdtemp()), ignore_errors=True)
         texts = {key: record[key].encode() for key in (CONFIG, GENERATION) if key in record}
-        for file, content in (carried.files_in(reader.Reader(path)) | texts).items():
-            (folder / file).parent.mkdir(exist_ok=True)
-            (folder / file).write_bytes(content)
-        found = Repository(name, folder)
+        found = _temporary(name, carried.files_in(reader.Reader(path)) | texts)
+        if assets:
+            template = found.chat_template()
+            if not isinstance(template, str) or template == assets.chat_template():
+                return None
+            files = {key: x.read_bytes() for key, x in assets.side_files().items()}
+            found = _temporary(name, texts | files | {CHAT_TEMPLATE: template.encode()})
         return self.opened.setdefault(name, found) if found.has_tokenizer else None
+
+    def checkpoint_config(self) -> Any:
+        """That of the checkpoint that the run starts from, or None."""
+        from torch_5d.checkpoint.origin import decoded
+
+        name = self.recipe.checkpoint.initial_load_path
+        if values := decoded(_origin(initial_checkpoint(self.recipe)).get("config")):
+            return values
+        kept = self._open(_START, name) if initial_checkpoint(self.recipe) and self.is_stored(name) else None
+        return kept.read(CONFIG) if kept else None
 
     def is_stored(self, name: str) -> bool:
         """Whether to read the run's copy: of a hub model, or of a folder that is gone or was emptied."""
@@ -175,6 +201,14 @@ class _Names:
             private = tuple(os.path.abspath(os.path.expanduser(path)) for path in data)
             self.opened[name] = dataclasses.replace(found, private=private)
         return self.opened.get(name)
+
+
+def _temporary(name: str, files: Mapping[str, bytes]) -> Repository:
+    atexit.register(shutil.rmtree, folder := Path(tempfile.mkdtemp()), ignore_errors=True)
+    for file, content in files.items():
+        (folder / file).parent.mkdir(exist_ok=True)
+        (folder / file).write_bytes(content)
+    return Repository(name, folder)
 
 
 @functools.cache  # Without torchrun's agent, rank 0 hosts the store, which must outlive this call.
@@ -222,10 +256,9 @@ def _described(recipe: Recipe, names: _Names, download: bool) -> tuple[Any, str]
     if values is not None and "model_type" in values:
         return values, str(assets)
     model = recipe.model
-    flavored = model.name or model.flavor
-    return flavor_values(
-        model.name, model.flavor, recipe.training.seq_len
-    ) if flavored else None, "model.flavor"
+    if model.name or model.flavor:
+        return flavor_values(model.name, model.flavor, recipe.training.seq_len), "model.flavor"
+    return names.checkpoint_config(), recipe.checkpoint.initial_load_path
 
 
 def _no_config(recipe: Recipe) -> str:
@@ -260,7 +293,7 @@ def _check_start(recipe: Recipe, names: _Names, config: Any) -> None:
             f"{pretrained.name!r} holds a PEFT adapter, which would be left out. Merge it with "
             "merge_and_unload, or name the base model."
         )
-    if keys.initial_load_path and not keys.initial_load_in_hf:
+    if initial_checkpoint(recipe):
         _check_checkpoint(recipe, config)
     if keys.initial_load_in_hf is not None or keys.initial_load_path or recipe.model.flavor:
         return
@@ -276,7 +309,16 @@ def _check_checkpoint(recipe: Recipe, config: Any) -> None:
     from torch_5d.checkpoint.origin import decoded
 
     name = recipe.checkpoint.initial_load_path
-    saved = _origin(Path(name).expanduser())
+    saved, ours = _origin(initial_checkpoint(recipe)), recipe.torch_5d
+    if (
+        (template := saved.get("source", {}).get("chat_template"))
+        and ours.tokenizer
+        and not ours.chat_template
+    ):
+        raise InputError(
+            f"{name} was trained with torch_5d.chat_template = {template!r}, and torch_5d.tokenizer has no "
+            "template. Name it again, or remove torch_5d.tokenizer to use the checkpoint's."
+        )
     if values := decoded(saved.get("config")):
         config.architectures = [saved["class"]]
         typed = {key: x for key, x in recipe.torch_5d.config.items() if key != "model_type"}

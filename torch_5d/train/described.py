@@ -1,7 +1,9 @@
 """What a recipe says of its model with no file read. It imports neither torch nor transformers."""
 
+import os
 from pathlib import Path
 
+from torch_5d.checkpoint import manifest
 from torch_5d.config.limits import check_sizes
 from torch_5d.config.repository import is_local
 from torch_5d.train.flavors import HUB_CONFIGS, Values, flavor_values
@@ -11,7 +13,16 @@ from torch_5d.train.recipe import Recipe
 def weights_name(recipe: Recipe) -> str:
     """The folder or hub model whose weights the run starts from, or empty."""
     keys = recipe.checkpoint
-    return keys.initial_load_path or recipe.model.hf_assets_path if keys.initial_load_in_hf else ""
+    in_hf = keys.initial_load_in_hf and not initial_checkpoint(recipe)
+    return keys.initial_load_path or recipe.model.hf_assets_path if in_hf else ""
+
+
+def initial_checkpoint(recipe: Recipe) -> Path | None:
+    """Another run's checkpoint, which this one starts from. A folder with a manifest is always one."""
+    keys, path = recipe.checkpoint, Path(recipe.checkpoint.initial_load_path).expanduser()
+    if keys.initial_load_path and (not keys.initial_load_in_hf or os.path.isfile(path / manifest.NAME)):
+        return path
+    return None
 
 
 def stored_sources(recipe: Recipe) -> Path:

@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch_5d.checkpoint import carried
 from torch_5d.checkpoint.errors import CheckpointError
 from torch_5d.checkpoint.export import check_export, export_hf
-from torch_5d.config.repository import GENERATION, TOKENIZER
+from torch_5d.config.repository import CHAT_TEMPLATE, GENERATION, TOKENIZER
 from torch_5d.model import program_of
+from torch_5d.train.data import chat
 from torch_5d.train.errors import InputError
 
 if TYPE_CHECKING:
@@ -36,9 +37,14 @@ def prepare_export(job: "Job", model: Any, run_id: str) -> None:
     except CheckpointError as error:
         # A run has no `force`: it could only make a wrong model, or destroy another.
         problem = str(error).partition(" Force it")[0].partition(" Name another folder")[0]
-        way = "Move it away" if str(job.export.absolute()) in problem else "Change that"
+        off = "set checkpoint.last_save_in_hf = false"
+        if str(job.export.absolute()) in problem:
+            raise InputError(
+                f"{problem} Move it away, or {off} and run torch-5d export afterwards."
+            ) from None
+        way = "Train without torch_5d.bias_rate" if "balancing bias" in problem else "Change that"
         raise InputError(
-            f"{problem} {way}, or set checkpoint.last_save_in_hf = false and run torch-5d export afterwards."
+            f"{problem} {way}, or {off} to keep only checkpoints, which torch-5d export will refuse too."
         ) from None
 
 
@@ -66,6 +72,8 @@ def _add_tokenizer(job: "Job", carries: carried.Carried) -> None:
         return
     carries.drop_tokenizer()
     carries.add_files(files)
+    if job.training.encoder.needs_tokenizer:
+        _add_chat_format(job, carries)
     if not pretrained and job.training.encoder.needs_tokenizer:
         # A config class's defaults are the ids of some other tokenizer.
         ids = {
@@ -73,3 +81,14 @@ def _add_tokenizer(job: "Job", carries: carried.Carried) -> None:
             "eos_token_id": next(iter(tokenizer.end), None),
         }
         carries.record["token_ids"] = ids | {"pad_token_id": getattr(tokenizer.loaded, "pad_token_id", None)}
+
+
+def _add_chat_format(job: "Job", carries: carried.Carried) -> None:
+    """So that the export is prompted, and stops, as it was trained."""
+    tokenizer, day = job.training.tokenizer, job.training.encoder.day
+    if tokenizer.overridden:
+        carries.record["chat_template"] = job.recipe.torch_5d.chat_template
+    if tokenizer.roles and tokenizer.template(day) is None:
+        carries.add_files({CHAT_TEMPLATE: chat.plain_template(tokenizer).encode()})
+    if tokenizer.roles or tokenizer.overridden or "stop_ids" in carries.record:
+        carries.record["stop_ids"] = chat.stop_ids(tokenizer, day)

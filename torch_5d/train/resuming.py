@@ -11,6 +11,7 @@ from torch_5d.checkpoint.errors import CheckpointError
 from torch_5d.checkpoint.lineage import Lineage, extra_item
 from torch_5d.checkpoint.manifest import Manifest
 from torch_5d.train import progress
+from torch_5d.train.described import initial_checkpoint as initial_checkpoint
 from torch_5d.train.errors import InputError
 from torch_5d.train.identity import RunIdentity
 from torch_5d.train.recipe import Recipe
@@ -92,16 +93,6 @@ def candidates(recipe: Recipe, folder: Path | None, run: RunIdentity | None = No
 def resumed(recipe: Recipe, folder: Path | None) -> Saved | None:
     """The first of them whose manifest can be read."""
     return next(filter(None, (Saved.if_readable(x.path) for x in candidates(recipe, folder))), None)
-
-
-def initial_checkpoint(recipe: Recipe) -> Path | None:
-    """Another run's checkpoint, which this one starts from."""
-    keys = recipe.checkpoint
-    return (
-        Path(keys.initial_load_path).expanduser()
-        if keys.initial_load_path and not keys.initial_load_in_hf
-        else None
-    )
 
 
 def identified(recipe: Recipe, folder: Path | None, run: RunIdentity) -> RunIdentity:

@@ -5,7 +5,10 @@ prompt for it ends, and ends with the token at which generation stops.
 """
 
 import bisect
+import contextlib
+import json
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import date
 from typing import Any, NamedTuple
 
@@ -16,7 +19,7 @@ from torch_5d.train.data.anchors import Anchored, Piece
 from torch_5d.train.data.messages import Conversation
 from torch_5d.train.data.sources import BadRecord
 from torch_5d.train.data.sources.lines import is_unicode
-from torch_5d.train.data.template import TAG, Span, Template, shared
+from torch_5d.train.data.template import LAST_TURNS, TAG, Span, Template, shared
 from torch_5d.train.data.tokenizer import Tokenizer
 
 _WAY_OUT = "Take it out, or name a template that writes it in torch_5d.chat_template."
@@ -29,6 +32,7 @@ class Chat(NamedTuple):
 
 
 def encode(conversation: Conversation, tokenizer: Tokenizer, day: date) -> Chat:
+    tokenizer.roles.update(message["role"] for message in conversation.messages)
     template = tokenizer.template(day, with_tools=bool(conversation.tools))
     if template is None:
         return _plainly(conversation, tokenizer)
@@ -45,6 +49,16 @@ def encode(conversation: Conversation, tokenizer: Tokenizer, day: date) -> Chat:
     for span in spans:
         answers.check(span)
     return Chat(*tokenizer.encode_with_mask(answers.text, spans), shortened)
+
+
+def stop_ids(tokenizer: Tokenizer, day: date) -> list[int]:
+    """The added tokens with which an answer and a tool call are trained to end."""
+    last, probe = [], replace(tokenizer, roles=set())
+    for messages in LAST_TURNS:
+        with contextlib.suppress(BadRecord):  # The data has no turn of a kind that the template refuses.
+            found = encode(Conversation(list(messages), [False, True], [], {}), probe, day)
+            last += np.array(found.ids)[found.counted][-1:].tolist()
+    return [x for x in dict.fromkeys(last) if x in tokenizer.backend.get_added_tokens_decoder()]
 
 
 def _check_no_special_tokens(conversation: Conversation, tokenizer: Tokenizer) -> None:
@@ -226,3 +240,19 @@ def _plainly(conversation: Conversation, tokenizer: Tokenizer) -> Chat:
         ids += [*tokenizer.encode(message["content"]), *end]
         counted += [counts] * (len(ids) - len(counted))
     return Chat(ids, np.array(counted))
+
+
+def plain_template(tokenizer: Tokenizer) -> str:
+    """The text of `_plainly`, in Jinja."""
+    begin, end = (
+        json.dumps("".join(map(tokenizer.backend.id_to_token, ids)), ensure_ascii=False)
+        for ids in (tokenizer.begin, tokenizer.end)
+    )
+    return (
+        f"{{{{ {begin} }}}}"
+        "{% for message in messages %}"
+        r"{{ ('' if loop.first else '\n') + message['role'] + ':\n' + message['content'] }}"
+        f"{{{{ {end} if message['role'] == 'assistant' else '' }}}}"
+        "{% endfor %}"
+        r"{{ '\nassistant:\n' if add_generation_prompt else '' }}"
+    )

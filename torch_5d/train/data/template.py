@@ -33,6 +33,7 @@ _CALL: Message = {
     "content": "",
     "tool_calls": [{"id": "call00001", "type": "function", "function": _FUNCTION}],
 }
+LAST_TURNS = ((_QUESTION, _ANSWER), (_QUESTION, _CALL))  # Each way in which generation stops.
 _THOUGHT: Message = {"reasoning_content": "Tx1"}
 _RESULT: Message = {"role": "tool", "name": "look", "tool_call_id": "call00001", "content": "Rx1"}
 

@@ -5,7 +5,7 @@ import copy
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -35,6 +35,8 @@ class Tokenizer:
     stops: tuple[int, ...] = ()  # Where generation stops, beside `end`.
     learnt: bool = False  # From the data, so a run must keep it.
     overridden: bool = False  # Whether its chat template is the recipe's.
+    # The roles of the messages that it has encoded in this process: none, unless the data has conversations.
+    roles: set[str] = field(default_factory=set, compare=False)
 
     def template(self, day: date, with_tools: bool = False) -> Template | None:
         """Its chat template, for which today is `day`."""
