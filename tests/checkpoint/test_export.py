@@ -261,7 +261,7 @@ class TestExport(InvariantTest):
                 torch.distributed.barrier()
                 t5.save(folder / "saved", model)
                 if routing.bias_rate:
-                    with pytest.warns(UserWarning, match="balancing biases that this model lacks"):
+                    with pytest.raises(t5.CheckpointError, match="balancing biases that this model lacks"):
                         t5.load(folder / "saved", tiny.tiny("mixtral"))
 
     @pytest.mark.slow
