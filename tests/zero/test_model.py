@@ -166,8 +166,7 @@ class TestZero(InvariantTest):
         for layer in model.model.layers[1:]:
             layer.mlp.gate.float()
         expected = plain_loss(model, batch())
-        with self.assertWarnsRegex(UserWarning, "trained in torch.bfloat16"):
-            model = Layout(ep=2).apply(model)
+        model = Layout(ep=2, master_dtype=torch.bfloat16).apply(model)
         self.assertEqual(model.forward_backward(share(batch(), model)), expected.float(), rtol=2e-2, atol=0)
         self.assertEqual([p.grad.dtype for p in model.parameters()], [p.dtype for p in model.parameters()])
 
