@@ -9,14 +9,16 @@ import torch
 import torch.distributed as dist
 from expecttest import assert_expected_inline
 
+import torch_5d as t5
 from tests import nccl_route
 from tests.invariant import InvariantTest, Layout, share
 from tests.tiny import batch, tiny
-from torch_5d.core import waits
+from torch_5d.core import compat, waits
 from torch_5d.health import flight_recorder
 from torch_5d.health.roll import Roll
 from torch_5d.health.verdict import verdict
 from torch_5d.health.watch import Watch
+from torch_5d.model import program_of
 
 
 def entry(name, group, number, retired=False):
@@ -97,3 +99,21 @@ class TestBackward(InvariantTest):
         with nccl_route.autograd_thread(always=False), mock.patch.object(waits.Wait, "__enter__", entering):
             model.forward_backward(share(batch(0), model))
         self.assertEqual(list(seen), [(threading.get_ident(), True)])
+
+    def test_a_launch_is_marked_and_not_timed(self):
+        record = waits.Waits(torch.device("cpu"))
+        token = waits.RECORD.set(record)
+        with waits.Wait("all-gather", None).launch() as mark:
+            self.assertIs(record.now, mark)
+        self.assertEqual(len(record.spans), 0)
+        with mark:
+            pass
+        waits.RECORD.reset(token)
+        self.assertEqual(len(record.spans), 1)
+
+    def test_a_compiled_pipeline_outwaits_its_stages_compiling_in_turn(self):
+        before = compat.timeout(dist.group.WORLD)
+        model = t5.parallelize(tiny("llama"), t5.init_mesh(pp=2), t5.Plan(compile=True))
+        ours, theirs = model._monitor.timeout, compat.timeout(program_of(model).axes.pp.group)
+        self.assertLess(ours, before.total_seconds())
+        self.assertGreater(theirs.total_seconds(), 4 * ours)

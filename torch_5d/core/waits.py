@@ -64,6 +64,12 @@ class Wait:
 
     def __init__(self, what: str, group: ProcessGroup | None, peers: Sequence[int] = ()) -> None:
         self.what, self.group, self.peers = what, group, peers
+        self._timed = True
+
+    def launch(self) -> "Wait":
+        """Its first use starts a collective, which holds up no stream, and so is worth no events."""
+        self._timed = False
+        return self
 
     @property
     def limit(self) -> timedelta | None:
@@ -73,12 +79,13 @@ class Wait:
         self._record = record = RECORD.get()
         if record:
             self._outer, record.now, record.failed = record.now, self, None
-            if not self._outer:
+            if self._timed and not self._outer:
                 record.opened = record.stamp()
             record.count += 1
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
+        self._timed = True
         if record := self._record:
             record.now, self._outer, start = self._outer, None, None
             if record.now is None:

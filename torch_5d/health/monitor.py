@@ -98,15 +98,17 @@ def _timeout(program: Program, watch: Watch | None) -> float:
     wanted, on_cpu = program.plan.timeout, program.axes.device.type == "cpu"
     seconds = (compat.timeout(mesh.world()) or dist.default_pg_timeout).total_seconds()
     margin = max(4 * watch.roll.grace if watch else 0.0, 0.05 * (wanted or seconds))
-    if wanted is None:
-        return 0.95 * seconds if on_cpu else max(seconds - margin, seconds / 2)
-    if watch and seconds < wanted + margin < math.inf:
-        longer = timedelta(seconds=min(wanted + margin, 1e6))
+    ours = wanted or (0.95 * seconds if on_cpu else max(seconds - margin, seconds / 2))
+    # Stages compile in turn, forward and then backward, and the first one waits for them all.
+    turns = 2 * program.axes.pp.size if program.plan.compile and program.axes.pp.size > 1 else 1
+    needed = turns * ours + margin if wanted or turns > 1 else 0.0
+    if watch and seconds < needed < math.inf:
+        longer = timedelta(seconds=min(needed, 1e6))
         for group in _groups(program):
             group.set_timeout(longer)
         if on_cpu:  # That does not reach gloo's sends and receives.
             watch.waits.limit = longer
-    return wanted
+    return ours
 
 
 def _groups(program: Program) -> Iterator[dist.ProcessGroup]:
