@@ -47,8 +47,9 @@ def _arguments():
 def _cases(args):
     from benchmarks.step.cases import COMPILED_SUITE, SUITE, Case
 
-    suite = COMPILED_SUITE if args.compile else SUITE
-    cases = [case for case in suite if case.precision in (args.precisions or _CHOICES["precisions"])]
+    cases = [case for case in SUITE if case.precision in (args.precisions or _CHOICES["precisions"])]
+    if args.compile:
+        cases = [case._replace(precision=x) for case in COMPILED_SUITE for x in args.precisions or ["fp32"]]
     if any(getattr(args, name) for name in _CHOICES if name != "precisions"):
         *chosen, links = (getattr(args, name) or values for name, values in _CHOICES.items())
         cases = [case for one in itertools.product(*chosen) if (case := Case(*one, tuple(links))).possible]

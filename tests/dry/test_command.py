@@ -115,3 +115,11 @@ def test_deepseek_v3_as_one_of_2048(capfd):
     in_fp8 = document["memory_gib"] - document["memory_items_gib"]["activations"] / 2
     assert in_fp8 < document["usable_gib"] < document["memory_gib"] < 128
     assert max(document["dimension_bytes"], key=document["dimension_bytes"].get) == "ep"
+
+
+def test_a_rank_that_barely_fits_is_warned_of_fragmentation(tmp_path, capfd):
+    (tmp_path / "small.toml").write_text('base = "h100"\nmemory_gib = 10.6')
+    sizes = ["--training.seq_len=4096", "--training.global_batch_size=8", "--world-size=8"]
+    sizes += ["--torch_5d.config.num_hidden_layers=2", f"--torch_5d.gpu={tmp_path / 'small.toml'}"]
+    assert main(["dry-run", "llama3-8b", *sizes]) == 0
+    assert "fills 7.5 of 7.6 GiB, so fragmentation" in capfd.readouterr().out

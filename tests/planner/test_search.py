@@ -61,6 +61,13 @@ def test_windows_are_priced_at_the_variable_length_kernels_rate():
     assert seconds(SMALL, 0.5) == seconds(SMALL, 1.0)
 
 
+def test_so_are_a_recipes_packed_rows():
+    packed, apart = (
+        planner.plan("llama3-8b-128k", overrides={"torch_5d.packing": x}).layouts[0] for x in (True, False)
+    )
+    assert packed.step_seconds > 1.2 * apart.step_seconds
+
+
 @pytest.mark.parametrize(("pins", "factor"), [({"dp": 2}, 1), ({"tp": 2}, 1.5), ({"dp": 2, "zero": 3}, 1.9)])
 def test_a_slow_host_sets_the_pace(pins, factor):
     hardware = dataclasses.replace(H100, block_us=1e6, jitter=0)

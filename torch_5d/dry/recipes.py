@@ -57,6 +57,7 @@ def dry_run_recipe(recipe: Recipe, world_size: int | None = None, rank: int | No
         "gpu": gpu and gpu.name,
         "usable_gib": gpu and gpu.usable_gib,
         "fits": gpu and measured.memory / GIB <= gpu.usable_gib,
+        "memory_warnings": gpu.memory_warnings(measured.memory / GIB) if gpu else [],
         "collective_bytes": measured.sent_by("collective"),
         "dimension_bytes": measured.sent_by("dimension"),
         "collectives": [asdict(line) for line in measured.collectives],

@@ -31,6 +31,8 @@ def as_text(document: dict[str, Any]) -> str:
         f"{_size(one['bytes']):>14}"
         for one in document["collectives"]
     ]
+    for warning in document["memory_warnings"]:
+        lines += ["", warning]
     if document["extrapolated"]:
         lines += ["", "These figures are extrapolated from two steps with fewer microbatches."]
     return "\n".join(lines)

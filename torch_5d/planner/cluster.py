@@ -84,6 +84,14 @@ class Hardware:
         """What tensors can fill while the caching allocator still finds whole blocks for them."""
         return self.usable_gib * (1 - self.fragmentation)
 
+    def memory_warnings(self, gib: float) -> list[str]:
+        if not self.safe_gib < gib <= self.usable_gib:
+            return []
+        return [
+            f"The layout fills {gib:.1f} of {self.usable_gib:.4g} GiB, so fragmentation may run it out of "
+            "memory. Set PYTORCH_ALLOC_CONF=expandable_segments:True, or recompute more."
+        ]
+
     def slowest(self, gpus: int) -> float:
         """How much longer the slowest of so many GPUs computes than the average one."""
         return 1 + self.jitter * math.sqrt(2 * math.log(gpus))

@@ -24,6 +24,7 @@ class Workload:
     sequence_parallel: bool = True
     context: str = "ring"
     whole_logits: bool = False  # whether a `loss_fn` gets each chunk's logits for the whole vocabulary
+    packed: bool = False  # whether rows hold several documents
     stage_layers: tuple[int, ...] | None = None
     schedule_depth: int | None = None
     schedule_memory: float | None = None

@@ -9,11 +9,7 @@ from torch_5d.planner.shape import ceil_div
 
 def warnings_of(work: Workload, layout: Layout, memory_gib: float) -> Iterator[str]:
     links, hardware = Links(work.hardware, work.gpus), work.hardware
-    if hardware.safe_gib < memory_gib <= hardware.usable_gib:
-        yield (
-            f"The layout fills {memory_gib:.1f} of {hardware.usable_gib:.4g} GiB, so fragmentation may run "
-            "it out of memory. Set PYTORCH_ALLOC_CONF=expandable_segments:True, or recompute more."
-        )
+    yield from hardware.memory_warnings(memory_gib)
     if (nodes := links.nodes(Group(layout.tp, 1))) > 1:
         yield (
             f"tp={layout.tp} crosses {nodes} nodes of {hardware.gpus_per_node} GPUs, so every block waits "

@@ -82,6 +82,7 @@ def _of_recipe(recipe: Recipe, given: Values, search: bool) -> Values:
     }
     values |= {"gpus": gpus, "gpu": recipe.torch_5d.gpu, "seq_len": training.seq_len, "global_batch": batch}
     values |= {"dtype": training.dtype, "whole_logits": recipe.torch_5d.z_loss > 0}
+    values["packed"] = recipe.torch_5d.packing is not False
     if search:
         return values
     values |= {key: mesh[key] for key in ("pp", "cp", "tp", "dp_replicate")}

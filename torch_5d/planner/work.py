@@ -160,7 +160,8 @@ class Pricer:
         heads, kv_heads = shape.local_heads(self.part.tp)
         met = self.tokens * seen * (shape.key_size + shape.value_size)
         streamed = self._memory(met * kv_heads * self.c / QUERY_TILE)
-        rate = self.hardware.attention_tflops * (self.hardware.varlen_share if window < length else 1.0)
+        varlen = self.work.packed or window < length
+        rate = self.hardware.attention_tflops * (self.hardware.varlen_share if varlen else 1.0)
         return 2 * met * heads / (rate * 1e12) + streamed
 
     def _context(self, kind: Block, attention: float) -> tuple[Passes, float]:
