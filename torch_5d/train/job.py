@@ -30,7 +30,7 @@ class Job:
     source: ModelSource
     resumes: Path | None  # If so, the source's weights have not been fetched.
     parameters: int
-    flops_per_token: int
+    flops_per_token: int  # Without attention, which depends on the documents.
     training: Data
     validation: Data | None
     prompt: list[int]  # Empty for no sample.
@@ -115,7 +115,7 @@ def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str, 
         source=source,
         resumes=resumes,
         parameters=model.num_parameters(),
-        flops_per_token=flops_per_token(model, training.length),
+        flops_per_token=flops_per_token(model),
         training=training,
         validation=validation,
         prompt=prompt,
