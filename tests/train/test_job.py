@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from tests.train.tiny import CONFIG, job_of, write_recipe
 from torch_5d.train.data import tokenizer
 from torch_5d.train.errors import InputError
-from torch_5d.train.metrics import flops_per_token, listed_peak
+from torch_5d.train.metrics import attention_flops, flops_per_token, listed_peak
 
 
 @pytest.fixture(scope="module")
@@ -139,8 +139,10 @@ def test_model_flops_are_those_that_torch_counts(family):
     )
     with FlopCounterMode(display=False) as counter:
         model(torch.arange(32)[None]).logits.sum().backward()
+    whole = {"position_ids": torch.full((1, 32), 31)}  # Eager attention gives every token all keys.
+    ours = 32 * flops_per_token(model) + attention_flops(config, whole)
     # Ours also counts the norms' weights, which meet no matmul.
-    assert 32 * flops_per_token(model, 32) == pytest.approx(counter.get_total_flops(), rel=0.01)
+    assert ours == pytest.approx(counter.get_total_flops(), rel=0.01)
 
 
 def test_only_gpus_of_a_known_peak_are_listed():

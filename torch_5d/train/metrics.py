@@ -4,13 +4,17 @@ import re
 import resource
 import sys
 import time
+from collections import Counter
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from torch_5d.planner.cluster import Hardware, presets
+from torch_5d.train.data import Batch
+
+_WITHOUT_PAIRS = {"linear_attention", "mamba", "conv", "mlp", "moe"}  # Of transformers' `layer_types`.
 
 
 class Peak(NamedTuple):
@@ -18,8 +22,8 @@ class Peak(NamedTuple):
     source: str
 
 
-def flops_per_token(model: PreTrainedModel, length: int) -> int:
-    """Forward and backward: 6 for each weight that a token meets, and attention not halved for causality."""
+def flops_per_token(model: PreTrainedModel) -> int:
+    """Forward and backward: 6 for each weight that a token meets."""
     config = model.config.get_text_config()
     lookups = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     lookups.discard(id(model.get_output_embeddings().weight))  # A tied head is a matmul all the same.
@@ -33,10 +37,34 @@ def flops_per_token(model: PreTrainedModel, length: int) -> int:
             active += weight[0].numel() * getattr(config, "num_experts_per_tok", len(weight))
         elif id(weight) not in lookups:
             active += weight.numel()
+    return 6 * active
+
+
+def attention_flops(config: PreTrainedConfig, batch: Batch) -> int:
+    """Forward and backward, for the pairs of a token with itself and those before it that it may see."""
+    config = config.get_text_config()
     heads = getattr(config, "num_attention_heads", 0)
     size = getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1)
     both = getattr(config, "qk_head_dim", size) + getattr(config, "v_head_dim", size)
-    return 6 * active + 6 * config.num_hidden_layers * heads * both * length
+    packed = "position_ids" in batch
+    positions = batch["position_ids"] if packed else batch["attention_mask"].nonzero()[:, 1]
+    window, chunk = getattr(config, "sliding_window", None), getattr(config, "attention_chunk_size", None)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    pairs = 0
+    for kind, layers in Counter(kind for kind in kinds if kind not in _WITHOUT_PAIRS).items():
+        keys = positions + 1
+        if kind == "sliding_attention" and window:
+            keys = keys.clamp(max=window)
+        elif kind == "chunked_attention" and chunk:
+            keys = positions % chunk + 1
+        pairs += layers * int(keys.sum())
+    return 6 * heads * both * pairs
+
+
+def mean_over_ranks(device: torch.device, value: float) -> float:
+    values = torch.tensor(value / dist.get_world_size(), device=device)
+    dist.all_reduce(values)
+    return values.item()
 
 
 def listed_peak(device_name: str) -> float | None:

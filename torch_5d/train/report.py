@@ -16,7 +16,7 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from torch_5d.train import metrics, resuming
-from torch_5d.train.data import Stream
+from torch_5d.train.data import Batch, Stream
 from torch_5d.train.identity import RANDOM, RunIdentity
 from torch_5d.train.job import Job
 from torch_5d.train.progress import Progress
@@ -56,6 +56,7 @@ class Report:
         self.board: Any = None
         self.bar: tqdm | None = None
         self.since, self.rows = time.perf_counter(), 0
+        self.flops = 0  # Of this rank's batches since the last logged step.
         self.first = 1
 
     @contextlib.contextmanager
@@ -142,6 +143,11 @@ class Report:
         self.summary["skipped"].append(step)
         self.warn(f"{problem} at step {step}. The step is skipped.")
 
+    def count(self, batch: Batch) -> None:
+        """This data rank's share of a step."""
+        self.flops += batch["input_ids"].numel() * self.job.flops_per_token
+        self.flops += metrics.attention_flops(self.job.config, batch)
+
     def step(self, step: int, rows: int, values: dict[str, float]) -> None:
         self.rows += rows
         if self.bar is not None:
@@ -189,10 +195,11 @@ class Report:
     def _speed(self) -> dict[str, float]:
         """Since the last logged step, over all ranks."""
         job, memory = self.job, metrics.peak_memory_gib(self.device)
+        flops = job.layout.data_size * metrics.mean_over_ranks(self.device, self.flops)
         now = time.perf_counter()
         rate = self.rows * job.training.length / (now - self.since)
-        self.since, self.rows = now, 0
-        mfu = 100 * rate * job.flops_per_token / self.peak.flops
+        mfu = 100 * flops / (now - self.since) / self.peak.flops
+        self.since, self.rows, self.flops = now, 0, 0
         return {"tokens_per_second": rate, "mfu_percent": mfu, "memory_gib": memory}
 
     def _plot(self, tag: str, value: float, step: int) -> None:
