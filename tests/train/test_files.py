@@ -1,6 +1,7 @@
 # ruff: noqa: E501  (expected messages stand on one line)
 """The files that are read are those that the user meant, and any container gives the same tokens."""
 
+import contextlib
 import csv
 import gzip
 import json
@@ -18,7 +19,7 @@ from expecttest import assert_expected_inline
 from tests.train.corpora import Documents, files, packed, texts
 from tests.train.test_formats import megatron_index
 from tests.train.test_records import ANSWER, QUESTION, TOOLS, with_template
-from torch_5d.train.data import Stream
+from torch_5d.train.data import DataChanged, Stream, corpus, prepare
 from torch_5d.train.data.corpus import open_corpus
 from torch_5d.train.data.files import select
 from torch_5d.train.errors import InputError
@@ -245,3 +246,74 @@ def test_a_streamed_data_set_goes_on_from_its_row_group(monkeypatch):
     resumed = Stream(data, state=stream.state()).take(10)
     assert groups == [7, 8, 9]
     torch.testing.assert_close(resumed, stream.take(10))
+
+
+def store(path, lines):
+    rows = [{"text": line} for line in lines]
+    Path(path).parent.mkdir(exist_ok=True)
+    if path.endswith(".parquet"):
+        datasets.Dataset.from_list(rows).to_parquet(path)
+    elif path.endswith(".json"):
+        Path(path).write_text(json.dumps(rows))
+    else:
+        Path(path).write_text("\n".join(lines if path.endswith(".txt") else map(json.dumps, rows)))
+
+
+LINES = [f"wrong {number}" for number in range(8)]
+
+
+@pytest.mark.parametrize("rows", [11, 18])  # In the second file, and in the second epoch.
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "parquet", "txt"])
+def test_trained_records_may_move_and_be_added_to_but_not_change(suffix, rows):
+    store(f"v1/a.{suffix}", LINES)
+    store("v1/b.jsonl", LINES)
+    stream = Stream(packed(files("v1"), 8, repeat=True))
+    stream.take(rows)
+    state = json.loads(json.dumps(stream.state()))
+    Path("v1").rename("v2")
+    store("v2/b.jsonl", [*LINES, "more"])
+    if (suffix, rows) != ("txt", 18):  # There the file is one record, and the one at the place.
+        store(f"v2/a.{suffix}", [*LINES, "more"])
+    store("v2/c.jsonl" if rows == 11 else "v2/ab.jsonl", ["new"])
+    assert Stream(packed(files("v2"), 8, repeat=True), state=state).state() == state
+    store("v2/b.jsonl", [LINES[0], "right 1", *LINES[2:]])
+    with pytest.raises(DataChanged, match="records that were trained on have changed"):
+        Stream(packed(files("v2"), 8, repeat=True), state=state)
+
+
+def test_of_shuffled_records_only_those_that_have_not_trained_may_be_mended():
+    store("a.jsonl", LINES)
+    stream = Stream(data := packed(files("a.jsonl"), 8, repeat=True, seed=1))
+    seen = data.tokenizer.decode(stream.take(4)["input_ids"].flatten().tolist())
+    for line in LINES:
+        store("a.jsonl", [x.replace("wrong", "right") if x == line else x for x in LINES])
+        with pytest.raises(DataChanged) if line in seen else contextlib.nullcontext():
+            Stream(data, state=stream.state())
+
+
+def test_large_files_are_sampled_to_their_end(monkeypatch):
+    monkeypatch.setattr(corpus, "CHECKSUM_BYTES", 2**8)
+    sums = set()
+    for text in ("a" * 999, "a" * 990 + "b" * 9, "a" * 1000):
+        Path("a.txt").write_text(text)
+        sums.add(files("a.txt").checksum())
+    assert len(sums) == 3
+
+
+def test_only_a_file_that_is_named_twice_both_trains_and_validates():
+    def check(training, validation):
+        held_out = open_corpus("validation", "", validation, Torch5D(), 257)
+        trained = open_corpus("training", "", training, Torch5D(), 257, held_out=held_out.paths)
+        return prepare._check_held_out(trained, held_out)
+
+    store("d/chats.jsonl", LINES)
+    Path("link").symlink_to("d")
+    for pair in [("d", "d"), ("d/*.jsonl", "link"), ("d/chats.jsonl", "d"), ("d", "d/chats.jsonl")]:
+        with pytest.raises(InputError, match=r"both give d/chats\.jsonl"):
+            check(*pair)
+    (warning,) = check("d/chats.jsonl", "link/chats.jsonl")
+    assert "both training and validation" in warning
+    store("d/validation.jsonl", LINES)
+    rows = datasets.Dataset.from_dict({"text": LINES})
+    datasets.DatasetDict(train=rows, validation=rows).save_to_disk("saved")
+    assert check("d", "d") == check("saved", "saved") == []

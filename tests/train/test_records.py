@@ -319,3 +319,28 @@ def test_a_run_keeps_the_date_on_which_it_began():
     resumed = Stream(data, state=json.loads(json.dumps(stream.state())))
     assert resumed.take(1)["input_ids"].equal(first)
     assert next(data.like(resumed.data).batches(1))["input_ids"].equal(first)
+
+
+def test_a_records_own_switches_and_label_hold_in_every_form():
+    answered = [
+        {"messages": [QUESTION, ANSWER]},
+        {"instruction": "q", "output": "a"},
+        {"prompt": "q", "completion": "a"},
+        {"prompt": "q", "response": "a"},
+    ]
+    encoder = packed(Documents(), 8).encoder
+    for record in [*answered, {"text": "q"}, {"input_ids": [A, B]}]:
+        assert shown(record | {"weight": 1.0, "train": "True"}) == shown(record)
+        for off in ({"weight": 0}, {"weight": "0.0"}, {"train": False}):
+            assert not len(encoder(held(record | off, "here")).ids)
+        assert "'weight': 0.5" in refusal(record | {"weight": 0.5})
+    for record in answered:
+        assert "'label' is false" in refusal(record | {"label": False})
+    assert not encoder.parts(held({"text": "long " * lines.PIECE, "weight": 0}, "here"))
+
+
+def test_a_response_is_a_completion():
+    for more in ({"response": "a"}, {"response": "a", "text": "raw"}, {"output": "a"}):
+        assert shown({"prompt": "q"} | more) == "q[a$]"
+    assert shown({"prompt": [QUESTION], "response": "a"}) == shown({"messages": [QUESTION, ANSWER]})
+    assert "'prompt' and 'completion'" in refusal({"question": "q", "answer": "a"})

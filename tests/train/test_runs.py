@@ -205,7 +205,19 @@ def test_byte_pairs_are_learnt_once(run, tmp_path):
     keys += ["--torch_5d.config.vocab_size=280", f"--training.dataset_path={data}"]
     before = run(*keys).summary()["validation"][-1]
     (data / "b.jsonl").write_text('{"text": "quite other words, again and again"}\n' * 99)
-    assert run(*keys).summary()["validation"] == [before]
+    assert run(*keys, "--checkpoint.load_only").summary()["validation"] == [before]
+
+
+def test_a_finished_run_is_not_passed_off_as_another_recipes(run, tmp_path):
+    run().summary()
+    assert "optimizer.lr = 0.01, not 1e-05" in refusal(run("--optimizer.lr=1e-5"))
+    moved = (tmp_path / "train.jsonl").rename(tmp_path / "moved.jsonl")
+    keys = [f"--training.dataset_path={moved}", "--training.local_batch_size=1"]
+    assert trained(run(*keys)) == []
+    moved.write_text(moved.read_text() + '\n{"text": "more"}')
+    assert "trained with other data" in refusal(run(*keys, "--checkpoint.last_save_in_hf"))
+    assert not (tmp_path / "outputs/hf").exists()
+    assert trained(run(*keys, "--training.steps=4")) == [4]
 
 
 def test_a_truncated_file_costs_no_training(run, folder, tmp_path):

@@ -18,7 +18,7 @@ from torch_5d.checkpoint.errors import DamageError
 from torch_5d.checkpoint.lineage import Lineage
 from torch_5d.core.together import has_peers
 from torch_5d.model import watched
-from torch_5d.train import resuming
+from torch_5d.train import finished, resuming
 from torch_5d.train.consensus import from_coordinator, is_coordinator
 from torch_5d.train.data import DataChanged
 from torch_5d.train.errors import InputError, Interruption
@@ -47,10 +47,12 @@ class Checkpoints:
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
         report: Speaker,
+        data_checksum: int | None = None,
     ) -> None:
         self.recipe, self.keys, self.folder, self.run = recipe, recipe.checkpoint, folder, run
         self.model, self.optimizer, self.report = model, optimizer, report
         self.saves = folder is not None and not self.keys.load_only
+        self._trained_with = finished.trained_with(recipe, run.config, data_checksum)
         self.resumed: Saved | None = None
         self.newest: Path | None = None  # That is whole.
         self._next = Lineage(parent_step=-1)  # Of the next save.
@@ -132,6 +134,8 @@ class Checkpoints:
                 return self._go_on_from(saved, (), open_data)
             raise
         load(saved.path, self.model, None if "optimizer" in excluded else self.optimizer)
+        if progress.step >= self.recipe.training.steps and not self.keys.load_only:
+            from_coordinator(partial(finished.check_trained_with, self._trained_with, saved.path))
         self.resumed = saved
         without = f", without its {', '.join(excluded)}" if excluded else ""
         self.report.say(f"Resuming after step {progress.step} from {saved.path}{without}")
@@ -168,7 +172,7 @@ class Checkpoints:
         path = self._watched(partial(series.free_path, self.folder, progress.step))
         lineage, wait = self._next, self.keys.async_mode == "disabled"
         extra = progress.as_extra() | self.run.as_extra() | lineage.as_extra()
-        extra |= StartKeys.of(self.recipe).as_extra()
+        extra |= StartKeys.of(self.recipe).as_extra() | {finished.KEY: self._trained_with}
         with writing():
             self._pending = progress.step, save(path, self.model, self.optimizer, extra, wait=wait)
         self._next = Lineage(lineage.serial + 1, lineage.serial, progress.step, lineage.sound_step)

@@ -89,7 +89,10 @@ class Trainer:
         self.optimizer = optimizers.build(
             model, job.recipe.optimizer, job.undecayed, job.recipe.torch_5d.offload_optimizer
         )
-        self.checkpoints = Checkpoints(job.recipe, job.checkpoints, run, model, self.optimizer, self.report)
+        checksum = from_coordinator(job.training.checksum)
+        self.checkpoints = Checkpoints(
+            job.recipe, job.checkpoints, run, model, self.optimizer, self.report, checksum
+        )
         self.training = job.training.for_model(model)
         self.progress, self.stream = self.checkpoints.resume(self._open_data)
         optimizers.configure(self.optimizer, job.recipe.optimizer)

@@ -1,6 +1,8 @@
 """From a recipe's `dataset` and `dataset_path` to the shards of a corpus."""
 
+import math
 import re
+import zlib
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +18,7 @@ from torch_5d.train.recipe import Torch5D
 
 PART = 2**20  # Bytes of a file that shuffling moves as one, while that gives at most MAX_PARTS.
 MAX_PARTS = 2**16
+CHECKSUM_BYTES, CHECKSUM_BLOCKS = 2**28, 2**8  # Data with more bytes is sampled, in so many blocks.
 _C4_SPLITS = {"c4": "train", "c4_validation": "validation"}
 _C4_TEST = "tests/assets/c4_test"
 
@@ -98,6 +101,41 @@ class Files:
     @property
     def tokenised(self) -> bool:
         return all(lines.format_of(path) in arrays.ARRAYS for path in self.paths)
+
+    @property
+    def named_itself(self) -> bool:
+        """Rather than found in a folder or by a glob."""
+        root = Path(self.pattern).expanduser()
+        if self.pattern == _C4_TEST:
+            return True
+        return self.paths[0] in (root, Path(f"{root}.bin")) or (root.is_file() and root.suffix == ".idx")
+
+    def shared_with(self, other: "Files") -> list[Path]:
+        """Under any name. Two splits of one saved data set share nothing."""
+        theirs = {files.identity(path) for path in other.paths}
+        apart = self.split != other.split
+        shared = [path for path in self.paths if files.identity(path) in theirs]
+        return [path for path in shared if not (apart and (path / "dataset_dict.json").is_file())]
+
+    def checksum(self) -> int:
+        """Of the files' sizes and bytes, and not of their names."""
+        paths = [
+            x for path in self.paths for x in (sorted(path.rglob("data-*")) if path.is_dir() else [path])
+        ]
+        try:
+            sizes = [path.stat().st_size for path in paths]
+            block = CHECKSUM_BYTES // CHECKSUM_BLOCKS
+            stride = block * max(math.ceil(sum(sizes) / CHECKSUM_BYTES), 1)
+            crc, start = zlib.crc32(repr(sizes).encode()), 0
+            for path, size in zip(paths, sizes, strict=True):
+                for offset in range(0 if stride == block else -start % stride, size, stride):
+                    with path.open("rb") as file:
+                        file.seek(offset)
+                        crc = zlib.crc32(file.read(block), crc)
+                start += size
+        except OSError as error:
+            raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
+        return crc
 
     def shards(self, piece: int | None) -> list[Shard]:
         return [shard for _, shard in self.shards_by_path(piece)]

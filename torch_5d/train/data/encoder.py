@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torch_5d.train.data import chat, messages
-from torch_5d.train.data.messages import parsed, present, shown, text_of
+from torch_5d.train.data.messages import parsed, present, shown, text_of, truth_of
 from torch_5d.train.data.sources import CONTEXT, BadRecord, Part, Record, Text, lines
 from torch_5d.train.data.sources.arrays import Stored
 from torch_5d.train.data.tokenizer import Tokenizer
@@ -73,7 +73,9 @@ class Encoder:
         if not isinstance(value, Mapping):
             return []
         text = value.get(self.keys.text_key)
-        richer = present(value).keys() & {self._messages_key, *_GIVEN, *_FORMS} - {self.keys.text_key}
+        fields = present(value)
+        richer = fields.keys() & {self._messages_key, *_GIVEN, *_FORMS} - {self.keys.text_key}
+        richer |= {name for name in messages.RECORD_SWITCHES if not truth_of(fields.get(name, 1))}
         if richer or not isinstance(text, str) or not lines.is_unicode(text):
             return []
         starts = range(0, len(text), lines.PIECE)
@@ -96,7 +98,18 @@ class Encoder:
 
     def _fields(self, stored: Mapping[str, Any]) -> Tokens:
         """A key that the recipe names wins, and then the form that says most about what counts."""
-        fields, text_key, messages_key = present(stored), self.keys.text_key, self._messages_key
+        fields = messages.with_completion(present(stored))
+        text_key, messages_key = self.keys.text_key, self._messages_key
+        for switch in (
+            x for x in messages.RECORD_SWITCHES if x in fields and x not in (text_key, messages_key)
+        ):
+            if (counts := truth_of(fields[switch])) is None:
+                raise BadRecord(
+                    f"the record has {switch!r}: {shown(fields[switch])}. Use 1 to learn it, or 0 to leave "
+                    "it out. If it is not about the loss, rename the field."
+                )
+            if not counts:
+                return self._document([])
         if name := next((name for name in _UNHONOURED if fields.get(name, 1) != 1), None):
             raise BadRecord(f"torch-5d train cannot honour {name!r}. Use unshifted 'labels', or 'loss_mask'.")
         if messages_key not in fields:
@@ -104,9 +117,10 @@ class Encoder:
                 return self._plain(fields, text_key)
             if "input_ids" in fields and any(name in fields for name in ("labels", *_MASKS)):
                 return self._given(fields)
-        if "completion" in fields and str(fields.get("label")).lower() in ("false", "0", "0.0"):
+        conversation = messages.conversation_in(fields, messages_key)
+        if (conversation or "completion" in fields) and truth_of(fields.get("label")) is False:
             raise BadRecord("'label' is false, which marks a completion to avoid. Leave such records out.")
-        if conversation := messages.conversation_in(fields, messages_key):
+        if conversation:
             found = chat.encode(conversation, self.tokenizer, self.day)
             return self._document(found.ids, found.counted)._replace(shortened=found.shortened)
         if "completion" in fields and "prompt" in stored:
@@ -119,7 +133,10 @@ class Encoder:
         if any(name in stored and name not in fields for name in (text_key, messages_key, *_FORMS)):
             return self._document([])
         names = list(itertools.islice(stored, 8))
-        raise BadRecord(f"no {text_key!r} among {names}. Name the text's key in torch_5d.text_key.")
+        way_out = "Name the text's key in torch_5d.text_key."
+        if stored.keys() & {"prompt", "question", "query", "answer", "response", "completion", "output"}:
+            way_out = "To learn answers, name the two fields 'prompt' and 'completion'."
+        raise BadRecord(f"no {text_key!r} among {names}. {way_out}")
 
     def _plain(self, fields: Mapping[str, Any], key: str) -> Tokens:
         tokens = self._text(Text(text_of(fields[key], repr(key))))

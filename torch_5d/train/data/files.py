@@ -71,8 +71,8 @@ def select(
     choice.leave_out_unreadable()
     choice.leave_out_copies()
     choice.keep_one_family(split)
-    theirs = {_identity(path) for path in held_out if path.is_file()}
-    if len(shared := [x for x in choice.files if _identity(x.path) in theirs]) < len(choice.files):
+    theirs = {identity(path) for path in held_out if not (path / "dataset_dict.json").is_file()}
+    if len(shared := [x for x in choice.files if identity(x.path) in theirs]) < len(choice.files):
         choice.leave_out("held out", shared)
     return Selection(tuple(x.path for x in choice.files), tuple(choice.left_out))
 
@@ -125,7 +125,7 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[a-z]+", re.sub(r"(held|hold)[-_ ]out", r"\1out", spaced))
 
 
-def _identity(path: Path) -> object:
+def identity(path: Path) -> object:
     status = path.stat() if path.exists() else None
     return (status.st_dev, status.st_ino) if status and status.st_ino else path.resolve()
 
@@ -229,7 +229,7 @@ class _Choice:
         paths = {file.path for file in self.files}
         first: dict[object, _Found] = {}
         for file in sorted(self.files, key=lambda x: x.path.resolve() != x.path.absolute()):
-            first.setdefault(_identity(file.path), file)
+            first.setdefault(identity(file.path), file)
         kept = {file.path for file in first.values()}
         packed = {x for x in paths if x.suffix.lower() in lines.COMPRESSED and x.with_suffix("") in kept}
         self.leave_out("the same again", [x for x in self.files if x.path not in kept or x.path in packed])

@@ -10,11 +10,12 @@ from torch_5d.train.data.sources.lines import is_unicode
 
 Message = dict[str, Any]
 CONVERSATIONS = ("messages", "conversations", "conversation")
+RECORD_SWITCHES = ("weight", "train")
 FIELDS = (
     *CONVERSATIONS,
     *("prompt", "completion", "instruction", "input", "output", "response"),
     *("system", "system_prompt", "history", "context", "tools", "functions"),
-    *("chat_template_kwargs", "images", "image", "label"),
+    *("chat_template_kwargs", "images", "image", "label", *RECORD_SWITCHES),
 )
 REASONING = ("reasoning_content", "thinking", "reasoning", "thought")
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
@@ -75,6 +76,20 @@ def parsed(value: Any) -> Any:
         except (ValueError, RecursionError):
             pass
     return value
+
+
+def truth_of(value: Any) -> bool | None:
+    """None unless it is 0 or 1, in any form that a cell of a CSV file may give them."""
+    word = str(value).strip().lower()
+    return True if word in ("true", "1", "1.0") else False if word in ("false", "0", "0.0") else None
+
+
+def with_completion(fields: dict[str, Any]) -> dict[str, Any]:
+    """Beside a `prompt`, and outside Alpaca's form, a `response` or an `output` is the completion."""
+    answer = next((name for name in ("completion", "response", "output") if name in fields), None)
+    if answer and "prompt" in fields and not _alpaca_answer(fields):
+        return fields | {"completion": fields[answer]}
+    return fields
 
 
 def conversation_in(fields: Mapping[str, Any], key: str | None) -> Conversation | None:

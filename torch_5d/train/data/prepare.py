@@ -43,9 +43,24 @@ def open_data(
         for data in both:
             data.check(CHECKED_TOKENS)
             _check_files(data)
-    if validation and (shared := sorted(set(training.corpus.names) & set(validation.corpus.names))):
-        warnings.append(f"The recipe names {few(shared)} for both training and validation.")
+    if validation:
+        warnings += _check_held_out(training.corpus, validation.corpus)
     return training, validation, warnings
+
+
+def _check_held_out(training: Corpus, validation: Corpus) -> list[str]:
+    """Only one who names the same data twice can be taken to mean it."""
+    shared = sorted(set(training.names) & set(validation.names))
+    if isinstance(training, Files) and isinstance(validation, Files):
+        shared = [str(path) for path in training.shared_with(validation)]
+        if shared and not (training.named_itself and validation.named_itself):
+            raise InputError(
+                f"training.dataset_path = {training.pattern!r} and validation.dataset_path = "
+                f"{validation.pattern!r} both give {few(shared)}, so the held-out loss would be of data that "
+                "trains. Move some records to a file of their own, such as validation.jsonl, or set "
+                "validation.enable = false."
+            )
+    return [f"The recipe names {few(shared)} for both training and validation."] if shared else []
 
 
 def _data(

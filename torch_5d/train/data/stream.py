@@ -21,8 +21,9 @@ from torch import Tensor
 from torch_5d.core.layout import even
 from torch_5d.step.batch import Limits
 from torch_5d.train.data import migration, order
+from torch_5d.train.data.consumed import Consumed
 from torch_5d.train.data.corpus import Corpus, Files
-from torch_5d.train.data.encoder import IGNORED, Encoder, Tokens
+from torch_5d.train.data.encoder import IGNORED, Encoder, Tokens, fields_of
 from torch_5d.train.data.feed import ALONE, Feed, Item, Kind, Team
 from torch_5d.train.data.files import few
 from torch_5d.train.data.order import Place
@@ -69,6 +70,10 @@ class Data:
             value, sort_keys=True, default=lambda x: x.tolist() if isinstance(x, np.ndarray) else str(x)
         )
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def checksum(self) -> int | None:
+        """Of all that it holds now, if it is files."""
+        return self.corpus.checksum() if isinstance(self.corpus, Files) else None
 
     def for_model(self, model: Any) -> "Data":
         """For what `parallelize` returned."""
@@ -152,6 +157,13 @@ class Stream:
         # The epoch that is read from the files that a state of version 1 was about.
         self._old_epoch = (state.get("old_epoch") if "version" in state else place.epoch) if state else None
         self._open(place, first_part=place.part if state else 1)
+        self._consumed = Consumed(
+            fields_of(data.encoder.keys),
+            self._shards[0],
+            data.seed is not None,
+            state.get("consumed", []) if state else [],
+            place if state else None,
+        )
         try:
             if state:
                 self._go_on(state)
@@ -159,8 +171,9 @@ class Stream:
             cause = "" if isinstance(error, DataChanged) else f" ({str(error).rstrip('.')})"
             raise DataChanged(
                 f"The checkpoint's place in the {data.name} data no longer holds what it held{cause}. The "
-                "files, the tokenizer or the shuffling have changed. Restore them, or read the data from its "
-                "start with --checkpoint.exclude_from_loading dataloader."
+                "files, the tokenizer or the shuffling have changed. Restore them, start anew with another "
+                "job.dump_folder, or go on from the data's start with --checkpoint.exclude_from_loading "
+                "dataloader."
             ) from None
 
     @property
@@ -198,6 +211,7 @@ class Stream:
             "taken": self._taken,
             "order": self._order(epoch),
             "checksum": self._checksum(self._item),
+            "consumed": self._consumed.state(),
             "date": self.data.encoder.day.isoformat(),
             "tally": asdict(self.tally),
             "old_epoch": self._old_epoch if epoch == self._old_epoch else None,
@@ -235,7 +249,7 @@ class Stream:
         return item.checksum
 
     def _go_on(self, state: dict[str, Any]) -> None:
-        """Only the record at the place must be the same, so later lines can be mended, or files added."""
+        """Only records up to the place must be the same, so later ones can be mended, or files added."""
         found, place = self._feed.read(1), _place_of(state)
         if not found or found[0].place != place or self._order(place.epoch) != state["order"]:
             raise DataChanged
@@ -244,12 +258,27 @@ class Stream:
             item, taken = self._migrate(item, state)
         elif self._checksum(item) != state["checksum"]:
             raise DataChanged
+        if state.get("consumed") and not self.data.corpus.streamed:
+            self.team.from_first(self._check_consumed)
         item.measure(self._feed.tokens(item), self.data.length)
         # The rest of a record with a prompt cannot begin a row, even if rows have grown.
         self._item, self._taken = (
             item,
             item.length if taken and item.kind & Kind.PROMPTED else min(taken, item.length),
         )
+
+    def _check_consumed(self) -> None:
+        data = self.data
+        shards = data.corpus.shards(None if data.seed is None else data.length)
+
+        def read(start: Place) -> Iterator[tuple[Record, Place]]:
+            found = order.records(
+                shards, start, seed=data.seed, unordered=data.corpus.unordered, repeat=False
+            )
+            return order.in_parts(found, data.encoder.parts, 1)
+
+        if not self._consumed.is_unchanged(read):
+            raise InputError("records that were trained on have changed")
 
     def _migrate(self, item: Item, state: dict[str, Any]) -> tuple[Item, int]:
         """Version 1 took a long line of text as one record, and kept no date."""
@@ -298,6 +327,8 @@ class Stream:
             if item.length and item.place.epoch > self.epoch:
                 self._notes.append(f"Epoch {item.place.epoch + 1}: the {self.data.name} data starts over.")
             self._notes += self.tally.count(item, self.data.length)
+            if self.data.repeat and item.place.epoch != self._old_epoch:
+                self._consumed.add(item.record, item.place)
             if item.length:
                 self._item, self._taken, self._fruitful = item, 0, item.place.epoch
         return self._item
