@@ -241,7 +241,8 @@ def fail_to_read_on_rank_1():
     def broken(*args):
         raise OSError(errno.EIO, "Input/output error")
 
-    after_step(2, lambda: os.environ["RANK"] == "1" and setattr(Stream, "take", broken))
+    # Step 2 takes the batch of step 3.
+    after_step(1, lambda: os.environ["RANK"] == "1" and setattr(Stream, "take", broken))
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -77,6 +77,12 @@ def _claim(job: Job, locks: contextlib.ExitStack) -> RunIdentity:
     return resuming.identified(job.recipe, job.checkpoints, job.identity())
 
 
+class _Taken(NamedTuple):
+    rows: int  # Of all data ranks.
+    batch: Any
+    place: dict[str, Any] | None  # In the data, after it.
+
+
 class Trainer:
     """What decides a branch here is the same on every rank, so all stop, skip and save together."""
 
@@ -103,6 +109,7 @@ class Trainer:
             from_coordinator(lambda: job.source.store(source_folder(job.recipe, run)))
         self.signalled: Callable[[], bool] = lambda: False
         self.batch: Batch | None = None  # The last one.
+        self.ahead: _Taken | Exception | None = None  # For the next step.
         self.skipped = 0  # Steps in a row.
         self.diverged = False  # Whether the last loss was not finite.
         self.updating = False  # Whether the weights may be ahead of `progress`.
@@ -164,14 +171,33 @@ class Trainer:
         if steps:
             self._save_last()
 
+    def _take(self, step: int) -> _Taken | Exception:
+        """An error that all ranks have heard of is returned, for that step to raise."""
+        model = self.model
+        rows = rows_at(step, self.job.layout.rows * model.data_size, self.recipe.torch_5d)
+        try:
+            with self.consensus.sharing_errors():
+                taken = _Taken(
+                    rows, self.stream.take(rows, model.data_rank, model.data_size), self.stream.state()
+                )
+        except Exception as error:
+            if error is not self.consensus.error:
+                raise
+            return error
+        return taken
+
     def _step(self) -> None:
         recipe, model, progress = self.recipe, self.model, self.progress
-        rows = rows_at(progress.step + 1, self.job.layout.rows * model.data_size, recipe.torch_5d)
-        with self.consensus.sharing_errors():
-            self.batch, place = self.stream.take(rows, model.data_rank, model.data_size), self.stream.state()
+        taken = self.ahead or self._take(progress.step + 1)
+        if isinstance(taken, Exception):
+            raise taken
+        rows, self.batch, place = taken
         self.report.say(*self.stream.notes())
         z_loss = recipe.torch_5d.z_loss
         loss = model.forward_backward(self.batch, loss_fn=ZLoss(z_loss) if z_loss else None)
+        self.report.count(taken.batch)
+        if progress.step + 1 < recipe.training.steps:  # Before any result is read, so a GPU is still at work.
+            self.ahead = self._take(progress.step + 2)
         norm = float(model.clip_grad_norm_(recipe.training.max_norm))
         self.updating = True
         progress.advance(rows, place)
