@@ -58,9 +58,9 @@ def record(model: nn.Module, names: Collection[str], seed: int) -> dict[str, Rec
             f"{how} to initialise weights, but the model is on the meta device, and constructors are not run "
             f"again. {_MOVE}, {_WAY_OUT}."
         )
-    if name := next((name for name in _written_again(model, stand_ins, repeated) if name in names), None):
+    if again := [name for name in _written_again(model, stand_ins, repeated) if name in names]:
         raise PlanError(
-            f"{name} was written to after the model was built, but the meta device keeps no values. "
+            f"{again[0]} was written to after the model was built, but the meta device keeps no values. "
             f"{_MOVE}, and leave calling it to parallelize. Or {_WAY_OUT}."
         )
     for name, recipe in recipes.items():

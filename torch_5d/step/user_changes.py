@@ -35,9 +35,8 @@ class UserChanges:
         self._contents = self._flat()
         self._attributes = {name: vars(module) for name, module in modules.items()}
         self._methods = self._own_methods()
-        settings = (
-            vars(program.adapter.config.get_text_config()) if hf.is_transformers(program.parts.core) else {}
-        )
+        core: Any = program.parts.core
+        settings = vars(core.config.get_text_config()) if hf.is_transformers(core) else {}
         self._config = [(settings, key, x) for key, x in settings.items() if _OF_THE_LOSS.search(key)]
         self._owned = [(w, w.parameter) for w in program.store.weights if w.parameter is not None]
         # Assigning to `.data` swaps a DTensor's empty storage, and leaves its shard as it was.

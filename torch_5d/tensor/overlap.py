@@ -5,8 +5,8 @@ first, and its own while those sums travel. In a backward pass the weights' grad
 Over more than `MAX_SPLIT` ranks its own tokens are too few to pay for a matmul and its launch, so only the
 weights' gradients are.
 
-Gathered tokens are `ranked`: [tp x rows x s/tp, features], one rank's after another. Where it can be, they are
-put in order outside the operators, so that the compiler fuses that with their next use.
+Gathered tokens are `ranked`: [tp x rows x s/tp, features], one rank's after another. Where it can be, they
+are put in order outside the operators, so that the compiler fuses that with their next use.
 """
 
 import math

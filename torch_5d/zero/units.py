@@ -159,9 +159,11 @@ class ShardedUnit:
         totals, shards = [], []
         for weight, parameter in zip(self.weights, self.sharded, strict=True):
             grad, parameter.grad = parameter.grad, None
-            if grad is not None and weight.reduced is None:
+            if grad is None:
+                continue
+            if weight.reduced is None:
                 weight.reduced = compat.local(grad)
-            elif grad is not None:
+            else:
                 totals.append(weight.reduced)
                 shards.append(compat.local(grad))
         if totals:

@@ -32,7 +32,8 @@ def supports(q: Tensor, v_size: int) -> bool:
 def _needs_small_tiles(device: torch.device, size: int) -> bool:
     if size <= 64:
         return False
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin < _AMPLE_SHARED_MEMORY
+    properties: Any = torch.cuda.get_device_properties(device)  # Its type stub lacks the field.
+    return properties.shared_memory_per_block_optin < _AMPLE_SHARED_MEMORY
 
 
 def plan(slices: list[Slice], queries: int, keys: int, device: torch.device) -> list[Call]:

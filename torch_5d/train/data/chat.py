@@ -245,7 +245,7 @@ def _plainly(conversation: Conversation, tokenizer: Tokenizer) -> Chat:
 def plain_template(tokenizer: Tokenizer) -> str:
     """The text of `_plainly`, in Jinja."""
     begin, end = (
-        json.dumps("".join(map(tokenizer.backend.id_to_token, ids)), ensure_ascii=False)
+        json.dumps("".join(tokenizer.backend.id_to_token(x) or "" for x in ids), ensure_ascii=False)
         for ids in (tokenizer.begin, tokenizer.end)
     )
     return (
