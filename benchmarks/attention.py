@@ -24,10 +24,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from torch_5d.context import order, ring_attention, shard
+from torch_5d.context import ring_attention, shard, zigzag
 from torch_5d.context.attention import attend
 from torch_5d.context.tokens import Tokens
-from torch_5d.core import compat, replay
+from torch_5d.core import activation_checkpointing, compat
 
 ROUNDS = {8192: 9, 16384: 5, 32768: 3}
 DOCUMENTS = (9, 17, 12, 6, 20, 11, 15, 10)  # Percent of the row.
@@ -174,9 +174,12 @@ def count_batch(name, size, *, recompute=False, **layout):
             tokens = Tokens(group, LENGTH, documents=mean and documents_of(mean), **layout)
             layer, tape = functools.partial(attend, tokens=tokens, window=window), None
             if recompute:
-                with torch.no_grad(), replay.playing(tape := replay.Tape()):
+                with (
+                    torch.no_grad(),
+                    activation_checkpointing.playing(tape := activation_checkpointing.Tape()),
+                ):
                     layer(*tensors[:3])
-            with replay.playing(tape):
+            with activation_checkpointing.playing(tape):
                 both_passes(layer, *tensors)
         meters.append(meter)
     return meters
@@ -269,7 +272,7 @@ class AllGather(torch.autograd.Function):
 def dense_all_gather(length, group, documents=None):
     """All-gather from torch's own parts. Each chunk takes only the keys up to its end, under a ready mask."""
     masks = []
-    for span in order.spans(length // group.size(), group.size(), group.rank()):
+    for span in zigzag.spans(length // group.size(), group.size(), group.rank()):
         hidden = torch.arange(span.start, span.stop)[:, None] < torch.arange(span.stop)
         if documents is not None:
             hidden |= documents[0, span.start : span.stop, None] != documents[0, : span.stop]
@@ -277,7 +280,7 @@ def dense_all_gather(length, group, documents=None):
 
     def attention(q, k, v):
         shares = AllGather.apply(torch.cat([k, v], 1), group).unbind()
-        k, v = order.join(shares, 2).chunk(2, 1)
+        k, v = zigzag.join(shares, 2).chunk(2, 1)
         parts = [
             F.scaled_dot_product_attention(part, k[:, :, : m.shape[1]], v[:, :, : m.shape[1]], m)
             for part, m in zip(q.chunk(2, 2), masks, strict=True)

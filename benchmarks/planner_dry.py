@@ -6,8 +6,8 @@ python -m benchmarks.planner_dry [RECIPE ...]
 import sys
 
 from torch_5d import planner
-from torch_5d.dry.recipes import dry_run_recipe
-from torch_5d.train.reader import read_recipe, shipped
+from torch_5d.dry_run.recipes import dry_run_recipe
+from torch_5d.recipe.reader import read_recipe, shipped
 
 
 def rounded(items):

@@ -10,12 +10,12 @@ import statistics
 import numpy as np
 
 from tests.planner.published import RUNS
-from torch_5d.planner.cluster import Hardware
-from torch_5d.planner.estimate import Estimator
+from torch_5d.config.hardware import Hardware
+from torch_5d.planner.cost.estimate import Estimator
 from torch_5d.planner.families import shape_of
 from torch_5d.planner.layout import Workload
-from torch_5d.planner.pins import Pins
-from torch_5d.planner.search import Search
+from torch_5d.planner.search.best_first import Search
+from torch_5d.planner.search.pins import Pins
 
 PRESETS = {gpu: Hardware.load(gpu) for gpu in ("a100", "h100")}
 PRIOR = 0.025  # how hard a constant is pulled to its start, where runs say little about it

@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from benchmarks.timing import show, spread
 from tests.planner import real
-from torch_5d.planner.calibration import calibrate
-from torch_5d.planner.text import described
+from torch_5d.planner.calibrate.calibration import calibrate
+from torch_5d.planner.report.text import described
 from torch_5d.train.launch import on_local_ranks
 
 LAYOUTS = [

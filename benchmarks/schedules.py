@@ -19,7 +19,8 @@ from torch import nn
 from torch.distributed import pipelining
 
 from tests.pipeline.upstream import PROFILES, SCHEDULES, upstream_table
-from torch_5d.pipeline import Costs, ScheduleTable, schedules, simulator
+from torch_5d.pipeline import Costs, ScheduleTable, simulator
+from torch_5d.pipeline.schedules import registry
 
 SINGLE = {"GPipe": (pipelining.ScheduleGPipe, "gpipe"), "1F1B": (pipelining.Schedule1F1B, "1f1b")}
 TWINS = {
@@ -67,8 +68,8 @@ class Case:
             self.table = upstream_table(name, p, m)
         else:
             ours = SINGLE[name][1] if name in SINGLE else name
-            costs = share.scaled(p / len(schedules.layout(ours, p)))
-            self.table = schedules.build(ours, p, m, costs=costs, memory=2 * p if name == "auto" else None)
+            costs = share.scaled(p / len(registry.layout(ours, p)))
+            self.table = registry.build(ours, p, m, costs=costs, memory=2 * p if name == "auto" else None)
         costs = share.scaled(p / self.table.stages)
         self.simulated, self.times, self.cpu = simulator.simulate(self.table, costs).time, [], []
         held = [stage for stage, ranks in enumerate(self.table.placement) if dist.get_rank() in ranks]
@@ -119,11 +120,11 @@ def spread(values, digits):
 def sleep(rounds):
     # No delay is added for the profile's hop: a message over gloo takes about as long.
     _, m, *microseconds = PROFILES[0]
-    names = [*schedules.NAMES, *SINGLE, *SCHEDULES]
+    names = [*registry.NAMES, *SINGLE, *SCHEDULES]
     cases = alternate(names, m, Costs(*(x / 1e6 for x in microseconds)), rounds or 3)
     yield "| schedule | simulated, ms | measured, ms | measured / simulated |\n| --- | --- | --- | --- |"
     for name, case in cases.items():
-        label = f"`{name}`" if name in schedules.NAMES else f"upstream's {name}"
+        label = f"`{name}`" if name in registry.NAMES else f"upstream's {name}"
         ratio = statistics.median(case.times) / case.simulated
         measured = spread([1e3 * t for t in case.times], 0)
         yield f"| {label} | {1e3 * case.simulated:.0f} | {measured} | {ratio:.3f} |"

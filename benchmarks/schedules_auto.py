@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 from tests.pipeline.upstream import PROFILES, SCHEDULES, upstream_table
-from torch_5d.pipeline import Costs, auto, schedules, simulator
+from torch_5d.pipeline import Costs, simulator
+from torch_5d.pipeline.schedules import auto, registry
 
 WIDTH, HEIGHT, MARGIN = 470, 340, 56  # of one plot, in pixels
 MOST_MEMORY, MOST_IDLE = 25, 0.5
@@ -23,8 +24,8 @@ def score(table, share):
 def rivals(p, m, share):
     """Each other schedule's memory and timeline."""
     tables = {name: upstream_table(name, p, m) for name in SCHEDULES}
-    for name in schedules.NAMES[:-1]:
-        tables[name] = schedules.build(name, p, m, costs=share.scaled(p / len(schedules.layout(name, p))))
+    for name in registry.NAMES[:-1]:
+        tables[name] = registry.build(name, p, m, costs=share.scaled(p / len(registry.layout(name, p))))
     return {name: score(table, share) for name, table in tables.items()}
 
 

@@ -10,7 +10,7 @@ import sys
 import time
 from typing import Any
 
-from torch_5d.train.reader import shipped
+from torch_5d.recipe.reader import shipped
 
 SECONDS, GIB = 300, 8
 IN_FP8 = {"deepseek-v3"}  # The original fitted its GPU in fp8, as the recipe says.

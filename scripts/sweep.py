@@ -24,7 +24,7 @@ import torch.distributed as dist
 import transformers
 
 import tests.preload  # noqa: F401
-import torch_5d.transform  # noqa: F401
+import torch_5d._parallelize  # noqa: F401
 from tests.models import sweeping, zoo
 from tests.models.sweeping import ABSENT, EXACT, LAYOUTS, REFUSED, REPEATED
 

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from torch_5d.core import baton, collectives
+from torch_5d.core import collectives, overlap
 from torch_5d.expert import permute
 
 # Methods of ProcessGroup. torch 2.13 renamed three.
@@ -122,7 +122,7 @@ def autograd_thread(always=True):
     original = torch.autograd._engine_run_backward
 
     def run(*args, **kwargs):
-        paired = getattr(baton._thread, "turn", None)
+        paired = getattr(overlap._thread, "turn", None)
         if running or paired or not (always or torch.autograd.is_multithreading_enabled()):
             return original(*args, **kwargs)
         running.append(True)

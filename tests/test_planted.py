@@ -8,10 +8,10 @@ from torch.testing._internal.common_utils import parametrize
 from tests.invariant import InvariantTest, Layout, assert_copies_identical
 from tests.tiny import tiny
 from torch_5d.core import collectives
-from torch_5d.core.layout import Layout as Map
+from torch_5d.core.shard_spec import Layout as Map
 from torch_5d.expert import grouped
 from torch_5d.tensor.loss import Head
-from torch_5d.zero import copies, norm
+from torch_5d.zero import grad_norm, replica_sums
 from torch_5d.zero.weight import Weight
 
 
@@ -28,14 +28,20 @@ EVERY_COPY = property(lambda weight: weight.layout.pieces)
 FAULTS = {
     "a_scale_off_by_a_thousandth": (Layout(dp=2), lambda: scaled(Head, "_backward", 1.001)),
     "expert_gradients_times_ep": (Layout(dp=2, ep=2), lambda: scaled(grouped, "_weight_gradient", 2)),
-    "no_sum_over_replicas": (Layout(dp=2, zero=0), lambda: mock.patch.object(copies, "Sum")),
-    "no_sum_over_tensor_ranks": (Layout(tp=2), lambda: mock.patch.object(copies, "sum_over_tensor_ranks")),
+    "no_sum_over_replicas": (Layout(dp=2, zero=0), lambda: mock.patch.object(replica_sums, "Sum")),
+    "no_sum_over_tensor_ranks": (
+        Layout(tp=2),
+        lambda: mock.patch.object(replica_sums, "sum_over_tensor_ranks"),
+    ),
     "no_sum_of_activations": (
         Layout(tp=2),
         lambda: mock.patch.object(collectives, "reduce_scatter", own_part),
     ),
-    "no_gradient_from_a_shadow": (Layout(pp=2), lambda: mock.patch.object(copies, "return_shadow_gradients")),
-    "a_stale_shadow": (Layout(pp=2), lambda: mock.patch.object(copies, "refresh_shadows")),
+    "no_gradient_from_a_shadow": (
+        Layout(pp=2),
+        lambda: mock.patch.object(replica_sums, "return_shadow_gradients"),
+    ),
+    "a_stale_shadow": (Layout(pp=2), lambda: mock.patch.object(replica_sums, "refresh_shadows")),
     "shards_in_the_wrong_order": (Layout(dp=2), lambda: mock.patch.object(Map, "_window", first_window)),
 }
 
@@ -55,7 +61,7 @@ class TestPlantedFaults(InvariantTest):
     def test_copies_counted_twice_in_the_norm(self):
         def twice(store, max_norm):
             with mock.patch.object(Weight, "canonical_pieces", EVERY_COPY):
-                return norm.clip_(store, max_norm)
+                return grad_norm.clip_(store, max_norm)
 
         with mock.patch("torch_5d.model.clip_", twice), self.assertRaisesRegex(AssertionError, "not close"):
             self.assert_matches_one_process(tiny("llama"), Layout(tp=2))

@@ -7,23 +7,23 @@ from torch_5d.core.versions import require
 
 if TYPE_CHECKING:
     from torch_5d import context, pipeline, planner, tensor, testing
-    from torch_5d.checkpoint.errors import CheckpointError
-    from torch_5d.checkpoint.export import export_hf
-    from torch_5d.checkpoint.gather import full_state_dict
+    from torch_5d._parallelize import parallelize
     from torch_5d.checkpoint.loading import load
     from torch_5d.checkpoint.saving import save
     from torch_5d.context import ring_attention
     from torch_5d.core.errors import PlanError
     from torch_5d.core.mesh import init_mesh
-    from torch_5d.core.together import RankError
+    from torch_5d.core.rank_errors import RankError
     from torch_5d.expert.routing import Router, Routing
     from torch_5d.expert.style import ExpertParallel
+    from torch_5d.export.folder import export_hf
     from torch_5d.models.analysis import sharding_plan
     from torch_5d.models.spec import ModelSpec, register
     from torch_5d.optim.muon import Muon
     from torch_5d.optim.offloaded import OffloadedAdamW
     from torch_5d.plan import Plan
-    from torch_5d.transform import parallelize
+    from torch_5d.weights.errors import CheckpointError
+    from torch_5d.weights.state_dict import full_state_dict
 
 __all__ = [
     "CheckpointError",
@@ -54,22 +54,22 @@ __all__ = [
 
 # Loaded on first use, so that a command that needs no torch does not wait seconds for it.
 _HOMES = {
-    "CheckpointError": "checkpoint.errors",
+    "CheckpointError": "weights.errors",
     "Muon": "optim.muon",
     "OffloadedAdamW": "optim.offloaded",
-    "export_hf": "checkpoint.export",
+    "export_hf": "export.folder",
     "load": "checkpoint.loading",
     "save": "checkpoint.saving",
     "ExpertParallel": "expert.style",
-    "RankError": "core.together",
+    "RankError": "core.rank_errors",
     "Router": "expert.routing",
     "Routing": "expert.routing",
     "ModelSpec": "models.spec",
     "Plan": "plan",
     "PlanError": "core.errors",
-    "full_state_dict": "checkpoint.gather",
+    "full_state_dict": "weights.state_dict",
     "init_mesh": "core.mesh",
-    "parallelize": "transform",
+    "parallelize": "_parallelize",
     "register": "models.spec",
     "ring_attention": "context",
     "sharding_plan": "models.analysis",

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from torch_5d.core.layout import Layout, chunk
 from torch_5d.core.mesh import Grid
+from torch_5d.core.rank_errors import named
 from torch_5d.core.segments import ENTRY
-from torch_5d.core.together import named
+from torch_5d.core.shard_spec import Layout, chunk
 from torch_5d.plan import COMPARE_EVERY
-from torch_5d.step.program import Program
+from torch_5d.runtime.program import Program
 from torch_5d.zero.weight import Weight
 
 _LISTED = 32  # ranks. Of more, each pipeline rank's fullest stands for the rest

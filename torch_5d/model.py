@@ -15,18 +15,18 @@ from torch.distributed.tensor import DTensor
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
 from torch_5d.describe import describe
-from torch_5d.health.monitor import Monitor
 from torch_5d.pipeline.trace import Trace
 from torch_5d.plan import Plan
-from torch_5d.step import attached
-from torch_5d.step.batch import Batch, check_detached
-from torch_5d.step.call import Call
-from torch_5d.step.endings import LogProbs, Loss
-from torch_5d.step.program import Program
-from torch_5d.step.user_changes import UserChanges, check_wrapper
+from torch_5d.runtime import autograd_call
+from torch_5d.runtime.batch import Batch, check_detached
+from torch_5d.runtime.call import Call
+from torch_5d.runtime.loss_heads import LogProbs, Loss
+from torch_5d.runtime.monitor import Monitor
+from torch_5d.runtime.program import Program
+from torch_5d.runtime.user_changes import UserChanges, check_wrapper
 from torch_5d.tensor.loss import LossFn
 from torch_5d.zero import state_dict
-from torch_5d.zero.norm import clip_
+from torch_5d.zero.grad_norm import clip_
 
 # Arguments of a model's forward that ask for what happens anyway.
 _IDLE = {"use_cache": False, "return_dict": True, "output_attentions": False, "output_hidden_states": False}
@@ -185,7 +185,7 @@ class ParallelModel(nn.Module):
             labelled = "labels" in batch
             rows = batch if labelled else program.limits.unlabelled(batch)
             call = self._call(rows, whole=True, trains=torch.is_grad_enabled())
-            result = attached.run(call, labelled)
+            result = autograd_call.run(call, labelled)
         self._program.calls += self.training
         self._monitor.metrics = call.metrics
         if labelled:

@@ -10,10 +10,10 @@ import torch
 from torch_5d.context.tokens import TRANSPORTS
 from torch_5d.core.errors import PlanError, divisors, nearest, suggest
 from torch_5d.expert.routing import Routing
-from torch_5d.pipeline import schedules
+from torch_5d.pipeline.schedules import registry
 
 _CHOICES = {
-    "schedule": schedules.NAMES,
+    "schedule": registry.NAMES,
     "context": TRANSPORTS,
     "recompute": ("none", "selective", "full"),
 }

@@ -12,7 +12,7 @@ from benchmarks.gpu.models import document_positions
 from tests.context import reference
 from torch_5d.context.attention import attend
 from torch_5d.context.tokens import Tokens
-from torch_5d.core import replay
+from torch_5d.core import activation_checkpointing
 from torch_5d.kernels.attention import cudnn
 
 
@@ -61,7 +61,7 @@ def compare(device, length, mask, sizes=(128, 128), dtype=torch.bfloat16, taped=
     *shares, grad = (reference.local(x, tokens, fill=3.0) for x in (*qkv, grad))
 
     def ours(q, k, v, sinks=None):
-        with replay.playing(replay.Tape() if taped else None):
+        with activation_checkpointing.playing(activation_checkpointing.Tape() if taped else None):
             return attend(q, k, v, tokens, sinks=sinks, **options)
 
     _poison(device)

@@ -9,7 +9,7 @@ import time
 from benchmarks.gpu.processes import ROOT, end_session
 
 _TESTS = {
-    2: ["tests/test_invariant.py::TestOneDimension", "tests/tensor/test_overlap.py"],
+    2: ["tests/test_invariant.py::TestOneDimension", "tests/tensor/test_async_tp.py"],
     4: ["tests/test_invariant.py::TestPairs", "tests/expert/test_model.py", "tests/context/test_model.py"],
 }
 # These stand in for a GPU on a CPU, or need the same bits twice. A failure would skip the rest of its class.

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import torch_5d as t5
-from torch_5d.planner.cluster import presets
+from torch_5d.config.hardware import presets
 
 _KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
 _LLAMAS = {

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import torch_5d as t5
 from benchmarks.step import loop
 from benchmarks.step.cases import RANKS
-from torch_5d import transform  # noqa: F401  Imported before the ranks are forked, as the peers are.
+from torch_5d import _parallelize  # noqa: F401  Imported before the ranks are forked, as the peers are.
 from torch_5d.core.gradients import Accumulator, attach
 from torch_5d.core.mesh import Axis
 from torch_5d.tensor.loss import Head, Targets

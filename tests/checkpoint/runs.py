@@ -9,7 +9,7 @@ from torch import nn
 import torch_5d as t5
 from tests import tiny
 from tests.invariant import plain_loss, share
-from torch_5d.checkpoint import shards
+from torch_5d.weights import safetensors_io
 
 
 def adamw(model, **options):
@@ -83,16 +83,16 @@ def flip(path, at=None):
 
 def held_back(gate: threading.Event):
     """A writer that starts only once the gate opens."""
-    write = shards.write_shard
-    return mock.patch.object(shards, "write_shard", lambda *args: gate.wait(30) and write(*args))
+    write = safetensors_io.write_shard
+    return mock.patch.object(safetensors_io, "write_shard", lambda *args: gate.wait(30) and write(*args))
 
 
 def full_disk(after=100):
     """Files take this many bytes, and no more."""
-    write = shards.write_file
+    write = safetensors_io.write_file
 
     def limited(path, parts):
         write(path, [b"".join(parts)[:after]])
         raise OSError(28, "No space left on device")
 
-    return mock.patch.object(shards, "write_file", limited)
+    return mock.patch.object(safetensors_io, "write_file", limited)

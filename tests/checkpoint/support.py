@@ -3,8 +3,8 @@ import itertools
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from torch_5d.checkpoint.boxes import extent
-from torch_5d.checkpoint.sources import open_source
+from torch_5d.weights.boxes import extent
+from torch_5d.weights.sources import open_source
 
 # Eleven experts, so that their numbers sort differently as text.
 FAMILIES = {

@@ -14,7 +14,7 @@ import torch_5d as t5
 from tests import tiny
 from tests.checkpoint.runs import Small, blank, files, held_back, state
 from tests.checkpoint.support import assert_same
-from torch_5d.checkpoint import shards
+from torch_5d.weights import safetensors_io
 
 pytestmark = pytest.mark.slow
 
@@ -55,7 +55,9 @@ def test_a_process_does_not_end_before_its_save(tmp_path):
 def die_while_overwriting(rank, folder):
     t5.save(folder / "saved", model := parallel(rank, folder), extra="first")
     if rank == 1:
-        mock.patch.object(shards, "write_shard", lambda *_: os.kill(os.getpid(), signal.SIGKILL)).start()
+        mock.patch.object(
+            safetensors_io, "write_shard", lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        ).start()
     with pytest.raises(t5.CheckpointError, match="rank 1 died or is stuck"):
         t5.save(folder / "saved", model, extra="second")
     os._exit(0)

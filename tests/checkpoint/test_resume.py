@@ -15,9 +15,9 @@ from tests import tiny
 from tests.checkpoint.runs import adamw, blank, files, flip, full_disk, held_back, state, train
 from tests.checkpoint.support import assert_same
 from tests.invariant import InvariantTest, Layout, assert_copies_identical, gradients, layouts, plain_logits
-from torch_5d.checkpoint.errors import DamageError
 from torch_5d.checkpoint.manifest import Manifest
 from torch_5d.checkpoint.reader import Reader
+from torch_5d.weights.errors import DamageError
 
 LAYOUTS = [
     Layout(),

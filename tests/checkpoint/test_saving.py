@@ -22,8 +22,9 @@ import torch_5d as t5
 from tests import tiny
 from tests.checkpoint.runs import Small, adamw, files, flip, full_disk, held_back, state, step_small
 from tests.checkpoint.support import assert_same
-from torch_5d.checkpoint import manifest, reader, shards
-from torch_5d.checkpoint.errors import DamageError
+from torch_5d.checkpoint import manifest, reader
+from torch_5d.weights import safetensors_io
+from torch_5d.weights.errors import DamageError
 
 OPTIMIZERS = "Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD LBFGS NAdam RAdam RMSprop Rprop SGD".split()  # noqa: SIM905
 
@@ -92,7 +93,7 @@ def test_the_global_generators_are_restored(tmp_path):
 
 def test_tensors_larger_than_a_block_and_a_slab(tmp_path):
     model = Small(width=999)
-    with mock.patch.object(shards, "BLOCK", 1000), mock.patch.object(reader, "SLAB", 3000):
+    with mock.patch.object(safetensors_io, "BLOCK", 1000), mock.patch.object(reader, "SLAB", 3000):
         t5.save(tmp_path, model)
         t5.load(tmp_path, loaded := Small(width=999))
         assert_same(state(loaded), state(model))

@@ -12,9 +12,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tests.train.test_records import PLAIN
 from torch_5d.cli import main
-from torch_5d.models.shrink import shrink
+from torch_5d.models.hf.shrink import shrink
+from torch_5d.recipe.reader import read_recipe
 from torch_5d.train.data import open_data, prepare
-from torch_5d.train.reader import read_recipe
 
 RECIPE = """
 [job]

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from tests.train.command import PATIENCE, train  # noqa: F401
 from tests.train.tiny import job_of, numbers_of, plain_run, write_recipe
 from torch_5d.cli import main, split_overrides
-from torch_5d.train.errors import InputError
+from torch_5d.recipe.errors import InputError
 
 
 @pytest.fixture(scope="module")

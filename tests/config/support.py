@@ -9,8 +9,8 @@ from transformers import PreTrainedTokenizerFast
 
 from tests import tiny
 from torch_5d.cli import main
-from torch_5d.planner.files import as_toml
-from torch_5d.train.reader import read_recipe
+from torch_5d.planner.report.files import as_toml
+from torch_5d.recipe.reader import read_recipe
 
 GENERATION = '{"eos_token_id": [2, 7], "do_sample": true, "temperature": 0.6}\n'
 

@@ -26,9 +26,9 @@ from tests.config.support import (
 )
 from torch_5d import PlanError, export_hf
 from torch_5d.config import hub as client
-from torch_5d.train.architecture import source_of
-from torch_5d.train.errors import InputError
-from torch_5d.train.subject import open_subject
+from torch_5d.recipe.architecture import source_of
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.subject import open_subject
 
 NAME = "someone/tiny"
 

@@ -25,9 +25,9 @@ from tests.config.support import (
     train,
 )
 from tests.invariant import InvariantTest, Layout, plain_logits
-from torch_5d.checkpoint.sources import open_source
 from torch_5d.cli import main
-from torch_5d.models.shrink import shrink
+from torch_5d.models.hf.shrink import shrink
+from torch_5d.weights.sources import open_source
 
 CAUSAL = ("llama", "qwen3", "gpt2", "gemma2", "phi3", "mixtral", "granitemoe", "gpt_oss")
 PREDICTING = ("deepseek_v3", "glm4_moe", "qwen3_5")

@@ -13,10 +13,10 @@ from tests.config.support import edit_config, publish, recipe_file, recipe_of, s
 from torch_5d import planner
 from torch_5d.cli import main
 from torch_5d.config.overrides import config_from
-from torch_5d.train.architecture import config_of, source_of
-from torch_5d.train.errors import InputError
+from torch_5d.recipe.architecture import config_of, source_of
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.reader import read_recipe
 from torch_5d.train.job import prepare
-from torch_5d.train.reader import read_recipe
 
 ROPE = {"rope_type": "default", "rope_theta": 5e5}
 LLAMA3 = {

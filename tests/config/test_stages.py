@@ -8,8 +8,8 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from tests import tiny
 from tests.config.support import publish, recipe_of, tensors_in, train
-from torch_5d.train.architecture import source_of
-from torch_5d.train.errors import InputError
+from torch_5d.recipe.architecture import source_of
+from torch_5d.recipe.errors import InputError
 
 CHAT = [{"role": "user", "content": "w4 w5"}, {"role": "assistant", "content": "w6"}]
 TEMPLATE = (

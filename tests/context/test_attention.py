@@ -12,9 +12,9 @@ from benchmarks.attention import Meter, fake_group
 from tests.context.reference import assert_exact, exact, features, inputs, with_gradients
 from torch_5d.context import ring_attention, unshard
 from torch_5d.context.attention import attend
-from torch_5d.context.order import local_positions
 from torch_5d.context.tokens import Tokens
-from torch_5d.core import replay
+from torch_5d.context.zigzag import local_positions
+from torch_5d.core import activation_checkpointing
 from torch_5d.kernels.attention import fused
 
 
@@ -93,10 +93,10 @@ def test_a_compiled_checkpoint():
 
 
 def test_a_short_row_is_replayed_too():
-    tokens, tape = Tokens(None, 16), replay.Tape()
-    with torch.no_grad(), replay.playing(tape):
+    tokens, tape = Tokens(None, 16), activation_checkpointing.Tape()
+    with torch.no_grad(), activation_checkpointing.playing(tape):
         attend(*inputs(16)[:3], tokens)
-    with replay.playing(tape), Meter() as meter:
+    with activation_checkpointing.playing(tape), Meter() as meter:
         actual = with_gradients(functools.partial(attend, tokens=tokens), *inputs(16))
     assert meter.events == ["kernel"]  # That of backward.
     torch.testing.assert_close([x.double() for x in actual], exact(inputs(16)), atol=2e-5, rtol=2e-5)

@@ -13,7 +13,7 @@ from tests.context.reference import assert_exact, exact, features, inputs, packe
 from tests.context.stand_ins import cuda_route
 from torch_5d.context.attention import attend
 from torch_5d.context.tokens import Tokens
-from torch_5d.core import compat, replay
+from torch_5d.core import activation_checkpointing, compat
 from torch_5d.kernels import forms
 from torch_5d.kernels.attention import backends, cudnn, fused
 from torch_5d.kernels.attention.call import Scoring
@@ -53,7 +53,10 @@ def test_shapes(dtype, size, v_size, mask, options, used, taped):
     shapes = [(4, size), (2, size), (2, v_size), (4, v_size)]
     tensors = [torch.empty(1, 3072, *s, dtype=dtype, device="meta").transpose(1, 2) for s in shapes]
     function = functools.partial(attend, tokens=Tokens(None, 3072, **mask), **options)
-    with Aligned() as meter, replay.playing(replay.Tape() if taped else None):
+    with (
+        Aligned() as meter,
+        activation_checkpointing.playing(activation_checkpointing.Tape() if taped else None),
+    ):
         out, *gradients = with_gradients(function, *tensors)
     assert [(x.shape, x.dtype) for x in (*gradients, out)] == [(x.shape, dtype) for x in tensors]
     assert out.transpose(1, 2).is_contiguous()
@@ -117,7 +120,10 @@ def test_a_plain_ring_makes_one_cudnn_call_a_turn():
 @pytest.mark.parametrize("taped", [False, True])
 def test_numbers(name, taped):
     """Under a tape attention is our operator, and without one it may be the kernel's own autograd node."""
-    with cuda_route() as ran, replay.playing(replay.Tape() if taped else None):
+    with (
+        cuda_route() as ran,
+        activation_checkpointing.playing(activation_checkpointing.Tape() if taped else None),
+    ):
         assert_exact(None, inputs(16, v_size=16), **features(16)[name])
         assert_exact(None, inputs(17, size=12, v_size=6), layout={"multiple": 4}, **features(17)[name])
         assert_exact(None, [x.contiguous() for x in inputs(16, v_size=16)], **features(16)[name])
@@ -166,5 +172,5 @@ def test_numbers_in_fp32(name, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_meta", True, raising=False)
     monkeypatch.setattr(compat, "efficient_attention", efficient)
     monkeypatch.setattr(compat, "efficient_attention_backward", efficient_backward)
-    with replay.playing(replay.Tape()):
+    with activation_checkpointing.playing(activation_checkpointing.Tape()):
         assert_exact(None, inputs(45, size=12, v_size=6), **features(45)[name])

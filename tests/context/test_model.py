@@ -6,7 +6,7 @@ from torch.testing._internal.common_utils import parametrize
 
 from tests.context.stand_ins import cuda_route
 from tests.invariant import InvariantTest, Layout, layouts, share
-from tests.step.test_compiled import traced
+from tests.runtime.test_compiled import traced
 from tests.tiny import batch, packed, padded, tiny
 from torch_5d.context import ring
 from torch_5d.core import collectives

@@ -14,7 +14,7 @@ from tests.expert.test_model import routers
 from tests.invariant import InvariantTest, Layout, layouts, share
 from tests.models import zoo
 from tests.models.test_adapters import adapted
-from tests.step.test_compiled import traced
+from tests.runtime.test_compiled import traced
 from tests.tiny import batch, tiny
 from torch_5d.core import collectives
 from torch_5d.expert import permute

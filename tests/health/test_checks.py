@@ -13,8 +13,8 @@ from torch.testing._internal.common_utils import parametrize, subtest
 import torch_5d as t5
 from tests.invariant import InvariantTest, Layout, layouts, share
 from tests.tiny import batch, tiny
-from torch_5d.core import meeting
-from torch_5d.core.together import RankError
+from torch_5d.core import consistency
+from torch_5d.core.rank_errors import RankError
 from torch_5d.model import program_of
 
 DIFFERENT = [
@@ -58,7 +58,7 @@ class TestChecks(InvariantTest):
         self.assert_matches_one_process(model, Layout(tp=2), [batch()])
 
     @pytest.mark.slow
-    @mock.patch.object(meeting, "PATIENCE", 0.3)
+    @mock.patch.object(consistency, "PATIENCE", 0.3)
     def test_a_refused_rank_that_is_early_or_alone(self):
         mesh, model = t5.init_mesh(), tiny("llama")
         if self.rank == 1:

@@ -9,10 +9,10 @@ from unittest import mock
 import torch.distributed as dist
 from expecttest import assert_expected_inline
 
-from torch_5d.core.meeting import Meeting
-from torch_5d.health.pace import StageTimes, slowest
-from torch_5d.health.roll import Roll
-from torch_5d.health.whereabouts import Note
+from torch_5d.core.consistency import Meeting
+from torch_5d.health.rank_state import Note
+from torch_5d.health.roll_call import Roll
+from torch_5d.health.straggler import StageTimes, slowest
 
 
 class Counting:

@@ -16,7 +16,7 @@ from tests import tiny
 from torch_5d.core.gradients import Accumulator
 from torch_5d.core.patch import commit
 from torch_5d.kernels import forms
-from torch_5d.models import hf, shortcuts
+from torch_5d.models.hf import families, fused_kernels
 from torch_5d.models.parts import Parts
 
 # A sum over this many tokens is far off if it is made in 16 bits.
@@ -73,7 +73,7 @@ def test_a_triton_that_cannot_start_is_named(monkeypatch):
 
 
 def shortened(model, compiled=False):
-    commit(shortcuts.changes(Parts(model), compiled))
+    commit(fused_kernels.changes(Parts(model), compiled))
     return {name.rpartition(".")[2] for name, module in model.named_modules() if "forward" in vars(module)}
 
 
@@ -89,7 +89,7 @@ def kept_bytes(model):
     return sum(kept.values()), logits.detach()
 
 
-@pytest.mark.parametrize("family", hf.FAMILIES)
+@pytest.mark.parametrize("family", families.FAMILIES)
 def test_shortcuts_keep_less_and_compute_the_same(family):
     plain = tiny.tiny(family)
     model = copy.deepcopy(plain)
@@ -147,7 +147,7 @@ def test_a_wrapped_forward_is_not_taken_for_the_familys_own(monkeypatch, family)
     assert parts.known and parts._has_stock_blocks()
     for module in (parts.container[0], model):
         monkeypatch.setattr(type(module), "forward", doubled(type(module).forward))
-    assert not hf.is_known(model)
+    assert not families.is_known(model)
     assert not parts._has_stock_blocks()
 
 

@@ -12,7 +12,7 @@ from tests import plain
 from tests.invariant import InvariantTest, Layout, layouts, plain_loss, share
 from tests.models import zoo
 from tests.tiny import batch, tiny
-from torch_5d.pipeline.schedules import NAMES
+from torch_5d.pipeline.schedules.registry import NAMES
 
 
 def adapted(model, targets="all-linear", **options):

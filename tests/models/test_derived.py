@@ -15,7 +15,7 @@ from tests.invariant import InvariantTest, Layout, assert_same_gradients, layout
 from tests.models import sweeping, zoo
 from tests.models.sweeping import ABSENT, EXACT, REPEATED
 from tests.tiny import batch, packed, padded
-from torch_5d.transform import vet
+from torch_5d._parallelize import vet
 
 
 def present(model):

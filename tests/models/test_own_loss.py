@@ -8,8 +8,8 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 import torch_5d as t5
 from tests import plain, tiny
+from torch_5d._parallelize import vet
 from torch_5d.testing.plain import check_own_loss
-from torch_5d.transform import vet
 
 TERMS = {
     "z-loss": lambda model, out: 1e-5 * out.logits.logsumexp(-1).square().mean(),

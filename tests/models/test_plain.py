@@ -15,7 +15,7 @@ import torch_5d as t5
 from tests import plain
 from tests.invariant import InvariantTest, Layout, layouts, plain_loss, share
 from tests.tiny import batch, packed, padded, tiny
-from torch_5d.models import hf
+from torch_5d.models.hf import families
 from torch_5d.tensor import Column
 
 
@@ -170,10 +170,10 @@ class TestPlain(InvariantTest):
         with self.assertRaisesRegex(ValueError, "table of positions of 16"):
             model.forward_backward(batch(length=17))
 
-    @parametrize("family", sorted(set(hf.FAMILIES)))
+    @parametrize("family", sorted(set(families.FAMILIES)))
     @pytest.mark.slow
     def test_every_family_that_needs_no_spec(self, family):
-        ep = 2 if hf.spec(tiny(family)).experts else 1
+        ep = 2 if families.spec(tiny(family)).experts else 1
         self.assert_matches_one_process(tiny(family), Layout(tp=2, cp=2, ep=ep), [packed(), padded()])
         self.assert_matches_one_process(tiny(family), Layout(pp=2, ep=ep), [batch()])
 
@@ -181,7 +181,7 @@ class TestPlain(InvariantTest):
     def test_a_transformers_model_with_the_users_spec(self, family):
         model = tiny(family)
         layout = Layout(tp=2, cp=2)
-        self.assert_matches_one_process(model, layout, [packed(), padded()], spec=hf.spec(model))
+        self.assert_matches_one_process(model, layout, [packed(), padded()], spec=families.spec(model))
 
     def assert_refused(self, message, model, layout, spec=None):
         """And the model is left as it was."""

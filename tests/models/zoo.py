@@ -4,7 +4,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from torch_5d.models.shrink import shrink
+from torch_5d.models.hf.shrink import shrink
 
 TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}

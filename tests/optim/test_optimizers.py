@@ -13,7 +13,7 @@ import torch_5d as t5
 from tests.invariant import InvariantTest, Layout, assert_copies_identical, layouts, share
 from tests.tiny import batch, tiny
 from torch_5d.core import compat
-from torch_5d.optim import sharing
+from torch_5d.optim import whole_matrices
 
 UNEVEN = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 18, "head_dim": 2}
 OTHER = {"nesterov": False, "adjust_lr_fn": "match_rms_adamw", "ns_steps": 3, "momentum": 0.8}
@@ -66,7 +66,7 @@ class TestOptimizers(InvariantTest):
             grads = t5.full_state_dict(model, grads=True)
             for (_, x), (_, grad) in zip(plain, matrices({name: grads[name] for name in whole}), strict=True):
                 x.grad = grad
-            with mock.patch.object(sharing, "ROUND", 600):
+            with mock.patch.object(whole_matrices, "ROUND", 600):
                 ours.step()
             theirs.step()
             model.zero_grad()

@@ -1,9 +1,10 @@
 import pytest
 
 from tests.pipeline.upstream import PROFILES, SCHEDULES, upstream_table
-from torch_5d.pipeline import Costs, auto, schedules
+from torch_5d.pipeline import Costs
+from torch_5d.pipeline.schedules import auto, registry
+from torch_5d.pipeline.schedules.straight import looped
 from torch_5d.pipeline.simulator import memory, remote_sources, simulate
-from torch_5d.pipeline.straight import looped
 
 
 @pytest.mark.parametrize("slower", [1, 4])
@@ -21,8 +22,8 @@ def test_with_twice_the_memory_of_1f1b_it_meets_the_floor(profile, slower):
 def test_no_table_that_fits_idles_less(p, m, share, monkeypatch):
     monkeypatch.setattr(auto, "MAX_TRIALS", 6)  # It must hold however short the search.
     tables = [upstream_table(name, p, m) for name in SCHEDULES]
-    for name in set(schedules.NAMES) - {"auto", "dualpipe"}:
-        tables.append(schedules.build(name, p, m, costs=share.scaled(p / len(schedules.layout(name, p)))))
+    for name in set(registry.NAMES) - {"auto", "dualpipe"}:
+        tables.append(registry.build(name, p, m, costs=share.scaled(p / len(registry.layout(name, p)))))
     for rival in tables:
         table = auto.choose.__wrapped__(p, m, share, memory(rival), rival.stages // p)
         assert memory(table) <= memory(rival)
@@ -31,9 +32,9 @@ def test_no_table_that_fits_idles_less(p, m, share, monkeypatch):
 
 def test_it_follows_each_stages_costs():
     costs = Costs((1, 1, 1, 1, 1, 0.1), (1, 1, 1, 1, 1, 3), (1, 1, 1, 1, 1, 0), hop=0.2)
-    blind, informed = schedules.build("auto", 3, 9), schedules.build("auto", 3, 9, costs=costs)
+    blind, informed = registry.build("auto", 3, 9), registry.build("auto", 3, 9, costs=costs)
     assert simulate(informed).time < min(
-        simulate(t, costs).time for t in (blind, schedules.build("zb-v", 3, 9))
+        simulate(t, costs).time for t in (blind, registry.build("zb-v", 3, 9))
     )
 
 

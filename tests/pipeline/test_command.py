@@ -11,7 +11,8 @@ import pytest
 from expecttest import assert_expected_inline
 
 from torch_5d.cli import schedule
-from torch_5d.pipeline import Table, picture, schedules, simulator
+from torch_5d.pipeline import Table, picture, simulator
+from torch_5d.pipeline.schedules import registry
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def test_costs_and_memory_are_for_a_ranks_share(command):
 
 def test_a_written_table_reads_back_and_its_name_stays_text(command, tmp_path):
     text = command("dualpipe --ranks 4 --microbatches 8 --csv")
-    assert Table.from_csv(text) == schedules.build("dualpipe", 4, 8)
+    assert Table.from_csv(text) == registry.build("dualpipe", 4, 8)
     (tmp_path / "<b>&.csv").write_text(text)
     assert command("<b>&.csv --csv --svg out.svg") == text
     words = [node.text for node in ElementTree.parse(tmp_path / "out.svg").iter() if node.text]
@@ -70,7 +71,7 @@ def test_a_written_table_reads_back_and_its_name_stays_text(command, tmp_path):
 
 
 def test_colour_changes_no_column():
-    timeline = simulator.simulate(schedules.build("zb-v", 2, 4))
+    timeline = simulator.simulate(registry.build("zb-v", 2, 4))
     painted = picture.text(timeline, colour=True)
     plain = re.sub(r"\x1b\[[\d;]*m", "", painted)
     assert plain != painted
@@ -115,7 +116,5 @@ error: The schedule holds 2 activations, more than memory=1. Raise the limit, or
 
 
 def test_tables_need_no_torch():
-    code = (
-        "import sys, torch_5d.pipeline.schedules, torch_5d.pipeline.picture; sys.exit('torch' in sys.modules)"
-    )
+    code = "import sys, torch_5d.pipeline.schedules.registry, torch_5d.pipeline.picture; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

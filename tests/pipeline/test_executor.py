@@ -9,14 +9,15 @@ import torch.distributed as dist
 from tests.pipeline import toy
 from tests.ranks import RanksTest
 from torch_5d.core.errors import PlanError
-from torch_5d.pipeline import schedules, simulator
+from torch_5d.pipeline import simulator
 from torch_5d.pipeline.costs import Costs
 from torch_5d.pipeline.executor import run
-from torch_5d.pipeline.program import SENDS_IN_FLIGHT
+from torch_5d.pipeline.rank_program import SENDS_IN_FLIGHT
+from torch_5d.pipeline.schedules import registry
 from torch_5d.pipeline.table import Table
 from torch_5d.pipeline.trace import Trace
 
-NAMES = schedules.NAMES
+NAMES = registry.NAMES
 
 
 class TestExecutor(RanksTest):
@@ -43,22 +44,22 @@ class TestExecutor(RanksTest):
             group = dist.new_group(members)
             for name in NAMES if self.rank in members else ():
                 for m in (1, 3, 9) if name != "dualpipe" or len(members) % 2 == 0 else ():
-                    self.assert_matches_one_process(schedules.build(name, len(members), m), group)
+                    self.assert_matches_one_process(registry.build(name, len(members), m), group)
 
     def test_ranks_that_dawdle(self):
         for name in NAMES:
-            self.assert_matches_one_process(schedules.build(name, 4, 8), self.pg, jitter=True)
+            self.assert_matches_one_process(registry.build(name, 4, 8), self.pg, jitter=True)
 
     def test_pairs_that_take_turns(self):
         for name in ("dualpipe", "dualpipe-v"):
             for m in (5, 12):
-                table = schedules.build(name, 4, m)
+                table = registry.build(name, 4, m)
                 self.assert_matches_one_process(table, self.pg, hands_over=True, jitter=True)
 
     def test_evaluation(self):
         for name in NAMES:
             with torch.no_grad():
-                self.assert_matches_one_process(schedules.build(name, 4, 7).forward_only(), self.pg)
+                self.assert_matches_one_process(registry.build(name, 4, 7).forward_only(), self.pg)
 
     def test_a_users_own_table(self):
         rows = [
@@ -70,7 +71,7 @@ class TestExecutor(RanksTest):
         self.assert_matches_one_process(Table.from_csv("\n".join(rows)), self.pg)
 
     def test_sent_tensors_are_let_go(self):
-        for table in (schedules.build("1f1b", 4, 40), schedules.build("1f1b", 4, 40).forward_only()):
+        for table in (registry.build("1f1b", 4, 40), registry.build("1f1b", 4, 40).forward_only()):
             stages = toy.stages_of(table, self.rank)
             stage, storages, most = stages[self.rank], weakref.WeakSet(), [0]
 
@@ -87,7 +88,7 @@ class TestExecutor(RanksTest):
             self.assertEqual(len(storages), 0)
 
     def test_trace(self):
-        table, trace = schedules.build("zb-h1", 4, 3), Trace()
+        table, trace = registry.build("zb-h1", 4, 3), Trace()
         run(table, toy.stages_of(table, self.rank), self.pg, trace=trace)
         self.assertEqual([action for action, _, _ in trace.events], table.actions(self.rank))
         costs = [Costs()] * 4
@@ -106,6 +107,6 @@ class TestExecutor(RanksTest):
 
     def test_wrong_ranks_or_stages_are_refused(self):
         with self.assertRaisesRegex(PlanError, "2 rows, but the pipeline has 4 ranks"):
-            run(schedules.build("1f1b", 2, 2), {}, self.pg)
+            run(registry.build("1f1b", 2, 2), {}, self.pg)
         with self.assertRaisesRegex(PlanError, rf"stages \[{self.rank}\] on rank {self.rank}"):
-            run(schedules.build("1f1b", 4, 2), {}, self.pg)
+            run(registry.build("1f1b", 4, 2), {}, self.pg)

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from benchmarks.step.cases import Case
+from torch_5d._parallelize import vet
 from torch_5d.models.costs import segment_costs
 from torch_5d.models.parts import Parts
 from torch_5d.plan import Plan
-from torch_5d.transform import vet
 
 
 def empty(model):

@@ -20,10 +20,10 @@ import torch_5d as t5
 from tests import plain
 from tests.invariant import InvariantTest, Layout, layouts, plain_loss, share
 from tests.tiny import batch, packed, tiny
-from torch_5d.pipeline import schedules
-from torch_5d.step.stage import Stage
+from torch_5d.pipeline.schedules import registry
+from torch_5d.runtime.stage import Stage
 
-every_schedule = parametrize("schedule", schedules.NAMES, name_fn=lambda name: name.replace("-", "_"))
+every_schedule = parametrize("schedule", registry.NAMES, name_fn=lambda name: name.replace("-", "_"))
 
 
 def tied_moe(**overrides):
@@ -205,7 +205,7 @@ def matmuls_in_w(model):
 class TestThreeRanks(InvariantTest):
     world_size = 3
 
-    @parametrize("schedule", [name for name in schedules.NAMES if name != "dualpipe"])
+    @parametrize("schedule", [name for name in registry.NAMES if name != "dualpipe"])
     def test_alone(self, schedule):
         self.assert_matches_one_process(tied_moe(), Layout(pp=3, schedule=schedule), two_batches())
 

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.pipeline.upstream import PROFILES, upstream_table
-from torch_5d.pipeline import Costs, auto, picture, schedules
-from torch_5d.pipeline.program import SENDS_IN_FLIGHT, program
+from torch_5d.pipeline import Costs, picture
+from torch_5d.pipeline.rank_program import SENDS_IN_FLIGHT, program
+from torch_5d.pipeline.schedules import auto, registry
 from torch_5d.pipeline.simulator import memory, period, simulate
 from torch_5d.pipeline.table import Pair
 
@@ -68,19 +69,19 @@ def most_sends_held(table, rank):
     return most
 
 
-@pytest.mark.parametrize("name", schedules.NAMES)
+@pytest.mark.parametrize("name", registry.NAMES)
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
 def test_every_table_keeps_its_memory_and_finishes_when_sends_block(name, data):
     p = data.draw(st.integers(1, 4)) * 2 if name == "dualpipe" else data.draw(st.integers(1, 7))
     m = data.draw(st.integers(1, 20))
     v = data.draw(st.integers(1, 3)) if name in ("interleaved", "auto") else None
-    placement = schedules.layout(name, p, v)
+    placement = registry.layout(name, p, v)
     costs = Costs(*(data.draw(TIMES | st.tuples(*[TIMES] * len(placement))) for _ in "FIW"), data.draw(TIMES))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(auto, "MAX_TRIALS", 8)
         patch.setattr(auto, "search", auto.search.__wrapped__)
-        table = schedules.build.__wrapped__(name, p, m, v, costs=costs)
+        table = registry.build.__wrapped__(name, p, m, v, costs=costs)
     # That it is complete and respects its dependencies is checked when a table is made.
     assert (table.placement, table.microbatches, table.trains) == (placement, m, True)
     assert memory(table) <= bound(name, p, m, v or 1)
@@ -96,7 +97,7 @@ def test_the_replay_catches_ranks_that_both_send_first(monkeypatch):
         return needs[0], [s._replace(receives=n) for s, n in zip(steps, [*needs[1:], []], strict=True)]
 
     monkeypatch.setitem(globals(), "program", late_receives)
-    assert not finishes_when_sends_block(schedules.build("1f1b", 2, 4), turns=False)
+    assert not finishes_when_sends_block(registry.build("1f1b", 2, 4), turns=False)
 
 
 @pytest.mark.parametrize("p", [2, 3, 4, 8])
@@ -106,7 +107,7 @@ def test_bubbles_meet_the_closed_forms(p, costs):
     b, m = i + w, 4 * p
 
     def bubble(name, v=None, steady=False):
-        table = schedules.build(name, p, m, v)
+        table = registry.build(name, p, m, v)
         stage = Costs(*costs).scaled(p / table.stages)
         return period(table, stage) - m * (f + b) if steady else simulate(table, stage).bubble
 
@@ -128,25 +129,25 @@ def test_bubbles_meet_the_closed_forms(p, costs):
 )
 def test_as_good_as_upstreams_table(name, twin):
     for p, m in ((2, 4), (3, 9), (8, 24)):
-        ours, theirs, costs = schedules.build(name, p, m), upstream_table(twin, p, m), Costs(10, 9, 5, hop=1)
+        ours, theirs, costs = registry.build(name, p, m), upstream_table(twin, p, m), Costs(10, 9, 5, hop=1)
         assert (simulate(ours, costs).time, memory(ours)) == (simulate(theirs, costs).time, memory(theirs))
 
 
 def test_interleaved_moves_from_depth_first_to_breadth_first():
-    tables = [schedules.build("interleaved", 4, 12, depth=depth) for depth in (4, 6, 12)]
+    tables = [registry.build("interleaved", 4, 12, depth=depth) for depth in (4, 6, 12)]
     assert [memory(table) for table in tables] == [5.5, 6.5, 9.5]
     assert [action.stage for action in tables[-1].actions(0)[:13]] == [0] * 12 + [4]
     for m in range(4, 20):
         for depth in range(4, m + 2):
-            assert simulate(schedules.build("interleaved", 4, m, 3, depth=depth)).bubble == 3 * 3
+            assert simulate(registry.build("interleaved", 4, m, 3, depth=depth)).bubble == 3 * 3
 
 
 def test_dualpipe_v_pairs_on_one_rank():
-    assert sum(isinstance(cell, Pair) for cell in schedules.build("dualpipe-v", 1, 4).rows[0]) == 5
+    assert sum(isinstance(cell, Pair) for cell in registry.build("dualpipe-v", 1, 4).rows[0]) == 5
 
 
 def test_timelines():
-    tables = {name: schedules.build(name, 4, 8) for name in schedules.NAMES}
+    tables = {name: registry.build(name, 4, 8) for name in registry.NAMES}
     pictures = [f"{name}\n{picture.text(simulate(table), 100)}" for name, table in tables.items()]
     assert_expected_inline(
         "\n".join(pictures),

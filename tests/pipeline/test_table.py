@@ -3,7 +3,8 @@ from expecttest import assert_expected_inline
 
 from tests.pipeline.upstream import SCHEDULES, upstream_table
 from torch_5d.core.errors import PlanError
-from torch_5d.pipeline import Costs, Table, schedules, simulator
+from torch_5d.pipeline import Costs, Table, simulator
+from torch_5d.pipeline.schedules import registry
 
 
 def refusals(*calls):
@@ -15,9 +16,9 @@ def refusals(*calls):
     return "\n".join(lines)
 
 
-@pytest.mark.parametrize("name", schedules.NAMES)
+@pytest.mark.parametrize("name", registry.NAMES)
 def test_csv_round_trip(name):
-    table = schedules.build(name, 4, 9)
+    table = registry.build(name, 4, 9)
     read = Table.from_csv(table.to_csv())
     assert (read, hash(read)) == (table, hash(table))
 
@@ -28,7 +29,7 @@ def test_idle_cells_messages_and_sharding_in_a_csv_are_skipped():
 
 
 def test_a_csv_as_spreadsheets_save_it():
-    table = schedules.build("dualpipe-v", 2, 4)
+    table = registry.build("dualpipe-v", 2, 4)
     text = table.to_csv()
     quoted = "\n".join(";".join(f'"{cell}"' for cell in line.split(",")) for line in text.splitlines())
     assert "OVERLAP" in text
@@ -42,10 +43,10 @@ def test_a_csv_as_spreadsheets_save_it():
         assert Table.from_csv(saved) == table
 
 
-@pytest.mark.parametrize("name", schedules.NAMES)
+@pytest.mark.parametrize("name", registry.NAMES)
 def test_too_many_ranks_are_refused_before_any_work(name):
     with pytest.raises(PlanError, match="100000 pipeline ranks are over the limit of 256"):
-        schedules.build(name, 100_000, 1)
+        registry.build(name, 100_000, 1)
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
@@ -96,7 +97,7 @@ stages x microbatches = 1 x 1000000000 is over the limit of 262144. Use fewer.""
 
 
 def test_illegal_counts_are_refused_with_the_way_out():
-    build = schedules.build
+    build = registry.build
     assert_expected_inline(
         refusals(
             lambda: build("zbv", 2, 4),

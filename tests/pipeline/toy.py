@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from torch_5d.core import baton
+from torch_5d.core import overlap
 
 WIDTH = 4
 
@@ -26,12 +26,12 @@ def data(microbatch):
 class _HandOver(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        baton.handover()
+        overlap.handover()
         return x.clone()
 
     @staticmethod
     def backward(ctx, grad):
-        baton.handover()
+        overlap.handover()
         return grad
 
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import torch_5d as t5
-from torch_5d.dry.meter import measure
+from torch_5d.dry_run.meter import measure
 
 _SIZES = {
     "num_hidden_layers": 4,

@@ -9,8 +9,8 @@ from expecttest import assert_expected_inline
 
 from tests.planner.support import LLAMA_8B, LLAMA_70B, SMALL, command, saved
 from torch_5d import planner
-from torch_5d.planner.text import CHOICES
-from torch_5d.train.reader import read_recipe, shipped
+from torch_5d.planner.report.text import CHOICES
+from torch_5d.recipe.reader import read_recipe, shipped
 
 JOB = ("--gpus", 8, "--seq-len", 2048, "--global-batch", 16)
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.planner.support import PLAIN, llama
 from torch_5d import planner
-from torch_5d.planner import formulas
+from torch_5d.planner.cost import formulas
 
 PSI, RANKS = 7.5e9, 64
 

@@ -1,9 +1,10 @@
 import pytest
 
 from torch_5d import PlanError
-from torch_5d.planner import Hardware, files
-from torch_5d.planner.cluster import Measured, presets
-from torch_5d.planner.links import Group, Links
+from torch_5d.config.hardware import Measured, presets
+from torch_5d.planner import Hardware
+from torch_5d.planner.cost.links import Group, Links
+from torch_5d.planner.report import files
 
 
 def test_presets():

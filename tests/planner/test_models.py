@@ -6,13 +6,13 @@ from transformers import AutoConfig
 from tests import tiny
 from tests.planner.support import PLAIN, llama
 from torch_5d import PlanError, init_mesh, parallelize, planner
-from torch_5d.dry.device import fake_rank
-from torch_5d.dry.step import Step, dry_run
+from torch_5d.dry_run.device import fake_rank
+from torch_5d.dry_run.step import Step, dry_run
 from torch_5d.planner import families, subject
-from torch_5d.planner.estimate import Estimator, layout_of
-from torch_5d.planner.pins import tensor_fault
+from torch_5d.planner.cost.estimate import Estimator, layout_of
+from torch_5d.planner.search.pins import tensor_fault
+from torch_5d.recipe.architecture import empty_model
 from torch_5d.tensor import split
-from torch_5d.train.architecture import empty_model
 
 WIDE = llama(4, 2048, 16, 4, 5632, 32000) | {"pad_token_id": None, "eos_token_id": None}
 

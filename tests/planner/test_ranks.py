@@ -10,9 +10,9 @@ from tests.planner import real
 from tests.planner.support import saved
 from tests.ranks import RanksTest
 from torch_5d import planner
-from torch_5d.planner.bench import Sizes
-from torch_5d.planner.calibration import calibrate
-from torch_5d.planner.cluster import COLLECTIVES
+from torch_5d.config.hardware import COLLECTIVES
+from torch_5d.planner.calibrate.calibration import calibrate
+from torch_5d.planner.calibrate.microbenchmarks import Sizes
 
 pytestmark = pytest.mark.long
 

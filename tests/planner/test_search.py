@@ -8,9 +8,9 @@ from torch_5d import PlanError, planner
 from torch_5d.pipeline import simulator
 from torch_5d.planner.families import shape_of
 from torch_5d.planner.layout import Workload
-from torch_5d.planner.pins import Pins
-from torch_5d.planner.search import Search
-from torch_5d.planner.text import CHOICES
+from torch_5d.planner.report.text import CHOICES
+from torch_5d.planner.search.best_first import Search
+from torch_5d.planner.search.pins import Pins
 
 H100 = planner.Hardware.load("h100")
 MOE = SMALL | {"model_type": "mixtral", "tie_word_embeddings": True}

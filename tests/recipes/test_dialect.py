@@ -7,12 +7,12 @@ from expecttest import assert_expected_inline
 
 from torch_5d.core.errors import PlanError
 from torch_5d.expert.routing import Routing
-from torch_5d.train import architecture
-from torch_5d.train.errors import InputError
-from torch_5d.train.layout import lay_out, world_of
-from torch_5d.train.reader import read_recipe, shipped
-from torch_5d.train.shrink import shrink
-from torch_5d.train.subject import open_subject
+from torch_5d.recipe import architecture
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.layout import lay_out, world_of
+from torch_5d.recipe.reader import read_recipe, shipped
+from torch_5d.recipe.shrink import shrink
+from torch_5d.recipe.subject import open_subject
 
 # As published, to the digits that were published.
 BILLIONS = {

@@ -5,9 +5,9 @@ import importlib
 import pytest
 import torch
 
+from torch_5d.recipe.architecture import config_from, empty_model
+from torch_5d.recipe.flavors import FLAVORS, flavor_values
 from torch_5d.titan import release
-from torch_5d.train.architecture import config_from, empty_model
-from torch_5d.train.flavors import FLAVORS, flavor_values
 
 
 @pytest.mark.slow

@@ -23,13 +23,13 @@ from tests.invariant import (
     share,
 )
 from torch_5d.expert.routing import Rule
-from torch_5d.train.architecture import config_of, empty_model
+from torch_5d.recipe.architecture import config_of, empty_model
+from torch_5d.recipe.layout import lay_out, world_of
+from torch_5d.recipe.reader import read_recipe, shipped
+from torch_5d.recipe.shrink import shrink
 from torch_5d.train.consensus import from_coordinator
 from torch_5d.train.job import prepare
-from torch_5d.train.layout import lay_out, world_of
 from torch_5d.train.loop import Trainer
-from torch_5d.train.reader import read_recipe, shipped
-from torch_5d.train.shrink import shrink
 
 BY_RANKS = {
     2: "llama3-8b olmo-7b",

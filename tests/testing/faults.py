@@ -7,10 +7,10 @@ from unittest import mock
 import torch
 
 from torch_5d.core import collectives
-from torch_5d.core.layout import Layout as Map
-from torch_5d.step import agreement, microbatch
-from torch_5d.step.stage import Stage
-from torch_5d.zero import copies
+from torch_5d.core.shard_spec import Layout as Map
+from torch_5d.runtime import agreement, microbatch
+from torch_5d.runtime.stage import Stage
+from torch_5d.zero import replica_sums
 from torch_5d.zero.weight import Weight
 
 
@@ -79,11 +79,11 @@ TOKENS, WEIGHTS, COUNTED = microbatch.Tokens, Stage.weights, microbatch.Microbat
 DELIVER = Weight.deliver
 EVERY_COPY = property(lambda weight: weight.layout.pieces if weight.parameter is not None else [])
 FAULTS = {
-    "no_sum_over_replicas": Fault({"dp_replicate": 2}, replaced(copies, "Sum"), ["dp_replicate=2"]),
+    "no_sum_over_replicas": Fault({"dp_replicate": 2}, replaced(replica_sums, "Sum"), ["dp_replicate=2"]),
     "shards_in_the_wrong_order": Fault({"dp": 2}, replaced(Map, "_window", first_window), ["dp=2"]),
     "each_rank_takes_its_own_mean": Fault({"dp": 2}, after(agreement, "agree", mean_of_means), ["dp=2"]),
     "no_sum_over_tensor_ranks": Fault(
-        {"tp": 2}, replaced(copies, "sum_over_tensor_ranks"), ["tp=2"], "model.norm.weight"
+        {"tp": 2}, replaced(replica_sums, "sum_over_tensor_ranks"), ["tp=2"], "model.norm.weight"
     ),
     "no_sum_of_activations": Fault({"tp": 2}, replaced(collectives, "reduce_scatter", own_part), ["tp=2"]),
     "copies_counted_twice": Fault({"tp": 2}, replaced(Weight, "canonical_pieces", EVERY_COPY), ["tp=2"]),
@@ -104,10 +104,10 @@ FAULTS = {
         "model.layers.1.mlp.experts.down_proj",
     ),
     "no_gradient_from_a_shadow": Fault(
-        {"pp": 2}, replaced(copies, "return_shadow_gradients"), ["pp=2"], "model.embed_tokens.weight"
+        {"pp": 2}, replaced(replica_sums, "return_shadow_gradients"), ["pp=2"], "model.embed_tokens.weight"
     ),
     "earlier_calls_decay": Fault({"pp": 2}, replaced(Weight, "deliver", earlier_calls_decay), ["pp=2"]),
-    "a_stale_shadow": Fault({"pp": 2}, replaced(copies, "refresh_shadows"), ["pp=2"]),
+    "a_stale_shadow": Fault({"pp": 2}, replaced(replica_sums, "refresh_shadows"), ["pp=2"]),
     "the_last_w_is_dropped": Fault(
         {"pp": 2, "microbatches": 2}, replaced(Stage, "weights", last_w_dropped), ["pp=2"]
     ),

@@ -17,7 +17,7 @@ from transformers import AutoConfig
 import torch_5d as t5
 from tests import plain, tiny
 from tests.testing.support import check, found
-from torch_5d.testing import ranks, steps, verdict
+from torch_5d.testing import compare, ranks, steps
 from torch_5d.testing.plain import loss
 
 
@@ -113,7 +113,7 @@ def test_from_a_process_that_has_a_process_group():
 
 @pytest.mark.long
 def test_from_a_process_that_cannot_fork():
-    with mock.patch.object(verdict, "can_fork", return_value=False):
+    with mock.patch.object(compare, "can_fork", return_value=False):
         assert check(plain.Net(), spec=plain.spec(tensor_plan={}), pp=2).passed
 
 

@@ -10,7 +10,7 @@ import torch_5d as t5
 from tests.testing.faults import FAULTS, after
 from tests.testing.support import check, found
 from tests.tiny import tiny
-from torch_5d.testing import steps, verdict
+from torch_5d.testing import compare, steps
 from torch_5d.zero.weight import Weight
 
 MEASURED = {}
@@ -23,7 +23,7 @@ def model():
 @pytest.fixture
 def shared_reference(monkeypatch):
     """The plain model is the same under every fault, so its runs are made once."""
-    alone = verdict._Trial._alone
+    alone = compare._Trial._alone
 
     def cached(trial, work, *args):
         key = (work, trial.rows, *args[1:])
@@ -31,7 +31,7 @@ def shared_reference(monkeypatch):
             MEASURED[key] = alone(trial, work, *args)
         return MEASURED[key]
 
-    monkeypatch.setattr(verdict._Trial, "_alone", cached)
+    monkeypatch.setattr(compare._Trial, "_alone", cached)
 
 
 def only_in_bf16(plant):
@@ -59,7 +59,7 @@ def test_found_in_fp32(name, shared_reference):
 @pytest.mark.long
 def test_found_in_bf16(name, shared_reference):
     fault = FAULTS[name]
-    with only_in_bf16(fault.plant), mock.patch.object(verdict._Trial, "_causes", return_value=None):
+    with only_in_bf16(fault.plant), mock.patch.object(compare._Trial, "_causes", return_value=None):
         report = found(model(), **fault.layout, param_dtype=torch.bfloat16)
     assert report.failure is None
     assert [x.dtype for x in report.comparisons if not x.passed] == ["bfloat16"]

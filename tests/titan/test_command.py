@@ -17,7 +17,7 @@ from expecttest import assert_expected_inline
 
 from tests.titan.support import alone, assets, in_worker, keys_of, recipe, toml
 from torch_5d.config.overrides import flattened
-from torch_5d.train.recipe import Recipe
+from torch_5d.recipe.keys import Recipe
 
 pytestmark = pytest.mark.slow
 

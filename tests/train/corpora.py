@@ -1,11 +1,11 @@
 """Small corpora, and ways to look at them."""
 
+from torch_5d.recipe.keys import Torch5D
 from torch_5d.train.data import Data, order
 from torch_5d.train.data.corpus import open_corpus
 from torch_5d.train.data.encoder import Encoder
 from torch_5d.train.data.sources import held
 from torch_5d.train.data.tokenizer import byte_level
-from torch_5d.train.recipe import Torch5D
 
 BYTES = byte_level()
 

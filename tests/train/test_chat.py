@@ -6,7 +6,7 @@ from expecttest import assert_expected_inline
 from transformers import PreTrainedTokenizerFast
 
 from tests.train.corpora import BYTES, Documents, packed
-from torch_5d.train.errors import InputError
+from torch_5d.recipe.errors import InputError
 
 TURN = "<{{ m.role }}>\n{{ CONTENT }}<|endoftext|>\n"
 TEMPLATE = (

@@ -12,13 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.train.corpora import BYTES, Documents, files, packed, records_of, texts
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.keys import Torch5D
 from torch_5d.train.data import Stream, Team
 from torch_5d.train.data.corpus import open_corpus
 from torch_5d.train.data.encoder import Encoder
 from torch_5d.train.data.sources import lines
 from torch_5d.train.data.tokenizer import byte_level
-from torch_5d.train.errors import InputError
-from torch_5d.train.recipe import Torch5D
 
 
 def test_documents_are_packed_with_positions_that_restart():

@@ -19,11 +19,11 @@ from expecttest import assert_expected_inline
 from tests.train.corpora import Documents, files, packed, texts
 from tests.train.test_formats import megatron_index
 from tests.train.test_records import ANSWER, QUESTION, TOOLS, with_template
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.keys import Torch5D
 from torch_5d.train.data import DataChanged, Stream, corpus, prepare
 from torch_5d.train.data.corpus import open_corpus
 from torch_5d.train.data.files import select
-from torch_5d.train.errors import InputError
-from torch_5d.train.recipe import Torch5D
 
 
 @pytest.fixture(autouse=True)

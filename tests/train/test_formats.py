@@ -16,10 +16,10 @@ import torch
 from expecttest import assert_expected_inline
 
 from tests.train.corpora import BYTES, Documents, files, packed
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.keys import Torch5D
 from torch_5d.train.data import Stream, corpus, order
 from torch_5d.train.data.sources import arrays, lines
-from torch_5d.train.errors import InputError
-from torch_5d.train.recipe import Torch5D
 
 TEXTS = [f"é{i}" + "x" * (i % 4) for i in range(8)]
 IDS = [token for text in TEXTS for token in (*BYTES.encode(text), *BYTES.end)]

@@ -20,13 +20,13 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import torch_5d as t5
-from torch_5d.checkpoint import series
-from torch_5d.train import resuming
+from torch_5d.checkpoint import retention
+from torch_5d.recipe import resuming
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.identity import RunIdentity
+from torch_5d.recipe.reader import overridden, read_recipe
 from torch_5d.train.checkpoints import Checkpoints
 from torch_5d.train.data import DataChanged
-from torch_5d.train.errors import InputError
-from torch_5d.train.identity import RunIdentity
-from torch_5d.train.reader import overridden, read_recipe
 
 RECIPE = read_recipe("demo", {})[0]
 SILENT = SimpleNamespace(say=lambda *lines: None, warn=pytest.fail)
@@ -103,7 +103,7 @@ class Folder:
         self.abandoned = set()
 
     def play(self, job):
-        history = [self.saved[Trace.read(path)] for _, path in series.whole(self.path)]
+        history = [self.saved[Trace.read(path)] for _, path in retention.whole(self.path)]
         target = history[job.back % len(history)] if history and job.back is not None else None
         last = (target or self.newest or State()).step + job.steps
         keys = {"training.steps": last, "optimizer.lr": job.lr}
@@ -189,7 +189,7 @@ class Folder:
     def check(self):
         if self.newest is None:
             return
-        history, kept = [Trace.read(path) for _, path in series.whole(self.path)], self.on_disk()
+        history, kept = [Trace.read(path) for _, path in retention.whole(self.path)], self.on_disk()
         assert history[0] == self.newest.trace, "An export would take another checkpoint."
         assert set(history[1:]) <= self.newest.ancestors
         assert self.abandoned <= kept.keys(), "An abandoned checkpoint was deleted."

@@ -9,8 +9,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from tests.train.tiny import CONFIG, job_of, write_recipe
+from torch_5d.recipe.errors import InputError
 from torch_5d.train.data import tokenizer
-from torch_5d.train.errors import InputError
 from torch_5d.train.metrics import attention_flops, flops_per_token, listed_peak
 
 

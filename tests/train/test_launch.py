@@ -19,8 +19,8 @@ import torch.distributed.checkpoint as dcp
 import torch_5d as t5
 from tests import tiny
 from torch_5d.cli import main
+from torch_5d.recipe.errors import InputError, Interruption, RunError
 from torch_5d.train import launch
-from torch_5d.train.errors import InputError, Interruption, RunError
 from torch_5d.train.stopping import deferring_sigterm
 
 

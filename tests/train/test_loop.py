@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 from tests.train.command import train  # noqa: F401
 from tests.train.tiny import CONFIG, job_of, write_recipe
-from torch_5d.checkpoint import series
+from torch_5d.checkpoint import retention
 from torch_5d.model import ParallelModel
 from torch_5d.train.data import Stream
 from torch_5d.train.metrics import attention_flops
@@ -57,7 +57,7 @@ def test_a_bad_record_ends_the_step_that_needs_it_and_the_run_goes_on_from_there
     data.write_text("\n".join([*lines[:9], "{", *lines[10:]]))
     status, _, err = train(*argv, "--checkpoint.enable").result()
     assert status == 2 and "train.jsonl:10" in err and err.count("  loss ") == 2
-    assert series.path_of(tmp_path / "outputs/checkpoint", 2).is_dir()
+    assert retention.path_of(tmp_path / "outputs/checkpoint", 2).is_dir()
     data.write_text("\n".join(lines))
     assert [step["loss"] for step in train(*argv, "--checkpoint.enable").summary()["training"]] == unbroken[
         2:

@@ -6,14 +6,14 @@ import torch
 from expecttest import assert_expected_inline
 
 from torch_5d import PlanError
-from torch_5d.train import unhonoured
+from torch_5d.recipe import unhonoured
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.keys import LRScheduler, Profiling, Torch5D
+from torch_5d.recipe.layout import lay_out
+from torch_5d.recipe.reader import KEYS, read_recipe, shipped
 from torch_5d.train.batch_size import rows_at
-from torch_5d.train.errors import InputError
-from torch_5d.train.layout import lay_out
+from torch_5d.train.lr_schedule import rate_factor
 from torch_5d.train.profiling import action_at
-from torch_5d.train.rate import rate_factor
-from torch_5d.train.reader import KEYS, read_recipe, shipped
-from torch_5d.train.recipe import LRScheduler, Profiling, Torch5D
 
 ROOT = Path(__file__).parents[2]
 

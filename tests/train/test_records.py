@@ -14,9 +14,9 @@ from transformers import PreTrainedTokenizerFast
 
 from tests.train.corpora import BYTES, Documents, files, packed
 from tests.train.test_chat import shown
+from torch_5d.recipe.errors import InputError
 from torch_5d.train.data import Stream, tokenizer
 from torch_5d.train.data.sources import held, lines
-from torch_5d.train.errors import InputError
 
 PLAIN = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|endoftext|>{% endfor %}"

@@ -19,14 +19,15 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.train.command import train  # noqa: F401
 from tests.train.tiny import write_recipe
-from torch_5d.checkpoint import series, shards, team
+from torch_5d.checkpoint import coordinator, retention
 from torch_5d.config.overrides import flattened
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.identity import RunIdentity
+from torch_5d.recipe.reader import read_recipe, shipped
 from torch_5d.train import launch, lock
 from torch_5d.train.data import Stream
-from torch_5d.train.errors import InputError
-from torch_5d.train.identity import RunIdentity
-from torch_5d.train.reader import read_recipe, shipped
-from torch_5d.train.report import Report
+from torch_5d.train.run_log import Report
+from torch_5d.weights import safetensors_io
 
 KEYS = ["--json", "--checkpoint.enable", "--validation.enable=false", "--torch_5d.sample_prompt="]
 
@@ -43,7 +44,7 @@ def folder(tmp_path):
 
 
 def steps(folder):
-    return [step for step, _ in series.whole(folder)]
+    return [step for step, _ in retention.whole(folder)]
 
 
 def trained(command):
@@ -286,20 +287,20 @@ def refuse_renames():
 
 
 def write_elsewhere_on_rank_1():
-    write = shards.write_file
-    shards.write_file = lambda path, parts: os.environ["RANK"] == "1" or write(path, parts)
+    write = safetensors_io.write_file
+    safetensors_io.write_file = lambda path, parts: os.environ["RANK"] == "1" or write(path, parts)
 
 
 def name_a_wrong_interface_on_rank_1():
     """For the saver alone, as where training is on NCCL."""
-    connect, team._CONNECTING = team.Team._connect, timedelta(seconds=2)
+    connect, coordinator._CONNECTING = coordinator.Team._connect, timedelta(seconds=2)
 
     def misled(self):
         if self.rank == 1:
             os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
         return connect(self)
 
-    team.Team._connect = misled
+    coordinator.Team._connect = misled
 
 
 def leave_no_room():
@@ -345,9 +346,9 @@ def test_ranks_that_are_spawned_as_on_gpus_go_on_with_the_run(run):
 
 
 def remove_only_once_training_has_ended():
-    ended, finish, remove = threading.Event(), Report.finish, series._remove
+    ended, finish, remove = threading.Event(), Report.finish, retention._remove
     Report.finish = lambda *args: (ended.set(), finish(*args))
-    series._remove = lambda path: ended.wait(60) and remove(path)
+    retention._remove = lambda path: ended.wait(60) and remove(path)
 
 
 @pytest.mark.slow

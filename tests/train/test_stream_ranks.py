@@ -13,12 +13,12 @@ import torch.distributed as dist
 
 from tests.ranks import RanksTest
 from tests.train.corpora import Documents, packed
+from torch_5d.recipe.errors import InputError, Interruption, RecordError
+from torch_5d.recipe.keys import Torch5D
 from torch_5d.train import consensus
 from torch_5d.train.data import Stream, Team
 from torch_5d.train.data.corpus import open_corpus
 from torch_5d.train.data.sources import lines, tables
-from torch_5d.train.errors import InputError, Interruption, RecordError
-from torch_5d.train.recipe import Torch5D
 
 ROWS = [{"text": f"{i:07}" * (9 if i == 5 else 1)} for i in range(40)]
 

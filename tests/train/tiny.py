@@ -5,8 +5,8 @@ import json
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from torch_5d.recipe.reader import read_recipe
 from torch_5d.train.job import prepare
-from torch_5d.train.reader import read_recipe
 
 CONFIG = {
     "vocab_size": 257,

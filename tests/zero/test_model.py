@@ -24,7 +24,7 @@ from tests.invariant import (
     share,
 )
 from tests.tiny import batch, tiny
-from torch_5d.zero.messages import GatherByMessages, ReduceByMessages
+from torch_5d.zero.gloo_collectives import GatherByMessages, ReduceByMessages
 
 
 @pytest.mark.slow

@@ -1,1 +1,1 @@
-"""Where weights come from, one box at a time."""
+"""Saving and loading under any layout, and which checkpoints a run keeps."""

@@ -10,12 +10,13 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_5d.checkpoint import carried, optimizers, origin, randomness, shards, values
-from torch_5d.checkpoint.boxes import extent
-from torch_5d.checkpoint.errors import CheckpointError
-from torch_5d.checkpoint.holdings import Holdings
+from torch_5d.checkpoint import optimizers, origin, rng_state, values
+from torch_5d.checkpoint.local_state import Holdings
 from torch_5d.checkpoint.manifest import Manifest
 from torch_5d.checkpoint.writer import Tiled
+from torch_5d.weights import carried, safetensors_io
+from torch_5d.weights.boxes import extent
+from torch_5d.weights.errors import CheckpointError
 
 
 class Contents:
@@ -35,9 +36,9 @@ class Contents:
         self._listed = sorted(self.tensors)
         self.tensors |= carries.file_tensors() if rank == 0 else {}
 
-        states = randomness.states(own.device)
-        self.tensors |= {f"random.{k}": Tiled.whole(randomness.as_tensor(x), True) for k, x in states.items()}
-        self._own = {"stage": own.stage, "data_rank": own.data_rank, "random": randomness.marks(states)}
+        states = rng_state.states(own.device)
+        self.tensors |= {f"random.{k}": Tiled.whole(rng_state.as_tensor(x), True) for k, x in states.items()}
+        self._own = {"stage": own.stage, "data_rank": own.data_rank, "random": rng_state.marks(states)}
         self._leads, program = own.leads, own.program
         self._dropout = program and {"seed": program.plan.seed, "calls": program.calls}
         self._parameters = {x.name: x.names[1:] for x in held if x.is_parameter}
@@ -47,7 +48,7 @@ class Contents:
     def report(self, file: Sequence[Any]) -> dict[str, Any]:
         """Small, since rank 0 gets all: one rank lists a stage's tensors, and the rest count along."""
         listed = [self.tensors[key] for key in self._listed]
-        forms = [[shards.DTYPE_NAMES[x.dtype], x.shape] for x in listed]
+        forms = [[safetensors_io.DTYPE_NAMES[x.dtype], x.shape] for x in listed]
         stage = {"tensors": dict(zip(self._listed, forms, strict=True)), "optimizer": self._optimizer}
         alike = defaultdict(list)
         for number, x in enumerate(listed):
@@ -81,7 +82,7 @@ class Contents:
         return Manifest(
             id=save_id,
             time=time.time(),
-            block=shards.BLOCK,
+            block=safetensors_io.BLOCK,
             files=[report["file"] for report in reports],
             tilings=[[list(tile) for tile in tiling] for tiling in tilings],
             tensors=tensors,
@@ -91,7 +92,7 @@ class Contents:
             random={
                 "dropout": self._dropout,
                 "data_ranks": [report["data_rank"] for report in reports],
-                "alike": randomness.alike([report["random"] for report in reports]),
+                "alike": rng_state.alike([report["random"] for report in reports]),
             },
             extra=self._extra,
             origin=self._origin,
@@ -102,5 +103,5 @@ def _mark(value: Any, tensors: Sequence[Tensor]) -> int:
     digest = hashlib.sha256(json.dumps(value, sort_keys=True).encode())
     for x in tensors:
         digest.update(f"{x.dtype}{list(x.shape)}".encode())
-        digest.update(shards.raw(x))
+        digest.update(safetensors_io.raw(x))
     return int.from_bytes(digest.digest()[:7])

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_5d.checkpoint import carried, optimizers, origin, randomness, values
-from torch_5d.checkpoint.errors import CheckpointError, some
-from torch_5d.checkpoint.holdings import Holdings, as_module, holdings
+from torch_5d.checkpoint import optimizers, origin, rng_state, values
+from torch_5d.checkpoint.coordinator import as_path, begin
+from torch_5d.checkpoint.local_state import Holdings, as_module, holdings
 from torch_5d.checkpoint.reader import Order, Reader
-from torch_5d.checkpoint.team import as_path, begin
 from torch_5d.core import compat
 from torch_5d.expert.routing import BIAS
+from torch_5d.weights import carried
+from torch_5d.weights.errors import CheckpointError, some
 
 
 @torch.inference_mode(False)
@@ -49,10 +50,10 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
                 "differently. Set Routing's bias_rate (torch_5d.bias_rate in a recipe) as when it was saved. "
                 "To drop them on purpose, start from what torch-5d export --force writes."
             )
-        states = randomness.read(reader, team.rank, team.size, own.data_rank)
+        states = rng_state.read(reader, team.rank, team.size, own.data_rank)
     team.decide()
 
-    randomness.restore(states, own.device)
+    rng_state.restore(states, own.device)
     while steps:  # Each one's host memory is freed as it is done.
         steps.pop()()
     if own.program is not None and (dropout := saved.random["dropout"]):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from torch_5d.checkpoint.errors import CheckpointError, DamageError
+from torch_5d.weights.errors import CheckpointError, DamageError
 
 NAME = "torch-5d.json"
 FORMAT = "torch-5d"

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from torch_5d.checkpoint import carried, values
-from torch_5d.checkpoint.holdings import Holdings
-from torch_5d.checkpoint.shards import DTYPE_NAMES
+from torch_5d.checkpoint import values
+from torch_5d.checkpoint.local_state import Holdings
 from torch_5d.config.repository import CONFIG, GENERATION
 from torch_5d.expert.routing import BIAS, Router
-from torch_5d.models import hf_files, hf_source, peft_files
+from torch_5d.models.hf import peft_files, provenance, tensor_names
+from torch_5d.weights import carried
+from torch_5d.weights.safetensors_io import DTYPE_NAMES
 
 # With any of these changed, tensors of the same names and shapes mean something else.
 _MEANING = ("model_type", "num_attention_heads", "num_key_value_heads")
@@ -27,16 +28,16 @@ def describe(own: Holdings) -> dict[str, Any]:
     if widened:
         found["dtypes"] = {name: DTYPE_NAMES[dtype] for name, dtype in widened}
     tokens = carries.record.get("vocab_size")
-    resized = bool(tokens) and tokens != hf_source.vocabulary(base.config)
+    resized = bool(tokens) and tokens != provenance.vocabulary(base.config)
     if carries.record:
         found["source"] = carries.record | {"resized": resized}
-    if hf_files.is_transformers(base):
+    if tensor_names.is_transformers(base):
         found["meaning"] = _meaning(own.config)
         found["config"] = _encoded(own.config.to_dict())
         if (generation := getattr(base, "generation_config", None)) is not None:
             found["generation_config"] = _encoded(generation.to_diff_dict())
             stored, config = carries.values(GENERATION), carries.values(CONFIG) or {}
-            found["generation_changes"] = _encoded(hf_source.generation_changes(base, stored, config))
+            found["generation_changes"] = _encoded(provenance.generation_changes(base, stored, config))
     if own.program is not None:
         theirs = [x for x in own.program.routers if not x.own_choice and not isinstance(x.module, Router)]
         for routed in theirs[:1]:

@@ -8,10 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from torch_5d.checkpoint import manifest, shards
-from torch_5d.checkpoint.errors import CheckpointError
-from torch_5d.checkpoint.staging import Staging
-from torch_5d.checkpoint.team import as_path, begin
+from torch_5d.checkpoint import manifest
+from torch_5d.checkpoint.atomic_folder import Staging
+from torch_5d.checkpoint.coordinator import as_path, begin
+from torch_5d.weights import safetensors_io
+from torch_5d.weights.errors import CheckpointError
 
 
 def check_storage(folder: str | os.PathLike[str], model: nn.Module, needed: int = 0, hint: str = "") -> None:
@@ -48,7 +49,7 @@ def check_storage(folder: str | os.PathLike[str], model: nn.Module, needed: int 
             if team.rank == 0:
                 staging.sweep()
             staging.check_seen()
-            shards.write_file(staging.folder / names[team.rank], [content])
+            safetensors_io.write_file(staging.folder / names[team.rank], [content])
         team.decide(act=commit)
     finally:
         clear()

@@ -14,12 +14,12 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from torch_5d.checkpoint.errors import DamageError
 from torch_5d.checkpoint.manifest import Manifest
-from torch_5d.checkpoint.shards import DTYPES, Form, Shard, raw
 from torch_5d.checkpoint.writer import as_chunk, tile_key
 from torch_5d.core import compat
-from torch_5d.core.layout import Box, corner
+from torch_5d.core.shard_spec import Box, corner
+from torch_5d.weights.errors import DamageError
+from torch_5d.weights.safetensors_io import DTYPES, Form, Shard, raw
 
 SLAB = 2**25  # bytes read at a time, unless one row is larger
 

@@ -10,12 +10,13 @@ from typing import Any, Literal, overload
 import torch
 from torch import nn
 
-from torch_5d.checkpoint import manifest, shards, snapshot, writer
+from torch_5d.checkpoint import manifest, snapshot, writer
+from torch_5d.checkpoint.atomic_folder import Staging
 from torch_5d.checkpoint.contents import Contents
-from torch_5d.checkpoint.errors import CheckpointError
-from torch_5d.checkpoint.holdings import as_module, holdings
-from torch_5d.checkpoint.staging import Staging
-from torch_5d.checkpoint.team import Background, Team, begin
+from torch_5d.checkpoint.coordinator import Background, Team, begin
+from torch_5d.checkpoint.local_state import as_module, holdings
+from torch_5d.weights import safetensors_io
+from torch_5d.weights.errors import CheckpointError
 
 Where = str | os.PathLike[str]
 
@@ -92,7 +93,7 @@ def write(team: Team, staging: Staging, contents: Contents, commit: bool) -> Non
         record = contents.manifest(staging.id, reports)
         for rank in range(team.size):
             record.checked_file(staging.folder, rank)
-        shards.write_file(staging.folder / manifest.NAME, [record.encode()])
+        safetensors_io.write_file(staging.folder / manifest.NAME, [record.encode()])
         if commit:
             staging.commit(manifest.NAME, lambda name: bool(manifest.SHARD.fullmatch(name)))
             staging.close()

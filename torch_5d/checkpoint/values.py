@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from torch_5d.checkpoint.shards import DTYPE_NAMES, DTYPES
+from torch_5d.weights.safetensors_io import DTYPE_NAMES, DTYPES
 
 
 def encode(value: Any, key: str, tensors: dict[str, Tensor]) -> Any:

@@ -17,10 +17,10 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from torch_5d.checkpoint import shards
-from torch_5d.checkpoint.boxes import extent
 from torch_5d.core import compat
-from torch_5d.core.layout import Box, corner
+from torch_5d.core.shard_spec import Box, corner
+from torch_5d.weights import safetensors_io
+from torch_5d.weights.boxes import extent
 
 
 @dataclass
@@ -85,7 +85,7 @@ class _Writer(dcp.StorageWriter):
 
     def write_data(self, plan: dcp.SavePlan, planner: Any) -> torch.futures.Future[list[WriteResult]]:
         tiles = {tile_key(i.index.fqn, i.index.offset or ()): planner.resolve_data(i) for i in plan.items}
-        self.record = shards.write_shard(self.path, tiles)
+        self.record = safetensors_io.write_shard(self.path, tiles)
         done = torch.futures.Future[list[WriteResult]]()
         done.set_result([WriteResult(item.index, 0, None) for item in plan.items])
         return done

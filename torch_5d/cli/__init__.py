@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from torch_5d.core import versions
-from torch_5d.train.command import failed
+from torch_5d.recipe.command import failed
 
 COMMANDS = ("train", "launch", "data", "check", "dry_run", "plan", "calibrate", "schedule", "export")
 INTERRUPTED = 130

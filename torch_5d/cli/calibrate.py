@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch_5d.train import command
+from torch_5d.recipe import command
 
 _MESH = ("pp", "dp_replicate", "cp", "tp")
 
@@ -55,8 +55,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _calibrate(args: argparse.Namespace) -> dict[str, Any]:
-    from torch_5d.planner import files
-    from torch_5d.planner.cluster import Hardware
+    from torch_5d.config.hardware import Hardware
+    from torch_5d.planner.report import files
 
     world, local = command.world(args.nproc)
     base = Hardware.load(args.gpu) if args.gpu else None
@@ -64,7 +64,7 @@ def _calibrate(args: argparse.Namespace) -> dict[str, Any]:
 
     from torch_5d.core.mesh import fit
     from torch_5d.plan import Plan, resolve
-    from torch_5d.planner.calibration import calibrate
+    from torch_5d.planner.calibrate.calibration import calibrate
     from torch_5d.train import launch
 
     mesh = fit({"dp": -1} | {name: getattr(args, name) for name in _MESH}, world)

@@ -6,8 +6,8 @@ import os
 import sys
 from typing import Any
 
-from torch_5d.train import command
-from torch_5d.train.errors import InputError
+from torch_5d.recipe import command
+from torch_5d.recipe.errors import InputError
 
 _DTYPES = {"fp64": "float64", "fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -114,8 +114,8 @@ def _check(args: argparse.Namespace) -> Any:
         import transformers
     except ModuleNotFoundError:
         raise InputError("The check needs transformers. Install torch-5d with its extra, [train].") from None
+    from torch_5d.recipe.subject import open_subject
     from torch_5d.testing import Mismatch, check
-    from torch_5d.train.subject import open_subject
 
     transformers.logging.set_verbosity_error()  # Its remarks would be about the shrunk copy.
     subject = open_subject(args.source, args.overrides)
@@ -134,7 +134,7 @@ def _layout(args: argparse.Namespace, recipe: Any) -> tuple[dict[str, Any], Any]
     from torch_5d.core.mesh import fit
     from torch_5d.expert.routing import Routing
     from torch_5d.plan import Plan
-    from torch_5d.train.layout import degrees_of, lay_out, world_of
+    from torch_5d.recipe.layout import degrees_of, lay_out, world_of
 
     if args.world_size is not None and args.world_size < 1:
         raise InputError(f"--world-size must be at least 1, not {args.world_size}.")

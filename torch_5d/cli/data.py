@@ -5,10 +5,10 @@ import sys
 from typing import Any
 
 from torch_5d.cli.train import needing_an_extra
-from torch_5d.train import command
-from torch_5d.train.errors import InputError
-from torch_5d.train.reader import read_recipe, shipped
-from torch_5d.train.recipe import Recipe
+from torch_5d.recipe import command
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.keys import Recipe
+from torch_5d.recipe.reader import read_recipe, shipped
 
 MAX_TOKENS = 2**23
 _SHOWN = 400  # Characters at either end of a stretch of text.
@@ -41,7 +41,7 @@ def _show(args: argparse.Namespace) -> dict[str, Any]:
         raise InputError(f"--rows must be at least 0, not {args.rows}.")
     ranks = _data_ranks(recipe, args.nproc)
     with needing_an_extra():
-        from torch_5d.train import architecture, settings
+        from torch_5d.recipe import architecture, settings
         from torch_5d.train.data import open_data, preview
 
         rows = settings.rows_of(recipe, ranks) * ranks
@@ -65,7 +65,7 @@ def _data_ranks(recipe: Recipe, nproc: int | None) -> int:
     degrees = recipe.parallelism
     if nproc is None:
         return degrees.data_parallel_replicate_degree * max(degrees.data_parallel_shard_degree, 1)
-    from torch_5d.train.layout import lay_out
+    from torch_5d.recipe.layout import lay_out
 
     return lay_out(recipe, command.world(nproc)[0]).data_size
 

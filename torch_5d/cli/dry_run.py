@@ -4,9 +4,9 @@ import argparse
 import sys
 from typing import Any
 
-from torch_5d.train import command
-from torch_5d.train.errors import InputError
-from torch_5d.train.reader import read_recipe, shipped
+from torch_5d.recipe import command
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.reader import read_recipe, shipped
 
 
 def add_parser(subparsers: Any) -> None:
@@ -34,7 +34,7 @@ def _dry_run(args: argparse.Namespace) -> dict[str, Any]:
     if args.world_size is not None and args.world_size < 1:
         raise InputError(f"--world-size must be at least 1, not {args.world_size}.")
     try:  # torch is imported only now, so a misspelt key is reported at once.
-        from torch_5d.dry import recipes, summary
+        from torch_5d.dry_run import recipes, summary
     except ModuleNotFoundError as error:
         raise InputError(f"A dry run needs {error.name}. Install torch-5d with its extra, [train].") from None
     for warning in recipes.warnings_about(recipe, left):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torch_5d.checkpoint import manifest
-from torch_5d.checkpoint.errors import CheckpointError
+from torch_5d.weights.errors import CheckpointError
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -76,8 +76,8 @@ def _export(args: argparse.Namespace) -> dict[str, Any]:
 
     import torch
 
-    from torch_5d.checkpoint import shards
-    from torch_5d.checkpoint.export import export_checkpoint
+    from torch_5d.export.folder import export_checkpoint
+    from torch_5d.weights import safetensors_io
 
     checkpoint, dtype = _newest(checkpoint), args.dtype and getattr(torch, args.dtype)
     exported = export_checkpoint(
@@ -89,16 +89,16 @@ def _export(args: argparse.Namespace) -> dict[str, Any]:
         "out": args.out,
         "files": sorted([*exported.weights, *exported.texts, *exported.side_files]),
         "tensors": len(outputs),
-        "bytes": sum(shards.nbytes(output.form) for output in outputs),
+        "bytes": sum(safetensors_io.nbytes(output.form) for output in outputs),
     }
 
 
 def _newest(folder: Path) -> Path:
-    from torch_5d.checkpoint import series
+    from torch_5d.checkpoint import retention
 
     for run in () if (folder / manifest.NAME).exists() else (folder, folder / "checkpoint"):
-        if found := series.whole(run):
-            if (newest := series.history(run)[0].path) != found[0][1]:
+        if found := retention.whole(run):
+            if (newest := retention.history(run)[0].path) != found[0][1]:
                 print(f"warning: {newest} is not whole, and is passed over.", file=sys.stderr)
             return found[0][1]
     return folder

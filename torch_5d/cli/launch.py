@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from torch_5d.train import command
-from torch_5d.train.errors import InputError
+from torch_5d.recipe import command
+from torch_5d.recipe.errors import InputError
 
 
 def add_parser(subparsers: Any) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torch_5d.core.errors import PlanError
-from torch_5d.train import command
+from torch_5d.recipe import command
 
 _PINS = {
     "pp": "pipeline ranks",

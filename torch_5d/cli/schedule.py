@@ -9,8 +9,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from torch_5d.pipeline import auto, picture, schedules, simulator
+from torch_5d.pipeline import picture, simulator
 from torch_5d.pipeline.costs import Costs
+from torch_5d.pipeline.schedules import auto, registry
 from torch_5d.pipeline.table import Table
 
 
@@ -21,7 +22,7 @@ def add_parser(subparsers: Any) -> None:
         description="Simulates a pipeline schedule, and draws one step of it.",
     )
     add = parser.add_argument
-    add("name", metavar="NAME", help=f"{', '.join(schedules.NAMES)}, or a CSV file with a table of your own")
+    add("name", metavar="NAME", help=f"{', '.join(registry.NAMES)}, or a CSV file with a table of your own")
     add("--ranks", type=int, metavar="P", help="pipeline ranks")
     add("--microbatches", type=int, metavar="M", help="microbatches a step")
     add("--chunks", type=int, metavar="V", help="stages a rank, for interleaved (2) and auto (its choice)")
@@ -83,7 +84,7 @@ def _costs(args: argparse.Namespace) -> Costs:
 
 
 def _is_file(name: str) -> bool:
-    return name not in schedules.NAMES and (name.lower().endswith(".csv") or os.path.exists(name))
+    return name not in registry.NAMES and (name.lower().endswith(".csv") or os.path.exists(name))
 
 
 def _build(args: argparse.Namespace, costs: Costs) -> Table:
@@ -91,8 +92,8 @@ def _build(args: argparse.Namespace, costs: Costs) -> Table:
         raise ValueError("A schedule by name needs --ranks and --microbatches.")
     if args.name == "auto" and args.depth is None:
         return auto.choose(args.ranks, args.microbatches, costs, args.memory, args.chunks)
-    costs = costs.scaled(args.ranks / len(schedules.layout(args.name, args.ranks, args.chunks)))
-    return schedules.build(
+    costs = costs.scaled(args.ranks / len(registry.layout(args.name, args.ranks, args.chunks)))
+    return registry.build(
         args.name,
         args.ranks,
         args.microbatches,

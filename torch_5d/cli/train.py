@@ -8,11 +8,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from torch_5d.train import command
-from torch_5d.train.errors import InputError
+from torch_5d.recipe import command
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.keys import Recipe
+from torch_5d.recipe.reader import found, overridden, read_recipe, shipped
 from torch_5d.train.lock import locked
-from torch_5d.train.reader import found, overridden, read_recipe, shipped
-from torch_5d.train.recipe import Recipe
 
 _EXTRAS = dict.fromkeys(("transformers", "tokenizers", "tqdm", "tensorboard", "numpy", "jinja2"), "train")
 _EXTRAS |= dict.fromkeys(("datasets", "pyarrow"), "datasets")
@@ -107,7 +107,7 @@ def _train(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _shrunk(recipe: Recipe, overrides: dict[str, str], world_size: int | None) -> tuple[Recipe, int]:
-    from torch_5d.train.shrink import shrink
+    from torch_5d.recipe.shrink import shrink
 
     recipe, world_size = shrink(recipe, world_size)
     return overridden(recipe, {k: v for k, v in overrides.items() if not k.startswith(_SHRUNK)}), world_size

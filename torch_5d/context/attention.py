@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
-from torch_5d.context import checks, gather, latents, ring
-from torch_5d.context.blocks import Kernel
+from torch_5d.context import all_gather, checks, latents, ring
+from torch_5d.context.online_softmax import Kernel
 from torch_5d.context.sharding import true_length
 from torch_5d.context.tokens import Tokens
 from torch_5d.context.ulysses import Trade
-from torch_5d.core import groups, replay
+from torch_5d.core import activation_checkpointing, groups
 from torch_5d.core.operators import Operator, Options
 from torch_5d.kernels.attention import backends, fused
 from torch_5d.kernels.attention.call import Call, Scoring, autocasts
@@ -91,7 +91,9 @@ def attend(
     the length, gives zeros. Compiled code reads nothing of the batch in `tokens`.
     """
     # Autograd's own nodes cost the host least, where one kernel does it all and no tape wants its result.
-    direct = not torch.compiler.is_compiling() and tokens.size == 1 and not replay.is_playing()
+    direct = (
+        not torch.compiler.is_compiling() and tokens.size == 1 and not activation_checkpointing.is_playing()
+    )
     direct = direct and sinks is None and up is None and not dropout
     if (
         direct
@@ -190,13 +192,17 @@ class _Attention(Operator):
         call = kernel.route.only if up is None and sinks is None else None
         ctx.kernel, ctx.trade, ctx.call = kernel, trade, call
         if call is not None:
-            out, lse = replay.remember(lambda: _alone(call, kernel.scoring, q, k, v))
+            out, lse = activation_checkpointing.remember(lambda: _alone(call, kernel.scoring, q, k, v))
             saved = [q, k, v, out, lse]
         elif trade is not None:
-            out, *saved = replay.remember(lambda: _traded_forward(kernel, trade, q, k, v, sinks))
+            out, *saved = activation_checkpointing.remember(
+                lambda: _traded_forward(kernel, trade, q, k, v, sinks)
+            )
         else:
-            transport = gather if tokens.gathers else ring
-            out, lse = replay.remember(lambda: transport.forward(kernel, q, k, v, up, sinks))
+            transport = all_gather if tokens.gathers else ring
+            out, lse = activation_checkpointing.remember(
+                lambda: transport.forward(kernel, q, k, v, up, sinks)
+            )
             saved = [q, k, v, out, lse]
         ctx.save_for_backward(*saved, up, sinks)
         return (out,)
@@ -211,7 +217,7 @@ class _Attention(Operator):
         if ctx.call is not None:
             sums = _alone_backward(ctx.call, kernel.scoring, lse, grad, q, k, v, out)
         else:
-            transport = gather if kernel.tokens.gathers else ring
+            transport = all_gather if kernel.tokens.gathers else ring
             sums = transport.backward(kernel, grad, q, k, v, up, out, lse) if q.shape[2] else (q, k, v)
         grads = [_like(x, q) for x in sums]
         d_up, d_sinks = None if up is None else grads.pop(), None

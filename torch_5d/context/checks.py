@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from torch_5d.context import order
+from torch_5d.context import zigzag
 from torch_5d.kernels.attention.call import autocasts
 
 
@@ -40,7 +40,7 @@ def check_documents(documents: Tensor, q: Tensor, size: int, length: int | None)
     local = q.shape[2]
     if documents.ndim == 2 and len(documents) == len(q):
         given = documents.shape[1]
-        if given == length or (length is None and order.local_length(given, size) == local):
+        if given == length or (length is None and zigzag.local_length(given, size) == local):
             return given
     raise ValueError(
         f"documents is {list(documents.shape)}. Pass the ids of the whole sequence, unsharded, "

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from torch_5d.context.blocks import Backward, Forward, Kernel, Sum
+from torch_5d.context.online_softmax import Backward, Forward, Kernel, Sum
 from torch_5d.context.tokens import Step
 from torch_5d.core.collectives import Pending, exchange
 

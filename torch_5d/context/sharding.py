@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from torch_5d.context import order
+from torch_5d.context import zigzag
 from torch_5d.core import collectives
 
 
@@ -21,7 +21,7 @@ def shard(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
     """
     if group.size() == 1:
         return x
-    return _Shard.apply(x, group, dim, order.local_length(x.shape[dim], group.size()))
+    return _Shard.apply(x, group, dim, zigzag.local_length(x.shape[dim], group.size()))
 
 
 def unshard(x: Tensor, group: ProcessGroup, dim: int, length: int | None = None) -> Tensor:
@@ -48,7 +48,7 @@ def true_length(local: int, size: int, length: int | None) -> int:
 
 
 def _cut(x: Tensor, group: ProcessGroup, dim: int, local: int) -> Tensor:
-    held = order.spans(local, group.size(), group.rank())
+    held = zigzag.spans(local, group.size(), group.rank())
     parts = [x[(slice(None),) * (dim % x.ndim) + (slice(span.start, span.stop),)] for span in held]
     shape = list(x.shape)
     shape[dim] = local - sum(part.shape[dim] for part in parts)
@@ -57,7 +57,7 @@ def _cut(x: Tensor, group: ProcessGroup, dim: int, local: int) -> Tensor:
 
 def _gather(x: Tensor, group: ProcessGroup, dim: int, length: int) -> Tensor:
     shares = collectives.all_gather(x.unsqueeze(0), 0, group).unbind()
-    whole = order.join(shares, dim)
+    whole = zigzag.join(shares, dim)
     # Autograd forbids changing a view that a Function returns in place.
     return whole if length == whole.shape[dim] else whole.narrow(dim, 0, length).clone()
 

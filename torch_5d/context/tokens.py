@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from torch_5d.context import buffers, order
+from torch_5d.context import buffers, zigzag
 from torch_5d.core.errors import divisors, suggest
 from torch_5d.core.operators import handle
 from torch_5d.kernels.attention.backends import Backend, Planner
@@ -59,7 +59,7 @@ class Tokens:
     ) -> None:
         self.group, self.length, self.multiple = group, length, multiple
         self.size, self.rank = (1, 0) if group is None else (group.size(), group.rank())
-        self.local_length = order.local_length(length, self.size, multiple)
+        self.local_length = zigzag.local_length(length, self.size, multiple)
         self.plain = self.size == 1 and documents is None and padding is None
         self.inner = _inner_size(transport, self.size, ranks_per_node)  # Ranks that trade heads.
         self.gathers = transport == "all-gather" and self.size > 1
@@ -70,7 +70,7 @@ class Tokens:
 
     @cached_property
     def positions(self) -> Tensor:
-        return order.local_positions(self.length, self.size, self.rank, self.multiple)
+        return zigzag.local_positions(self.length, self.size, self.rank, self.multiple)
 
     def route(self, band: Band, backend: Backend) -> Route:
         if (route := self._routes.get((band, backend))) is None:
@@ -81,7 +81,7 @@ class Tokens:
         # Neighbours that trade heads hold, together, one share of a shorter ring's zig-zag.
         size = self.size // self.inner
         me, lane = divmod(self.rank, self.inner)
-        held = [order.spans(self.local_length * self.inner, size, rank) for rank in range(size)]
+        held = [zigzag.spans(self.local_length * self.inner, size, rank) for rank in range(size)]
         planner = Planner(backend, self.documents, band, held[me])
         if self.gathers or size == 1:
             calls, length = planner.calls([range(self.local_length * self.size)]), self.local_length

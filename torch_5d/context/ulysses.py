@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from torch_5d.context import order
+from torch_5d.context import zigzag
 from torch_5d.context.tokens import Tokens
 from torch_5d.core.collectives import exchange
 from torch_5d.kernels.attention.call import wide
@@ -44,12 +44,12 @@ class Trade:
         """[b, s/cp, h, d] -> [b, s/cp x inner, h/inner, d]"""
         sends = [[x[:, :, heads] for x, heads in zip(tensors, deal, strict=False)] for deal in self.deals]
         with self._all_to_all(sends, [sends[self.lane]] * len(sends)) as received:
-            return [order.join(shares, 1) for shares in zip(*received, strict=True)]
+            return [zigzag.join(shares, 1) for shares in zip(*received, strict=True)]
 
     def to_tokens(self, *tensors: Tensor) -> list[Tensor]:
         """[b, s/cp x inner, h/inner, d] -> [b, s/cp, h, d], summing the copies of a head."""
         size, local = self.tokens.inner, self.tokens.local_length
-        sends = [[order.share(x, size, lane, 1) for x in tensors] for lane in range(size)]
+        sends = [[zigzag.share(x, size, lane, 1) for x in tensors] for lane in range(size)]
         shapes = [(len(x), local, count, x.shape[-1]) for x, count in zip(tensors, self.counts, strict=False)]
         kind, copied = tensors[0], len(tensors) > 1 and self.counts[1] < size
         totals = [

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_5d.core import memory
 from torch_5d.core.capability import is_ampere_or_later
-from torch_5d.core.layout import corner
+from torch_5d.core.shard_spec import corner
 
 Queue = list[Callable[[], None]]
 

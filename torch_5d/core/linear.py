@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_5d.core import compat, operators, replay
-from torch_5d.core.differentiable import Transfer
+from torch_5d.core import activation_checkpointing, compat, operators
+from torch_5d.core.autograd_collectives import Transfer
 from torch_5d.core.gradients import Accumulator, accumulator_of
 from torch_5d.core.operators import chain
 
@@ -43,10 +43,15 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: "Forward") -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.layer, ctx.accumulator = layer, accumulator_of(weight)
-        if bias is None and layer.then is None and not layer.transposed and not replay.is_playing():
+        if (
+            bias is None
+            and layer.then is None
+            and not layer.transposed
+            and not activation_checkpointing.is_playing()
+        ):
             return F.linear(x, weight)
         # A view made in here could not be changed in place by the model.
-        return replay.remember(partial(_product, x, weight, bias, layer)).detach()
+        return activation_checkpointing.remember(partial(_product, x, weight, bias, layer)).detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:

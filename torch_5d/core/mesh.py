@@ -11,9 +11,9 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from torch_5d.core import groups
+from torch_5d.core.consistency import alike
 from torch_5d.core.errors import PlanError, divisors, nearest, suggest
 from torch_5d.core.groups import world
-from torch_5d.core.meeting import alike
 from torch_5d.core.rendezvous import start_world
 
 DIMENSIONS = ("pp", "dp_replicate", "dp", "cp", "tp")

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from torch_5d.core import collectives, operators
+from torch_5d.core.activation_checkpointing import remember
 from torch_5d.core.mesh import Axis
 from torch_5d.core.operators import Operator, Options
-from torch_5d.core.replay import remember
-from torch_5d.expert import visit
+from torch_5d.expert import moe_context
 from torch_5d.expert.routing import BIAS, Router, Routing, Rule, step_bias
 
 
@@ -79,7 +79,7 @@ class _BalanceLoss(Operator):
     def forward(
         ctx: Any, owner: BalancedRouter, _: Options, weights: Tensor, shares: Tensor, index: Tensor
     ) -> tuple[Tensor]:
-        here, routed = visit.current(), owner.routed
+        here, routed = moe_context.current(), owner.routed
         ctx.here, ctx.shape = here, shares.shape
         if here is not None:
             rule, shape, group = routed.rule, (*here.real.shape, -1), owner.sequence.group

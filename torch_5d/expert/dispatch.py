@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from torch_5d.core import collectives, operators
+from torch_5d.core.activation_checkpointing import remember
 from torch_5d.core.operators import Operator, Options
-from torch_5d.core.replay import remember
-from torch_5d.expert.exchange import Exchange, Hop
-from torch_5d.expert.rows import RowMap, count
+from torch_5d.expert.async_all_to_all import Exchange, Hop
+from torch_5d.expert.token_copies import RowMap, count
 
 
 class InFlight(NamedTuple):

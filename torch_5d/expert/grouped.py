@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_5d.core.activation_checkpointing import remember
 from torch_5d.core.gradients import Accumulator
 from torch_5d.core.operators import Operator, Options
-from torch_5d.core.replay import remember
-from torch_5d.expert.rows import RowMap, copy_rows, sum_rows
+from torch_5d.expert.token_copies import RowMap, copy_rows, sum_rows
 
 
 class WeightOwner(Protocol):

@@ -12,16 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from torch_5d.core import differentiable, operators
+from torch_5d.core import autograd_collectives, operators
 from torch_5d.core.gradients import Accumulator, accumulator_of
 from torch_5d.core.mesh import Axis
 from torch_5d.core.operators import Operator, Options
-from torch_5d.expert import visit
-from torch_5d.expert.form import Form
+from torch_5d.expert import moe_context
+from torch_5d.expert.expert_formats import Form
 from torch_5d.expert.grouped import grouped_linear
 from torch_5d.expert.permute import Permutation
 from torch_5d.expert.routed import RoutedExperts
-from torch_5d.expert.rows import RowMap, count, scale_rows
+from torch_5d.expert.token_copies import RowMap, count, scale_rows
 
 Factors = Callable[[str], list[tuple[Tensor, Tensor, float]]]  # of a weight's low-rank updates
 
@@ -73,7 +73,7 @@ class StackedExperts(RoutedExperts):
         self.module, self.form, self.shared, self.factors = module, Form.of(module), shared, factors
         self.layer, self.in_stage, self.capacity_factor = layer, layer is not None, capacity_factor
         self.parts, self.part = (repeated.size, repeated.rank) if repeated else (1, 0)
-        self.gather = differentiable.gather(repeated.group) if repeated else None
+        self.gather = autograd_collectives.gather(repeated.group) if repeated else None
         names = (self.form.up, "down_proj") if self.in_stage else ()
         self.owners = {name: _StackedWeight(module, name) for name in names}
         self.handle = operators.handle(self)
@@ -143,7 +143,7 @@ class _CountLoad(Operator):
 
     @staticmethod
     def forward(ctx: Any, owner: StackedExperts, _: Options, experts: Tensor) -> tuple[Tensor]:
-        here = visit.current()
+        here = moe_context.current()
         if here is None:
             return (experts.clone(),)
         real, counts = here.real.reshape(-1, 1), here.first and owner.part == 0

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_5d.core.operators import Operator, Options
 from torch_5d.expert.dispatch import exchange_of
-from torch_5d.expert.rows import RowMap, count
+from torch_5d.expert.token_copies import RowMap, count
 
 
 class Permutation(NamedTuple):

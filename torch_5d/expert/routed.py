@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from torch_5d.core.layout import chunk
+from torch_5d.core.shard_spec import chunk
 from torch_5d.expert.dispatch import AllToAll
 from torch_5d.expert.permute import Permutation, permute
 

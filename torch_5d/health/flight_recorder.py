@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from torch_5d.core import compat
-from torch_5d.health.whereabouts import over
+from torch_5d.health.rank_state import over
 
 
 class Progress(NamedTuple):

@@ -12,13 +12,14 @@ from torch.distributed.tensor.parallel import ParallelStyle
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside
 from torch_5d.core.patch import Change, patched
-from torch_5d.models import alterations, dynamic_rope, lora, own_loss, trainable_tokens, trials
 from torch_5d.models.adapter import Adapter
-from torch_5d.models.derive import derive
+from torch_5d.models.hf import dynamic_rope, lora, trainable_tokens
 from torch_5d.models.parts import Parts
-from torch_5d.models.probe import probe
-from torch_5d.models.rehearsal import Setting
-from torch_5d.models.wiring import Wiring
+from torch_5d.models.trace.forward_trace import Setting
+from torch_5d.models.trace.probe import probe
+from torch_5d.models.trace.wiring import Wiring
+from torch_5d.models.verify import all_blocks, alterations, own_loss
+from torch_5d.models.verify.derive import derive
 from torch_5d.plan import Plan
 
 
@@ -47,7 +48,7 @@ def analyse(parts: Parts, plan: Plan, sizes: Mapping[str, int], device: torch.de
         with patched(changes):
             wiring = wiring or probe(tried)
             own_loss.check(tried, wiring)
-            maskable = trials.check(tried, wiring, *layout)
+            maskable = all_blocks.check(tried, wiring, *layout)
             return Analysis(adapter, wiring if tried is setting else probe(setting), maskable, changes)
     except Exception as error:
         if isinstance(error, PlanError) or not parts.derived:

@@ -1,6 +1,6 @@
 """What each segment of a model costs, for cutting it into stages."""
 
-from torch_5d.expert.form import Form
+from torch_5d.expert.expert_formats import Form
 from torch_5d.models.parts import Parts
 from torch_5d.pipeline.expert_cost import expert_overhead, rates_of
 from torch_5d.plan import Plan

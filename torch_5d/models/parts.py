@@ -14,12 +14,12 @@ from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside, matching
 from torch_5d.core.patch import Slot, is_from, parameter_slots, patched
 from torch_5d.core.segments import ENTRY
-from torch_5d.expert.form import expert_count
-from torch_5d.models import hf, lora, precision, structure
+from torch_5d.expert.expert_formats import expert_count
 from torch_5d.models.adapter import Adapter
-from torch_5d.models.hf_adapter import OURS, TransformersAdapter
+from torch_5d.models.hf import families, lora, precision, structure
+from torch_5d.models.hf.adapter import OURS, TransformersAdapter
+from torch_5d.models.hf.structure import Task
 from torch_5d.models.spec import ModelSpec, registered
-from torch_5d.models.structure import Task
 from torch_5d.tensor.plan import TensorPlan
 
 _LIBRARIES = ("torch.", "transformers.", "kernels.", "peft.", "torch_5d.")
@@ -35,10 +35,10 @@ class Parts:
     def __init__(self, model: nn.Module, spec: ModelSpec | None = None) -> None:
         _check_given(model, spec)
         self.model, (prefix, self.core) = model, lora.core(model)
-        spec, from_transformers = spec or registered(self.core), hf.is_transformers(self.core)
+        spec, from_transformers = spec or registered(self.core), families.is_transformers(self.core)
         if from_transformers:
             versions.require("transformers")
-        self.known = spec is None and from_transformers and hf.is_known(self.core)
+        self.known = spec is None and from_transformers and families.is_known(self.core)
         self.derived = spec is None and from_transformers and not self.known
         self.task = structure.task(self.core) if self.derived else Task.NEXT
         self.late: set[str] = set()  # used after the last block, though in neither the norm nor the head
@@ -47,7 +47,9 @@ class Parts:
         self.wrapped = bool(unwrapped := lora.unwrapped(model))
         with patched(unwrapped):
             if spec is None:
-                spec = (hf.spec if self.known else structure.spec if self.derived else _no_spec)(self.core)
+                spec = (families.spec if self.known else structure.spec if self.derived else _no_spec)(
+                    self.core
+                )
             spec = _prefixed(spec, prefix)
             ends = [self._one(getattr(spec, key), key) for key in ("embedding", "head", "blocks")]
             ends += [self._one(spec.norm, "norm")] if spec.norm else []
@@ -71,7 +73,7 @@ class Parts:
         self._check()
         self.tensor.vocabulary = [embedding] * (self.task is not Task.IMAGE) + [head] * self.cuts_head
         self.adapt_tensor_plan()
-        self.tensor.doors = hf.doors(model, self.tensor.regions) if self.known else {}
+        self.tensor.doors = families.doors(model, self.tensor.regions) if self.known else {}
 
     @property
     def cuts_head(self) -> bool:
@@ -132,7 +134,9 @@ class Parts:
 
     def adapter(self, attention: str | None = OURS) -> Adapter:
         """`attention` names an implementation for a model in transformers. None leaves it its own."""
-        seam = hf.is_transformers(self.core) and getattr(self.core, "_supports_attention_backend", False)
+        seam = families.is_transformers(self.core) and getattr(
+            self.core, "_supports_attention_backend", False
+        )
         if not (seam or self.derived):
             return Adapter(self.core)
         adapter = TransformersAdapter(self.core, attention, self.task, self.embedding)

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from torch_5d.core import compat
-from torch_5d.health.monitor import Monitor, owner_of
-from torch_5d.optim.sharing import DTYPE, Sharing
+from torch_5d.optim.whole_matrices import DTYPE, Sharing
+from torch_5d.runtime.monitor import Monitor, owner_of
 from torch_5d.zero.weight import Weight
 
 Group = dict[str, Any]

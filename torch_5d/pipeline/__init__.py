@@ -7,8 +7,9 @@ from torch_5d.pipeline.costs import Costs
 from torch_5d.pipeline.table import Table
 
 if TYPE_CHECKING:
-    from torch_5d.pipeline.standalone.base import ScheduleTable
-    from torch_5d.pipeline.standalone.classes import (
+    from torch_5d.pipeline.trace import Trace
+    from torch_5d.pipeline.upstream.base import ScheduleTable
+    from torch_5d.pipeline.upstream.classes import (
         ScheduleAuto,
         ScheduleDualPipe,
         ScheduleDualPipeV,
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
         ScheduleZBH2,
         ScheduleZBV,
     )
-    from torch_5d.pipeline.trace import Trace
 
 __all__ = [
     "Costs",
@@ -41,5 +41,5 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(
-        importlib.import_module(f"{__name__}.{'trace' if name == 'Trace' else 'standalone.classes'}"), name
+        importlib.import_module(f"{__name__}.{'trace' if name == 'Trace' else 'upstream.classes'}"), name
     )

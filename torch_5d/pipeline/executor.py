@@ -6,10 +6,10 @@ from typing import Protocol
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from torch_5d.core import baton
+from torch_5d.core import overlap
 from torch_5d.core.collectives import Pending, exchange
 from torch_5d.core.errors import PlanError
-from torch_5d.pipeline.program import Step, Transfer, program
+from torch_5d.pipeline.rank_program import Step, Transfer, program
 from torch_5d.pipeline.table import Action, Table
 from torch_5d.pipeline.trace import Trace
 
@@ -75,7 +75,7 @@ class _Run:
         ]
         # A backward pass opens with an all-to-all, which the forward's attention can hide if it goes
         # second. But it goes first where another rank waits for it.
-        baton.pair(*(parts if self.group.size() > 1 else parts[::-1]))
+        overlap.pair(*(parts if self.group.size() > 1 else parts[::-1]))
         self.finish(backward, grads)
 
     def compute(self, step: Step) -> list[Tensor]:

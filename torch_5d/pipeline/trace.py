@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from torch_5d.core.baton import accelerator
+from torch_5d.core.overlap import accelerator
 from torch_5d.pipeline.costs import Costs
 from torch_5d.pipeline.table import Action
 

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch_5d.planner.cluster import DTYPE_BYTES, Hardware
-from torch_5d.planner.links import Group
+from torch_5d.config.hardware import DTYPE_BYTES, Hardware
+from torch_5d.planner.cost.links import Group
 from torch_5d.planner.shape import Shape, ceil_div
 
 

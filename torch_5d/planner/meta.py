@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import nn
 
+from torch_5d._parallelize import vet
 from torch_5d.core.errors import PlanError
 from torch_5d.models.analysis import repeated
-from torch_5d.models.shrink import shrink
+from torch_5d.models.hf.shrink import shrink
 from torch_5d.plan import Plan
 from torch_5d.planner import families
 from torch_5d.planner.shape import Block, Experts, Shape
-from torch_5d.train import architecture
-from torch_5d.transform import vet
+from torch_5d.recipe import architecture
 
 _GATES = re.compile(r"gate_proj|gate_up_proj|\.w3\.|input_linear")
 _CHOSEN = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts", "num_selected_experts", "moe_top_k")

@@ -6,17 +6,17 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from torch_5d.config.hardware import DTYPE_BYTES, Hardware
 from torch_5d.core.errors import PlanError, suggest
-from torch_5d.pipeline import schedules
+from torch_5d.pipeline.schedules import registry
 from torch_5d.planner import families
-from torch_5d.planner.cluster import DTYPE_BYTES, Hardware
 from torch_5d.planner.layout import Workload
-from torch_5d.planner.pins import MAX_GPUS, Pins, require
-from torch_5d.planner.space import Space
+from torch_5d.planner.search.pins import MAX_GPUS, Pins, require
+from torch_5d.planner.search.space import Space
 from torch_5d.planner.subject import Subject
-from torch_5d.train import settings
-from torch_5d.train.errors import InputError
-from torch_5d.train.recipe import Recipe
+from torch_5d.recipe import settings
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.keys import Recipe
 
 DEFAULT_GPU = "h100"
 CONTEXTS = ("ring", "all-gather", "ulysses", "ulysses-ring")
@@ -97,12 +97,12 @@ def _pipeline(plan: Values, pp: int, given: Values) -> Values:
     schedule, layers = plan.get("schedule", "1f1b"), plan.get("stage_layers")
     if given.get("pp", pp) != pp or given.get("schedule", schedule) != schedule:
         return {}
-    if schedule not in schedules.NAMES:
+    if schedule not in registry.NAMES:
         raise PlanError(f"The planner takes a schedule by name, not {schedule}. Use --schedule, or --search.")
     chunks = plan.get("chunks") or (
         len(layers) // pp if layers and schedule in ("interleaved", "auto") else None
     )
-    chunks = sum(0 in holders for holders in schedules.layout(schedule, pp, chunks))
+    chunks = sum(0 in holders for holders in registry.layout(schedule, pp, chunks))
     if given.get("chunks", chunks) != chunks:
         return {}
     return {"schedule": schedule, "chunks": chunks} | {key: plan.get(key) for key in _CUTS}

@@ -10,10 +10,10 @@ from torch_5d.config.repository import is_local
 from torch_5d.core.errors import PlanError
 from torch_5d.planner import families
 from torch_5d.planner.shape import Shape
-from torch_5d.train import described, subject, unhonoured
-from torch_5d.train.errors import InputError
-from torch_5d.train.reader import read_recipe
-from torch_5d.train.recipe import Recipe
+from torch_5d.recipe import described, subject, unhonoured
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.keys import Recipe
+from torch_5d.recipe.reader import read_recipe
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def _of_recipe(recipe: Recipe) -> Mapping[str, Any]:
     )
     if values is not None and not misspelt:
         return values
-    from torch_5d.train.architecture import config_of
+    from torch_5d.recipe.architecture import config_of
 
     return config_of(recipe, download=False).to_dict()
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from torch_5d.core import compat, differentiable
-from torch_5d.core.layout import Cut
+from torch_5d.core import autograd_collectives, compat
+from torch_5d.core.shard_spec import Cut
 
 _ORIGINAL = "before_cutting"
 
@@ -101,7 +101,9 @@ class Across:
         self.width = max(spans[0].stop for spans in cut.ranges)
         self.even = not cut.overlaps and len(set(cut.sizes)) == 1
         self.gives = cut.holders(own)[0] == group.rank()
-        self.widen = differentiable.gather(group, -1) if self.even else differentiable.total(group)
+        self.widen = (
+            autograd_collectives.gather(group, -1) if self.even else autograd_collectives.total(group)
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         if not self.even:

@@ -14,8 +14,8 @@ from torch.distributed import ProcessGroup
 
 from torch_5d.core import collectives, memory
 from torch_5d.core.gradients import Accumulator, accumulator_of
-from torch_5d.core.layout import even
 from torch_5d.core.mesh import Axis
+from torch_5d.core.shard_spec import even
 from torch_5d.kernels import loss as kernels
 
 LossFn = Callable[..., Tensor]

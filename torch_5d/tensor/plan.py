@@ -14,15 +14,15 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
 )
 
-from torch_5d.core import differentiable, linear
-from torch_5d.core.differentiable import Transfer
+from torch_5d.core import autograd_collectives, linear
+from torch_5d.core.autograd_collectives import Transfer
 from torch_5d.core.errors import PlanError
-from torch_5d.core.layout import Cut
 from torch_5d.core.mesh import Axis
 from torch_5d.core.names import inside, matching
 from torch_5d.core.patch import Change, Slot, commit
+from torch_5d.core.shard_spec import Cut
+from torch_5d.tensor.async_tp import ColumnForward, Door, RowForward
 from torch_5d.tensor.gathered import Across, Gathered, Narrowed
-from torch_5d.tensor.overlap import ColumnForward, Door, RowForward
 from torch_5d.tensor.region import RegionForward
 from torch_5d.tensor.styles import Column, Region, Row, Vocabulary
 
@@ -190,10 +190,10 @@ class TensorPlan:
     def apply(self, tp: Axis, sequence_parallel: bool) -> None:
         ways = Ways()
         if tp.size > 1:
-            total = differentiable.total(tp.group)
+            total = autograd_collectives.total(tp.group)
             ways = Ways(None, total, total)
             if sequence_parallel:
-                enter = differentiable.gather(tp.group)
+                enter = autograd_collectives.gather(tp.group)
                 ways = Ways(enter, enter.adjoint, total, tp.group)
         for name, layer in self.across.items():
             module = self.model.get_submodule(name)

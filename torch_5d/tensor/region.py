@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_5d.core.differentiable import Transfer
+from torch_5d.core.autograd_collectives import Transfer
 
 
 class RegionForward:

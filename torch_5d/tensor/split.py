@@ -1,7 +1,7 @@
 """Which features, heads and vocabulary entries each tensor rank gets."""
 
 from torch_5d.core.errors import PlanError
-from torch_5d.core.layout import Cut, chunk, even
+from torch_5d.core.shard_spec import Cut, chunk, even
 
 
 def share(length: int, ranks: int, rank: int) -> range:

@@ -12,8 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from torch_5d.core.errors import PlanError
-from torch_5d.core.layout import Cut
-from torch_5d.tensor import split, standalone
+from torch_5d.core.shard_spec import Cut
+from torch_5d.tensor import split, upstream
 
 
 @dataclass(kw_only=True)
@@ -62,7 +62,7 @@ class Column(_Heads):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         cuts = self.cuts(module, device_mesh.size())
-        return standalone.column(module, cuts, device_mesh, self.src_data_rank, self.transposed)
+        return upstream.column(module, cuts, device_mesh, self.src_data_rank, self.transposed)
 
 
 @dataclass(kw_only=True)
@@ -76,7 +76,7 @@ class Row(_Heads):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         cuts = self.cuts(module, device_mesh.size())
-        return standalone.row(module, cuts, device_mesh, self.src_data_rank, self.transposed)
+        return upstream.row(module, cuts, device_mesh, self.src_data_rank, self.transposed)
 
 
 @dataclass(kw_only=True)
@@ -101,7 +101,7 @@ class Region(_Heads):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         vars(module).update(self.settings(device_mesh.size(), device_mesh.get_local_rank()))
-        return standalone.region(module, device_mesh)
+        return upstream.region(module, device_mesh)
 
 
 class Vocabulary(ParallelStyle):
@@ -116,4 +116,4 @@ class Vocabulary(ParallelStyle):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         cuts = self.cuts(module, device_mesh.size())
-        return standalone.vocabulary(module, cuts, device_mesh, self.src_data_rank, self._done)
+        return upstream.vocabulary(module, cuts, device_mesh, self.src_data_rank, self._done)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch_5d.core.errors import PlanError, divisors
 from torch_5d.core.mesh import fit
-from torch_5d.pipeline import schedules
+from torch_5d.pipeline.schedules import registry
 from torch_5d.plan import Plan, resolve
 
 MAX_RANKS = 16
@@ -70,7 +70,7 @@ class Layout:
         small = self._on_fewer_ranks() if self.ranks > MAX_RANKS else self
         plan, pp = small.plan, small.mesh["pp"]
         most = max(4, 2 * pp) if small.ranks > 4 else max(8, 4 * pp)
-        if plan.schedule not in (None, *schedules.NAMES) or (plan.microbatches or 4 * pp) <= most:
+        if plan.schedule not in (None, *registry.NAMES) or (plan.microbatches or 4 * pp) <= most:
             return small
         return small.replace(
             microbatches=most, schedule_depth=plan.schedule_depth and min(plan.schedule_depth, most)
@@ -91,7 +91,7 @@ class Layout:
             changes["ranks_per_node"] = _divisor(room, room // 2) if spans else room * mesh["dp_replicate"]
         if mesh["pp"] != self.mesh["pp"]:
             changes |= dict.fromkeys(
-                _OF_A_PIPELINE[:3] if plan.schedule in schedules.NAMES else _OF_A_PIPELINE
+                _OF_A_PIPELINE[:3] if plan.schedule in registry.NAMES else _OF_A_PIPELINE
             )
         return self.replace(**mesh, **changes)
 

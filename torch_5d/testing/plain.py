@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
-from torch_5d.models import hf, lora, own_loss
+from torch_5d.models.hf import families, lora
+from torch_5d.models.verify import own_loss
 from torch_5d.tensor.loss import LossFn
 
 IGNORED = -100
@@ -30,12 +31,14 @@ def core(model: nn.Module) -> Any:
 def is_causal(model: nn.Module) -> bool:
     """Whether its labels are those of the next token."""
     inner = core(model)
-    return not (hf.is_transformers(inner) and any(x.__name__.endswith(ENCODERS) for x in type(inner).__mro__))
+    return not (
+        families.is_transformers(inner) and any(x.__name__.endswith(ENCODERS) for x in type(inner).__mro__)
+    )
 
 
 def use_plainest_kernels(model: nn.Module) -> None:
     """transformers' sdpa cannot cap scores, and its grouped experts take no odd width."""
-    if hf.is_transformers(inner := core(model)):
+    if families.is_transformers(inner := core(model)):
         inner.set_attn_implementation("eager")
         inner.set_experts_implementation("eager")
 
@@ -62,7 +65,7 @@ def check_own_loss(model: nn.Module, batch: Any) -> None:
         ids = batch["input_ids"]
         batch, options = (
             {"input_ids": ids, "labels": ids},
-            {"use_cache": False} if hf.is_transformers(inner) else {},
+            {"use_cache": False} if families.is_transformers(inner) else {},
         )
         runs = [partial(model, ids, **{name: ids}, **options)]
         # Some models want their labels shifted already, in transformers too.
@@ -128,7 +131,7 @@ def _next_tokens(model: nn.Module, batch: Mapping[str, Any]) -> Iterator[tuple[A
         if "position_ids" not in takes or (real.cumsum(1)[after_padding] > 1).any():
             raise PlanError("The plain model cannot skip this batch's padding. Pad on the right.")
         starts, given["position_ids"] = starts | after_padding, positions
-    options = {"use_cache": False} if "use_cache" in takes or hf.is_transformers(core(model)) else {}
+    options = {"use_cache": False} if "use_cache" in takes or families.is_transformers(core(model)) else {}
 
     labels = batch.get("labels")
     for row, place in _documents(starts):

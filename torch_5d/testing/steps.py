@@ -15,15 +15,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import Replicate
 
-from torch_5d.checkpoint.gather import full_state_dict
+from torch_5d._parallelize import parallelize
 from torch_5d.core.mesh import init_mesh
-from torch_5d.models.precision import kept_in_fp32
+from torch_5d.models.hf.precision import kept_in_fp32
 from torch_5d.models.spec import ModelSpec
 from torch_5d.tensor.loss import LossFn
 from torch_5d.testing import plain
 from torch_5d.testing.batches import Sample
 from torch_5d.testing.layouts import Layout
-from torch_5d.transform import parallelize
+from torch_5d.weights.state_dict import full_state_dict
 
 # So small a limit always clips, and the next step then shows whether it did.
 MAX_NORM, RATE = 0.01, 25.0

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_5d import inventory
+from torch_5d._parallelize import vet
 from torch_5d.config.source import build_model
 from torch_5d.core.errors import PlanError
 from torch_5d.expert.routing import Routing
+from torch_5d.models import inventory
 from torch_5d.models.adapter import Adapter
+from torch_5d.models.hf.shrink import shrink
 from torch_5d.models.parts import Parts
-from torch_5d.models.shrink import shrink
 from torch_5d.models.spec import ModelSpec
 from torch_5d.plan import resolve
-from torch_5d.step.staging import Stages, cut_stages
+from torch_5d.runtime.stage_plan import Stages, cut_stages
 from torch_5d.testing.layouts import Layout
 from torch_5d.testing.plain import ENCODERS
-from torch_5d.transform import vet
 
 MAX_PARAMETERS = 20_000_000
 MAX_BLOCKS = 24

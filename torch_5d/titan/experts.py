@@ -11,7 +11,7 @@ from torch_5d.core import gradients
 from torch_5d.expert.grouped import grouped_linear
 from torch_5d.expert.permute import Permutation
 from torch_5d.expert.routed import RoutedExperts
-from torch_5d.pipeline.standalone.deferral import Defers, Work
+from torch_5d.pipeline.upstream.deferral import Defers, Work
 
 Project = Callable[[Tensor, Tensor], Tensor]  # (rows sorted by expert, stacked weight) -> their product
 

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch_5d.recipe import command
+from torch_5d.recipe.errors import InputError
 from torch_5d.titan import release
-from torch_5d.train import command
-from torch_5d.train.errors import InputError
 
 
 def run(

@@ -10,9 +10,9 @@ from torch.distributed import ProcessGroup
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import DTensor
 
-from torch_5d.pipeline.standalone.base import ScheduleTable
 from torch_5d.pipeline.table import Table
-from torch_5d.titan.shadows import Twins
+from torch_5d.pipeline.upstream.base import ScheduleTable
+from torch_5d.titan.mirrored_weights import Twins
 
 
 class Pipeline(ScheduleTable):

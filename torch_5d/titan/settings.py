@@ -4,9 +4,9 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 from torch_5d.core.errors import PlanError
-from torch_5d.train.errors import InputError
-from torch_5d.train.reader import KEYS
-from torch_5d.train.values import checked
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.reader import KEYS
+from torch_5d.recipe.values import checked
 
 
 @dataclass

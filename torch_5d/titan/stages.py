@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from torch import nn
 
 from torch_5d.core.errors import PlanError, suggest
-from torch_5d.pipeline import schedules
+from torch_5d.pipeline.schedules import registry
 from torch_5d.pipeline.table import Cell, Pair, Table
+from torch_5d.recipe.settings import SCHEDULES
 from torch_5d.titan.settings import Settings
-from torch_5d.train.settings import SCHEDULES
 
 Names = list[list[str]]  # each stage's modules
 
@@ -90,7 +90,7 @@ def _table(wish: Wish, settings: Settings, stages: int | None) -> Table:
     if stages and not chunks and name in ("interleaved", "auto"):
         chunks = math.ceil(stages / wish.ranks)
     depth = settings.schedule_depth or (wish.microbatches if given == "loopedbfs" else None)
-    return schedules.build(
+    return registry.build(
         name, wish.ranks, wish.microbatches, chunks, memory=settings.schedule_memory, depth=depth
     )
 

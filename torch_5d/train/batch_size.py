@@ -1,7 +1,7 @@
 """The rows of each step: a linear rise in equal increments, and then the global batch."""
 
-from torch_5d.train.errors import InputError
-from torch_5d.train.recipe import Torch5D
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.keys import Torch5D
 
 
 def rows_at(step: int, rows: int, keys: Torch5D) -> int:

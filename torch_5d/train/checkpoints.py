@@ -13,19 +13,20 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from torch_5d import CheckpointError, load, save
-from torch_5d.checkpoint import series
-from torch_5d.checkpoint.errors import DamageError
+from torch_5d.checkpoint import retention
 from torch_5d.checkpoint.lineage import Lineage
-from torch_5d.core.together import has_peers
+from torch_5d.core.rank_errors import has_peers
 from torch_5d.model import watched
-from torch_5d.train import finished, resuming
+from torch_5d.recipe import resuming
+from torch_5d.recipe.errors import InputError, Interruption
+from torch_5d.recipe.identity import RunIdentity
+from torch_5d.recipe.keys import Recipe
+from torch_5d.recipe.progress import Progress
+from torch_5d.recipe.resuming import Candidate, Saved, StartKeys
+from torch_5d.train import finished
 from torch_5d.train.consensus import from_coordinator, is_coordinator
 from torch_5d.train.data import DataChanged
-from torch_5d.train.errors import InputError, Interruption
-from torch_5d.train.identity import RunIdentity
-from torch_5d.train.progress import Progress
-from torch_5d.train.recipe import Recipe
-from torch_5d.train.resuming import Candidate, Saved, StartKeys
+from torch_5d.weights.errors import DamageError
 
 T = TypeVar("T")
 Opener = Callable[[dict[str, Any] | None], T]  # Opens the data at a saved place, or raises `DataChanged`.
@@ -74,7 +75,7 @@ class Checkpoints:
             return [], 0
         if self.saves:
             self._set_aside()  # A kill may have come between a save and this.
-        return resuming.candidates(self.recipe, self.folder, self.run), series.next_serial(self.folder)
+        return resuming.candidates(self.recipe, self.folder, self.run), retention.next_serial(self.folder)
 
     def _resume_own(self, found: list[Candidate], open_data: Opener[T]) -> tuple[Progress, T]:
         for path, looks_whole, asked in found:
@@ -149,7 +150,7 @@ class Checkpoints:
         assert self.folder is not None
         interval, keep = self.keys.interval, self.keys.keep_latest_k
         to_come = math.ceil(self.recipe.training.steps / interval) - step // interval
-        present = len(from_coordinator(partial(series.whole, self.folder)))
+        present = len(from_coordinator(partial(retention.whole, self.folder)))
         return max(min(to_come, keep + 1 - present), 1)
 
     def holds(self, step: int) -> bool:
@@ -169,7 +170,7 @@ class Checkpoints:
     def save(self, progress: Progress) -> None:
         assert self.folder is not None
         self.settle()
-        path = self._watched(partial(series.free_path, self.folder, progress.step))
+        path = self._watched(partial(retention.free_path, self.folder, progress.step))
         lineage, wait = self._next, self.keys.async_mode == "disabled"
         extra = progress.as_extra() | self.run.as_extra() | lineage.as_extra()
         extra |= StartKeys.of(self.recipe).as_extra() | {finished.KEY: self._trained_with}
@@ -189,7 +190,7 @@ class Checkpoints:
             if future:
                 future.result()
         self._watched(self._set_aside)
-        self.newest, self._has_saved = series.path_of(self.folder, step), True
+        self.newest, self._has_saved = retention.path_of(self.folder, step), True
         self.report.say(f"Saved {self.newest}")
         self._remove_old()
 
@@ -212,7 +213,7 @@ class Checkpoints:
 
     def _set_aside(self) -> None:
         assert self.folder is not None
-        if moved := series.set_aside(self.folder):
+        if moved := retention.set_aside(self.folder):
             self.report.say(f"Set aside in {moved[0].parent}: {', '.join(path.name for path in moved[::-1])}")
 
     def _remove_old(self) -> None:
@@ -227,7 +228,7 @@ class Checkpoints:
         if earlier:
             earlier.join()
         try:
-            series.remove_old(self.folder, self.keys.keep_latest_k, sound_step)
+            retention.remove_old(self.folder, self.keys.keep_latest_k, sound_step)
         except OSError as error:
             self.report.warn(f"Old checkpoints could not be removed: {error}.")
 

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from torch_5d.checkpoint.errors import CheckpointError
 from torch_5d.core import collectives
 from torch_5d.core.mesh import world
-from torch_5d.core.together import RankError, has_peers
+from torch_5d.core.rank_errors import RankError, has_peers
 from torch_5d.model import watched
-from torch_5d.train.errors import InputError, Interruption, RunError
+from torch_5d.recipe.errors import InputError, Interruption, RunError
+from torch_5d.weights.errors import CheckpointError
 
 T = TypeVar("T")
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from torch_5d.checkpoint import carried
-from torch_5d.checkpoint.errors import CheckpointError
-from torch_5d.checkpoint.export import check_export, export_hf
 from torch_5d.config.repository import CHAT_TEMPLATE, GENERATION, TOKENIZER
+from torch_5d.export.folder import check_export, export_hf
 from torch_5d.model import program_of
+from torch_5d.recipe.errors import InputError
 from torch_5d.train.data import chat
-from torch_5d.train.errors import InputError
+from torch_5d.weights import carried
+from torch_5d.weights.errors import CheckpointError
 
 if TYPE_CHECKING:
     from torch_5d.train.job import Job

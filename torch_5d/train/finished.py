@@ -7,8 +7,8 @@ from typing import Any
 
 from torch_5d.checkpoint.lineage import extra_item
 from torch_5d.checkpoint.manifest import Manifest
-from torch_5d.train.errors import InputError
-from torch_5d.train.recipe import Recipe
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.keys import Recipe
 
 KEY = "trained_with"  # In a checkpoint's `extra`.
 _DATA = "data"

@@ -8,17 +8,18 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from torch_5d.checkpoint.export import EXPORT
 from torch_5d.config.source import ModelSource
-from torch_5d.train import architecture, optimizer, resuming, unhonoured
+from torch_5d.export.folder import EXPORT
+from torch_5d.recipe import architecture, resuming, unhonoured
+from torch_5d.recipe.described import stored_sources, weights_name
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.identity import RANDOM, RunIdentity
+from torch_5d.recipe.keys import Recipe
+from torch_5d.recipe.layout import Layout, lay_out
+from torch_5d.train import optimizer
 from torch_5d.train.batch_size import check_warmup
 from torch_5d.train.data import Data, open_data, prompt_ids
-from torch_5d.train.described import stored_sources, weights_name
-from torch_5d.train.errors import InputError
-from torch_5d.train.identity import RANDOM, RunIdentity
-from torch_5d.train.layout import Layout, lay_out
 from torch_5d.train.metrics import flops_per_token
-from torch_5d.train.recipe import Recipe
 from torch_5d.train.sample import MAX_PARAMETERS
 
 

@@ -27,7 +27,7 @@ import torch.multiprocessing
 
 from torch_5d.core.errors import PlanError
 from torch_5d.core.rendezvous import use_loopback
-from torch_5d.train.errors import InputError, Interruption, RunError
+from torch_5d.recipe.errors import InputError, Interruption, RunError
 from torch_5d.train.stopping import deferring_sigterm
 
 MAX_CPU_RANKS = 64

@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from torch_5d.train.errors import InputError
+from torch_5d.recipe.errors import InputError
 
 NAME = ".torch-5d.lock"
 HEARTBEAT = 2.0  # seconds

@@ -16,26 +16,27 @@ import torch.distributed as dist
 
 # Before ranks fork, so that they share it.
 from torch_5d import CheckpointError, full_state_dict, init_mesh, parallelize
-from torch_5d.checkpoint import series
+from torch_5d.checkpoint import retention
 from torch_5d.checkpoint.preflight import check_storage
 from torch_5d.core import compat
+from torch_5d.core.rank_errors import RankError, has_peers
 from torch_5d.core.rendezvous import start_world
-from torch_5d.core.together import RankError, has_peers
 from torch_5d.model import watched
+from torch_5d.recipe import resuming
+from torch_5d.recipe.errors import InputError, Interruption, RunError
+from torch_5d.recipe.identity import RunIdentity
 from torch_5d.tensor.loss import ZLoss
-from torch_5d.train import exporting, resuming
+from torch_5d.train import exporting
 from torch_5d.train import optimizer as optimizers
 from torch_5d.train.batch_size import rows_at
 from torch_5d.train.checkpoints import Checkpoints, writing
 from torch_5d.train.consensus import Consensus, from_coordinator
 from torch_5d.train.data import Batch, Stream, Team
-from torch_5d.train.errors import InputError, Interruption, RunError
-from torch_5d.train.identity import RunIdentity
 from torch_5d.train.job import Job, source_folder
 from torch_5d.train.lock import check_held, locked
+from torch_5d.train.lr_schedule import rate_factor
 from torch_5d.train.profiling import profiled
-from torch_5d.train.rate import rate_factor
-from torch_5d.train.report import Report
+from torch_5d.train.run_log import Report
 from torch_5d.train.sample import sample
 from torch_5d.train.stopping import deferring_sigterm
 
@@ -230,7 +231,7 @@ class Trainer:
         checkpoints, way_back = self.checkpoints, ""
         checkpoints.settle()
         if checkpoints.folder and (step := checkpoints.sound_step) is not None:
-            path = series.path_of(checkpoints.folder, step)
+            path = retention.path_of(checkpoints.folder, step)
             if path != checkpoints.newest:
                 way_back = f" The last sound checkpoint is {path}: use --checkpoint.load_step {step}."
         return RunError(f"{problem} {_CALMER}{way_back}")

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from torch_5d.planner.cluster import Hardware, presets
+from torch_5d.config.hardware import Hardware, presets
 from torch_5d.train.data import Batch
 
 _WITHOUT_PAIRS = {"linear_attention", "mamba", "conv", "mlp", "moe"}  # Of transformers' `layer_types`.

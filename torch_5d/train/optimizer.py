@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from torch_5d.optim.offloaded import OffloadedAdamW
-from torch_5d.train.errors import InputError
-from torch_5d.train.recipe import Optimizer
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.keys import Optimizer
 
 
 def undecayed(model: nn.Module, patterns: Sequence[str]) -> frozenset[str]:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerAction
 
-from torch_5d.train.recipe import Profiling
+from torch_5d.recipe.keys import Profiling
 
 
 @contextlib.contextmanager

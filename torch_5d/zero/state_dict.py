@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from torch_5d.core.layout import Layout
+from torch_5d.core.shard_spec import Layout
 from torch_5d.zero.weight import Weight
 
 

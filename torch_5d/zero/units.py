@@ -15,9 +15,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from torch_5d.core import collectives, compat, memory
-from torch_5d.core.layout import corner
+from torch_5d.core.shard_spec import corner
 from torch_5d.core.waits import Wait
-from torch_5d.zero.messages import Buffers, GatherByMessages, ReduceByMessages
+from torch_5d.zero.gloo_collectives import Buffers, GatherByMessages, ReduceByMessages
 from torch_5d.zero.weight import Weight
 
 

@@ -9,9 +9,9 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from torch_5d.core import compat, precision
 from torch_5d.core.gradients import Accumulator, attach
-from torch_5d.core.layout import Layout, Piece, corner
 from torch_5d.core.mesh import Domain
 from torch_5d.core.patch import Slot
+from torch_5d.core.shard_spec import Layout, Piece, corner
 
 
 @dataclass(eq=False)

@@ -11,13 +11,13 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from torchtitan.config import ConfigManager, JobConfig
 
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.keys import Torch5D
+from torch_5d.recipe.reader import KEYS, read_keys
+from torch_5d.recipe.values import Typed, checked, chosen
 from torch_5d.titan import v0_2
 from torch_5d.titan.v0_2 import checks, data, specs
 from torch_5d.titan.v0_2.families import FAMILIES, family_of
-from torch_5d.train.errors import InputError
-from torch_5d.train.reader import KEYS, read_keys
-from torch_5d.train.recipe import Torch5D
-from torch_5d.train.values import Typed, checked, chosen
 
 # Our trainer's keys that leave the result as it is. Its others are refused, unless at their defaults.
 _HARMLESS = {"sample_prompt", "max_restarts", "max_skipped_steps", "gpu", "world_size", "compare_every"}

@@ -8,8 +8,8 @@ from datasets import Dataset, load_dataset
 from torchtitan.hf_datasets import DatasetConfig
 from torchtitan.hf_datasets.text_datasets import DATASETS
 
-from torch_5d.train.errors import InputError
-from torch_5d.train.values import chosen
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.values import chosen
 
 _FOLDER, _FILE = "c4_test", "torch_5d_file"  # torchtitan's test set is any folder
 

@@ -25,7 +25,7 @@ from torch.overrides import TorchFunctionMode
 
 from torch_5d.core import collectives, mesh
 from torch_5d.expert.routing import Routing, Rule, step_bias
-from torch_5d.expert.rows import count
+from torch_5d.expert.token_copies import count
 from torch_5d.titan import release
 from torch_5d.titan.experts import Experts, Project
 from torch_5d.titan.settings import Settings

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torchtitan.tools.logging import init_logger, logger
 from torchtitan.train import Trainer
 
+from torch_5d.recipe import command
+from torch_5d.recipe.errors import RunError
 from torch_5d.titan import release
 from torch_5d.titan.v0_2 import checks, config, data
-from torch_5d.train import command
-from torch_5d.train.errors import RunError
 
 _NAMES = {"loss": "loss_metrics/global_avg_loss", "grad_norm": "grad_norm", "lr": "lr"}
 

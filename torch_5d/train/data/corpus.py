@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Protocol
 
 from torch_5d.core.errors import suggest
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.keys import Torch5D
 from torch_5d.train.data import files
 from torch_5d.train.data.encoder import fields_of
 from torch_5d.train.data.sources import Shard, arrays, lines, pydoc, records, tables
-from torch_5d.train.errors import InputError
-from torch_5d.train.recipe import Torch5D
 
 PART = 2**20  # Bytes of a file that shuffling moves as one, while that gives at most MAX_PARTS.
 MAX_PARTS = 2**16

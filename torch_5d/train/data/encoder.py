@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torch_5d.recipe.errors import InputError, RecordError
+from torch_5d.recipe.keys import Torch5D
 from torch_5d.train.data import chat, messages
 from torch_5d.train.data.messages import parsed, present, shown, text_of, truth_of
 from torch_5d.train.data.sources import CONTEXT, BadRecord, Part, Record, Text, lines
 from torch_5d.train.data.sources.arrays import Stored
 from torch_5d.train.data.tokenizer import Tokenizer
-from torch_5d.train.errors import InputError, RecordError
-from torch_5d.train.recipe import Torch5D
 
 IGNORED = -100
 _MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask")

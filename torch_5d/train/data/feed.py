@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch_5d.core.layout import even
+from torch_5d.core.shard_spec import even
+from torch_5d.recipe.errors import InputError, Interruption
 from torch_5d.train.data.encoder import IGNORED, Tokens
 from torch_5d.train.data.order import Place
 from torch_5d.train.data.sources import Record, held
-from torch_5d.train.errors import InputError, Interruption
 
 _AHEAD_RECORDS = 2**16
 

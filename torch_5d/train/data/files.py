@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from torch_5d.recipe.errors import InputError
 from torch_5d.train.data.sources import arrays, lines, records, tables
-from torch_5d.train.errors import InputError
 
 TEXT = (".txt", ".md", ".rst")
 _COMPRESSIBLE = TEXT + records.JSON + records.CSV

@@ -18,11 +18,11 @@ from typing import Any
 
 import numpy as np
 
+from torch_5d.recipe.errors import InputError
 from torch_5d.train.data.corpus import Corpus, Files
 from torch_5d.train.data.encoder import Encoder
 from torch_5d.train.data.files import few
 from torch_5d.train.data.sources import BadRecord, Mark, Record, Shard, Text, arrays, lines, tables
-from torch_5d.train.errors import InputError
 
 _LINES = (".txt", ".md", ".rst", ".jsonl", ".ndjson", ".json")
 _ABOUT_DATA = re.compile(r"readme.*|(dataset_infos?|meta|metadata|tokenizer|tokenizer_config)\.json")

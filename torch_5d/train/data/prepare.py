@@ -7,7 +7,9 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig
 
-from torch_5d.train.command import is_first_rank
+from torch_5d.recipe.command import is_first_rank
+from torch_5d.recipe.errors import InputError, RecordError
+from torch_5d.recipe.keys import Recipe, Torch5D
 from torch_5d.train.data import order, tokenizer
 from torch_5d.train.data.corpus import Corpus, Files, open_corpus
 from torch_5d.train.data.encoder import Encoder
@@ -16,8 +18,6 @@ from torch_5d.train.data.messages import present
 from torch_5d.train.data.sources import START, BadRecord, Record
 from torch_5d.train.data.stream import Data
 from torch_5d.train.data.tokenizer import Tokenizer
-from torch_5d.train.errors import InputError, RecordError
-from torch_5d.train.recipe import Recipe, Torch5D
 
 CHECKED_TOKENS = 2**18
 CHECKED_FILES = 64  # The smallest, whose first record is read: a stray file is small.

@@ -7,14 +7,14 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from torch_5d._parallelize import vet
 from torch_5d.core.errors import PlanError
-from torch_5d.models.shrink import shrink
-from torch_5d.step.batch import Limits
+from torch_5d.models.hf.shrink import shrink
+from torch_5d.runtime.batch import Limits
 from torch_5d.testing.subjects import build
 from torch_5d.train.data.corpus import Files
 from torch_5d.train.data.encoder import IGNORED
 from torch_5d.train.data.stream import Batch, Data, Stream
-from torch_5d.transform import vet
 
 _TOKENS_AT_ONCE = 2**16
 

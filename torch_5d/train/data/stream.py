@@ -18,8 +18,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_5d.core.layout import even
-from torch_5d.step.batch import Limits
+from torch_5d.core.shard_spec import even
+from torch_5d.recipe.errors import InputError
+from torch_5d.runtime.batch import Limits
 from torch_5d.train.data import migration, order
 from torch_5d.train.data.consumed import Consumed
 from torch_5d.train.data.corpus import Corpus, Files
@@ -30,7 +31,6 @@ from torch_5d.train.data.order import Place
 from torch_5d.train.data.sources import BadRecord, Record
 from torch_5d.train.data.tally import Tally
 from torch_5d.train.data.tokenizer import Tokenizer
-from torch_5d.train.errors import InputError
 
 Batch = dict[str, Tensor]
 VERSION = 2  # Of a state. The first had no such key.

@@ -16,9 +16,9 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from torch_5d.recipe.errors import InputError
 from torch_5d.train.data.sources import CONTEXT
 from torch_5d.train.data.template import Span, Template, template_of
-from torch_5d.train.errors import InputError
 
 BPE_SAMPLE = 2**22  # Characters that merges are learnt from.
 CHUNK = 2**18  # Characters that are tokenised at once. The library takes some 300 bytes for each.

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from torch_5d.recipe.errors import InputError
 from torch_5d.train.data.sources import Mark, Record, Shard
-from torch_5d.train.errors import InputError
 
 ARRAYS = (".bin", ".npy")
 PIECE = 2**14  # Tokens in a record, unless they are shuffled.

@@ -16,8 +16,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from torch_5d.recipe.errors import InputError, RecordError
 from torch_5d.train.data.sources import CONTEXT, START, Mark, Record, Text
-from torch_5d.train.errors import InputError, RecordError
 
 MAX_LINE = 2**24  # Characters of a record. Plain text may have lines of any length.
 PIECE = 2**16  # Characters of a text file that are tokenised at once.

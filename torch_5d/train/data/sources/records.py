@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch_5d.recipe.errors import RecordError
 from torch_5d.train.data.sources import START, BadRecord, Mark, Record, Shard, held, lines
 from torch_5d.train.data.sources.lines import Range, plain, stored_size
-from torch_5d.train.errors import RecordError
 
 JSON = (".jsonl", ".ndjson", ".json")
 CSV = (".csv", ".tsv")

@@ -9,8 +9,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from torch_5d.recipe.errors import InputError, Interruption
 from torch_5d.train.data.sources import Mark, Record, Shard, held
-from torch_5d.train.errors import InputError, Interruption
 
 PARQUET = (".parquet", ".pq")
 ARROW = (".arrow", ".feather")

@@ -1,0 +1,142 @@
+"""From a model, a mesh and a plan to a parallel model."""
+
+import dataclasses
+import math
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from torch_5d.config.source import ModelSource
+from torch_5d.core import float8
+from torch_5d.core.errors import PlanError
+from torch_5d.core.mesh import DIMENSIONS, Axes, Grid, ranks_per_node
+from torch_5d.core.patch import commit
+from torch_5d.expert import apply as experts
+from torch_5d.health.arguments import same_everywhere
+from torch_5d.model import ParallelModel
+from torch_5d.models import inventory
+from torch_5d.models.analysis import Analysis, analyse, warn_of_repeats
+from torch_5d.models.costs import segment_costs
+from torch_5d.models.hf import fused_kernels, latents
+from torch_5d.models.moe_layers import mixtures
+from torch_5d.models.parts import Parts
+from torch_5d.models.spec import ModelSpec
+from torch_5d.models.trace import tail
+from torch_5d.plan import Plan, resolve
+from torch_5d.runtime.batch import Limits
+from torch_5d.runtime.compiled import compile_blocks
+from torch_5d.runtime.program import Program
+from torch_5d.runtime.stage_plan import Stages, cut_stages
+from torch_5d.weights.materialise import materialise, take_first_ranks_values
+from torch_5d.weights.sources import open_source
+from torch_5d.zero.engine import Store
+
+
+class Vetted(NamedTuple):
+    parts: Parts
+    analysis: Analysis
+    stages: Stages
+    entries: list[inventory.Entry]
+    mixtures: list[experts.Mixture]
+
+
+def vet(
+    model: nn.Module,
+    sizes: Mapping[str, int],
+    plan: Plan | None,
+    spec: ModelSpec | None = None,
+    device: torch.device | None = None,
+) -> Vetted:
+    """Raises what `parallelize` would for a mesh of these sizes. It needs no ranks, and changes nothing."""
+    if not isinstance(plan, Plan | None):
+        raise PlanError(f"plan is a {type(plan).__name__}, not a Plan.")
+    parts, sizes = Parts(model, spec), dict.fromkeys(DIMENSIONS, 1) | dict(sizes)
+    plan = resolve(
+        plan or Plan(), sizes, ranks_per_node() if dist.is_initialized() else math.prod(sizes.values())
+    )
+    device = device or torch.device("cpu")
+    if plan.fp8:
+        float8.require(device, plan.param_dtype)
+    found = analyse(parts, plan, sizes, device)
+    if found.adapter.recomputes and plan.recompute == "none":
+        plan = dataclasses.replace(plan, recompute="full")
+    costs = segment_costs(parts, found.adapter.experts_per_token, plan, sizes["tp"], device.type == "cpu")
+    stages = cut_stages(plan, sizes["pp"], costs, len(parts.blocks))
+    entries = inventory.parameters(parts, parts.tensor.cuts(sizes["tp"]), stages.plan)
+    return Vetted(parts, found, stages, entries, mixtures(parts, plan.routing))
+
+
+def parallelize(
+    model: nn.Module,
+    mesh: DeviceMesh,
+    plan: Plan | None = None,
+    *,
+    weights: str | os.PathLike[str] | ModelSource | None = None,
+    spec: ModelSpec | None = None,
+) -> ParallelModel:
+    """Lays `model` over `mesh`, and consumes it. Every rank calls this with the same arguments.
+
+    A model on the meta device gets only this rank's shards: from `weights` (a Hugging Face folder or name),
+    or else from its own initialiser. What cannot run raises `PlanError`, and leaves the model as it was.
+    """
+    # First all that can fail, with no collective and no change to the model.
+    with same_everywhere(model, mesh, plan, weights):
+        grid = Grid(mesh)
+        parts, found, stages, entries, mixed = vet(model, grid.sizes, plan, spec, grid.device)
+        plan, sizes, wiring = stages.plan, grid.sizes, found.wiring
+        limits = Limits.of(parts, found.adapter, wiring, found.maskable)
+        narrowed = _in_fp8(parts, sizes["tp"]) if plan.fp8 else []
+        source = open_source(model, weights, plan.seed)
+    warn_of_repeats(parts, sizes)
+
+    axes = Axes(grid, sharded=plan.zero != 0, ep=plan.ep, expert_tp=plan.expert_tp)
+    if mixed:
+        axes.connect(axes.dispatch, axes.expert.replicas, axes.expert.shards)
+    if weights is None:
+        take_first_ranks_values([*model.parameters(), *model.buffers()], grid.device)
+    zeros = tail.entry_zeros(parts, plan.param_dtype, axes.device)
+    holders, routers = stages.holders(), [mixture.routed for mixture in mixed if mixture.routed]
+    for routed in routers:
+        routed.add_bias()
+    buffers = inventory.buffers(parts, holders, sizes["pp"])
+    placed = inventory.weights(entries, parts, holders, wiring.lookups, axes)
+
+    # Context, tensor and experts change what modules do. None touches a weight, so ZeRO can then allocate
+    # just the shards, and compilation sees blocks as they will run. Stages recompute blocks themselves.
+    commit(found.changes)
+    commit(latents.changes(parts, plan, sizes, narrowed))
+    commit(fused_kernels.changes(parts, plan.compile))
+    parts.tensor.products = dict.fromkeys(narrowed, float8.product(axes.device)) if narrowed else {}
+    parts.tensor.apply(axes.tp, plan.sequence_parallel)
+    experts.apply(mixed, axes, plan.ranks_per_node or 1, plan.sequence_parallel)
+    blocks = compile_blocks(parts.blocks, plan) if plan.compile else list(parts.blocks.values())
+    store = Store(placed, axes, plan.zero or 0, plan.param_dtype, plan.reduce_dtype)
+    materialise(source, store, buffers)
+
+    program = Program(
+        parts, found.adapter, wiring, limits, stages, axes, store, buffers, blocks, routers, zeros
+    )
+    return ParallelModel(program, mesh)
+
+
+def _in_fp8(parts: Parts, tp: int) -> list[str]:
+    """The tensor plan's layers, if every rank's part of them suits the kernel. Adapters are left out."""
+    cuts, fitting, odd = parts.tensor.cuts(tp), list[str](), list[str]()
+    for name in (name for name in parts.tensor.linears if ".lora_" not in name):
+        module: Any = parts.model.get_submodule(name)
+        sizes = (*module.weight.shape, *(cut.sizes if (cut := cuts.get((module, "weight"))) else ()))
+        (odd if any(size % float8.MULTIPLE for size in sizes) else fitting).append(name)
+    needed = f"a rank's inputs and outputs in multiples of {float8.MULTIPLE}"
+    if not fitting:
+        raise PlanError(f"fp8=True finds no layer in the tensor plan that has {needed}. Use fp8=False.")
+    if odd:
+        warnings.warn(
+            f"fp8 needs {needed}, so {len(odd)} layers stay in bf16, such as {odd[0]}.", stacklevel=3
+        )
+    return fitting

@@ -1,0 +1,82 @@
+"""Cut weights as DTensors that a module holds itself, for use under upstream's `parallelize_module`."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from torch_5d.core import collectives, compat
+from torch_5d.core.autograd_collectives import Transfer
+from torch_5d.core.mesh import only_group
+from torch_5d.core.patch import patched
+from torch_5d.core.shard_spec import Cut, Layout, corner
+
+_CUT = "cut_parameters"
+
+
+def cut_parameters(module: nn.Module) -> Collection[str]:
+    return vars(module).get(_CUT, ())
+
+
+def _part(whole: Tensor, layout: Layout) -> Tensor:
+    part = whole.new_zeros(layout.padded_shape)
+    for piece in layout.pieces:
+        part[piece.local] = whole[piece.original]
+    return part
+
+
+def _sum_copies(layout: Layout, mesh: DeviceMesh) -> Transfer:
+    def backward(grad: Tensor) -> Tensor:
+        whole = grad.new_zeros(layout.shape)
+        for piece in layout.pieces:
+            whole[piece.original] = grad[piece.local]
+        return _part(collectives.all_reduce(whole, mesh.get_group()), layout)
+
+    return Transfer(Tensor.detach, backward)
+
+
+def distribute(
+    module: nn.Module,
+    cuts: dict[str, Cut],
+    mesh: DeviceMesh,
+    source: int | None,
+    forward: Callable[..., Any],
+    done: dict[nn.Parameter, nn.Parameter] | None = None,
+) -> nn.Module:
+    """Cuts the module's parameters, and has it run `forward` on this rank's parts as plain tensors.
+
+    `source` is the rank whose values count. `done` remembers what was cut, for tied weights.
+    """
+    group = only_group(mesh)
+    table, done, layouts = compat.parameters(module), {} if done is None else done, {}
+    for key, cut in cuts.items():
+        whole = table[key]
+        layout = layouts[key] = Layout(tuple(whole.shape), ((cut, mesh.size(), mesh.get_local_rank()),))
+        if whole not in done:
+            if source is not None and not whole.is_meta:
+                values = whole.detach().to(mesh.device_type).contiguous()
+                dist.broadcast(values, group=group, group_src=source)
+            else:
+                values = whole.detach()
+            like = torch.empty(layout.dtensor_shape, device="meta")
+            part = DTensor.from_local(
+                _part(values, layout), mesh, [Shard(cut.dim)], shape=like.shape, stride=like.stride()
+            )
+            done[whole] = nn.Parameter(part, whole.requires_grad)
+        table[key] = done[whole]
+
+    def local(key: str) -> Tensor:
+        part, layout = table[key].to_local(), layouts[key]
+        part = _sum_copies(layout, mesh)(part) if cuts[key].overlaps else part
+        return part[corner(layout.part_shape)] if cuts[key].padded else part
+
+    def on_parts(*args: Any, **kwargs: Any) -> Any:
+        with patched([(table, key, local(key)) for key in cuts]):
+            return forward(*args, **kwargs)
+
+    vars(module).update({_CUT: tuple(cuts), "forward": on_parts})
+    return module

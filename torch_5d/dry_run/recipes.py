@@ -1,0 +1,65 @@
+"""A dry run of a recipe, as the document that the command prints."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from torch_5d.config.hardware import Hardware
+from torch_5d.dry_run.step import Step, dry_run
+from torch_5d.recipe import architecture, unhonoured
+from torch_5d.recipe.keys import Recipe
+from torch_5d.recipe.layout import lay_out, world_of
+from torch_5d.tensor.loss import ZLoss
+from torch_5d.train import optimizer
+
+GIB = 2**30
+_SHOWN = ("ep", "expert_tp", "zero", "schedule", "chunks", "stage_layers", "microbatches", "recompute")
+
+
+def warnings_about(recipe: Recipe, left: Mapping[str, Any]) -> list[str]:
+    found = unhonoured.warnings(left) + architecture.notes(recipe, download=False)
+    if recipe.compile.enable and "model" in recipe.compile.components:
+        found.append("A dry run does not compile. Compiled blocks usually keep fewer activations.")
+    return found
+
+
+def step_of(recipe: Recipe, world_size: int | None = None) -> Step:
+    layout = lay_out(recipe, world_size or world_of(recipe), "--world-size")
+    config = architecture.config_of(recipe, download=False)
+    build = partial(architecture.empty_model, config, recipe.training.dtype)
+    return Step(
+        build,
+        layout.mesh,
+        layout.plan,
+        layout.rows,
+        recipe.training.seq_len,
+        optimizer=partial(
+            optimizer.build, settings=recipe.optimizer, exempt=(), offload=recipe.torch_5d.offload_optimizer
+        ),
+        loss_fn=ZLoss(weight) if (weight := recipe.torch_5d.z_loss) else None,
+    )
+
+
+def dry_run_recipe(recipe: Recipe, world_size: int | None = None, rank: int | None = None) -> dict[str, Any]:
+    step = step_of(recipe, world_size)
+    gpu = Hardware.load(recipe.torch_5d.gpu) if recipe.torch_5d.gpu else None
+    report = dry_run(step, rank)
+    measured, plan = report.measured, report.plan
+    return {
+        "parameters": report.parameters,
+        "world_size": step.world_size,
+        "rank": report.rank,
+        "mesh": dict(step.mesh),
+        "plan": {name: getattr(plan, name) for name in _SHOWN},
+        "extrapolated": report.extrapolated,
+        "memory_gib": measured.memory / GIB,
+        "memory_items_gib": {item: size / GIB for item, size in measured.items.items()},
+        "gpu": gpu and gpu.name,
+        "usable_gib": gpu and gpu.usable_gib,
+        "fits": gpu and measured.memory / GIB <= gpu.usable_gib,
+        "memory_warnings": gpu.memory_warnings(measured.memory / GIB) if gpu else [],
+        "collective_bytes": measured.sent_by("collective"),
+        "dimension_bytes": measured.sent_by("dimension"),
+        "collectives": [asdict(line) for line in measured.collectives],
+    }

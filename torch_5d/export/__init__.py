@@ -1,0 +1,1 @@
+"""An export: the model's source with new weights, as a folder that `from_pretrained` loads."""

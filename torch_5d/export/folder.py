@@ -1,0 +1,217 @@
+"""`export_hf`: a folder that `from_pretrained` loads.
+
+A parallel model's ranks first save their shards to a hidden folder, and then share out the files to write
+from there. So no rank ever holds more than a slab of one tensor.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_5d.checkpoint import manifest, origin, saving
+from torch_5d.checkpoint.atomic_folder import Staging
+from torch_5d.checkpoint.contents import Contents
+from torch_5d.checkpoint.coordinator import Team, as_path, begin
+from torch_5d.checkpoint.local_state import Holdings, as_module, holdings
+from torch_5d.checkpoint.reader import Reader
+from torch_5d.config.repository import INDEX, SINGLE
+from torch_5d.core.shard_spec import Box
+from torch_5d.export import target
+from torch_5d.export.exported_files import Exported, Output, Trained
+from torch_5d.models.hf import peft_files
+from torch_5d.weights import carried, safetensors_io
+from torch_5d.weights.boxes import extent, overlap, within
+
+SHARD_BYTES = 5 * 10**9
+EXPORT = "hf"  # In a dump folder.
+
+
+@torch.no_grad()
+def export_hf(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    *,
+    dtype: torch.dtype | None = None,
+    max_shard_bytes: int = SHARD_BYTES,
+    force: bool = False,
+) -> None:
+    """Writes the model that `model` was loaded from with its new weights, or its adapters. All ranks call it.
+
+    `dtype` casts the weights. Unless `force` is set, it raises `CheckpointError` if `path` holds another
+    model, or if transformers could not compute what `model` does, as when a `Routing` has added a bias.
+    """
+    model = as_module(model)
+    team = begin(model, "Exporting to", path)
+    with team:
+        _check(dtype, max_shard_bytes)
+        own = holdings(model)
+        contents = Contents(own, None, None, team.rank, _needed(own)) if team.size > 1 else None
+    staging, _ = Staging.agreed(team, path)
+    try:
+        if contents:
+            saving.write(team, staging, contents, commit=False)
+        with team:
+            trained = _in_checkpoint(Reader(staging.folder)) if contents else _in_memory(own)
+            trained.classes = type(peft_files.base(own.module)), type(own.config)
+            exported = Exported(trained, dtype, max_shard_bytes, force)
+        _write(team, staging, None if team.fault else exported)
+    finally:
+        staging.close()
+
+
+def check_export(path: Path, model: nn.Module) -> None:
+    """Raises what `export_hf` would once `model` has trained, and writes nothing. All ranks call it."""
+    team = begin(model, "Exporting to", path)
+    with team:
+        own = holdings(model)
+        forms = {name: (held.dtype, held.layout.shape) for held in own.held for name in held.names}
+        if team.rank == 0:
+            # Training will move every balancing bias from zero.
+            trained = _described(own, forms, lambda name, box: torch.ones(extent(box), device="cpu"))
+            trained.classes = type(peft_files.base(own.module)), type(own.config)
+            _target(as_path(path), Exported(trained, None, SHARD_BYTES, force=False))
+    team.agree()
+
+
+def export_checkpoint(
+    checkpoint: Path, path: Path, dtype: torch.dtype | None, max_shard_bytes: int, force: bool
+) -> Exported:
+    """The same from a checkpoint, in this process alone."""
+    team = Team(nn.Module(), f"Exporting {checkpoint} to {path}")
+    with team:
+        _check(dtype, max_shard_bytes)
+        reader = Reader(as_path(checkpoint))
+        for rank in range(len(reader.manifest.files)):
+            reader.manifest.checked_file(reader.folder, rank)
+        trained = _in_checkpoint(reader)
+        # A run that is older than its id can be sure of no export but that in its dump folder.
+        own = as_path(path).resolve() == reader.folder.resolve().parent.parent / EXPORT
+        trained.origin["unmarked"] &= own
+        exported = Exported(trained, dtype, max_shard_bytes, force)
+    staging, _ = Staging.agreed(team, path)
+    try:
+        _write(team, staging, exported)
+    finally:
+        staging.close()
+    return exported
+
+
+def _check(dtype: Any, max_shard_bytes: Any) -> None:
+    if dtype not in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        raise ValueError(f"dtype={dtype!r} is no type of weights. Use one such as torch.bfloat16, or None.")
+    if type(max_shard_bytes) is not int or max_shard_bytes < 1:
+        raise ValueError(f"max_shard_bytes={max_shard_bytes!r} is no size. Use a whole number from 1.")
+
+
+def _needed(own: Holdings) -> set[str] | None:
+    """An adapter's export needs nothing of the base model."""
+    if not peft_files.is_peft(own.module):
+        return None
+    adapters = origin.decoded(origin.describe(own)["adapters"])
+    names = {name for adapter in adapters.values() for name in adapter["tensors"].values()}
+    return {held.name for held in own.held if names.intersection(held.names)}
+
+
+def _in_checkpoint(reader: Reader) -> Trained:
+    saved = reader.manifest
+    unused = [key for key in saved.tensors if key.startswith(carried.UNUSED)]
+    keys = {name: f"model.{name}" for name in saved.first_names()} | {key: key for key in unused}
+
+    def read(name: str, box: Box) -> Tensor:
+        out = torch.empty(extent(box), dtype=reader.form(keys[name])[0], device="cpu")
+        reader.fill({keys[name]: [(box, out)]})
+        return out
+
+    return Trained(
+        {"run": saved.id, "unmarked": "run" not in saved.origin} | saved.origin,
+        saved.first_names(),
+        set(saved.parameters),
+        lambda name: reader.form(keys[name]),
+        read,
+        unused,
+        lambda: carried.files_in(reader),
+    )
+
+
+def _in_memory(own: Holdings) -> Trained:
+    """A rank that is alone holds every tensor whole, though a fused one perhaps in another order."""
+    tensors = {name: x.tiled(x.tensor) for x in own.held if x.tensor is not None for name in x.names}
+    tensors |= carried.of(own.module).unused_tensors()
+
+    def read(name: str, box: Box) -> Tensor:
+        out = torch.empty(extent(box), dtype=tensors[name].dtype, device="cpu")
+        for place, values in tensors[name].tiles:
+            if (both := overlap(place, box)) is not None:
+                out[within(both, box)] = values[within(both, place)].cpu()
+        return out
+
+    return _described(own, {name: (x.dtype, x.shape) for name, x in tensors.items()}, read)
+
+
+def _described(
+    own: Holdings, forms: Mapping[str, safetensors_io.Form], read: Callable[[str, Box], Tensor]
+) -> Trained:
+    first = {name: held.name for held in own.held for name in held.names}
+    return Trained(
+        origin.describe(own),
+        first,
+        {held.name for held in own.held if held.is_parameter},
+        forms.__getitem__,
+        read,
+        [name for name in forms if name not in first],
+        lambda: carried.of(own.module).files,
+    )
+
+
+def _target(folder: Path, exported: Exported) -> target.Target:
+    writes = [*exported.weights, *exported.texts, *exported.side_files]
+    shapes = (output.form[1] for file in exported.weights.values() for output in file.values())
+    return target.Target(folder, exported.model.origin, writes, shapes, exported.force)
+
+
+def _write(team: Team, staging: Staging, exported: Exported | None) -> None:
+    """`exported` is None on a rank with a fault."""
+    with team:
+        if exported and team.rank == 0:
+            _target(staging.target, exported)
+    team.decide()
+    assert exported is not None
+    files = list(exported.weights.items())
+    mark = target.mark(exported.model.origin, [*exported.weights, *exported.texts], exported.side_files)
+    with team:
+        for number, (name, outputs) in enumerate(files):
+            if number * team.size // len(files) == team.rank:  # spread out, over as many machines as can be
+                (staging.folder / name).parent.mkdir(exist_ok=True)
+                safetensors_io.write_file(staging.folder / name, _parts(outputs, mark))
+
+    def commit(reports: list[Any]) -> None:
+        target = _target(staging.target, exported)
+        others = target.to_write(
+            {name: x for name, x in exported.model.files().items() if name in exported.side_files}
+        )
+        others |= {name: text.encode() for name, text in exported.texts.items()}
+        staging.sweep()
+        for path in list(staging.folder.iterdir()):
+            if path.name == manifest.NAME or manifest.SHARD.fullmatch(path.name):
+                path.unlink()
+        for name, content in others.items():
+            (staging.folder / name).parent.mkdir(exist_ok=True)
+            safetensors_io.write_file(staging.folder / name, [content])
+        last = SINGLE if SINGLE in exported.weights else list(exported.texts)[-1]
+        staging.commit(last, lambda name: False, withdraw=last == INDEX)
+        target.remove_stale([*exported.weights, *others])
+        staging.close()
+
+    team.decide(None, commit)
+
+
+def _parts(outputs: dict[str, Output], mark: dict[str, str]) -> Iterator[bytes | memoryview]:
+    # Otherwise in the model's order, so that neighbouring reads share blocks. Wide types first aligns them.
+    order = sorted(outputs, key=lambda key: -outputs[key].form[0].itemsize)
+    yield safetensors_io.header({key: outputs[key].form for key in order}, mark)
+    for key in order:
+        yield from map(safetensors_io.raw, outputs[key].slabs())

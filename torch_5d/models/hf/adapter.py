@@ -1,0 +1,147 @@
+"""How a model from transformers is called, and the seam in its attention."""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torch_5d.core import compat
+from torch_5d.core.errors import PlanError
+from torch_5d.core.patch import Change, patched
+from torch_5d.models.adapter import Adapter, Inputs
+from torch_5d.models.hf import llama4, rwkv
+from torch_5d.models.hf.structure import Task
+
+OURS = "torch_5d"
+
+
+@dataclass(frozen=True)
+class Mask:
+    """What the model hands its blocks in place of a mask: the rule, and later the attention to run."""
+
+    causal: bool
+    window: int | None
+    attention: Callable[..., Tensor] | None = None
+
+
+def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **options: Any) -> Mask | None:
+    """Reads the rule off the model's own predicate, if it is causal or bidirectional, within any window."""
+    edge = local_size or 1
+    places = torch.tensor([0, 1, edge - 1, edge, edge + 1, 2 * edge, 2 * edge + 1], device="cpu")
+    zero, q, k = places[0], places[:, None], places[None]
+    sees = None if options.get("use_vmap") else mask_function(zero, zero, q, k)
+    for causal in (True, False) if sees is not None and sees.is_cpu else ():
+        rule = ((k <= q) | (not causal)) & (((q - k).abs() < edge) | (local_size is None))
+        if sees is not None and bool((rule == sees).all()):
+            return Mask(causal, local_size)
+    return None
+
+
+def unexpanded(latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
+    """In the place of a latent attention layer's `expand_kv`."""
+    return latent, rotary
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    unknown = [name for name, x in others.items() if isinstance(x, Tensor) and name != "position_ids"]
+    if unknown or not isinstance(mask := attention_mask, Mask):
+        raise PlanError(
+            f"{type(module).__name__} attends with {unknown or 'a mask of its own'}, which we cannot."
+        )
+    up = None
+    if getattr(module, "expand_kv", None) is unexpanded:
+        if mask.attention is None or compat.has_hooks(module.kv_b_proj):
+            key, value = type(module).expand_kv(module, key, value)
+        else:
+            up = module.kv_b_proj.weight
+    if mask.attention is None:  # A trial run, in which only shapes matter.
+        out = F.scaled_dot_product_attention(query, key, value, scale=scaling, enable_gqa=True)
+        out = out if s_aux is None else out + s_aux[:, None, None]
+    else:
+        options = {"causal": mask.causal, "window": mask.window, "scale": scaling, "softcap": softcap}
+        out = mask.attention(query, key, value, dropout=dropout, sinks=s_aux, up=up, **options)
+    return out.transpose(1, 2).contiguous(), None
+
+
+class TransformersAdapter(Adapter):
+    """`attention` names the implementation that the model is to use. None leaves it its own."""
+
+    def __init__(self, model: Any, attention: str | None, task: Task, embedding: nn.Module) -> None:
+        super().__init__(model)
+        self.attention, self.task, self.embedding = attention, task, embedding
+        self.takes_attention = attention == OURS
+        config = model.config.get_text_config()
+        self.width = getattr(config, "hidden_size", 0)
+        rope = str(getattr(config, "rope_parameters", None))
+        self.recomputes = any(vars(module).get("gradient_checkpointing") for module in model.modules())
+        self.reads_longest = "dynamic" in rope or "longrope" in rope
+        self.experts_per_token = getattr(config, "num_experts_per_tok", None) or self.experts_per_token
+
+    def changes(self) -> list[Change]:
+        from transformers import AttentionInterface, AttentionMaskInterface
+
+        AttentionInterface.register(OURS, _attention)
+        AttentionMaskInterface.register(OURS, _mask)
+        # On copies, because other models may have been built from the same config.
+        copies: dict[int, Any] = {}
+        changes = llama4.changes(self.model) + rwkv.changes(self.model)
+        for module in self.model.modules():
+            if vars(module).get("gradient_checkpointing"):
+                changes.append((vars(module), "gradient_checkpointing", False))
+            if hasattr(config := vars(module).get("config"), "_attn_implementation"):
+                if id(config) not in copies:
+                    copies[id(config)] = copy.deepcopy(config)
+                    if self.attention:
+                        copies[id(config)]._attn_implementation = self.attention
+                    if getattr(config, "output_router_logits", False):
+                        copies[id(config)].output_router_logits = False
+                changes.append((vars(module), "config", copies[id(config)]))
+        return changes
+
+    def run(self, inputs: Inputs) -> Any:
+        ids, positions, padding, others = inputs
+        if self.task is Task.IMAGE:
+            return self._look(ids, others)
+        named = {"input_ids": ids, **others} | ({"use_cache": False} if self.task is Task.NEXT else {})
+        if positions is not None and "position_ids" in self.arguments:
+            named["position_ids"] = positions
+        if padding is not None:
+            named["attention_mask"] = (~padding).long()
+        elif self.takes_attention:  # Or transformers would take zig-zag positions for packed documents.
+            named["attention_mask"] = torch.ones_like(ids)
+        return self.model(**named, return_dict=True)
+
+    def _look(self, ids: Tensor, images: dict[str, Tensor]) -> Any:
+        """With no images, noise stands in for their patches, which can then be of any number."""
+        if images:
+            return self.model(**images, return_dict=True)
+        dtype = next(self.embedding.parameters()).dtype
+        patches = torch.randn(*ids.shape, self.width, dtype=dtype, device=ids.device)
+        with patched([(vars(self.embedding), "forward", lambda *_, **__: patches)]):
+            return self.model(patches.new_zeros(len(ids), 1, 1, 1), return_dict=True)
+
+    def bind(self, argument: Any, attention: Callable[..., Tensor]) -> Any:
+        return dataclasses.replace(argument, attention=attention) if isinstance(argument, Mask) else argument
+
+    def around_block(self, attention: Callable[..., Tensor] | None) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def output(self, example: Any, loss: Tensor | None, logits: Tensor | None) -> Any:
+        return type(example)(loss=loss, logits=logits)

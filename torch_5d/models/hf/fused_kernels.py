@@ -1,0 +1,106 @@
+"""Runs the norms, MLPs and rotary embeddings of the families that we know on fused kernels.
+
+A module gets a shortcut only if its forward is such a family's own, and reads just the names that we expect.
+Other families compute other things with the same names, and what a user or a library replaced stays theirs.
+"""
+
+import inspect
+import types
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_5d.core import compat
+from torch_5d.core.patch import Change, home
+from torch_5d.kernels.activation import activation_name, gated, gated_halves
+from torch_5d.kernels.norm import rms_norm
+from torch_5d.kernels.rotary import rotary
+from torch_5d.models.hf.families import FAMILIES
+from torch_5d.models.parts import Parts
+
+_HOMES = {f"transformers.models.{family}.modeling_{family}" for family in FAMILIES}
+_DECORATORS = ("transformers.", "kernels.")  # Theirs change no result.
+_NORM = {"dtype", "to", "torch", "float32", "pow", "mean", "rsqrt", "variance_epsilon", "weight"}
+_GEMMA_NORM = {"_norm", "float", "weight", "type_as"}
+_MLP = {"gate_proj", "up_proj", "down_proj", "act_fn"}
+_JOINED_MLP = {"gate_up_proj", "chunk", "activation_fn", "down_proj"}
+_ROTARIES = {"apply_rotary_pos_emb": False, "apply_rotary_pos_emb_interleave": True}  # whether it interleaves
+
+
+def changes(parts: Parts, compiled: bool = False) -> list[Change]:
+    """Blocks that will be `compiled` are left as they are, since the compiler fuses more."""
+    modules = parts.model.modules() if parts.known else ()
+    left = {module for block in parts.blocks.values() for module in block.modules()} if compiled else set()
+    found = ((module, _shortcut(module)) for module in modules if module not in left)
+    return [(vars(module), "forward", forward) for module, forward in found if forward]
+
+
+def _shortcut(module: Any) -> Callable[..., Any] | None:
+    if type(module).__name__ == "NewGELUActivation" and activation_name(module):
+        return partial(F.gelu, approximate="tanh")  # GPT-2's, spelt out in eight operators
+    forward = inspect.unwrap(type(module).forward, stop=lambda f: not home(f).startswith(_DECORATORS))
+    if "forward" in vars(module) or not _is_stock(forward):
+        return None
+    names = set(forward.__code__.co_names)
+    if names == _NORM:
+        return partial(_norm, module, "variance_epsilon", 0.0)
+    if names == _GEMMA_NORM and _is_stock(module._norm):
+        return partial(_norm, module, "eps", 1.0)
+    if names == _MLP and (activation := activation_name(module.act_fn)):
+        return partial(_mlp, module, activation)
+    if names == _JOINED_MLP and (activation := activation_name(module.activation_fn)):
+        return partial(_joined_mlp, module, activation)
+    ours = {
+        name: partial(_rotary, theirs, interleaved)
+        for name, interleaved in _ROTARIES.items()
+        if name in names and _is_stock(theirs := forward.__globals__[name])
+    }
+    if ours and _is_stock(forward.__globals__.get("rotate_half")):
+        # The same code over a copy of its globals, since other models share the real ones.
+        scope = forward.__globals__ | ours
+        copy = types.FunctionType(forward.__code__, scope, None, forward.__defaults__, forward.__closure__)
+        return types.MethodType(copy, module)
+    return None
+
+
+def _is_stock(function: Any) -> bool:
+    return home(function) in _HOMES
+
+
+def _norm(module: Any, eps: str, offset: float, hidden_states: Tensor) -> Tensor:
+    weight, dtype = module.weight, hidden_states.dtype
+    if dtype != weight.dtype or dtype == torch.float64 or torch.compiler.is_compiling():
+        return type(module).forward(module, hidden_states)
+    return rms_norm(hidden_states, weight, getattr(module, eps), offset)
+
+
+def _mlp(module: Any, activation: str, x: Tensor) -> Tensor:
+    if compat.has_hooks(module.act_fn):
+        return type(module).forward(module, x)
+    return module.down_proj(gated(module.gate_proj(x), module.up_proj(x), activation))
+
+
+def _joined_mlp(module: Any, activation: str, hidden_states: Tensor) -> Tensor:
+    if compat.has_hooks(module.activation_fn):
+        return type(module).forward(module, hidden_states)
+    return module.down_proj(gated_halves(module.gate_up_proj(hidden_states), activation))
+
+
+def _rotary(
+    theirs: Callable[..., Any],
+    interleaved: bool,
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    usual = not (args or kwargs or cos.requires_grad) and q.dtype == k.dtype == cos.dtype
+    if not usual or cos.size(-1) > q.size(-1) or torch.compiler.is_compiling():
+        return theirs(q, k, cos, sin, *args, **kwargs)
+    return rotary(q, k, cos, sin, interleaved)

@@ -1,0 +1,142 @@
+"""Finds the parts of any model in transformers, from what its class declares and from its modules."""
+
+import enum
+import re
+from typing import Any
+
+import torch
+from torch import nn
+
+from torch_5d.core.errors import PlanError
+from torch_5d.core.names import inside
+from torch_5d.core.patch import patched
+from torch_5d.models.hf import llama4, rwkv
+from torch_5d.models.spec import ModelSpec
+from torch_5d.models.trace.stubs import close, seeded, trial_state
+
+
+class Task(enum.Enum):
+    """What a label is about."""
+
+    NEXT = "the next token"
+    TOKEN = "its own token"
+    ROW = "a row of tokens"
+    IMAGE = "an image"
+
+    @property
+    def shift(self) -> int:
+        """How far a label lies after the place that predicts it."""
+        return int(self is Task.NEXT)
+
+    @property
+    def by_row(self) -> bool:
+        return self in (Task.ROW, Task.IMAGE)
+
+
+_TOWER = re.compile("vision|visual|image|audio")
+_TASKS = {
+    "ForMaskedLM": Task.TOKEN,
+    "ForTokenClassification": Task.TOKEN,
+    "ForSequenceClassification": Task.ROW,
+    "ForImageClassification": Task.IMAGE,
+}
+
+
+def task(model: Any) -> Task:
+    names = [base.__name__ for base in type(model).__mro__]
+    found = next((task for name in names for end, task in _TASKS.items() if name.endswith(end)), None)
+    if found is None and (model.get_output_embeddings() is None or model.config.is_encoder_decoder):
+        raise PlanError(
+            f"{type(model).__name__} is neither a causal language model nor an encoder with one of these "
+            f"heads: {', '.join(_TASKS)}. Load it as one of those."
+        )
+    return found or Task.NEXT
+
+
+def _name(model: nn.Module, module: Any, what: str) -> str:
+    """The last of its names: a model that shares a module declares it first, and uses it later."""
+    names = [name for name, x in model.named_modules(remove_duplicate=False) if x is module]
+    if not names:
+        raise PlanError(f"{type(model).__name__} has no {what} that is one module.")
+    return names[-1]
+
+
+def _blocks(model: nn.Module, embedding: str) -> str:
+    """The stack nearest to the embedding, and so not that of a tower for images or sound."""
+    stacks = {name: x for name, x in model.named_modules() if isinstance(x, nn.ModuleList) and len(x)}
+
+    def merit(name: str) -> tuple[bool, int, int]:
+        shared = [
+            end
+            for end, letter in enumerate(name)
+            if letter == "." and name[: end + 1] == embedding[: end + 1]
+        ]
+        return (
+            not _TOWER.search(name),
+            len(shared),
+            sum(weight.numel() for weight in stacks[name].parameters()),
+        )
+
+    outer = [name for name in stacks if not inside(name, stacks) and any(stacks[name][0].children())]
+    if not outer:
+        raise PlanError(f"{type(model).__name__} has no ModuleList of blocks.")
+    return max(outer, key=merit)
+
+
+def _head(model: Any, task: Task) -> Any:
+    if task is Task.NEXT or model.get_output_embeddings() is not None:
+        return model.get_output_embeddings()
+    base = set(model.base_model.modules())
+    return next((x for x in [*model.modules()][::-1] if isinstance(x, nn.Linear) and x not in base), None)
+
+
+def spec(model: Any) -> ModelSpec:
+    """Without a norm or a tensor plan, which only a run of the model can show."""
+    kind = task(model)
+    try:
+        entry = model.base_model.embeddings if kind is Task.IMAGE else model.get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        entry = None
+    embedding = _name(model, entry, "embedding")
+    for name, module in model.named_modules():
+        if rate := vars(module).get("layerdrop"):
+            raise PlanError(f"{name} skips blocks at random (layerdrop={rate}). Set that to 0 in the config.")
+        if rwkv.rescales(module):
+            raise PlanError(f"{name} rescales its weights when it evaluates. Load it with rescale_every=0.")
+        if vars(module).get("attention_type") == "block_sparse":
+            raise PlanError(
+                f'{name} swaps its attention for short rows. Load it with attention_type="original_full".'
+            )
+    return ModelSpec(
+        embedding=embedding, blocks=_blocks(model, embedding), head=_name(model, _head(model, kind), "head")
+    )
+
+
+def is_linear(head: Any) -> bool:
+    """Whether a subclass of nn.Linear computes what that does."""
+    if not isinstance(head, nn.Linear) or any(head.children()):
+        return False
+    cpu = torch.device("cpu")
+    with torch.no_grad(), seeded(cpu), patched(trial_state(head, None, torch.float32, cpu, training=False)):
+        x = 100 * torch.randn(1, 2, head.in_features, device=cpu)  # large enough to show a cap
+        return isinstance(y := head(x), torch.Tensor) and close(y, nn.Linear.forward(head, x))
+
+
+def image(model: Any, embedding: nn.Module) -> tuple[tuple[int, ...], int]:
+    """The shape of an image, and how many tokens the embedding makes of it."""
+    size = model.config.image_size
+    shape = (model.config.num_channels, *(size if isinstance(size, list | tuple) else (size, size)))
+    cpu = torch.device("cpu")
+    with (
+        torch.no_grad(),
+        seeded(cpu),
+        patched(trial_state(embedding, None, torch.float32, cpu, training=False)),
+    ):
+        return shape, embedding(torch.zeros(1, *shape, device=cpu)).size(1)
+
+
+def experts(model: nn.Module, blocks: str) -> list[str]:
+    """The modules whose classes declare transformers' form for stacked experts."""
+    llama4.declare(model)
+    within = model.get_submodule(blocks).named_modules(prefix=blocks)
+    return [name for name, module in within if {"has_gate", "is_transposed"} <= vars(module).keys()]

@@ -1,0 +1,1 @@
+"""Traces a model's forward around stubs, to learn what passes between its parts."""

@@ -1,0 +1,191 @@
+"""Completes the spec of a model from transformers by trials, and keeps only what they show to be exact."""
+
+import copy
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_5d.context.tokens import Tokens
+from torch_5d.core.errors import PlanError
+from torch_5d.core.names import inside
+from torch_5d.core.patch import patched
+from torch_5d.models.adapter import Adapter, Attention, Inputs
+from torch_5d.models.hf import heads, lora
+from torch_5d.models.hf.adapter import Mask
+from torch_5d.models.hf.structure import Task
+from torch_5d.models.parts import Parts
+from torch_5d.models.trace import data_flow
+from torch_5d.models.trace.forward_trace import LENGTH, Rehearsal, Setting
+from torch_5d.models.trace.probe import probe
+from torch_5d.models.trace.stubs import Arguments, close, seeded
+from torch_5d.models.trace.wiring import Wiring
+from torch_5d.models.verify import token_mixers
+from torch_5d.models.verify.block import KEPT, PLACES, Trial, kinds
+from torch_5d.models.verify.tensor_parallel import tensor_fault
+from torch_5d.tensor import Region
+from torch_5d.tensor.plan import TensorPlan
+
+
+def derive(
+    parts: Parts, device: torch.device, cp: int, tp: int, sequence_parallel: bool
+) -> tuple[Adapter, Wiring | None]:
+    """Fills in `parts.tensor`. Trials are in fp32, which shows what a smaller dtype would round away.
+
+    The wiring is that of the model in fp32, if the trials ran it just as it will run.
+    """
+    with patched(lora.unwrapped(parts.model)):
+        bare = _without_adapters(parts)
+        own = Setting(bare, parts.adapter("eager"), torch.float32, device, {})
+        with patched(own.adapter.changes()):
+            wiring = probe(own)
+        setting, wiring = _with_our_attention(own, wiring) or (own, wiring)
+        with patched(setting.adapter.changes()):
+            for trial, alike in kinds(setting, wiring) if cp * tp > 1 else ():
+                with trial.ready():
+                    _plan(trial, alike, cp, tp, sequence_parallel)
+    parts.adapt_tensor_plan()
+    if not setting.adapter.takes_attention:
+        return parts.adapter(None), None
+    return setting.adapter, None if parts.wrapped else wiring
+
+
+def _without_adapters(parts: Parts) -> Parts:
+    """Shares its tensor plan with `parts`."""
+    if not parts.wrapped:
+        return parts
+    bare = Parts(parts.model)
+    bare.tensor = parts.tensor
+    return bare
+
+
+def _with_our_attention(own: Setting, own_wiring: Wiring) -> tuple[Setting, Wiring] | None:
+    """If the model computes with it what it computes with its own eager attention."""
+    ours = own._replace(adapter=own.parts.adapter(), alike={})
+    try:
+        with patched(ours.adapter.changes()):
+            wiring = probe(ours)
+            trials = [trial for trial, _ in kinds(ours, wiring)]
+            found = [_attended(trial) for trial in trials]
+    except Exception:  # A model that does more with its masks fails in ways of its own.
+        return None
+    order, attends = list(own.parts.blocks), False
+    for trial, (results, mixed) in zip(trials, found, strict=True):
+        theirs = Trial(own, trial.name, own_wiring.blocks[order.index(trial.name)])
+        pairs = zip(theirs.wiring.carried, trial.wiring.carried, strict=True)
+        given = {a: trial.wiring.example.leaves[b] for a, b in pairs}
+        leaves, structure = theirs.wiring.example
+        with patched(own.adapter.changes()), theirs.ready():
+            expected = theirs.run(Arguments([given.get(i, x) for i, x in enumerate(leaves)], structure))
+        if not all(map(close, results, expected)) or set(mixed.whole) & set(mixed.attending):
+            return None
+        attends |= bool(mixed.attending)
+    if not attends:
+        return None
+    if own.parts.task is not Task.IMAGE:
+        with patched(ours.adapter.changes()):
+            _try_entry_by_token(ours, wiring, mixing=any(mixed.whole for _, mixed in found))
+    return ours, wiring
+
+
+def _attended(trial: Trial) -> tuple[list[Tensor], token_mixers.Mixers]:
+    padding = None if trial.parts.task is Task.IMAGE else trial.setting.inputs(LENGTH).padding
+    attention = Attention(Tokens(None, LENGTH, padding=None if padding is None else padding.cpu()), 0)
+    with trial.ready():
+        results, seen = trial.watch(trial.modules.keys() - {trial.name}, attention)
+        mixed = token_mixers.find(trial)
+    for name, module in trial.modules.items():
+        # An indexer, say, that only a longer sequence would call on.
+        idle = not seen.get(name, True) and any(True for _ in module.parameters(recurse=False))
+        if idle and inside(name, mixed.attending) and f"{name}.weight" not in trial.parts.unused:
+            mixed.whole += mixed.attending
+    return results, mixed
+
+
+def _try_entry_by_token(setting: Setting, wiring: Wiring, mixing: bool) -> None:
+    """Notes whether what precedes the blocks gives a few tokens what it gives them among all."""
+    ids = setting.inputs(LENGTH).ids
+    positions = torch.arange(LENGTH, device=ids.device).expand_as(ids)
+
+    def arguments(inputs: Inputs, cut: bool) -> Iterator[Any]:
+        with torch.no_grad(), seeded(setting.device):
+            run = Rehearsal(setting, inputs, training=False)
+        for block, call in zip(wiring.blocks, run.calls, strict=True):
+            entry = (i for i, x in enumerate(call.leaves) if id(x) not in run.made)
+            yield from (block.cut(i, call.leaves[i], PLACES) if cut else call.leaves[i] for i in entry)
+
+    def same(a: Any, b: Any) -> bool:
+        if isinstance(a, Tensor) and isinstance(b, Tensor):
+            return close(a, b) or (len(a) == 1 and close(a.expand_as(b), b))
+        return type(a) is type(b) and (not isinstance(a, Mask) or a == b)
+
+    adapter = setting.adapter
+    if "position_ids" in adapter.arguments:
+        few = list(arguments(Inputs(ids[:, KEPT], positions[:, KEPT], None, {}), cut=False))
+        adapter.enters_by_token = all(map(same, arguments(Inputs(ids, positions, None, {}), cut=True), few))
+        padded = arguments(Inputs(ids, None, positions == 0, {}), cut=True)
+        adapter.by_token = adapter.enters_by_token and not mixing and setting.parts.task is Task.NEXT
+        adapter.by_token &= all(map(same, padded, few))
+
+
+def _plan(trial: Trial, alike: list[str], cp: int, tp: int, sequence_parallel: bool) -> None:
+    """Plans one block, and then those that are like it."""
+    plan, mixed = trial.parts.tensor, token_mixers.find(trial)
+    chosen = []
+    if tp > 1:
+        flow = data_flow.Flow(trial)
+        for row, columns in flow.groups():
+            within = [{name for name in mixed.whole if inside(x, {name})} for x in (row, *columns)]
+            if columns and all(names == within[0] for names in within):
+                guesses = data_flow.guesses(flow, row, columns, bool(within[0]))
+                chosen += [guess for guess in [_first_exact(trial, guesses, tp)] if guess]
+    cut = {name for guess in chosen for name in guess.linears}
+    uncut = [
+        n for n in {*mixed.attending, *mixed.placed} - {*mixed.whole} if not any(inside(c, {n}) for c in cut)
+    ]
+    spread = tp > 1 and sequence_parallel
+    for block in alike:
+        for guess in chosen:
+            _adopt(plan, guess, trial.name, block)
+        plan.whole |= {block + name.removeprefix(trial.name) for name in mixed.whole if cp > 1 or spread}
+        for name in uncut if spread else ():
+            (plan.local if name in mixed.attending else plan.narrowed).add(
+                block + name.removeprefix(trial.name)
+            )
+
+
+def _first_exact(trial: Trial, guesses: Iterator[data_flow.Guess], tp: int) -> data_flow.Guess | None:
+    plan = trial.parts.tensor
+    try:
+        for guess in guesses:
+            trial.parts.tensor = alone = copy.copy(plan)
+            alone.linears, alone.regions, alone.across, alone.by_head = {}, {}, {}, {}
+            _adopt(alone, guess, trial.name, trial.name)
+            try:
+                alone.cuts(tp, trial.name)
+            except PlanError:
+                if guess.heads and tp > guess.heads.query:
+                    raise
+                continue
+            if tensor_fault(trial, tp, False) is None:
+                return guess
+    finally:
+        trial.parts.tensor = plan
+    return None
+
+
+def _adopt(plan: TensorPlan, guess: data_flow.Guess, origin: str, block: str) -> None:
+    def here(name: str) -> str:
+        return block + name.removeprefix(origin)
+
+    plan.linears |= {here(name): style for name, style in guess.linears.items()}
+    plan.across |= {here(name): here(layer) for name, layer in guess.across.items()}
+    plan.by_head |= {here(name): style for name, style in guess.by_head.items()}
+    if guess.region and guess.heads:
+        module = plan.model.get_submodule(here(guess.region))
+        attributes = functools.partial(heads.attributes, module, guess.heads, width=guess.width)
+        plan.regions[here(guess.region)] = Region(attributes=attributes, **guess.heads.keywords)
+    elif guess.region:
+        plan.regions[here(guess.region)] = Region()

@@ -1,0 +1,90 @@
+"""Finds the modules of a block that look across tokens, or count them, other than by our attention."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from torch_5d.core import compat
+from torch_5d.core.names import inside
+from torch_5d.models.trace.forward_trace import LENGTH
+from torch_5d.models.trace.probe import is_by_token
+from torch_5d.models.trace.stubs import close
+from torch_5d.models.verify.block import KEPT, MISFITS, PLACES, Seen, Trial, token_by_token
+
+
+@dataclass
+class Mixers:
+    whole: list[str] = field(default_factory=list)  # need the whole sequence
+    attending: list[str] = field(default_factory=list)  # call our attention
+    placed: list[str] = field(default_factory=list)  # take a block's argument that runs along the sequence
+
+
+class _Counting(TorchFunctionMode):
+    """Notices a module that numbers its tokens, whose effect may show only in a long sequence."""
+
+    counts = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.counts |= func is torch.arange and len(result) == LENGTH
+        return result
+
+
+def _sublayers(trial: Trial, name: str) -> Iterator[str]:
+    """The modules that a block calls, and for one with experts, those that it calls."""
+    for key, module in trial.modules[name].named_children():
+        if (inner := f"{name}.{key}") not in trial.modules or module in trial.parts.experts.values():
+            continue
+        holds_experts = any(inside(experts, {inner}) for experts in trial.parts.experts)
+        opened = holds_experts or isinstance(module, nn.ModuleList | nn.ModuleDict)
+        yield from _sublayers(trial, inner) if opened else [inner]
+
+
+def _along(trial: Trial) -> dict[int, int]:
+    """By id, the number of each argument of the block that runs along the sequence."""
+    return {id(trial.wiring.example.leaves[i]): i for i, dims in trial.wiring.along.items() if dims}
+
+
+def _is_by_token(trial: Trial, module: nn.Module, call: Seen) -> bool:
+    along, leaves = _along(trial), call.arguments.leaves
+    first = next(i for i, x in enumerate(leaves) if isinstance(x, Tensor))
+    with _Counting() as counting:
+        call.arguments.call(module.forward, {first: call.x.clone()})
+    cut = {i: x[:, KEPT].clone() for i, x in enumerate(leaves) if is_by_token(x)}
+    cut |= {i: trial.wiring.cut(along[id(x)], x, PLACES) for i, x in enumerate(leaves) if id(x) in along}
+    try:
+        results = compat.flatten(call.arguments.call(module.forward, cut | {first: call.x[:, KEPT].clone()}))[
+            0
+        ]
+    except MISFITS:
+        return False
+    pairs = [(a, b) for a, b in zip(results, call.results, strict=False) if is_by_token(b) and b.ndim > 2]
+    # Attention weights are [rows, heads, length, length], and nobody needs them.
+    return not counting.counts and all(close(a, b[:, KEPT]) for a, b in pairs if b.shape[2:] != (LENGTH,) * 2)
+
+
+def find(trial: Trial) -> Mixers:
+    attended = []
+
+    def attention(*tensors: Tensor, **options: Any) -> Tensor:
+        attended.append(True)
+        return token_by_token(*tensors, **options)
+
+    found, along = Mixers(), _along(trial)
+    for name, calls in trial.watch(_sublayers(trial, trial.name), attention)[1].items():
+        if not calls or not is_by_token(calls[0].x):
+            continue
+        attended.clear()
+        module = trial.modules[name]
+        # Such a table follows the largest position that the module is given.
+        stretches = trial.setting.adapter.reads_longest and any(
+            hasattr(m, "inv_freq") for m in module.modules()
+        )
+        found.whole += [name] * (not _is_by_token(trial, module, calls[0]) or stretches)
+        found.attending += [name] * bool(attended)
+        found.placed += [name] * any(id(x) in along for x in calls[0].arguments.leaves)
+    return found

@@ -1,0 +1,1 @@
+"""Measures a cluster's rates, for the cost model."""

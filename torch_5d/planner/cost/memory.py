@@ -1,0 +1,180 @@
+"""A rank's peak memory, from a walk through its row of the schedule that does what the stages do."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain, zip_longest
+from typing import NamedTuple
+
+from torch_5d.pipeline.rank_program import SENDS_IN_FLIGHT
+from torch_5d.pipeline.table import Action, Cell, parts
+from torch_5d.planner.cost import sizes
+from torch_5d.planner.cost.memory_simulator import Ledger, Memory, Weights
+from torch_5d.planner.cost.segments import ENTRY, HEAD, Kind, Segments
+from torch_5d.planner.cost.stages import Stages
+from torch_5d.planner.layout import Layout, Workload
+from torch_5d.planner.shape import Block
+
+_ALL_RANKS = 8  # up to which every rank is walked
+
+
+def worst(
+    work: Workload, layout: Layout, segments: Segments, stages: Stages, limit: float = math.inf
+) -> tuple[int, Memory]:
+    """The pipeline rank that needs most, or the first that is found to need more than `limit`."""
+    alike: dict[object, list[int]] = {}
+    for rank in range(layout.pp):
+        key = tuple(tuple(stages.kinds[stage]) for stage in stages.of_rank(rank))
+        alike.setdefault(key if layout.pp > _ALL_RANKS else rank, []).append(rank)
+    ranks = {rank for same in alike.values() for rank in (same[0], same[-1])}
+    ranks |= {layout.pp // 2 - 1, layout.pp // 2} if layout.schedule == "dualpipe" else set()
+    found = []
+    for rank in sorted(ranks, key=lambda rank: min(rank, layout.pp - 1 - rank)):
+        found.append((rank, of_rank(work, layout, segments, stages, rank)))
+        if sum(found[-1][1]) > limit:
+            break
+    return max(found, key=lambda pair: sum(pair[1]))
+
+
+def of_rank(work: Workload, layout: Layout, segments: Segments, stages: Stages, rank: int) -> Memory:
+    walk = _Walk(work, layout, segments, stages, rank)
+    walk.through(stages.rows(layout.microbatches)[rank])
+    return walk.ledger.peak
+
+
+class _Held(NamedTuple):
+    """A segment of a stage on this rank."""
+
+    kind: Kind
+    size: sizes.Sizes
+    weights: list[Weights]
+
+
+class _Walk:
+    def __init__(self, work: Workload, layout: Layout, segments: Segments, stages: Stages, rank: int) -> None:
+        (_, c, r), shape, part = work.widths, work.shape, layout.slice
+        self.layout, self.edge, self.ledger = layout, sizes.boundary(work, part), Ledger(work, layout.zero)
+        self.rotary = 0 if shape.positions else 2 * part.tokens(work)[0] * c * shape.rotary_size
+        self.lags, self.last_stage, self.sends = part.dispatch.ranks > 1, len(stages.placement) - 1, 0
+        self.stages: dict[int, list[_Held]] = {stage: [] for stage in stages.of_rank(rank)}
+        self.returned = self.spread = 0.0  # the buffers of the sums with which a call ends
+        for stage, held in self.stages.items():
+            holders = stages.placement[stage]
+            for kind in stages.kinds[stage]:
+                segment, weights = segments[kind], []
+                for index, unit in enumerate(segment.units):
+                    tied = shape.tied and not layout.joins_ends and index == 0 and not isinstance(kind, Block)
+                    owned = holders[0] == rank and not (tied and kind == HEAD)
+                    weights.append(self.ledger.store(unit, owned))
+                    self.returned += r * unit.shard * (owned and (tied or len(holders) > 1))
+                if segment.borrows:
+                    weights.insert(0, self.stages[0][0].weights[0])
+                    weights[0].uses = 2
+                self.spread += r * segment.sizes.spread / layout.copies(expert=False)[0].ranks
+                held.append(_Held(kind, segment.sizes, weights))
+
+    def through(self, row: Sequence[Cell]) -> None:
+        ledger, actions = self.ledger, [action for cell in row for action in parts(cell)]
+        for stage, count in Counter(action.stage for action in actions if action.kind == "F").items():
+            for weights in (weights for held in self.stages[stage] for weights in held.weights):
+                weights.left += count
+        self._sent(False)
+        for cell in row:
+            # The parts of a pair take turns where tokens travel, so one frees blocks as the other adds them.
+            for _ in (zip_longest if self.lags else chain)(*map(self._action, parts(cell))):
+                pass
+        ledger.settle()
+        ledger.forget_buffers()
+        ledger.messages = max(self.returned, self.spread)
+        ledger.mark()
+
+    def _action(self, action: Action) -> Iterator[None]:
+        """Pauses after each segment."""
+        if action.kind == "F":
+            yield from self._forward(action.stage)
+        elif action.kind == "W":
+            for held in reversed(self.stages[action.stage]):
+                self._weigh(held, held.size.deferred)
+                self.ledger.finished(held.weights)
+        else:
+            yield from self._backward(action.stage, split=action.kind == "I")
+
+    def _sent(self, more: bool) -> None:
+        """A result is kept until a few more have been sent, and one receive is posted ahead."""
+        self.sends = min(self.sends + more, SENDS_IN_FLIGHT - 1)
+        self.ledger.messages = self.edge * (self.sends + 1) * (self.layout.pp > 1)
+
+    def _handed_on(self, stage: int) -> float:
+        """What a stage holds for a microbatch besides its segments' own: rotary tables, and its result."""
+        return self.rotary + self.edge * (stage != self.last_stage and self.layout.recompute == "none")
+
+    def _forward(self, stage: int) -> Iterator[None]:
+        segments, ledger = self.stages[stage], self.ledger
+        ledger.activations += self._handed_on(stage)
+        for index, (kind, size, weights) in enumerate(segments, start=1):
+            if kind != HEAD:
+                ledger.gather(weights, then=segments[index].weights if index < len(segments) else ())
+                ledger.release(weights)
+            ledger.activations += size.held
+            yield
+        self._sent(stage != self.last_stage and self.layout.recompute != "none")
+
+    def _backward(self, stage: int, split: bool) -> Iterator[None]:
+        segments, ledger, behind = self.stages[stage], self.ledger, None
+        incoming, lags = self.edge * (stage != self.last_stage), self.lags and not split
+        ledger.activations += incoming
+        for index, held in reversed(list(enumerate(segments))):
+            then = segments[index - 1].weights if index and segments[index - 1].kind != ENTRY else ()
+            ledger.gather(() if held.kind == ENTRY else held.weights, then)
+            ledger.activations -= held.size.held
+            if behind and isinstance(held.kind, Block):
+                self._catch_up(behind, beside=held.size.graph)
+            self._run(held, split, lags)
+            ledger.release(held.weights)
+            if behind:
+                if held.kind == ENTRY:
+                    self._catch_up(behind)
+                ledger.finished(behind.weights)
+            behind = held if lags else None
+            if not split and not lags:
+                ledger.finished(held.weights)
+            yield
+        if behind:
+            self._catch_up(behind)
+            ledger.finished(behind.weights)
+        ledger.activations -= incoming + self._handed_on(stage)
+        self._sent(stage > 0)
+
+    def _run(self, held: _Held, split: bool, lags: bool) -> None:
+        """A segment's backward pass. If it `lags`, only its experts' weight gradients are made at once."""
+        (kind, size, weights), ledger = held, self.ledger
+        if not isinstance(kind, Block):
+            ledger.accumulate(weights)
+            ledger.mark(size.running, logits=size.logits)
+        elif split or lags:
+            ledger.mark(size.running)
+            ledger.activations += size.deferred
+            if lags and kind.sparse:
+                self._weigh(
+                    held._replace(weights=weights[-1:]),
+                    size.by_experts,
+                    size.returning + size.by_experts - size.deferred,
+                )
+        else:
+            fresh = ledger.unaccumulated(weights)
+            for running, share in size.moments:
+                ledger.mark(running, fresh * share)
+            ledger.accumulate(weights)
+
+    def _catch_up(self, held: _Held, beside: float = 0.0) -> None:
+        size = held.size._replace(product=held.size.product * (not held.size.expert))
+        self._weigh(held._replace(size=size), size.deferred - size.by_experts, beside)
+
+    def _weigh(self, held: _Held, operands: float, beside: float = 0.0) -> None:
+        """A block's deferred weight gradients, the smaller first. The operands of each go as it is made."""
+        if isinstance(held.kind, Block):
+            ledger, product = self.ledger, held.size.product
+            ledger.mark(beside + product / (1 + held.kind.sparse), ledger.unaccumulated(held.weights) / 3)
+            ledger.accumulate(held.weights)
+            ledger.mark(beside + product - operands / 2)
+            ledger.activations -= operands

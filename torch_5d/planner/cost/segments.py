@@ -1,0 +1,167 @@
+"""Each segment's sizes, seconds and bytes under a layout, with what ZeRO adds to them."""
+
+from typing import NamedTuple
+
+from torch_5d.planner.cost import formulas, sizes
+from torch_5d.planner.cost.compute import ZERO3_HOST, Cost, Passes, Pricer, added
+from torch_5d.planner.cost.links import Group, Links
+from torch_5d.planner.cost.sizes import Sizes
+from torch_5d.planner.layout import Layout, Slice, Workload
+from torch_5d.planner.shape import Block
+
+ENTRY, HEAD = "entry", "head"
+Kind = Block | str
+
+OPTIMIZER_PASSES = 10  # over a shard: three to clip its gradient, and seven for a fused Adam
+
+
+class Unit(NamedTuple):
+    """Weights that ZeRO gathers and reduces together."""
+
+    parameters: int
+    shards: Group
+    replicas: Group
+
+    @property
+    def shard(self) -> float:
+        return self.parameters / self.shards.ranks
+
+
+class Segment(NamedTuple):
+    sizes: Sizes
+    units: tuple[Unit, ...]
+    borrows: bool  # a head that computes with the embedding's unit
+    seconds: dict[str, Passes]  # for each microbatch, by cause
+    passes: Passes  # their sum
+    sent: dict[str, float]  # for each microbatch, by dimension
+    sent_once: dict[str, float]
+    once: float  # seconds of ZeRO's that a step waits for, if a block beside it hides what it can
+    edge: float  # more such seconds, if there is none
+    update: float  # the optimizer's seconds
+
+    @property
+    def shard(self) -> float:
+        return sum(unit.shard for unit in self.units)
+
+
+Segments = dict[Kind, Segment]
+
+
+class Transfer(NamedTuple):
+    seconds: float
+    sent: float
+
+
+def units_of(layout: Layout, size: Sizes, apart: bool = False) -> tuple[Unit, ...]:
+    """If `apart`, the table of tokens comes first, in a unit of its own."""
+    counts = ((size.dense - size.copied * apart, False), (size.copied * apart, False), (size.expert, True))
+    return tuple(Unit(count, *layout.copies(expert)) for count, expert in counts if count)
+
+
+class Catalogue:
+    """Prices the segments of one workload, and remembers what layouts have in common."""
+
+    def __init__(self, work: Workload) -> None:
+        self.work, self.links = work, Links(work.hardware, work.gpus)
+        self._sizes: dict[Slice, dict[Kind, Sizes]] = {}
+        self._costs: dict[Slice, dict[Kind, Cost]] = {}
+
+    def sizes(self, part: Slice) -> dict[Kind, Sizes]:
+        if part not in self._sizes:
+            self._sizes[part] = {ENTRY: sizes.entry(self.work, part), HEAD: sizes.head(self.work, part)}
+            self._sizes[part] |= {kind: sizes.block(self.work, part, kind) for kind in self.work.shape.kinds}
+        return self._sizes[part]
+
+    def costs(self, part: Slice) -> dict[Kind, Cost]:
+        if part not in self._costs:
+            pricer = Pricer(self.work, part, self.links)
+            self._costs[part] = {ENTRY: pricer.entry(), HEAD: pricer.head()}
+            self._costs[part] |= {kind: pricer.block(kind) for kind in self.work.shape.kinds}
+        return self._costs[part]
+
+    def segments(self, layout: Layout) -> Segments:
+        return {kind: self._segment(layout, kind) for kind in self.sizes(layout.slice)}
+
+    def _segment(self, layout: Layout, kind: Kind) -> Segment:
+        (w, c, r), shape, unhidden = self.work.widths, self.work.shape, self.links.unhidden
+        size, costs = self.sizes(layout.slice)[kind], self.costs(layout.slice)
+        borrows = kind == HEAD and shape.tied and layout.joins_ends
+        units = units_of(layout, size, apart=kind == ENTRY or (kind == HEAD and shape.tied))[borrows:]
+        gather = self._around("all_gather", units_of(layout, size) if layout.zero == 3 else units, c)
+        scatter, total = self._around("reduce_scatter", units, r), self._summed(units)
+        copied = self._copied(layout, size)
+        # How often each microbatch gathers and scatters. The ends need their weights in only one pass.
+        gathers, scatters = (layout.zero == 3) * (1 + isinstance(kind, Block)), int(layout.zero >= 2)
+        # Transfers of the embedding and the head run beside a block, as the blocks' own do.
+        beside = costs[kind if isinstance(kind, Block) else shape.blocks[-1]].seconds["compute"]
+        backward, seconds = beside.input + beside.weight, dict(costs[kind].seconds)
+        window = min(self.work.hardware.overlap_microbatches, layout.microbatches)
+        free = beside.forward * min(max(window - 1, 0), 1) * (not gathers)  # the next microbatch's
+        seconds["dp"] = Passes(
+            unhidden(gather.seconds * (gathers > 0), beside.forward),
+            unhidden(gather.seconds * (gathers > 1) + scatter.seconds * scatters, backward + free),
+        )
+        if "ep" in seconds:
+            seconds["ep"] = self._dispatch(layout, seconds["ep"], beside)
+        first = gather.seconds * (not gathers)
+        last = scatter.seconds * (not scatters) + total.seconds + copied.seconds
+        once = unhidden(first, window * beside.forward) + unhidden(last, window * backward)
+        # FSDP2 copies what it gathers and what it scatters. Weights that it does not hold are cast.
+        speed = self.work.hardware.memory_gb_per_s * 1e9
+        copy = 2 * sum(unit.parameters for unit in units if unit.shards.ranks > 1) / speed
+        f, i, weight = seconds["compute"]
+        if gathers > 1 and copy and self.work.hardware.backend != "gloo":
+            host = self.work.hardware.block_us * 1e-6 * ZERO3_HOST / 3
+            f, i = max(f, host), max(i, 2 * host - weight)
+        seconds["compute"] = Passes(
+            f + copy * c * (gathers > 0), i + copy * c * (gathers > 1), weight + copy * r * scatters
+        )
+        update = sum(unit.shard for unit in units) * (OPTIMIZER_PASSES * w + (w + c) * (w != c)) / speed
+        return Segment(
+            size,
+            units,
+            borrows,
+            seconds,
+            passes=added(seconds.values()),
+            sent=costs[kind].sent | {"dp": gather.sent * gathers + scatter.sent * scatters},
+            sent_once={
+                "dp": gather.sent * (not gathers) + scatter.sent * (not scatters) + total.sent,
+                "tp": copied.sent,
+            },
+            once=once + copy * (c * (not gathers) + r * (not scatters)),
+            edge=first + last - once,
+            update=update,
+        )
+
+    def _around(self, collective: str, units: tuple[Unit, ...], width: int) -> Transfer:
+        seconds = total = 0.0
+        for unit in units:
+            sent = formulas.all_gather(unit.parameters * width, unit.shards.ranks)
+            seconds, total = seconds + self.links.seconds(collective, sent, unit.shards), total + sent
+        return Transfer(seconds, total)
+
+    def _summed(self, units: tuple[Unit, ...]) -> Transfer:
+        seconds = total = 0.0
+        for unit in units:
+            sent = formulas.all_reduce(unit.shard * self.work.widths[2], unit.replicas.ranks)
+            seconds, total = seconds + self.links.seconds("all_reduce", sent, unit.replicas), total + sent
+        return Transfer(seconds, total)
+
+    def _copied(self, layout: Layout, size: Sizes) -> Transfer:
+        """What summing the weights that tp does not cut adds to their sum over replicas."""
+        shards, replicas = layout.copies(expert=False)
+        own = size.copied * self.work.widths[2] / shards.ranks
+        whole = own + size.spread * self.work.widths[2] / shards.ranks
+        sent = formulas.all_reduce(whole, layout.tp * replicas.ranks) - formulas.all_reduce(
+            own, replicas.ranks
+        )
+        return Transfer(self.links.seconds("all_reduce", sent, Group(layout.tp, 1)), sent)
+
+    def _dispatch(self, layout: Layout, sending: Passes, compute: Passes) -> Passes:
+        """A pair hides it under the other microbatch. A whole backward pass has its weight gradients."""
+        unhidden = self.links.unhidden
+        if layout.schedule.startswith("dualpipe"):
+            left = unhidden(sum(sending), sum(compute)) / sum(sending)
+            return Passes(sending.forward * left, sending.input * left)
+        whole = layout.schedule in ("gpipe", "1f1b", "interleaved")
+        return Passes(sending.forward, unhidden(sending.input, compute.weight * whole))

@@ -1,0 +1,1 @@
+"""What `plan` returns, and its text, page and recipe."""

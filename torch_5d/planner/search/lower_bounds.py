@@ -1,0 +1,149 @@
+"""Closed forms that err low, by which a search orders layouts before it walks and simulates the first."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch_5d.planner.cost import timing
+from torch_5d.planner.cost.compute import Passes, added
+from torch_5d.planner.cost.segments import ENTRY, HEAD, Catalogue, Kind, units_of
+from torch_5d.planner.layout import Layout, Slice
+
+_UNEVEN = 0.8  # The rank that holds the most microbatches may have fewer blocks than the average.
+
+
+class Load(NamedTuple):
+    """Seconds for a microbatch in the average block and at both ends, and a rank's for each step."""
+
+    block: Passes
+    first: float
+    last: float
+    once: float = 0.0
+
+
+class State(NamedTuple):
+    """The average rank's bytes."""
+
+    weights: float
+    gradients: float  # while they accumulate
+    reduced: float  # and once they are shards
+    optimizer: float
+
+
+def _in_flight(schedule: str, p: int, v: int) -> tuple[float, float]:
+    """The most microbatches that a rank holds, and that wait for their W, each of 1/p of the model."""
+    return {
+        "gpipe": (p, 0),
+        "1f1b": (p, 0),
+        "interleaved": (p + (p - 1) / v, 0),
+        "zb-h1": (p, p - 1),
+        "zb-h2": (2 * p - 1, 2 * p - 2),
+        "zb-v": (p, p - 1),
+        "v-half": (p / 2, 0.5),
+        "dualpipe": (p, p / 2 - 1),
+        "dualpipe-v": (p, p / 2),
+        "auto": (1 / v, 0),
+    }.get(schedule, (max(p / 3, 1), 0))
+
+
+def _bubble(schedule: str, v: int, rounds: float, f: float, i: float, w: float) -> float:
+    """The idle time for each rank past the first, if all take f, i and w for a microbatch."""
+    whole = f + i + w
+    return {
+        "gpipe": whole,
+        "1f1b": whole,
+        "interleaved": whole / v,
+        "zb-h1": max(f + i - w, f),
+        "zb-h2": max(f + i - 2 * w, f),
+        "v-half": max(whole / 2 - w / 2, f / 2),
+        "v-min": whole / 2,
+        "dualpipe-v": f / 2 if rounds >= 2 else (f + i) / 2,
+    }.get(schedule, max(f, (f + i) / 2 - w) / v)
+
+
+class Screen:
+    def __init__(self, catalogue: Catalogue) -> None:
+        self.catalogue, self.work = catalogue, catalogue.work
+        self.counts = dict[Kind, int]([(ENTRY, 1), (HEAD, 1), *self.work.shape.kinds.items()])
+        self.blocks = len(self.work.shape.blocks)
+        self._loads: dict[Slice, Load] = {}
+
+    def state(self, layout: Layout) -> State:
+        (w, c, r), zero, sizes = self.work.widths, layout.zero, self.catalogue.sizes(layout.slice)
+        weights = gradients = shards = 0.0
+        for kind, n in self.counts.items():
+            for unit in () if kind == HEAD and self.work.shape.tied else units_of(layout, sizes[kind]):
+                shards += n * unit.shard
+                weights += n * c * unit.parameters * (zero < 3 if unit.shards.ranks > 1 else c != w)
+                gradients += n * r * (unit.shard if zero >= 2 else unit.parameters)
+        return State(*(x / layout.pp for x in (weights + w * shards, gradients, r * shards, 2 * w * shards)))
+
+    def memory(self, layout: Layout, state: State) -> float:
+        """With no schedule, the least that any could need."""
+        sizes, p, m = self.catalogue.sizes(layout.slice), layout.pp, layout.microbatches
+        held, waiting = _in_flight(layout.schedule, p, layout.chunks or self.blocks)
+        kinds, share = self.work.shape.kinds.items(), (1 if p == 1 else _UNEVEN) / p
+        activations = share * min(held, m) * sum(n * sizes[kind].held for kind, n in kinds)
+        copies = 1 + (layout.schedule == "dualpipe")
+        if m >= 2 * max(held, p) and (layout.schedule or p == 1):
+            deferred = share * waiting * sum(n * sizes[kind].deferred for kind, n in kinds)
+            changing = copies * state.gradients + max(activations, deferred)
+        else:  # In a short step, activations go and gradients are reduced before the last are made.
+            changing = max(copies * state.reduced, activations)
+        rebuilt = min(sizes[kind].graph - sizes[kind].held for kind, _ in kinds)
+        return copies * state.weights + state.optimizer + changing + rebuilt
+
+    def unsharded_seconds(self, layout: Layout) -> float:
+        """Before the ZeRO stage and the schedule are chosen. A schedule may hide all of dispatch."""
+        if (part := layout.slice) not in self._loads:
+            costs = self.catalogue.costs(part).items()
+            kept = {kind: [x for cause, x in cost.seconds.items() if cause != "ep"] for kind, cost in costs}
+            self._loads[part] = self._load({kind: added(passes) for kind, passes in kept.items()})
+        return self._unscheduled(layout, self._loads[part])
+
+    def priced(self, layout: Layout) -> Load:
+        segments = self.catalogue.segments(layout)
+        once = sum(n * (segments[kind].once + segments[kind].update) for kind, n in self.counts.items())
+        load = self._load({kind: segment.passes for kind, segment in segments.items()})
+        return load._replace(once=once / layout.pp + segments[ENTRY].edge)
+
+    def unscheduled_seconds(self, layout: Layout) -> float:
+        return self._unscheduled(layout, self.priced(layout._replace(schedule="dualpipe-v", chunks=2)))
+
+    def _load(self, passes: Mapping[Kind, Passes]) -> Load:
+        kinds = self.work.shape.kinds.items()
+        block = Passes(*(sum(n * passes[kind][k] for kind, n in kinds) / self.blocks for k in range(3)))
+        return Load(block, sum(passes[ENTRY]), sum(passes[HEAD]))
+
+    def _busiest(self, load: Load, ranks: int) -> float:
+        """Blocks are whole, and the head takes the place of some on its rank."""
+        block, blocks = sum(load.block), self.blocks
+        head = load.last / block
+        even = (blocks + head) / ranks
+        limits = (x + k for x in (even // 1, head + max(even - head, 0) // 1) for k in (0, 1))
+        roomy = (
+            x for x in limits if x >= head and (ranks - 1) * int(x + 1e-9) + int(x - head + 1e-9) >= blocks
+        )
+        return block * min(roomy, default=even) + load.first * (ranks == 1)
+
+    def _unscheduled(self, layout: Layout, load: Load) -> float:
+        p, block = layout.pp, load.block
+        ranks = p if p % 2 else p // 2  # DualPipe's mirror halves the size of a block.
+        idle = min(sum(block) / max((self.blocks + 2) // p, 1), block.forward / 2) * self.blocks * (p - 1) / p
+        average = (self.blocks * sum(block) + load.last) / p
+        m, busiest = layout.microbatches, self._busiest(load, ranks) * ranks / p
+        return max(m * average + idle, m * busiest + idle / 2) + load.once
+
+    def seconds(self, layout: Layout, load: Load) -> float:
+        p, v, m, block = layout.pp, layout.chunks, layout.microbatches, load.block
+        if p == 1:
+            return m * self._busiest(load, 1) + load.once
+        hop, own = timing.hop(self.work, layout, self.catalogue.links)
+        ranks = p // 2 if layout.schedule == "dualpipe" else p
+        busiest = self._busiest(load, ranks) * ranks / p
+        average = (self.blocks * sum(block) + load.last) / p
+        idle = self.blocks * (p - 1) / p * _bubble(layout.schedule, v, m / p, *block) + (p - 1) * (hop + own)
+        if layout.schedule in ("v-half", "v-min") and p > 2:
+            # Their order is made for equal F, I and W, and has no slack for one that takes longer.
+            idle += max(m - p, 0) * average * (3 * max(block) / sum(block) - 1) / 3
+        alone = self.blocks * (block.forward + block.input) + load.last
+        return max(m * (average + own * v) + idle, m * busiest + idle / 2, alone) + load.once

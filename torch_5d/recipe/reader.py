@@ -1,0 +1,108 @@
+"""Reads a recipe: a TOML file or a shipped name, then the command line's overrides."""
+
+import difflib
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from torch_5d.recipe import unhonoured
+from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.keys import Recipe
+from torch_5d.recipe.values import Typed, checked
+
+MAX_BYTES = 2**20
+_SHIPPED = Path(__file__).parent / "recipes"
+_CONFIG = "torch_5d.config"  # The one table whose keys are transformers' and not ours.
+_SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Recipe)}
+KEYS = {f"{name}.{key.name}": key.type for name, section in _SECTIONS.items() for key in fields(section)}
+
+
+def shipped() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_SHIPPED.glob("*.toml"))}
+
+
+def read_recipe(source: str, overrides: Mapping[str, str]) -> tuple[Recipe, dict[str, Any]]:
+    """The recipe, and the torchtitan keys in it that we do not honour."""
+    return _laid_over({name: {} for name in _SECTIONS}, read_keys(found(source)) | _typed(overrides))
+
+
+def overridden(recipe: Recipe, overrides: Mapping[str, str]) -> Recipe:
+    return _laid_over(asdict(recipe), _typed(overrides))[0]
+
+
+def read_keys(path: Path) -> dict[str, Any]:
+    """A file's values, unchecked, under names such as `training.steps`."""
+    return dict(_flattened(_parsed(path)))
+
+
+def _typed(overrides: Mapping[str, str]) -> dict[str, Typed]:
+    """torchtitan switches a key off with `--section.no_key`."""
+    typed: dict[str, Typed] = {}
+    for key, value in overrides.items():
+        plain = key.replace(".no_", ".")
+        off = key not in KEYS and plain != key and (plain in KEYS or plain in unhonoured.KEYS)
+        typed |= {plain: Typed("false")} if off and value == "true" else {key: Typed(value)}
+    return typed
+
+
+def _laid_over(sections: dict[str, dict[str, Any]], given: dict[str, Any]) -> tuple[Recipe, dict[str, Any]]:
+    left = {}
+    for key, value in given.items():
+        section, _, name = key.partition(".")
+        if key.startswith(f"{_CONFIG}."):
+            _insert(sections[section], name, value.parsed() if isinstance(value, Typed) else value)
+        elif key == _CONFIG:
+            raise InputError(f"{key} is a table. Set its keys one by one, as {key}.hidden_size.")
+        elif key in KEYS:
+            sections[section][name] = checked(key, value, KEYS[key])
+        elif key in unhonoured.KEYS:
+            left[key] = value
+        else:
+            raise InputError(f"Unknown key {key!r}. Did you mean {_nearest_key(key)!r}?")
+    return Recipe(**{name: _SECTIONS[name](**values) for name, values in sections.items()}), left
+
+
+def found(source: str) -> Path:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path
+    if source.lower() not in shipped():
+        raise InputError(f"{source!r} is neither a file nor a shipped recipe ({', '.join(shipped())}).")
+    return shipped()[source.lower()]
+
+
+def _parsed(path: Path) -> dict[str, Any]:
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise InputError(f"{path} has {size:,} bytes, and a recipe has at most {MAX_BYTES:,}.")
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+    except (ValueError, RecursionError, OSError) as error:
+        raise InputError(f"{path} cannot be read as TOML: {error}.") from None
+
+
+def _flattened(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in table.items():
+        if isinstance(value, dict) and prefix + name not in KEYS.keys() - {_CONFIG}:
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _insert(table: dict[str, Any], key: str, value: Any) -> None:
+    *parents, name = key.split(".")
+    for parent in parents:
+        if not isinstance(table.get(parent), dict):
+            table[parent] = {}
+        table = table[parent]
+    table[name] = value
+
+
+def _nearest_key(key: str) -> str:
+    """The same name in another section, else the nearest spelling."""
+    known = [*KEYS, *unhonoured.KEYS]
+    moved = [other for other in known if other.rpartition(".")[2] == key.lower().rpartition(".")[2]]
+    return difflib.get_close_matches(key.lower(), moved or known, n=1, cutoff=0)[0]

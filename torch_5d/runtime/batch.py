@@ -1,0 +1,271 @@
+"""A user's batch, checked and brought to one form. No collective happens here."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_5d.core.errors import suggest
+from torch_5d.models.adapter import Adapter
+from torch_5d.models.hf import structure
+from torch_5d.models.hf.structure import Task
+from torch_5d.models.parts import Parts
+from torch_5d.models.trace.wiring import Wiring
+
+IGNORED = -100
+KEYS = ("input_ids", "labels", "attention_mask", "position_ids", "loss_weights", "extras")
+
+Batch = Mapping[str, Any] | list[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the model can take."""
+
+    inputs: int  # the embedding's rows
+    outputs: int  # the head's
+    positions: int | None
+    takes_positions: bool
+    takes_documents: bool
+    takes_padding: bool
+    task: Task = Task.NEXT
+    segments: int = 0  # kinds of token, if it takes token_type_ids
+    image: tuple[int, ...] = ()  # channels, height and width
+    patches: int = 0  # of an image, with its class token
+
+    @classmethod
+    def of(cls, parts: Parts, adapter: Adapter, wiring: Wiring, maskable: bool) -> "Limits":
+        # Its rotary tables would follow each microbatch's largest position, and not the batch's.
+        stretched = parts.derived and adapter.reads_longest and not adapter.by_token
+        image, patches = structure.image(parts.core, parts.embedding) if parts.task is Task.IMAGE else ((), 0)
+        return cls(
+            inputs=getattr(parts.embedding, "num_embeddings", 0),
+            outputs=parts.outputs,
+            positions=wiring.positions,
+            takes_positions="position_ids" in adapter.arguments and not stretched,
+            takes_documents=maskable and adapter.enters_by_token and not wiring.ends_whole,
+            takes_padding=maskable or "attention_mask" in adapter.arguments,
+            task=parts.task,
+            segments=getattr(adapter.config, "type_vocab_size", 0) if parts.task is not Task.NEXT else 0,
+            image=image,
+            patches=patches,
+        )
+
+    def unlabelled(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """The batch of a call that asks only for logits."""
+        x = batch.get(self.keys[0])
+        if self.task is Task.NEXT or not isinstance(x, Tensor):
+            return batch
+        return batch | {"labels": torch.full(x.shape[: 1 if self.task.by_row else 2], IGNORED, device="cpu")}
+
+    def no_rows(self, batch: Mapping[str, Any]) -> tuple[int, ...]:
+        """The shape of the labels of none of the batch's rows."""
+        return (0,) if self.task.by_row else (0, batch["input_ids"].size(1))
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        if self.task is Task.IMAGE:
+            return ("pixel_values", "labels", "loss_weights", "extras")
+        return KEYS + ("token_type_ids",) * bool(self.segments)
+
+
+@dataclass
+class Rows:
+    """Tensors of [rows, length]. Targets, weights and extras lie at the places that predict them."""
+
+    ids: Tensor
+    positions: Tensor
+    documents: Tensor | None
+    padding: Tensor | None
+    targets: Tensor
+    weights: Tensor | None = None
+    extras: dict[str, Tensor] = field(default_factory=dict)
+    others: dict[str, Tensor] = field(default_factory=dict)  # an encoder's further inputs, each [rows, ...]
+    placed: bool = False  # whether the user gave the positions
+    task: Task = Task.NEXT
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, rows: slice) -> "Rows":
+        cut: dict[str, Any] = {name: x[rows] for name, x in vars(self).items() if isinstance(x, Tensor)}
+        extras, others = ({key: x[rows] for key, x in table.items()} for table in (self.extras, self.others))
+        return dataclasses.replace(self, **cut, extras=extras, others=others)
+
+    def checksum(self) -> int:
+        """Of all that decides which messages a rank sends."""
+        total = hash(tuple(self.ids.shape))
+        for x in (self.ids, self.positions, self.targets, self.padding):
+            if x is not None:
+                odd = torch.arange(1, 2 * x.numel() + 1, 2, device="cpu")
+                total = hash((total, int((x.flatten() * odd).sum())))
+        return hash((total, *(float(x.sum(dtype=torch.float64).nan_to_num()) for x in self.others.values())))
+
+
+def blank(rows: int, length: int) -> Rows:
+    """Rows that count for nothing, for a rank that must keep step with others."""
+    ids = torch.zeros(rows, length, dtype=torch.long, device="cpu")
+    return Rows(ids, ids, None, None, ids + IGNORED)
+
+
+def read(batch: Any, limits: Limits) -> Rows:
+    """Raises `ValueError` for a batch that is wrong in any way."""
+    if not isinstance(batch, Mapping):
+        raise ValueError(
+            f"A batch is a dict of tensors or a list of such dicts, not a {type(batch).__name__}."
+        )
+    for key in batch:
+        if key not in limits.keys:
+            raise ValueError(f"The batch has an unknown key {key!r}. {suggest(str(key), limits.keys)}")
+    ids, others = _images(batch, limits) if limits.task is Task.IMAGE else _tokens(batch, limits)
+    shape, task = ids.shape, limits.task
+    padding = _padding(batch.get("attention_mask"), shape, limits)
+    positions, starts = _positions(batch.get("position_ids"), shape, padding, limits)
+    labelled = shape[:1] if task.by_row else shape
+    if (labels := batch.get("labels")) is not None:
+        labels = _integers(labels, "labels", labelled)
+    elif task is Task.NEXT:
+        labels = ids.masked_fill(~_follows(starts, padding), IGNORED)
+    else:
+        raise ValueError(f"The batch needs labels of the shape {tuple(labelled)}, each about {task.value}.")
+    _within(labels[labels != IGNORED], "labels", limits.outputs, f", or {IGNORED} to ignore a token")
+    weights = batch.get("loss_weights")
+    if weights is not None and not _shaped(weights, "loss_weights", labelled).isfinite().all():
+        raise ValueError("loss_weights holds a NaN or an infinity. Use finite weights.")
+    extras = {} if batch.get("extras") is None else batch["extras"]
+    if not isinstance(extras, Mapping) or not all(isinstance(key, str) for key in extras):
+        raise ValueError(f"extras is a {type(extras).__name__}. Use a dict from names to tensors.")
+
+    def placed(x: Tensor) -> Tensor:
+        x = x.detach()
+        return x[:, None].expand(*shape, *x.shape[1:]) if task.by_row else x.roll(-task.shift, 1)
+
+    counting = 1 if task.by_row else shape[1] - task.shift
+    return Rows(
+        ids,
+        positions,
+        starts.cumsum(1) if starts[:, 1:].any() else None,
+        padding,
+        F.pad(placed(labels)[:, :counting], (0, shape[1] - counting), value=IGNORED),
+        None if weights is None else placed(weights),
+        {key: placed(_shaped(x, f"extras[{key!r}]", labelled, more=True)) for key, x in extras.items()},
+        others,
+        batch.get("position_ids") is not None,
+        task,
+    )
+
+
+def check_detached(batch: Any, name: str = "The batch") -> None:
+    """For a call with a backward pass, which gives gradients to the model's weights alone."""
+    if isinstance(batch, Tensor) and batch.requires_grad:
+        raise ValueError(f"{name} requires a gradient, which it would not get. Detach it.")
+    for one in batch if isinstance(batch, list | tuple) else ():
+        check_detached(one)
+    for key, x in batch.items() if isinstance(batch, Mapping) else ():
+        check_detached(x, f"The batch's {key}")
+
+
+def _found(x: Any) -> str:
+    return f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+
+
+def _tokens(batch: Mapping[str, Any], limits: Limits) -> tuple[Tensor, dict[str, Tensor]]:
+    ids, kinds = batch.get("input_ids"), batch.get("token_type_ids")
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.size(1) == 0:
+        raise ValueError(f"The batch needs input_ids, a tensor of [rows, length], but has {_found(ids)}.")
+    ids = _within(_integers(ids, "input_ids", ids.shape), "input_ids", limits.inputs)
+    if kinds is None:
+        return ids, {}
+    kinds = _integers(kinds, "token_type_ids", ids.shape)
+    return ids, {"token_type_ids": _within(kinds, "token_type_ids", limits.segments, what="token types")}
+
+
+def _images(batch: Mapping[str, Any], limits: Limits) -> tuple[Tensor, dict[str, Tensor]]:
+    """Ids stand for the patches."""
+    x = batch.get("pixel_values")
+    if not isinstance(x, Tensor) or x.shape[1:] != limits.image or not x.is_floating_point():
+        wanted = ", ".join(map(str, limits.image))
+        raise ValueError(f"The batch needs pixel_values, floats of [rows, {wanted}], but has {_found(x)}.")
+    return torch.zeros(len(x), limits.patches, dtype=torch.long, device="cpu"), {"pixel_values": x.detach()}
+
+
+def _shaped(x: Any, name: str, shape: torch.Size, more: bool = False) -> Tensor:
+    if not isinstance(x, Tensor) or (x.shape[: len(shape)] if more else x.shape) != shape:
+        found = f"has the shape {tuple(x.shape)}" if isinstance(x, Tensor) else f"is a {type(x).__name__}"
+        like = "shaped like input_ids" if len(shape) == 2 else "with an entry for each row"
+        raise ValueError(f"{name} {found}. Use a tensor {like}, {tuple(shape)}.")
+    return x
+
+
+def _integers(x: Any, name: str, shape: torch.Size) -> Tensor:
+    if _shaped(x, name, shape).is_floating_point() or x.is_complex() or x.dtype == torch.bool:
+        raise ValueError(f"{name} has the dtype {x.dtype}. Use torch.long.")
+    return x.to("cpu", torch.long)
+
+
+def _within(x: Tensor, name: str, size: int, note: str = "", what: str = "vocabulary") -> Tensor:
+    if len(outside := x[(x < 0) | (x >= size)]):
+        raise ValueError(
+            f"{name} holds {int(outside[0])}, outside the model's {what} of {size}. "
+            f"Use 0 to {size - 1}{note}."
+        )
+    return x
+
+
+def _positions(
+    given: Any, shape: torch.Size, padding: Tensor | None, limits: Limits
+) -> tuple[Tensor, Tensor]:
+    """Each token's position, and whether it starts a document."""
+    positions = counted = torch.arange(shape[1], device="cpu").expand(shape)
+    if given is not None:
+        one_for_all = isinstance(given, Tensor) and given.shape == (1, shape[1])
+        positions = _integers(given.expand(shape) if one_for_all else given, "position_ids", shape)
+    if not limits.takes_positions and not torch.equal(positions, counted):
+        raise ValueError("The model's forward takes no position_ids, so it cannot use these. Leave them out.")
+    if limits.positions is not None:
+        _within(positions, "position_ids", limits.positions, ": shorten the rows", "table of positions")
+    starts = _starts(positions, padding)
+    if not limits.takes_documents and starts[:, 1:].any():
+        raise ValueError(
+            "The batch has packed documents, but the model's blocks mix tokens in a way that we cannot mask. "
+            "Give each document a row, or attend with scaled_dot_product_attention and no attn_mask."
+        )
+    return positions, starts
+
+
+def _starts(positions: Tensor, padding: Tensor | None) -> Tensor:
+    """Padding starts no document. Positions may count it or skip it, and its own mean nothing."""
+    if padding is None:
+        return F.pad(positions.diff() != 1, (1, 0), value=True)
+    places = torch.arange(positions.size(1), device="cpu").expand_as(positions)
+    last_real = places.masked_fill(padding, -1).cummax(1).values[:, :-1]
+    step = positions[:, 1:] - positions.gather(1, last_real.clamp(min=0))
+    goes_on = padding[:, 1:] | (last_real < 0) | (step == 1) | (step == places[:, 1:] - last_real)
+    return F.pad(~goes_on, (1, 0), value=True)
+
+
+def _padding(mask: Any, shape: torch.Size, limits: Limits) -> Tensor | None:
+    if mask is None:
+        return None
+    mask = _shaped(mask, "attention_mask", shape).cpu()
+    if ((mask != 0) & (mask != 1)).any():
+        raise ValueError("attention_mask holds values other than 0 and 1. Mark documents with position_ids.")
+    padding = mask == 0
+    if not limits.takes_padding and (padding[:, :-1] & ~padding[:, 1:]).any():
+        raise ValueError(
+            "The batch has padding before real tokens, but the model's forward takes no attention_mask and "
+            "its blocks mix tokens in a way that we cannot mask. Pad on the right."
+        )
+    return padding if padding.any() else None
+
+
+def _follows(starts: Tensor, padding: Tensor | None) -> Tensor:
+    """Whether a token is real, and comes after another real token of its document."""
+    if padding is None:
+        return ~starts
+    before = (~padding).cumsum(1) - (~padding).long()
+    return ~padding & (before > (before * starts).cummax(1).values)

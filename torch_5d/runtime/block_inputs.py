@@ -1,0 +1,134 @@
+"""Runs the model's own forward up to a stage's last block, to learn what each block is called with.
+
+The first stage gets the embeddings from it. On the others the weights before the blocks are absent,
+and zeros stand in for them: the probe has shown that no other argument depends on them.
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_5d.core import autograd_collectives, compat, host
+from torch_5d.core.mesh import Axes
+from torch_5d.core.patch import Change, patched
+from torch_5d.core.segments import ENTRY
+from torch_5d.models.adapter import Adapter, Inputs
+from torch_5d.models.parts import Parts
+from torch_5d.models.trace import tail
+from torch_5d.models.trace.stubs import Arguments, Enough, stubs
+from torch_5d.models.trace.wiring import BlockWiring, Wiring
+from torch_5d.runtime.microbatch import Microbatch
+from torch_5d.tensor.embedding import Lookups, lookup
+from torch_5d.tensor.gathered import mark
+from torch_5d.zero.engine import Store
+
+
+class Recorder:
+    def __init__(
+        self,
+        parts: Parts,
+        adapter: Adapter,
+        wiring: Wiring,
+        store: Store,
+        axes: Axes,
+        zeros: list[Change],
+    ) -> None:
+        self.parts, self.adapter, self.wiring, self.axes = parts, adapter, wiring, axes
+        self.entry = [weight for weight in store.everything if ENTRY in map(parts.segment, weight.names)]
+        self.zeros = zeros
+
+    def _inputs(self, micro: Microbatch, first: bool) -> tuple[Inputs, Tensor | None]:
+        """The forward's inputs, and which of their places this rank keeps if not all."""
+        rows = micro.rows
+        if not self.adapter.by_token:
+            others = rows.others if first else {}
+            inputs = Inputs(rows.ids, rows.positions if rows.placed else None, rows.padding, others)
+            return inputs, None if micro.whole else micro.places
+        ids, positions = rows.ids[:, micro.places], rows.positions[:, micro.places]
+        if not self.adapter.reads_longest:
+            return Inputs(ids, positions, None, {}), None
+        keep = torch.arange(len(micro.places), device="cpu")
+        return Inputs(F.pad(ids, (0, 1)), F.pad(positions, (0, 1), value=micro.longest), None, {}), keep
+
+    def _embed(self, ids: Tensor, table: Tensor, padding: int | None, own: slice | None) -> Tensor:
+        weight = next((weight for weight in self.entry if weight.part is table), None)
+        if weight is None or (cut := weight.layout.cuts[0][0]) is None:
+            return lookup(ids, table, padding)
+        tp = self.axes.tp
+        found = lookup(ids, table, padding, cut.ranges[tp.rank][0])  # [b, s, h] +tp
+        if own is None:
+            return autograd_collectives.total(tp.group)(found)
+        # Only this rank's own tokens go on, so the others' places may hold anything.
+        mine = autograd_collectives.scatter_sum(tp.group)(found)  # [b, s/tp, h]
+        return F.pad(mine, (0, 0, own.start, found.size(1) - own.stop))
+
+    def run(self, micro: Microbatch, blocks: range, first: bool) -> tuple[list[Tensor], dict[int, Arguments]]:
+        """On the first stage what enters block 0, and on any the other arguments of `blocks`."""
+        inputs, keep = self._inputs(micro, first)
+        inputs = compat.tree_map_only(Tensor, lambda x: host.send(x, micro.device), inputs)
+        calls, entry = {}, self.wiring.entry if first else []
+        last = max([blocks.stop - 1, *(index for index, _ in entry)])
+        apart = self.adapter.by_token and keep is None and micro.own != slice(0, len(micro.places))
+
+        def embed(ids: Tensor, table: Tensor, padding: int | None) -> Tensor:
+            if first:
+                return self._embed(ids, table, padding, micro.own if apart else None)
+            return (
+                table[0].expand(*ids.shape, -1)
+                if self.parts.known
+                else tail.blank_lookup(ids, table, padding)
+            )
+
+        def block(index: int, arguments: Arguments) -> Any:
+            calls[index] = arguments
+            if index >= last:
+                raise Enough
+            return self.wiring.blocks[index].answer(arguments, inputs.ids)
+
+        changes = stubs(self.parts.container, block) + ([] if first else self.zeros)
+        with patched(changes), Lookups(embed), contextlib.suppress(Enough):
+            self.adapter.run(inputs)
+        carried = [calls[index].leaves[i] for index, i in entry]
+        if keep is not None:
+            carried = [x.index_select(1, host.send(keep[micro.own], x.device)) for x in carried]
+        else:
+            # A view would keep all the tokens alive.
+            own = [x[:, micro.own] for x in carried]
+            carried = [
+                x.contiguous() if x.size(1) == len(micro.places) else x.clone().contiguous() for x in own
+            ]
+        return carried, self._cut(calls, blocks, keep, micro)
+
+    def tail(self, results: list[Tensor], micro: Microbatch) -> Tensor:
+        with patched(self.zeros):
+            return tail.run(self.parts, self.adapter, self.wiring, results, micro.longest)
+
+    def _cut(
+        self, calls: dict[int, Arguments], blocks: range, keep: Tensor | None, micro: Microbatch
+    ) -> dict[int, Arguments]:
+        cut: dict[int, Any] = {}  # Blocks share their tables, and so share the cut ones.
+        found = {}
+        for index in blocks:
+            wiring, leaves = self.wiring.blocks[index], []
+            for i, x in enumerate(calls[index].leaves):
+                if i not in wiring.carried and id(x) not in cut:
+                    own = x if keep is None else _for_places(wiring, i, x, keep, micro)
+                    cut[id(x)] = self.adapter.bind(
+                        mark(own, x) if self.parts.derived else own, micro.attention
+                    )
+                leaves.append(None if i in wiring.carried else cut[id(x)])
+            found[index] = Arguments(leaves, calls[index].structure)
+        return found
+
+
+def _for_places(wiring: BlockWiring, index: int, x: Any, places: Tensor, micro: Microbatch) -> Any:
+    """Padding repeats the last token. In a causal mask it is hidden, as that token is from the first."""
+    own = wiring.cut(index, x, places)
+    if x is not None and len(dims := wiring.along.get(index, ())) == 2 and len(places) == len(micro.beyond):
+        hidden = x.narrow(dims[0], 0, 1).narrow(dims[1], -1, 1)
+        shape = [-1 if dim == dims[1] else 1 for dim in range(x.ndim)]
+        own = torch.where(host.send(micro.beyond, x.device).view(shape), hidden, own)
+    return own

@@ -1,0 +1,172 @@
+"""What the last stage does with its hidden states: the loss, or the logits."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from torch_5d.context import unshard
+from torch_5d.core import collectives, graphs
+from torch_5d.core.gradients import Accumulator, attach
+from torch_5d.core.mesh import Axes
+from torch_5d.runtime.agreement import Outcome
+from torch_5d.runtime.microbatch import Microbatch
+from torch_5d.tensor.loss import Head, LossFn, Targets, ZLoss
+
+
+class Ending(Protocol):
+    """`hidden` is [rows, local length, h], the same on all tensor ranks."""
+
+    fused: bool  # whether `backward` does the work of `forward` too, which is then left out
+    scale: float | Tensor  # the gradient of a token's loss
+
+    def forward(self, micro: Microbatch, head: Head, hidden: Tensor) -> None: ...
+
+    def backward(self, micro: Microbatch, head: Head, hidden: Tensor) -> Tensor:
+        """Adds to the head's gradients, and returns this rank's share of the hidden state's."""
+
+
+@contextlib.contextmanager
+def _training(head: Head) -> Iterator[None]:
+    """A head's weight that was computed from others hands its gradient on to them."""
+    weight = head.weight
+    if weight.grad_fn is None:
+        yield
+        return
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    attach(weight, total := Accumulator(weight.shape, weight.shape, dtype, weight.device))
+    yield
+    weight.backward(total.take().to(weight.dtype))
+
+
+class Loss:
+    """Adds each counted token's loss to the outcome. `scale` is the gradient of their sum."""
+
+    def __init__(self, outcome: Outcome, loss_fn: LossFn | None, scale: float | Tensor, fused: bool) -> None:
+        self.outcome, self.scale, self.fused = outcome, scale, fused
+        self.loss_fn = loss_fn if isinstance(loss_fn, ZLoss | None) else self._guarded(loss_fn)
+
+    def _guarded(self, loss_fn: LossFn) -> LossFn:
+        """Only the last stage calls it, so its errors wait for the outcome, or the others would hang."""
+        outcome = self.outcome  # With `self`, a cycle would keep the batch until a collection.
+
+        def guarded(logits: Tensor, targets: Tensor, **extras: Tensor) -> Tensor:
+            try:
+                losses = loss_fn(logits, targets, **extras)
+                if (fault := _fault_of(losses, logits, targets)) is None:
+                    return losses
+            except Exception as error:
+                fault = ValueError(f"loss_fn raised {type(error).__name__}: {error}")
+                fault.__cause__ = error
+            outcome.fail(fault)
+            return logits.new_zeros(len(targets))
+
+        return guarded
+
+    def _run(self, micro: Microbatch, head: Head, hidden: Tensor, backward: bool) -> Tensor | None:
+        rows, index = micro.rows, micro.counted_index
+        extras = {key: micro.of_counted(x) for key, x in rows.extras.items()}
+        targets = Targets(micro.of_counted(rows.targets), self.loss_fn, extras)
+        dtype = torch.promote_types(hidden.dtype, torch.float32)
+        weights = hidden.new_ones(len(index), dtype=dtype)
+        if rows.weights is not None:
+            weights = micro.of_counted(rows.weights).to(dtype)
+        if head.idle:  # It still runs, so that a loss_fn is called alike on all ranks.
+            weights = torch.zeros_like(weights)
+        flat = hidden.flatten(0, 1)
+        losses, grad = head.losses(
+            flat.index_select(0, index), targets, weights * self.scale if backward else None
+        )
+        if head.tp.rank == 0 and (self.fused or not backward):
+            self.outcome.loss += (losses * weights).sum(dtype=torch.float64)
+        return None if grad is None else torch.zeros_like(flat).index_copy_(0, index, grad).view_as(hidden)
+
+    def forward(self, micro: Microbatch, head: Head, hidden: Tensor) -> None:
+        self._run(micro, head, hidden, backward=False)
+
+    def backward(self, micro: Microbatch, head: Head, hidden: Tensor) -> Tensor:
+        with _training(head):
+            grad = self._run(micro, head, hidden, backward=True)
+        assert grad is not None
+        return grad
+
+
+def _fault_of(losses: Tensor, logits: Tensor, targets: Tensor) -> Exception | None:
+    if getattr(losses, "shape", None) != targets.shape:
+        found = f"the shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else repr(losses)
+        return ValueError(
+            f"loss_fn returned {found} for {len(targets)} tokens. Return one loss for each token, "
+            "as reduction='none' does."
+        )
+    if logits.requires_grad and (others := graphs.leaves(losses, logits)):
+        return ValueError(
+            f"loss_fn uses a trainable tensor of the shape {tuple(others[0].shape)}, of whose gradient each "
+            "rank would get only a share. Detach it, or make it a part of the model."
+        )
+    return None
+
+
+class LogProbs:
+    fused = False
+    scale: float | Tensor = 0.0
+
+    @torch.inference_mode(False)
+    def __init__(self, micros: list[Microbatch], axes: Axes) -> None:
+        self.axes = axes
+        self.found = {micro: torch.zeros(micro.rows.ids.shape, device=axes.device) for micro in micros}
+
+    def forward(self, micro: Microbatch, head: Head, hidden: Tensor) -> None:
+        counted = hidden.flatten(0, 1).index_select(0, micro.counted_index)
+        losses, _ = head.losses(counted, Targets(micro.of_counted(micro.rows.targets)), None)
+        if head.tp.rank == 0 and not head.idle:
+            row, place = micro.counted
+            self.found[micro][row, micro.places[place] + micro.rows.task.shift] = -losses.float()
+
+    def backward(self, micro: Microbatch, head: Head, hidden: Tensor) -> Tensor:
+        raise AssertionError("log_probs has no backward pass")
+
+    def results(self) -> list[Tensor]:
+        """For each microbatch [rows, length], whole on every rank that passed the batch."""
+        parts = list(self.found.values())
+        flat = collectives.all_reduce(torch.cat([x.flatten() for x in parts]), self.axes.same_batch.group)
+        whole = [y.view_as(x) for x, y in zip(parts, flat.split([x.numel() for x in parts]), strict=True)]
+        return [x[:, 0] if micro.rows.task.by_row else x for micro, x in zip(self.found, whole, strict=True)]
+
+
+class Logits:
+    """For one microbatch. `grad` is the gradient of `result`, the same on all ranks that share the batch.
+
+    Data ranks' gradients are averaged, as under DDP.
+    """
+
+    fused = False
+    scale: float | Tensor = 0.0
+
+    def __init__(self, axes: Axes) -> None:
+        self.cp, self.data_size = axes.cp, axes.data_size
+        self.result = self.grad = torch.empty(0)
+
+    def forward(self, micro: Microbatch, head: Head, hidden: Tensor) -> None:
+        if micro.rows.task.by_row:
+            self.result = head.logits(hidden[:, 0])
+            return
+        if self.cp.size > 1:
+            hidden = unshard(hidden, self.cp.group, 1)
+        hidden = hidden[:, : micro.tokens.length]
+        self.result = head.logits(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
+
+    def take(self) -> Tensor:
+        result, self.result = self.result, torch.empty(0)
+        return result
+
+    def backward(self, micro: Microbatch, head: Head, hidden: Tensor) -> Tensor:
+        if micro.rows.task.by_row:
+            grad, others = self.grad[:, None].repeat(1, len(micro.places), 1), micro.tokens.positions > 0
+        else:
+            grad, others = self.grad[:, micro.places], micro.beyond
+        grad.masked_fill_((others | head.idle).to(micro.device)[:, None], 0)
+        grad /= self.data_size
+        with _training(head):
+            return head.logits_backward(hidden.flatten(0, 1), grad.flatten(0, 1)).view_as(hidden)

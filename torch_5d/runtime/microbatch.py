@@ -1,0 +1,116 @@
+"""One microbatch, as this rank sees it."""
+
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from torch_5d.context import zigzag
+from torch_5d.context.tokens import Tokens
+from torch_5d.core import autograd_collectives, host
+from torch_5d.core.mesh import Axes
+from torch_5d.models.adapter import Attention
+from torch_5d.models.trace.wiring import Carried
+from torch_5d.plan import Plan
+from torch_5d.runtime.batch import IGNORED, Rows
+from torch_5d.tensor.gathered import Span, Spans
+
+
+class Microbatch:
+    """A rank's tokens are its zig-zag share under cp, padded so that sequence parallelism can cut them.
+
+    Attention and the head see all of them. Between those the rank holds only its `own` part.
+    """
+
+    def __init__(self, rows: Rows, real: bool, longest: int, plan: Plan, axes: Axes) -> None:
+        self.rows, self.real, self.longest, self.device = rows, real, longest, axes.device
+        parts, part = (axes.tp.size, axes.tp.rank) if plan.sequence_parallel else (1, 0)
+        self.tokens = Tokens(
+            axes.cp.group if axes.cp.size > 1 else None,
+            rows.ids.size(1),
+            multiple=parts,
+            documents=rows.documents,
+            padding=rows.padding,
+            transport=plan.context,
+            ranks_per_node=max(1, (plan.ranks_per_node or 1) // axes.tp.size),
+        )
+        self.attention = Attention(self.tokens, axes.tp.rank)
+        self.beyond = self.tokens.positions >= self.tokens.length
+        self.places = self.tokens.positions.clamp(max=self.tokens.length - 1)  # padding repeats a token
+        self.whole = len(self.places) == self.tokens.length and axes.cp.size == 1
+        self.own = slice(part * len(self.places) // parts, (part + 1) * len(self.places) // parts)
+        self.axes = axes
+        self._gather_tp, self._gather_cp = (
+            autograd_collectives.gather(axis.group, 1) if axis.size > 1 else None
+            for axis in (axes.tp, axes.cp)
+        )
+
+    @property
+    def spans(self) -> Spans:
+        """A compiled block may trace these functions."""
+        own = partial(self._own_of_sequence, self._own_places)
+        return Spans(Span(self._local, self._own_of_local), Span(self._sequence, own))
+
+    @cached_property
+    def _own_places(self) -> Tensor:
+        return host.send(self.places[self.own], self.device)
+
+    def _has(self, x: Tensor, tokens: int) -> bool:
+        return x.shape[:2] == (len(self.rows), tokens)
+
+    def _local(self, x: Tensor) -> Tensor:
+        """[b, s/cp/tp, ...] -> [b, s/cp, ...]"""
+        own = self.own.stop - self.own.start
+        cut = own < len(self.places) and self._has(x, own)
+        return self._gather_tp(x) if cut and self._gather_tp else x
+
+    def _own_of_local(self, y: Tensor) -> Tensor:
+        return y[:, self.own].contiguous() if self._has(y, len(self.places)) else y
+
+    def _sequence(self, x: Tensor) -> Tensor:
+        """[b, s/cp/tp, ...] -> [b, s, ...], in natural order"""
+        x, cp = self._local(x), self.axes.cp
+        if not self._has(x, len(self.places)):
+            return x
+        if self._gather_cp:
+            x = zigzag.join(self._gather_cp(x).chunk(cp.size, 1), 1)
+        return x[:, : self.tokens.length].contiguous()
+
+    def _own_of_sequence(self, places: Tensor, y: Tensor) -> Tensor:
+        return y.index_select(1, places.to(y.device)) if self._has(y, self.tokens.length) else y
+
+    def empty(self, kind: Carried) -> Tensor:
+        shape = (len(self.rows), self.own.stop - self.own.start, *kind.trailing)
+        return torch.empty(shape, dtype=kind.dtype, device=self.device)
+
+    @cached_property
+    def sequences(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Which of the [rows, own] tokens are no kind of padding, and each row's real and counted tokens."""
+        rows = self.rows
+        whole = (
+            torch.full_like(rows.ids, self.real, dtype=torch.bool) if rows.padding is None else ~rows.padding
+        )
+        own = (whole[:, self.places] & ~self.beyond)[:, self.own].contiguous()
+        counted = (rows.targets != IGNORED).sum(1)
+        return (
+            host.send(own, self.device),
+            host.send(whole.sum(1), self.device),
+            host.send(counted, self.device),
+        )
+
+    @cached_property
+    def counted(self) -> tuple[Tensor, Tensor]:
+        """The row and the local place of each token that has a target."""
+        row, place = ((self.rows.targets[:, self.places] != IGNORED) & ~self.beyond).nonzero().unbind(1)
+        return row, place
+
+    def of_counted(self, x: Tensor) -> Tensor:
+        """[rows, length, ...] -> [counted tokens, ...]"""
+        row, place = self.counted
+        return host.send(x[row, self.places[place]], self.device)
+
+    @cached_property
+    def counted_index(self) -> Tensor:
+        """The same tokens as rows of [rows x local length, ...]."""
+        row, place = self.counted
+        return host.send(row * len(self.places) + place, self.device)

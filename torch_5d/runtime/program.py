@@ -1,0 +1,68 @@
+"""A model after its transformations: all that a stage needs to run its segments."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from torch_5d.core.mesh import Axes, Axis
+from torch_5d.core.patch import Change
+from torch_5d.expert.balance import Routed
+from torch_5d.models.adapter import Adapter
+from torch_5d.models.hf.trainable_tokens import head_weight
+from torch_5d.models.inventory import Buffer
+from torch_5d.models.parts import Parts
+from torch_5d.models.trace.wiring import Wiring
+from torch_5d.plan import Plan
+from torch_5d.runtime.batch import Limits
+from torch_5d.runtime.block_inputs import Recorder
+from torch_5d.runtime.microbatch import Microbatch
+from torch_5d.runtime.stage_plan import Stages
+from torch_5d.tensor.loss import Head
+from torch_5d.tensor.split import share
+from torch_5d.zero.engine import Store
+
+
+@dataclass
+class Program:
+    parts: Parts
+    adapter: Adapter
+    wiring: Wiring
+    limits: Limits
+    stages: Stages
+    axes: Axes
+    store: Store
+    buffers: Sequence[Buffer]
+    blocks: Sequence[Callable[..., Any]]  # compiled, if the plan says so
+    routers: Sequence[Routed]
+    zeros: list[Change]  # for the weights before the blocks, where they are absent
+    calls: int = 0  # those that may have drawn dropout, whose seeds depend on this count
+
+    def __post_init__(self) -> None:
+        self.plan: Plan = self.stages.plan
+        self.recorder = Recorder(self.parts, self.adapter, self.wiring, self.store, self.axes, self.zeros)
+
+    def head(self) -> Head:
+        """Valid while the last segment has its weights."""
+        module, wiring, tp = self.parts.head, self.wiring, self.axes.tp
+        cut = tp if self.parts.cuts_head else Axis(tp.group, 1, 0)
+        sizes = [len(share(self.limits.outputs, cut.size, rank)) for rank in range(cut.size)]
+        idle = tp.rank > 0 and not self.parts.cuts_head
+        weight = head_weight(
+            self.parts.head_adapters, module.weight, share(self.limits.outputs, cut.size, cut.rank)
+        )
+        return Head(weight, module.bias, cut, sizes, wiring.logit_scale, wiring.logit_cap, idle)
+
+    def normed(self, micro: Microbatch, results: list[Tensor]) -> Tensor:
+        """The last block's results as the head takes them: [b, s/cp/tp, h] -> [b, s/cp, h]"""
+        parts, wiring, spans = self.parts, self.wiring, micro.spans
+        if wiring.ends_whole:
+            x = self.recorder.tail([spans.whole.gather(x) for x in results], micro)
+            x = x[:, None].expand(-1, len(micro.places), -1) if parts.task.by_row else x[:, micro.places]
+        elif parts.derived:
+            x = spans.local.gather(self.recorder.tail(results, micro))
+        else:
+            x = parts.norm(results[0]) if parts.norm else results[0]
+            x = spans.local.gather(x if wiring.hidden_scale == 1 else x * wiring.hidden_scale)
+        return x.to(parts.head.weight.dtype)

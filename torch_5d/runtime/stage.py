@@ -1,0 +1,201 @@
+"""A stage runs its segments one at a time, each with a graph of its own.
+
+That is what lets it say when weights are gathered and gradients reduced, recompute a block, and split
+the backward pass, all without hooks. No microbatch's state lives on a module.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_5d.core import activation_checkpointing, compat
+from torch_5d.core.gradients import Queue
+from torch_5d.core.segments import ENTRY
+from torch_5d.expert.moe_context import Visit, visiting
+from torch_5d.models.trace.stubs import Arguments
+from torch_5d.runtime.agreement import Outcome
+from torch_5d.runtime.compiled import graph_of
+from torch_5d.runtime.loss_heads import Ending
+from torch_5d.runtime.microbatch import Microbatch
+from torch_5d.runtime.program import Program
+from torch_5d.tensor.gathered import spanning
+
+Backlog = deque[tuple[int, Queue]]  # segments whose weight gradients are still to be made
+
+
+@dataclass
+class _Held:
+    """What a segment keeps from its forward pass until its backward pass."""
+
+    segment: int
+    inputs: list[Tensor]
+    arguments: Arguments | None  # a block's others
+    outputs: list[Tensor] | None = None  # None if they are to be recomputed
+    tape: activation_checkpointing.Tape | None = None
+    compiled: Callable[..., Any] | None = None  # the graph that ran, which drops otherwise than eager code
+
+
+@dataclass
+class Context:
+    """What the stages of one call share."""
+
+    micros: Sequence[Microbatch]
+    ending: Ending
+    outcome: Outcome
+    seed: int
+    graph: bool  # whether a backward pass will follow
+    backwards_left: int  # this rank's Bs and Is
+
+
+class Stage:
+    def __init__(self, program: Program, index: int, context: Context) -> None:
+        self.program, self.context, self.store = program, context, program.store
+        self.blocks, self.segments = program.stages.blocks(index), program.stages.segments(index)
+        self.first = index == 0
+        self.held: dict[int, list[_Held]] = {}
+        self.deferred: dict[int, Backlog] = {}  # for each microbatch, its W
+        self.filler: Backlog = deque()  # of the B that is running
+
+    def input_buffers(self, microbatch: int) -> list[Tensor]:
+        kinds = self.program.wiring.entering(self.blocks.start)
+        return [self.context.micros[microbatch].empty(x) for x in kinds]
+
+    def gradient_buffers(self, microbatch: int) -> list[Tensor]:
+        kinds = self.program.wiring.entering(self.blocks.stop)
+        return [self.context.micros[microbatch].empty(x) for x in kinds if x.dtype.is_floating_point]
+
+    def _seed(self, microbatch: int, segment: int) -> None:
+        """Dropout depends on nothing that ran before, so recomputation and any schedule repeat it."""
+        seed = hash((self.context.seed, microbatch, segment)) % 2**63
+        torch.default_generator.manual_seed(seed)
+        if (device := self.program.axes.device).type != "cpu":
+            torch.get_device_module(device).manual_seed(seed)
+
+    def _next(self, segment: int, step: int) -> int | None:
+        return segment + step if segment + step in self.segments else None
+
+    def forward(self, microbatch: int, inputs: list[Tensor]) -> list[Tensor]:
+        program, context, micro = self.program, self.context, self.context.micros[microbatch]
+        held: list[_Held] = []
+        flows = context.graph and not self.first  # whether anything earlier wants a gradient
+        calls = program.recorder.run(micro, self.blocks, False)[1] if self.blocks and not self.first else {}
+        for segment in self.segments:
+            inputs = [x.detach().requires_grad_(flows and x.is_floating_point()) for x in inputs]
+            kept = _Held(segment, inputs, calls.pop(segment - 1, None))
+            if context.graph:
+                held.append(kept)
+            if segment == program.parts.exit:
+                inputs = self._end(microbatch, kept)
+                break
+            with self.store.using(segment, self._next(segment, 1)):
+                self._seed(microbatch, segment)
+                if segment == ENTRY:
+                    with torch.set_grad_enabled(context.graph):
+                        inputs, calls = program.recorder.run(micro, self.blocks, True)
+                    kept.outputs = inputs
+                else:
+                    inputs = self._first_run(kept, micro)
+            flows = flows or (context.graph and self.store.trains(segment))
+        if context.graph:
+            self.held[microbatch] = held
+        return inputs
+
+    def _end(self, microbatch: int, kept: _Held) -> list[Tensor]:
+        program, context = self.program, self.context
+        if not context.ending.fused:
+            with self.store.using(kept.segment, None):
+                self._seed(microbatch, kept.segment)
+                micro = context.micros[microbatch]
+                context.ending.forward(micro, program.head(), program.normed(micro, kept.inputs))
+        return []
+
+    def _first_run(self, kept: _Held, micro: Microbatch) -> list[Tensor]:
+        graph = self.context.graph
+        recompute = self.program.plan.recompute if graph else "full"
+        block = self.program.blocks[kept.segment - 1]
+        compiled = graph_of(block) is not None
+        keeps = recompute == "none" or (compiled and recompute == "selective")  # in its backward graph
+        kept.tape = activation_checkpointing.Tape() if recompute == "selective" and not keeps else None
+        # Without gradients it would be another graph, whose kernels might round, route and drop otherwise.
+        with torch.set_grad_enabled(keeps or (compiled and graph)):
+            outputs = self._block(kept, micro, first=True)
+        kept.outputs, kept.compiled = outputs if keeps else None, graph_of(block)
+        return outputs if keeps else [y.detach() for y in outputs]
+
+    def _block(self, kept: _Held, micro: Microbatch, first: bool) -> list[Tensor]:
+        assert kept.arguments is not None
+        program, index, ending = self.program, kept.segment - 1, self.context.ending
+        wiring, visit, filler = program.wiring.blocks[index], None, self.filler
+        if program.parts.experts:
+            tally = self.context.outcome.tally
+            visit = Visit(*micro.sequences, tally, first, lambda: ending.scale, lambda: _work_off(filler))
+        ours = None if micro.whole and micro.tokens.plain else micro.attention
+        with (
+            program.adapter.around_block(ours),
+            activation_checkpointing.playing(kept.tape),
+            visiting(visit),
+            spanning(micro.spans if program.parts.derived else None),
+        ):
+            carried = {
+                i: kept.inputs[n].clone() if wiring.overwrites else kept.inputs[n]
+                for i, n in wiring.carried.items()
+            }
+            results, _ = compat.flatten(kept.arguments.call(kept.compiled or program.blocks[index], carried))
+        return [(results + kept.inputs)[i] for i in wiring.handed_on]
+
+    def backward(self, microbatch: int, grads: list[Tensor], split: bool) -> list[Tensor]:
+        held = self.held.pop(microbatch)
+        backlog = self.deferred.setdefault(microbatch, deque()) if split else self.filler
+        # Where tokens travel, even a whole B puts its weight gradients off, to make them while it waits.
+        lag = int(self.program.axes.dispatch.size > 1)
+        while held:
+            kept, queue = held.pop(), Queue()
+            backlog.append((kept.segment, queue))
+            then = self._next(kept.segment, -1)
+            with self.store.using(kept.segment, then, backward=True, queue=queue if split or lag else None):
+                self._backward(microbatch, kept, grads)
+            inputs = [x for x in kept.inputs if x.is_floating_point()]
+            grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs]
+            if not split:
+                self._finish(backlog, leaving=lag if held else 0)
+        self.context.backwards_left -= 1
+        return grads
+
+    def _backward(self, microbatch: int, kept: _Held, grads: list[Tensor]) -> None:
+        program, micro = self.program, self.context.micros[microbatch]
+        outputs = kept.outputs
+        if kept.segment == program.parts.exit:
+            self._seed(microbatch, kept.segment)
+            with torch.enable_grad():
+                outputs = [program.normed(micro, kept.inputs)]
+                grads = [self.context.ending.backward(micro, program.head(), outputs[0].detach())]
+        elif outputs is None:
+            self._seed(microbatch, kept.segment)
+            with torch.enable_grad():
+                outputs = self._block(kept, micro, first=False)
+        floats = [y for y in outputs if y.is_floating_point()]
+        if pairs := [(y, grad) for y, grad in zip(floats, grads, strict=True) if y.requires_grad]:
+            compat.backward(*zip(*pairs, strict=True))
+
+    def weights(self, microbatch: int) -> None:
+        if self.context.backwards_left == 0:
+            self.context.outcome.start()
+        self._finish(self.deferred.pop(microbatch), leaving=0)
+
+    def _finish(self, backlog: Backlog, leaving: int) -> None:
+        while len(backlog) > leaving:
+            segment, queue = backlog.popleft()
+            if queue:
+                _work_off([(segment, queue)])
+            self.store.finished(segment)
+
+
+@torch.no_grad()
+def _work_off(backlog: Sequence[tuple[int, Queue]]) -> None:
+    for _, queue in backlog:
+        while queue:
+            queue.pop(0)()

@@ -1,0 +1,81 @@
+"""A tensor with a recipe in place of its values."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_5d.core import compat
+from torch_5d.core.shard_spec import corner
+from torch_5d.weights.boxes import Window, overlap
+from torch_5d.weights.deferred_init.deferred_tensor import Recipe
+
+
+@dataclass
+class Cell:
+    """What a tensor shares with its views."""
+
+    name: str
+    recipe: Recipe
+    draws: int = 0
+
+
+class StandIn(Tensor):
+    """Claims to be on the CPU, because several of `nn.init`'s functions silently skip meta tensors."""
+
+    cell: Cell
+    meta: Tensor  # where this view lies in the cell's tensor
+
+    def __new__(cls, cell: Cell, meta: Tensor | None = None) -> "StandIn":
+        if meta is None:
+            meta = torch.empty(cell.recipe.shape, dtype=cell.recipe.dtype, device="meta")
+        self = compat.tensor_without_data(cls, meta)
+        self.cell, self.meta = cell, meta
+        return self
+
+    __torch_function__ = compat.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise RuntimeError(f"{func} was called on a tensor that the model's initialiser kept for itself.")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"StandIn({self.cell.name}, {list(self.shape)})"
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if values.shape != self.shape:
+            raise ValueError(
+                f"{self.cell.name} changes shape from {list(self.shape)} to {list(values.shape)}"
+            )
+        self.detach().copy_(values)
+
+    def window(self, *, any_shape: bool = False) -> Window | None:
+        """This view as a box. With `any_shape`, only which elements it holds matters."""
+        shape = self.cell.recipe.shape
+        window = Window.of(self.meta, shape)
+        if window is None and any_shape and self.meta.is_contiguous():
+            for dim in range(len(shape)):
+                rest = torch.Size(shape[dim + 1 :])
+                if self.numel() % rest.numel() == 0 and (
+                    found := Window.of(self.meta.view(-1, *rest), shape)
+                ):
+                    return found
+        return window
+
+    def fault(self) -> str | None:
+        """Why some of this view's values are unknown, if they are."""
+        recipe = self.cell.recipe
+        if not recipe.blank or not self.numel():
+            return None
+        window = self.window()
+        box = window.box if window else corner(recipe.shape)
+        return recipe.why if any(overlap(box, blank) is not None for blank in recipe.blank) else None
+
+    def view_of(self, base: Tensor) -> Tensor:
+        return base.as_strided(self.meta.shape, self.meta.stride(), self.meta.storage_offset())

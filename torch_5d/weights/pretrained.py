@@ -1,0 +1,117 @@
+"""Matches a model's tensors with those in safetensors files."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from torch_5d.core.errors import PlanError
+from torch_5d.core.shard_spec import Box, corner
+from torch_5d.models.hf import peft_files, tensor_names
+from torch_5d.weights.boxes import extent, replaced
+from torch_5d.weights.errors import some
+from torch_5d.weights.stored_tensor import Stored
+
+_FLOATS = ("F16", "BF16", "F32", "F64")
+
+
+@dataclass(frozen=True)
+class Resized:
+    """A stored tensor with fewer or more rows. A new token starts as the mean of the old ones."""
+
+    stored: Stored
+    shape: tuple[int, ...]
+
+    def fill(self, box: Box, out: Tensor) -> None:
+        if self.shape == self.stored.shape:
+            return self.stored.fill(box, out)
+        old = max(min(box[0].stop, self.stored.shape[0]) - box[0].start, 0)
+        self.stored.fill(replaced(box, 0, box[0].start, box[0].start + old), out[:old])
+        if old < len(out):
+            out[old:].copy_(self._mean[box[1:]])
+
+    @cached_property
+    def _mean(self) -> Tensor:
+        """Of whole rows in a fixed order, so that every layout gets the same bits."""
+        rows, *rest = self.stored.shape
+        total, step = torch.zeros(rest, dtype=torch.float64, device="cpu"), max(2**22 // math.prod(rest), 1)
+        for start in range(0, rows, step):
+            box = replaced(corner(self.stored.shape), 0, start, min(start + step, rows))
+            self.stored.fill(box, slab := torch.empty(extent(box), dtype=torch.float64, device="cpu"))
+            total += slab.sum(0)
+        return total / rows
+
+
+def match(
+    model: nn.Module,
+    tensors: Sequence[tuple[Tensor, list[str]]],
+    stored: dict[str, Stored],
+    weights: str,
+    grows: bool,
+) -> dict[str, Resized]:
+    """What is `stored` of `tensors`, each under the first of its names.
+
+    Only buffers and PEFT's adapters may be absent. If it `grows`, the model may have more tokens.
+    """
+    base, state = peft_files.base(model), model.state_dict()
+    growing = {id(x) for x in tensor_names.vocabulary_weights(base)} if grows else set()
+    keys = {name: key for name in state if (key := peft_files.base_name(model, name))}
+    if tensor_names.is_transformers(base):
+        stored = tensor_names.convert(base, stored, {key: state[name] for name, key in keys.items()})
+    found: dict[str, Resized] = {}
+    missing = []
+    for tensor, names in tensors:
+        wanted = [keys[name] for name in names if name in keys]
+        copies = {key: stored[key] for key in wanted if key in stored}
+        for key, copy in copies.items():
+            _check(key, tensor, copy, weights, id(tensor) in growing)
+        if copies:
+            _check_tie(copies, weights)
+            found[names[0]] = Resized(next(iter(copies.values())), tuple(tensor.shape))
+        elif wanted and isinstance(tensor, nn.Parameter) and not tensor_names.may_be_missing(base, wanted[0]):
+            missing.append(wanted[0])
+    used = set(keys.values())
+    unused = tensor_names.unexpected(base, [key for key in stored if key not in used])
+    if missing:
+        instead = f" It holds {some(unused)} instead." if unused else ""
+        raise PlanError(
+            f"{weights} lacks {some(missing)}.{instead} Build the model from the checkpoint's own config."
+        )
+    if unused:
+        warnings.warn(f"{type(model).__name__} does not use {some(unused)} of {weights}.", stacklevel=4)
+    return found
+
+
+def _check(name: str, tensor: Tensor, stored: Stored, weights: object, grows: bool) -> None:
+    for piece in stored.pieces:
+        if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and piece.dtype not in _FLOATS:
+            raise PlanError(
+                f"{weights} is quantised: {piece.key} is {piece.dtype}. Use an unquantised checkpoint."
+            )
+    grown = grows and stored.shape[1:] == tensor.shape[1:] and stored.shape[0] < len(tensor)
+    if stored.shape != tuple(tensor.shape) and not grown:
+        raise PlanError(
+            f"{name} has shape {list(tensor.shape)} in the model and {list(stored.shape)} in {weights}. "
+            "Build the model from the checkpoint's own config."
+        )
+
+
+def _check_tie(copies: dict[str, Stored], weights: object) -> None:
+    """A corner tells weights that were trained apart from one weight stored twice."""
+
+    def corner(stored: Stored) -> Tensor:
+        box = tuple(slice(0, min(n, 16)) for n in stored.shape)
+        out = torch.empty(extent(box), dtype=torch.float64, device="cpu")
+        stored.fill(box, out)
+        return out.nan_to_num()
+
+    first, *others = copies
+    for other in others:
+        if not torch.equal(corner(copies[first]), corner(copies[other])):
+            raise PlanError(
+                f"The model ties {other} to {first}, but they differ in {weights}. Build the model untied."
+            )

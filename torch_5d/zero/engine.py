@@ -1,0 +1,197 @@
+"""This rank's weights through a call.
+
+    ZeRO    parts are gathered       gradients are reduced
+    0       never                    once a call
+    1       once a call              once a call
+    2       once a call              after each microbatch
+    3       for each use             after each microbatch
+
+A segment is a piece of the model that runs as one: the embedding, a block, or the norm and the head.
+"""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from torch_5d.core import compat, linear
+from torch_5d.core.gradients import Accumulator, Queue
+from torch_5d.core.mesh import Axes
+from torch_5d.core.segments import ENTRY
+from torch_5d.zero import replica_sums
+from torch_5d.zero.gloo_collectives import Buffers
+from torch_5d.zero.units import ShardedUnit, Unit, WholeUnit
+from torch_5d.zero.weight import Weight
+
+
+class Store:
+    def __init__(
+        self,
+        weights: Sequence[Weight],
+        axes: Axes,
+        zero: int,
+        param_dtype: torch.dtype | None,
+        reduce_dtype: torch.dtype,
+    ) -> None:
+        self.everything, self.axes, self.zero = weights, axes, zero
+        self.weights = [weight for weight in weights if axes.pp.rank in weight.holders]
+        self.shadowed = [weight for weight in self.weights if len(weight.holders) > 1]
+        self._buffers = Buffers()
+        self._units = self._make_units(param_dtype, reduce_dtype)
+        self._of_segment: dict[int, list[Unit]] = defaultdict(list)
+        self._weights_of: dict[int, list[Weight]] = defaultdict(list)
+        for unit in self._units:
+            for segment in unit.weights[0].segments:
+                self._of_segment[segment].append(unit)
+                self._weights_of[segment] += unit.weights
+        self._shown: set[Unit] = set()  # those whose parts the model has in this call
+        for weight in weights:
+            if weight.holders[0] == axes.pp.rank:
+                weight.parameter = nn.Parameter(weight.as_dtensor(weight.shard), weight.trainable)
+            weight.show(weight.parameter)
+        self._holds: Counter[Unit] = Counter()
+        self._passes: Counter[Unit] = Counter()  # backward passes still to come in this call
+        self._reducing: dict[Unit, bool] = {}  # whether it is the unit's last reduction in this call
+        self._sums: list[replica_sums.Sum] = []
+
+    def _make_units(self, param_dtype: torch.dtype | None, reduce_dtype: torch.dtype) -> list[Unit]:
+        device, root = self.axes.device, nn.Module()
+        alike: dict[Any, list[Weight]] = defaultdict(list)
+        for weight in self.weights:
+            dtype = torch.float64 if weight.dtype == torch.float64 else reduce_dtype
+            weight.accumulator = Accumulator(
+                weight.layout.part_shape, weight.layout.padded_shape, dtype, device
+            )
+            sharded = weight.layout.shards > 1 and 0 not in weight.layout.padded_shape
+            dtypes = weight.dtype, weight.compute_dtype(param_dtype)
+            alike[sharded, weight.segments, id(weight.domain), dtypes, weight.lookup].append(weight)
+        units: list[Unit] = []
+        for (sharded, *_), weights in alike.items():
+            if sharded:
+                dtype = weights[0].accumulator.dtype
+                policy = MixedPrecisionPolicy(weights[0].compute_dtype(param_dtype), dtype)
+                units.append(unit := ShardedUnit(weights, device, policy, self._buffers))
+                root.add_module(str(len(units)), unit.holder)
+            else:
+                units.append(WholeUnit(weights, device, param_dtype))
+        if meshes := [unit.mesh for unit in units if isinstance(unit, ShardedUnit)]:
+            compat.fsdp_start(fully_shard(root, mesh=meshes[0]))
+        return units
+
+    @contextlib.contextmanager
+    def call(self, passes: Mapping[int, int]) -> Iterator[None]:
+        """One call, with this many backward passes through each segment. `reduce` and `deliver` end it."""
+        for weight in self.weights:
+            if weight.part is not None:
+                weight.part.requires_grad_(weight.trainable)
+        for unit in self._units:
+            self._passes[unit] = sum(passes.get(segment, 0) for segment in unit.weights[0].segments)
+        replica_sums.refresh_shadows(self.shadowed, self.axes.pp)
+        try:
+            yield
+        finally:
+            for unit in self._units:
+                unit.expire()
+            for weight in self.weights:
+                weight.show(weight.parameter)
+                weight.reduced = weight.accumulator.total = None
+                if weight.part is not None:
+                    weight.part.grad = None
+            for state in (self._holds, self._shown, self._reducing, self._sums, self._buffers):
+                state.clear()
+
+    def gather_early(self, segments: Sequence[int]) -> None:
+        """Under ZeRO-1 and 2 parts stay until the call ends, so a rank fetches them while it has no input."""
+        units = (
+            [unit for segment in segments for unit in self._needed(segment, False)] if self.zero < 3 else []
+        )
+        for unit in units:
+            unit.gather()
+
+    def _needed(self, segment: int | None, backward: bool) -> list[Unit]:
+        units = self._of_segment.get(segment, []) if segment is not None else []
+        return [unit for unit in units if not (backward and segment == ENTRY and unit.weights[0].lookup)]
+
+    @contextlib.contextmanager
+    def using(
+        self, segment: int, then: int | None, *, backward: bool = False, queue: Queue | None = None
+    ) -> Iterator[None]:
+        """Gives the segment its weights, and starts to fetch those of `then`. `queue` takes its W work."""
+        units, weights = self._needed(segment, backward), self._weights_of[segment]
+        for unit in units:
+            unit.gather()
+            self._holds[unit] += 1
+            if unit not in self._shown:
+                self._shown.add(unit)
+                for weight in unit.weights:
+                    weight.show(weight.part)
+                    if weight.part is not None:
+                        linear.enrol(weight.part)
+        for unit in self._needed(then, backward):
+            unit.prefetch()
+        for weight in weights if backward else ():
+            weight.accumulator.queue = queue
+        yield
+        for weight in weights if backward else ():
+            weight.accumulator.queue = None
+            weight.collect()
+        for unit in units:
+            self._holds[unit] -= 1
+            if self.zero == 3 and not self._holds[unit]:
+                unit.release()
+
+    def trains(self, segment: int) -> bool:
+        return any(weight.trainable for weight in self._weights_of[segment])
+
+    def finished(self, segment: int) -> None:
+        """One microbatch's gradients of the segment are all in the accumulators."""
+        due = []
+        for unit in self._of_segment.get(segment, ()):
+            self._passes[unit] -= 1
+            often = self.zero >= 2 and isinstance(unit, ShardedUnit)
+            left = self._passes[unit] % len(unit.weights[0].segments) if often else self._passes[unit]
+            if left == 0:
+                due.append(unit)
+        if self.zero < 3 and not self._reducing:  # The gathers are over, and these were theirs.
+            self._buffers.clear()
+        if due:
+            self._settle()
+            for unit in due:
+                if self._passes[unit] == 0:
+                    unit.expire()
+                unit.reduce()
+                self._reducing[unit] = self._passes[unit] == 0
+
+    def _settle(self) -> None:
+        for unit, last in self._reducing.items():
+            unit.settle()
+            if last:
+                grads = [
+                    w.reduced for w in unit.weights if w.reduced is not None and not replica_sums.is_copied(w)
+                ]
+                self._sums.append(replica_sums.Sum(grads, unit.weights[0].domain.replicas))
+        self._reducing.clear()
+
+    def reduce(self) -> None:
+        """Completes this call's gradients."""
+        self._settle()
+        self._buffers.clear()
+        while self._sums:
+            self._sums.pop(0).wait()
+        trained = [weight for weight in self.weights if weight.trainable]
+        for weight in trained:
+            if weight.reduced is None:  # No microbatch came this way, as can happen under DualPipe.
+                weight.reduced = torch.zeros_like(weight.shard, dtype=weight.accumulator.dtype)
+        replica_sums.sum_over_tensor_ranks(
+            [w for w in trained if replica_sums.is_copied(w)], self.axes.copies
+        )
+        replica_sums.return_shadow_gradients([w for w in trained if len(w.holders) > 1], self.axes.pp)
+
+    def deliver(self) -> None:
+        for weight in self.weights:
+            weight.deliver()
+            weight.reduced = None
