@@ -176,10 +176,10 @@ def count_batch(name, size, *, recompute=False, **layout):
             if recompute:
                 with (
                     torch.no_grad(),
-                    activation_checkpointing.playing(tape := activation_checkpointing.Tape()),
+                    activation_checkpointing.using_saved(tape := activation_checkpointing.SavedResults()),
                 ):
                     layer(*tensors[:3])
-            with activation_checkpointing.playing(tape):
+            with activation_checkpointing.using_saved(tape):
                 both_passes(layer, *tensors)
         meters.append(meter)
     return meters

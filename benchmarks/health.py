@@ -28,10 +28,10 @@ def compare(case, rounds):
     model = t5.parallelize(model, t5.init_mesh(**mesh, device="cpu"), t5.Plan(**plan, compare_every=0))
     batch = {"input_ids": torch.randint(2048, (4, 128)).chunk(model.data_size)[model.data_rank]}
     monitor, optimizer = model._monitor, torch.optim.SGD(model.parameters(), lr=0)
-    checks = monitor.watch, monitor.pace, monitor.guard
+    checks = monitor.watchdog, monitor.stragglers, monitor.nan_guard
 
     def step(parts):
-        monitor.watch, monitor.pace, monitor.guard = parts
+        monitor.watchdog, monitor.stragglers, monitor.nan_guard = parts
         loss = model.forward_backward(batch)
         model.clip_grad_norm_(1.0)
         optimizer.step()

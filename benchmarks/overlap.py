@@ -35,7 +35,7 @@ class Meter:
         self.delay, self.pairs, self.transfers, self.bytes = delay, [], 0, 0
 
     def run(self, model, batch):
-        pair, all_to_all = overlap.pair, collectives.all_to_all
+        pair, all_to_all = overlap.run_overlapped, collectives.all_to_all
 
         def timed_pair(first, second):
             self.transfers, self.bytes, began = 0, 0, time.perf_counter()
@@ -56,7 +56,7 @@ class Meter:
             return out, pending
 
         with (
-            mock.patch.object(overlap, "pair", timed_pair),
+            mock.patch.object(overlap, "run_overlapped", timed_pair),
             mock.patch.object(collectives, "all_to_all", slowed),
         ):
             model.forward_backward(batch)

@@ -8,7 +8,7 @@ from torch.testing._internal.common_utils import parametrize
 from tests.invariant import InvariantTest, Layout, assert_copies_identical
 from tests.tiny import tiny
 from torch_5d.core import collectives
-from torch_5d.core.shard_spec import Layout as Map
+from torch_5d.core.shard_spec import ShardLayout as Map
 from torch_5d.expert import grouped
 from torch_5d.tensor.loss import Head
 from torch_5d.zero import grad_norm, replica_sums
@@ -28,7 +28,7 @@ EVERY_COPY = property(lambda weight: weight.layout.pieces)
 FAULTS = {
     "a_scale_off_by_a_thousandth": (Layout(dp=2), lambda: scaled(Head, "_backward", 1.001)),
     "expert_gradients_times_ep": (Layout(dp=2, ep=2), lambda: scaled(grouped, "_weight_gradient", 2)),
-    "no_sum_over_replicas": (Layout(dp=2, zero=0), lambda: mock.patch.object(replica_sums, "Sum")),
+    "no_sum_over_replicas": (Layout(dp=2, zero=0), lambda: mock.patch.object(replica_sums, "ReplicaSum")),
     "no_sum_over_tensor_ranks": (
         Layout(tp=2),
         lambda: mock.patch.object(replica_sums, "sum_over_tensor_ranks"),

@@ -24,39 +24,39 @@ from torch_5d.models import inventory
 from torch_5d.models.analysis import Analysis, analyse, warn_of_repeats
 from torch_5d.models.costs import segment_costs
 from torch_5d.models.hf import fused_kernels, latents
-from torch_5d.models.moe_layers import mixtures
-from torch_5d.models.parts import Parts
+from torch_5d.models.moe_layers import find_moe_layers
+from torch_5d.models.parts import ModelParts
 from torch_5d.models.spec import ModelSpec
 from torch_5d.models.trace import tail
 from torch_5d.plan import Plan, resolve
-from torch_5d.runtime.batch import Limits
+from torch_5d.runtime.batch import InputSpec
 from torch_5d.runtime.compiled import compile_blocks
 from torch_5d.runtime.program import Program
-from torch_5d.runtime.stage_plan import Stages, cut_stages
+from torch_5d.runtime.stage_plan import StagePlan, cut_stages
 from torch_5d.weights.materialise import materialise, take_first_ranks_values
 from torch_5d.weights.sources import open_source
-from torch_5d.zero.engine import Store
+from torch_5d.zero.engine import ZeroEngine
 
 
-class Vetted(NamedTuple):
-    parts: Parts
+class Validated(NamedTuple):
+    parts: ModelParts
     analysis: Analysis
-    stages: Stages
-    entries: list[inventory.Entry]
-    mixtures: list[experts.Mixture]
+    stages: StagePlan
+    entries: list[inventory.TensorEntry]
+    mixtures: list[experts.MoELayer]
 
 
-def vet(
+def validate(
     model: nn.Module,
     sizes: Mapping[str, int],
     plan: Plan | None,
     spec: ModelSpec | None = None,
     device: torch.device | None = None,
-) -> Vetted:
+) -> Validated:
     """Raises what `parallelize` would for a mesh of these sizes. It needs no ranks, and changes nothing."""
     if not isinstance(plan, Plan | None):
         raise PlanError(f"plan is a {type(plan).__name__}, not a Plan.")
-    parts, sizes = Parts(model, spec), dict.fromkeys(DIMENSIONS, 1) | dict(sizes)
+    parts, sizes = ModelParts(model, spec), dict.fromkeys(DIMENSIONS, 1) | dict(sizes)
     plan = resolve(
         plan or Plan(), sizes, ranks_per_node() if dist.is_initialized() else math.prod(sizes.values())
     )
@@ -69,7 +69,7 @@ def vet(
     costs = segment_costs(parts, found.adapter.experts_per_token, plan, sizes["tp"], device.type == "cpu")
     stages = cut_stages(plan, sizes["pp"], costs, len(parts.blocks))
     entries = inventory.parameters(parts, parts.tensor.cuts(sizes["tp"]), stages.plan)
-    return Vetted(parts, found, stages, entries, mixtures(parts, plan.routing))
+    return Validated(parts, found, stages, entries, find_moe_layers(parts, plan.routing))
 
 
 def parallelize(
@@ -88,9 +88,9 @@ def parallelize(
     # First all that can fail, with no collective and no change to the model.
     with same_everywhere(model, mesh, plan, weights):
         grid = Grid(mesh)
-        parts, found, stages, entries, mixed = vet(model, grid.sizes, plan, spec, grid.device)
+        parts, found, stages, entries, mixed = validate(model, grid.sizes, plan, spec, grid.device)
         plan, sizes, wiring = stages.plan, grid.sizes, found.wiring
-        limits = Limits.of(parts, found.adapter, wiring, found.maskable)
+        limits = InputSpec.of(parts, found.adapter, wiring, found.maskable)
         narrowed = _in_fp8(parts, sizes["tp"]) if plan.fp8 else []
         source = open_source(model, weights, plan.seed)
     warn_of_repeats(parts, sizes)
@@ -116,7 +116,7 @@ def parallelize(
     parts.tensor.apply(axes.tp, plan.sequence_parallel)
     experts.apply(mixed, axes, plan.ranks_per_node or 1, plan.sequence_parallel)
     blocks = compile_blocks(parts.blocks, plan) if plan.compile else list(parts.blocks.values())
-    store = Store(placed, axes, plan.zero or 0, plan.param_dtype, plan.reduce_dtype)
+    store = ZeroEngine(placed, axes, plan.zero or 0, plan.param_dtype, plan.reduce_dtype)
     materialise(source, store, buffers)
 
     program = Program(
@@ -125,7 +125,7 @@ def parallelize(
     return ParallelModel(program, mesh)
 
 
-def _in_fp8(parts: Parts, tp: int) -> list[str]:
+def _in_fp8(parts: ModelParts, tp: int) -> list[str]:
     """The tensor plan's layers, if every rank's part of them suits the kernel. Adapters are left out."""
     cuts, fitting, odd = parts.tensor.cuts(tp), list[str](), list[str]()
     for name in (name for name in parts.tensor.linears if ".lora_" not in name):

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from torch_5d.core.mesh import Grid
-from torch_5d.core.rank_errors import named
+from torch_5d.core.rank_errors import describe_ranks
 from torch_5d.core.segments import ENTRY
-from torch_5d.core.shard_spec import Layout, chunk
+from torch_5d.core.shard_spec import ShardLayout, chunk
 from torch_5d.plan import COMPARE_EVERY
 from torch_5d.runtime.program import Program
 from torch_5d.zero.weight import Weight
@@ -63,12 +63,14 @@ def _table(rows: Sequence[Sequence[str]], left: int) -> list[str]:
 def _placements(program: Program) -> list[str]:
     """Weights that differ only in their block's number share a row."""
     alike: dict[tuple[str, str, str], list[Weight]] = defaultdict(list)
-    for weight in program.store.everything:
+    for weight in program.zero.everything:
         key = _INDEX.sub("*", weight.name), str(list(weight.layout.shape)), _placement(weight)
         alike[key].append(weight)
     rows = [("weight", "shape", "pp ranks", "placement")]
     for (name, shape, placement), weights in alike.items():
-        holders = named((rank for weight in weights for rank in weight.holders), most=3).partition(" ")[2]
+        holders = describe_ranks((rank for weight in weights for rank in weight.holders), most=3).partition(
+            " "
+        )[2]
         rows.append((name if len(weights) > 1 else weights[0].name, shape, holders, placement))
     return _table(rows, left=4)
 
@@ -93,7 +95,7 @@ def _placement(weight: Weight) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def _sizes(layout: Layout, shards: int) -> list[tuple[int, int]]:
+def _sizes(layout: ShardLayout, shards: int) -> list[tuple[int, int]]:
     """The numbers in the shard and in the part of each rank of a replica, in the order of its mesh."""
     found = []
     for ranks in itertools.product(*(range(size) for _, size, _ in layout.cuts)):
@@ -121,7 +123,7 @@ def _bytes(program: Program, pp_rank: int) -> list[list[int]]:
     index = {rank: i for i, rank in enumerate(dist.get_process_group_ranks(axes.stage.group))}
     totals = [[0] * 5 for _ in index]
     for domain in (axes.dense, axes.expert):
-        held = [w for w in program.store.everything if pp_rank in w.holders and w.domain is domain]
+        held = [w for w in program.zero.everything if pp_rank in w.holders and w.domain is domain]
         places = [[0] * 5 for _ in range(len(index) // domain.replicas.size)]
         for (layout, prices), count in Counter(
             (w.layout, _prices(program, w, pp_rank)) for w in held
@@ -144,7 +146,7 @@ def _memory(program: Program, mesh: DeviceMesh) -> list[str]:
         if mesh.size() > _LISTED:
             alike = defaultdict(list, {max(alike, key=lambda totals: sum(totals[1:])): ranks})
         for (count, *sizes), holders in alike.items():
-            who = named(holders, most=_LISTED if mesh.size() <= _LISTED else 2).partition(" ")[2]
+            who = describe_ranks(holders, most=_LISTED if mesh.size() <= _LISTED else 2).partition(" ")[2]
             rows.append([who, str(pp_rank), f"{count:,}", *map(_amount, (*sizes, sum(sizes)))])
     whose = "each rank" if mesh.size() <= _LISTED else "the fullest rank in each row"
     return [f"  memory of {whose}, without activations:", *_table(rows, left=2)]

@@ -52,7 +52,7 @@ class ParallelModel(nn.Module):
         self.config = program.adapter.config
         self.mesh = mesh
         self._monitor = Monitor(program)
-        widest = max((weight.dtype for weight in program.store.everything), key=lambda dtype: dtype.itemsize)
+        widest = max((weight.dtype for weight in program.zero.everything), key=lambda dtype: dtype.itemsize)
         masters = program.plan.master_dtype or torch.promote_types(widest, torch.float32)
         self.plan: Plan = dataclasses.replace(
             program.plan, timeout=self._monitor.timeout, master_dtype=masters
@@ -62,7 +62,7 @@ class ParallelModel(nn.Module):
         nothing = DTensor.from_local(torch.empty(0, device=program.axes.device), program.axes.dense.mesh)
         self._stand_in = [nn.Parameter(nothing)]
         self._trace: Trace | None = None
-        state_dict.guard(program.store.weights)
+        state_dict.guard(program.zero.weights)
         self._changes = UserChanges(program)
 
     @property
@@ -157,7 +157,7 @@ class ParallelModel(nn.Module):
         if not max_norm >= 0:
             raise ValueError(f"max_norm={max_norm} is no norm. Use float('inf') to measure without clipping.")
         with self._monitor.during(f"clip_grad_norm_ (call {self._program.calls})"):
-            norm = clip_(self._program.store, max_norm)
+            norm = clip_(self._program.zero, max_norm)
             self._monitor.clipped(norm)
         return norm
 

@@ -61,7 +61,7 @@ def compare(device, length, mask, sizes=(128, 128), dtype=torch.bfloat16, taped=
     *shares, grad = (reference.local(x, tokens, fill=3.0) for x in (*qkv, grad))
 
     def ours(q, k, v, sinks=None):
-        with activation_checkpointing.playing(activation_checkpointing.Tape() if taped else None):
+        with activation_checkpointing.using_saved(activation_checkpointing.SavedResults() if taped else None):
             return attend(q, k, v, tokens, sinks=sinks, **options)
 
     _poison(device)

@@ -55,7 +55,7 @@ def test_shapes(dtype, size, v_size, mask, options, used, taped):
     function = functools.partial(attend, tokens=Tokens(None, 3072, **mask), **options)
     with (
         Aligned() as meter,
-        activation_checkpointing.playing(activation_checkpointing.Tape() if taped else None),
+        activation_checkpointing.using_saved(activation_checkpointing.SavedResults() if taped else None),
     ):
         out, *gradients = with_gradients(function, *tensors)
     assert [(x.shape, x.dtype) for x in (*gradients, out)] == [(x.shape, dtype) for x in tensors]
@@ -122,7 +122,7 @@ def test_numbers(name, taped):
     """Under a tape attention is our operator, and without one it may be the kernel's own autograd node."""
     with (
         cuda_route() as ran,
-        activation_checkpointing.playing(activation_checkpointing.Tape() if taped else None),
+        activation_checkpointing.using_saved(activation_checkpointing.SavedResults() if taped else None),
     ):
         assert_exact(None, inputs(16, v_size=16), **features(16)[name])
         assert_exact(None, inputs(17, size=12, v_size=6), layout={"multiple": 4}, **features(17)[name])
@@ -172,5 +172,5 @@ def test_numbers_in_fp32(name, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_meta", True, raising=False)
     monkeypatch.setattr(compat, "efficient_attention", efficient)
     monkeypatch.setattr(compat, "efficient_attention_backward", efficient_backward)
-    with activation_checkpointing.playing(activation_checkpointing.Tape()):
+    with activation_checkpointing.using_saved(activation_checkpointing.SavedResults()):
         assert_exact(None, inputs(45, size=12, v_size=6), **features(45)[name])

@@ -16,7 +16,7 @@ from torch_5d.kernels.attention import cudnn, flex, varlen
 from torch_5d.kernels.attention.backends import CPU, Backend
 from torch_5d.kernels.attention.masks import Band
 from torch_5d.kernels.attention.tiled import TileCall
-from torch_5d.kernels.attention.tiles import Grain, Mask
+from torch_5d.kernels.attention.tiles import Grain, TileMask
 
 
 def on_rank(size, rank, length, **options):
@@ -93,9 +93,9 @@ def assert_covered_once(batch, size, causal, window, kernel):
             covered += pairs_of(step.calls, mine, keys)
         for call in all_calls(route) if isinstance(kernel, Grain) else ():
             tile = call.tile
-            if kernel.bounded or tile.mask & (Mask.BAND | Mask.DOCUMENTS):
+            if kernel.bounded or tile.mask & (TileMask.BAND | TileMask.DOCUMENTS):
                 assert len(tile.queries) <= kernel.strip and len(tile.keys) <= kernel.width
-            assert tile.mask is not Mask.BAND or kernel.bounded or shown(call).any(-1).all()
+            assert tile.mask is not TileMask.BAND or kernel.bounded or shown(call).any(-1).all()
     expected = dense_mask(length, causal=causal, window=window, **ids).expand(2, -1, -1)
     assert sorted(covered) == list(map(tuple, expected.nonzero().tolist()))
 

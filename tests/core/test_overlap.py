@@ -6,14 +6,14 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
-from torch_5d.core.overlap import handover, pair
+from torch_5d.core.overlap import run_overlapped, yield_to_peer
 
 
 def turns(log, name, count):
     def side():
         for turn in range(count):
             if turn:
-                handover()
+                yield_to_peer()
             log.append(f"{name}{turn}")
 
     return side
@@ -30,15 +30,15 @@ def turns(log, name, count):
 )
 def test_sides_take_turns(first, second, expected):
     log, threads = [], threading.active_count()
-    pair(turns(log, "a", first), turns(log, "b", second))
-    handover()
+    run_overlapped(turns(log, "a", first), turns(log, "b", second))
+    yield_to_peer()
     assert " ".join(log) == expected
     assert threading.active_count() == threads
 
 
 def test_without_a_handover_no_thread_starts():
     threads = []
-    pair(lambda: None, lambda: threads.append(threading.current_thread()))
+    run_overlapped(lambda: None, lambda: threads.append(threading.current_thread()))
     assert threads == [threading.current_thread()]
 
 
@@ -53,7 +53,7 @@ def test_an_error_on_either_side_is_raised_and_stops_the_other(failing, turn):
 
     log, threads = Log(), threading.active_count()
     with pytest.raises(KeyError, match=f"{failing}{turn}"):
-        pair(turns(log, "a", 3), turns(log, "b", 3))
+        run_overlapped(turns(log, "a", 3), turns(log, "b", 3))
     assert log[-1] == f"{failing}{turn}"
     assert threading.active_count() == threads
 
@@ -63,18 +63,18 @@ def test_the_second_side_has_the_callers_settings():
 
     def first():
         with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            handover()
+            yield_to_peer()
 
     def second():
         x = torch.ones(2, 2)
         seen.append((torch.is_grad_enabled(), (x @ x).dtype, isinstance(x, FakeTensor), x.device.type))
 
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
-        pair(first, second)
+        run_overlapped(first, second)
     with FakeTensorMode():
-        pair(first, second)
+        run_overlapped(first, second)
     with torch.device("meta"):
-        pair(first, second)
+        run_overlapped(first, second)
     assert seen == [
         (False, torch.bfloat16, False, "cpu"),
         (True, torch.float32, True, "cpu"),
@@ -85,12 +85,12 @@ def test_the_second_side_has_the_callers_settings():
 class Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        handover()
+        yield_to_peer()
         return x.clone()
 
     @staticmethod
     def backward(ctx, grad):
-        handover()
+        yield_to_peer()
         return grad
 
 
@@ -113,4 +113,4 @@ def test_dropout_with_recomputation_is_as_if_one_ran_after_the_other():
         losses[1].backward()
         return weight.grad, losses[1], torch.rand(3)
 
-    torch.testing.assert_close(step(pair), step(lambda a, b: (a(), b())), rtol=0, atol=0)
+    torch.testing.assert_close(step(run_overlapped), step(lambda a, b: (a(), b())), rtol=0, atol=0)

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torch_5d.core.shard_spec import Layout
+from torch_5d.core.shard_spec import ShardLayout
 from torch_5d.tensor import split
 
 
@@ -22,7 +22,7 @@ def test_first_pieces_cover_the_original_once_and_fit_their_shards(data):
     for rank in range(ranks):
         stored = []
         for layout in (
-            Layout(tuple(original.shape), ((cut, ranks, rank),), shards, i) for i in range(shards)
+            ShardLayout(tuple(original.shape), ((cut, ranks, rank),), shards, i) for i in range(shards)
         ):
             stored.append(torch.zeros(layout.shard_shape))
             for piece in layout.pieces:
@@ -46,4 +46,4 @@ def test_a_ranks_query_heads_belong_to_its_kv_heads():
 
 
 def test_few_experts_are_sharded_along_another_dimension():
-    assert Layout((2, 16, 8), (), shards=4).shard_shape == (2, 4, 8)
+    assert ShardLayout((2, 16, 8), (), shards=4).shard_shape == (2, 4, 8)

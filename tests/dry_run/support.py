@@ -1,7 +1,7 @@
 import torch
 from transformers import AutoConfig
 
-from torch_5d.dry_run.step import Step
+from torch_5d.dry_run.step import DryRunJob
 from torch_5d.plan import Plan
 from torch_5d.recipe.architecture import empty_model
 
@@ -21,4 +21,4 @@ def config_of(family="llama", **sizes):
 
 def step_of(config, mesh, rows=2, length=128, **plan):
     plan = Plan(**{"param_dtype": torch.bfloat16} | plan)
-    return Step(lambda: empty_model(config, "float32"), mesh, plan, rows, length)
+    return DryRunJob(lambda: empty_model(config, "float32"), mesh, plan, rows, length)

@@ -14,9 +14,9 @@ from torch_5d import PlanError, Routing
 from torch_5d.dry_run import quick_matmul
 from torch_5d.dry_run import step as steps
 from torch_5d.dry_run.device import fake_rank
-from torch_5d.dry_run.memory import Ledger
+from torch_5d.dry_run.memory import StorageTracker
 from torch_5d.dry_run.step import dry_run
-from torch_5d.expert.even_load import Load, share_reaching
+from torch_5d.expert.even_load import EvenLoad, share_reaching
 
 WIDE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "num_key_value_heads": 8}
 
@@ -95,7 +95,7 @@ def test_the_share_of_tokens_that_reach_some_experts(span):
         chosen for a, b in itertools.combinations(groups, 2) for chosen in itertools.combinations([*a, *b], 3)
     ]
     reaching = sum(any(expert in span for expert in chosen) for chosen in choices)
-    assert share_reaching(Load(12, 3, groups=4, reach=2), span) == pytest.approx(reaching / len(choices))
+    assert share_reaching(EvenLoad(12, 3, groups=4, reach=2), span) == pytest.approx(reaching / len(choices))
 
 
 @pytest.mark.parametrize(("layers", "worst"), [((2, 1, 1), 0), ((0, 3, 1), 2), ((1, 0, 3), 4)])
@@ -121,7 +121,7 @@ def test_a_trials_product(transposed):
 
 
 def test_the_ledger_itemises_the_peak():
-    ledger, (a, b, c) = Ledger(), (torch.empty(n, dtype=torch.uint8) for n in (1000, 2048, 512))
+    ledger, (a, b, c) = StorageTracker(), (torch.empty(n, dtype=torch.uint8) for n in (1000, 2048, 512))
     for x in (a, b, b[1:]):
         ledger.add(x)
     ledger.add(a, "gradients")

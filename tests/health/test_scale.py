@@ -9,9 +9,9 @@ from unittest import mock
 import torch.distributed as dist
 from expecttest import assert_expected_inline
 
-from torch_5d.core.consistency import Meeting
-from torch_5d.health.rank_state import Note
-from torch_5d.health.roll_call import Roll
+from torch_5d.core.consistency import ConsistencyCheck
+from torch_5d.health.rank_state import RankState
+from torch_5d.health.roll_call import RollCall
 from torch_5d.health.straggler import StageTimes, slowest
 
 
@@ -27,13 +27,13 @@ class Counting:
 def note(rank):
     stage, place = rank // 512, "in forward_backward (call 9), stage {}, microbatch 3 (forward)"
     if rank // 8 == 2001 // 8:
-        return Note(rank, place.format(stage), "all-gather over tp", [2001], idle=600)
-    return Note(rank, place.format(stage), "receive over pp", [(rank + 512) % 2048], idle=600)
+        return RankState(rank, place.format(stage), "all-gather over tp", [2001], idle=600)
+    return RankState(rank, place.format(stage), "receive over pp", [(rank + 512) % 2048], idle=600)
 
 
 def test_a_roll_call_of_2048_ranks():
     store = dist.HashStore()
-    rolls = [Roll(store, rank, 2048) for rank in range(2048) if rank != 2001]
+    rolls = [RollCall(store, rank, 2048) for rank in range(2048) if rank != 2001]
     for roll in rolls:
         roll.store = Counting(roll.store)
     assert 2048 / rolls[0].period <= 1000
@@ -66,7 +66,7 @@ def test_a_meeting_of_300_ranks():
 
     def attend(rank):
         facts = {"plan.seed": str(int(rank % 20 == 7)), "plan.ep": "1"}
-        return Meeting(store, "parallelize", rank, 300, facts).attend("", 60)
+        return ConsistencyCheck(store, "parallelize", rank, 300, facts).attend("", 60)
 
     with ThreadPoolExecutor(300) as pool:
         (text,) = set(pool.map(attend, range(300)))

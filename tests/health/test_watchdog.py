@@ -160,7 +160,7 @@ def blocked_on_its_device(rank):
     """As under NCCL, where the host leaves the call and blocks later, in `loss.item()`."""
     model = train({"timeout": 2}, steps=1)
     if rank == 0:
-        model._monitor.watch._device_work = mock.Mock(**{"query.return_value": False})
+        model._monitor.watchdog._device_work = mock.Mock(**{"query.return_value": False})
     load_data()
 
 

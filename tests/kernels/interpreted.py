@@ -18,7 +18,7 @@ from torch_5d.core.gradients import Accumulator, attach
 from torch_5d.core.patch import commit
 from torch_5d.kernels import activation, cuda, forms, norm, rotary
 from torch_5d.models.hf import fused_kernels
-from torch_5d.models.parts import Parts
+from torch_5d.models.parts import ModelParts
 from torch_5d.tensor.loss import Head, Targets, ZLoss
 
 CASES = {name: case for name, case in kernels.cases(small=True).items() if "weight" not in name}
@@ -42,7 +42,7 @@ def test_each_kernel_computes_its_formula_and_agrees_with_its_meta_kernel(dtype)
 def test_a_model_on_the_kernels_has_the_plain_model_s_gradients(family):
     plain, batch = tiny.tiny(family, num_hidden_layers=1), tiny.packed(rows=2, length=4)
     model = copy.deepcopy(plain)
-    commit(fused_kernels.changes(Parts(model)))
+    commit(fused_kernels.changes(ModelParts(model)))
     with kernels.MetaCheck() as meta:
         plain_loss(model, batch).backward()
     plain_loss(plain, batch).backward()

@@ -17,7 +17,7 @@ from torch_5d.core.gradients import Accumulator
 from torch_5d.core.patch import commit
 from torch_5d.kernels import forms
 from torch_5d.models.hf import families, fused_kernels
-from torch_5d.models.parts import Parts
+from torch_5d.models.parts import ModelParts
 
 # A sum over this many tokens is far off if it is made in 16 bits.
 CASES = kernels.cases(small=True) | {"long norm": (kernels.rms_norm, {"shape": (4, 8192, 16)})}
@@ -73,7 +73,7 @@ def test_a_triton_that_cannot_start_is_named(monkeypatch):
 
 
 def shortened(model, compiled=False):
-    commit(fused_kernels.changes(Parts(model), compiled))
+    commit(fused_kernels.changes(ModelParts(model), compiled))
     return {name.rpartition(".")[2] for name, module in model.named_modules() if "forward" in vars(module)}
 
 
@@ -143,7 +143,7 @@ def test_a_changed_model_computes_what_it_did(monkeypatch, owner, name, change):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral", "deepseek_v3"])
 def test_a_wrapped_forward_is_not_taken_for_the_familys_own(monkeypatch, family):
     model = tiny.tiny(family)
-    parts = Parts(model, None)
+    parts = ModelParts(model, None)
     assert parts.known and parts._has_stock_blocks()
     for module in (parts.container[0], model):
         monkeypatch.setattr(type(module), "forward", doubled(type(module).forward))

@@ -15,7 +15,7 @@ from tests.invariant import InvariantTest, Layout, assert_same_gradients, layout
 from tests.models import sweeping, zoo
 from tests.models.sweeping import ABSENT, EXACT, REPEATED
 from tests.tiny import batch, packed, padded
-from torch_5d._parallelize import vet
+from torch_5d._parallelize import validate
 
 
 def present(model):
@@ -128,7 +128,7 @@ def around_mlp(change):
 
 
 def whole(model):
-    return {name.rpartition(".")[2] for name in vet(model, {"cp": 2}, None).parts.tensor.whole}
+    return {name.rpartition(".")[2] for name in validate(model, {"cp": 2}, None).parts.tensor.whole}
 
 
 def test_a_module_that_looks_across_tokens_gets_them_all():
@@ -146,19 +146,19 @@ def test_a_cut_that_would_be_wrong_is_left_out():
     model = zoo.build("olmo")
     for block in model.model.layers:
         block.mlp.act_fn = torch.nn.Softmax(-1)
-    cut = {name.rpartition(".")[2] for name in vet(model, {"tp": 2}, None).parts.tensor.linears}
+    cut = {name.rpartition(".")[2] for name in validate(model, {"tp": 2}, None).parts.tensor.linears}
     assert cut == {"q_proj", "k_proj", "v_proj", "o_proj"}
 
 
 def test_attention_that_differs_from_ours_stays_the_models_own(monkeypatch):
     from transformers.models.olmo import modeling_olmo
 
-    assert vet(zoo.build("olmo"), {}, None).analysis.adapter.takes_attention
+    assert validate(zoo.build("olmo"), {}, None).analysis.adapter.takes_attention
     eager = modeling_olmo.eager_attention_forward
     monkeypatch.setattr(
         modeling_olmo, "eager_attention_forward", lambda m, q, *a, **k: eager(m, 2 * q, *a, **k)
     )
-    assert not vet(zoo.build("olmo"), {}, None).analysis.adapter.takes_attention
+    assert not validate(zoo.build("olmo"), {}, None).analysis.adapter.takes_attention
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,7 @@ def test_attention_that_differs_from_ours_stays_the_models_own(monkeypatch):
 )
 def test_refusals(build, sizes, message):
     with pytest.raises(t5.PlanError, match=message):
-        vet(build(), sizes, None)
+        validate(build(), sizes, None)
 
 
 def before_blocks(act):
@@ -219,6 +219,6 @@ def test_trials_leave_a_model_that_changes_itself_as_it_was(build, message):
     model = build()
     modules, state = dict(model.named_modules()), copy.deepcopy(model.state_dict())
     with pytest.raises(t5.PlanError, match=message) if message else contextlib.nullcontext():
-        vet(model, {}, None)
+        validate(model, {}, None)
     assert dict(model.named_modules()) == modules
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)

@@ -8,7 +8,7 @@ from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 import torch_5d as t5
 from tests import plain, tiny
-from torch_5d._parallelize import vet
+from torch_5d._parallelize import validate
 from torch_5d.testing.plain import check_own_loss
 
 TERMS = {
@@ -33,14 +33,14 @@ def adding(term):
 @pytest.mark.parametrize("term", TERMS)
 def test_a_subclass_that_adds_a_term(term):
     with pytest.raises(t5.PlanError, match="The loss of Mine is not the mean cross-entropy"):
-        vet(adding(TERMS[term]), {}, None)
+        validate(adding(TERMS[term]), {}, None)
 
 
 def test_a_term_that_blocks_keep():
     model = adding(lambda model, out: model.model.layers[0].mlp.penalty)
     model.model.layers[0].mlp.penalty = 0.0
     with pytest.raises(t5.PlanError, match="what its blocks keep"):
-        vet(model, {}, None)
+        validate(model, {}, None)
 
 
 def test_a_loss_function_of_the_users():
@@ -49,19 +49,19 @@ def test_a_loss_function_of_the_users():
         logits[:, :-1].mT, labels[:, 1:], label_smoothing=0.1
     )
     with pytest.raises(t5.PlanError, match="pass forward_backward a loss_fn"):
-        vet(model, {}, None)
+        validate(model, {}, None)
     model.loss_function = lambda *args, **options: ForCausalLMLoss(*args, **options)
-    vet(model, {}, None)
+    validate(model, {}, None)
 
 
 def test_a_loss_of_the_users_in_transformers_table(monkeypatch):
     monkeypatch.setitem(LOSS_MAPPING, "ForCausalLM", lambda **named: 2 * ForCausalLMLoss(**named))
     with pytest.raises(t5.PlanError, match="The loss of LlamaForCausalLM"):
-        vet(tiny.tiny("llama"), {}, None)
+        validate(tiny.tiny("llama"), {}, None)
 
 
 def test_a_subclass_with_the_usual_loss():
-    vet(model := adding(lambda model, out: 0), {"tp": 2}, None)
+    validate(model := adding(lambda model, out: 0), {"tp": 2}, None)
     check_own_loss(model, tiny.batch())
 
 
@@ -77,10 +77,10 @@ def test_a_classifier_with_class_weights(weight):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = Mine(BertConfig(vocab_size=37, **sizes))
     if weight is None:
-        vet(model, {}, None)
+        validate(model, {}, None)
     else:
         with pytest.raises(t5.PlanError, match="The loss of Mine"):
-            vet(model, {}, None)
+            validate(model, {}, None)
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
@@ -93,7 +93,10 @@ def test_a_plain_module_that_takes_targets(smoothing):
             )
 
     model = plain.net(Mine)
-    for judge in (lambda: vet(model, {}, None, plain.spec()), lambda: check_own_loss(model, tiny.batch())):
+    for judge in (
+        lambda: validate(model, {}, None, plain.spec()),
+        lambda: check_own_loss(model, tiny.batch()),
+    ):
         if smoothing:
             with pytest.raises(t5.PlanError, match="loss of Mine"):
                 judge()

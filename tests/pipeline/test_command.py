@@ -116,5 +116,6 @@ error: The schedule holds 2 activations, more than memory=1. Raise the limit, or
 
 
 def test_tables_need_no_torch():
-    code = "import sys, torch_5d.pipeline.schedules.registry, torch_5d.pipeline.picture; sys.exit('torch' in sys.modules)"
+    code = "import sys, torch_5d.pipeline.schedules.registry, torch_5d.pipeline.picture"
+    code += "; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

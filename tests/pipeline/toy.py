@@ -26,12 +26,12 @@ def data(microbatch):
 class _HandOver(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
-        overlap.handover()
+        overlap.yield_to_peer()
         return x.clone()
 
     @staticmethod
     def backward(ctx, grad):
-        overlap.handover()
+        overlap.yield_to_peer()
         return grad
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from torch_5d import PlanError
-from torch_5d.config.hardware import Measured, presets
+from torch_5d.config.hardware import MeasuredCollective, presets
 from torch_5d.planner import Hardware
 from torch_5d.planner.cost.links import Group, Links
 from torch_5d.planner.report import files
@@ -21,7 +21,7 @@ def test_a_file_as_windows_saves_it(tmp_path):
 
 
 def test_a_file_comes_back_as_it_was_written(tmp_path):
-    changes = {"name": 'a "b" \\ \n\x7f é', "measured": (Measured("send", 2, 1, 30.0, 1.5),)}
+    changes = {"name": 'a "b" \\ \n\x7f é', "measured": (MeasuredCollective("send", 2, 1, 30.0, 1.5),)}
     hardware = Hardware(**vars(Hardware.load("a100")) | changes)
     files.save(tmp_path / "x.toml", files.as_toml(["A note."], hardware.as_dict()))
     assert Hardware.load(tmp_path / "x.toml") == hardware
@@ -69,6 +69,6 @@ def test_the_nodes_that_a_group_touches(ranks, stride, gpus, nodes):
 
 def test_a_measurement_serves_groups_of_its_own_kind():
     plain = Hardware.load("h100")
-    timed = Hardware(**vars(plain) | {"measured": (Measured("all_gather", 4, 2, 1000.0, 2.0),)})
+    timed = Hardware(**vars(plain) | {"measured": (MeasuredCollective("all_gather", 4, 2, 1000.0, 2.0),)})
     assert Links(timed, 8).seconds("all_gather", 1e9, Group(4, 2)) == pytest.approx(0.501)
     assert Links(timed, 8).seconds("all_gather", 1e9, Group(4, 1)) == pytest.approx(1 / 367 + 3e-6)

@@ -7,7 +7,7 @@ from tests import tiny
 from tests.planner.support import PLAIN, llama
 from torch_5d import PlanError, init_mesh, parallelize, planner
 from torch_5d.dry_run.device import fake_rank
-from torch_5d.dry_run.step import Step, dry_run
+from torch_5d.dry_run.step import DryRunJob, dry_run
 from torch_5d.planner import families, subject
 from torch_5d.planner.cost.estimate import Estimator, layout_of
 from torch_5d.planner.search.pins import tensor_fault
@@ -111,7 +111,7 @@ def test_memory_and_bytes_are_a_dry_runs(changes, pins):
     config, pins = AutoConfig.for_model(**WIDE | changes), PLAIN | pins
     gpus = pins["pp"] * pins["dp"] * pins["cp"] * pins["tp"]
     (layout,) = planner.plan(config, gpus=gpus, seq_len=4096, global_batch=4 * pins["dp"], **pins).layouts
-    step = Step(lambda: empty_model(config, "float32"), layout.mesh, layout.plan, 4, 4096)
+    step = DryRunJob(lambda: empty_model(config, "float32"), layout.mesh, layout.plan, 4, 4096)
     measured = dry_run(step, layout.worst_pp_rank * gpus // layout.pp).measured
     assert layout.memory_gib * 2**30 == pytest.approx(measured.memory, rel=0.05)
     sent = Estimator(layout._work).step(layout_of(layout)).traffic(layout.worst_pp_rank)

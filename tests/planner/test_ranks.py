@@ -12,7 +12,7 @@ from tests.ranks import RanksTest
 from torch_5d import planner
 from torch_5d.config.hardware import COLLECTIVES
 from torch_5d.planner.calibrate.calibration import calibrate
-from torch_5d.planner.calibrate.microbenchmarks import Sizes
+from torch_5d.planner.calibrate.microbenchmarks import BenchSizes
 
 pytestmark = pytest.mark.long
 
@@ -33,7 +33,7 @@ class TestRealRanks(RanksTest):
 
     def test_calibrate_times_each_dimension_alike_on_all_ranks(self):
         hardware = calibrate(
-            {"pp": 2, "tp": 2}, 1, "cpu", "float32", sizes=Sizes(1, 32, 32, 64, 16, 1, 2**14), repeats=1
+            {"pp": 2, "tp": 2}, 1, "cpu", "float32", sizes=BenchSizes(1, 32, 32, 64, 16, 1, 2**14), repeats=1
         )
         everyone = [None] * 4
         dist.all_gather_object(everyone, hardware)

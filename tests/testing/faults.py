@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from torch_5d.core import collectives
-from torch_5d.core.shard_spec import Layout as Map
+from torch_5d.core.shard_spec import ShardLayout as Map
 from torch_5d.runtime import agreement, microbatch
 from torch_5d.runtime.stage import Stage
 from torch_5d.zero import replica_sums
@@ -79,7 +79,9 @@ TOKENS, WEIGHTS, COUNTED = microbatch.Tokens, Stage.weights, microbatch.Microbat
 DELIVER = Weight.deliver
 EVERY_COPY = property(lambda weight: weight.layout.pieces if weight.parameter is not None else [])
 FAULTS = {
-    "no_sum_over_replicas": Fault({"dp_replicate": 2}, replaced(replica_sums, "Sum"), ["dp_replicate=2"]),
+    "no_sum_over_replicas": Fault(
+        {"dp_replicate": 2}, replaced(replica_sums, "ReplicaSum"), ["dp_replicate=2"]
+    ),
     "shards_in_the_wrong_order": Fault({"dp": 2}, replaced(Map, "_window", first_window), ["dp=2"]),
     "each_rank_takes_its_own_mean": Fault({"dp": 2}, after(agreement, "agree", mean_of_means), ["dp=2"]),
     "no_sum_over_tensor_ranks": Fault(

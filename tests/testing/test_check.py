@@ -95,9 +95,9 @@ def test_a_rank_that_raises_is_a_failure_with_a_cause():
 
 
 def test_ranks_that_hang_or_die_are_ended():
-    with pytest.raises(ranks.RankError, match="had not finished after"):
+    with pytest.raises(ranks.RankFailure, match="had not finished after"):
         ranks.on_ranks(2, functools.partial(time.sleep, 600), 0.1)
-    with pytest.raises(ranks.RankError, match="Rank 1 died with status -9"):
+    with pytest.raises(ranks.RankFailure, match="Rank 1 died with status -9"):
         ranks.on_ranks(
             2, lambda: os.kill(os.getpid(), signal.SIGKILL) if dist.get_rank() else dist.barrier(), 60
         )

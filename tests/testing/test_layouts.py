@@ -7,11 +7,11 @@ from torch_5d import Plan
 from torch_5d.core.errors import divisors
 from torch_5d.core.mesh import DIMENSIONS
 from torch_5d.plan import resolve
-from torch_5d.testing.layouts import MAX_RANKS, Layout
+from torch_5d.testing.layouts import MAX_RANKS, CheckedLayout
 
 
 def layout(plan=None, **sizes):
-    return Layout.of(dict.fromkeys(DIMENSIONS, 1) | {"dp": -1} | sizes, plan or Plan())
+    return CheckedLayout.of(dict.fromkeys(DIMENSIONS, 1) | {"dp": -1} | sizes, plan or Plan())
 
 
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tests.train.corpora import BYTES, Documents, files, packed, records_of, texts
 from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.keys import Torch5D
-from torch_5d.train.data import Stream, Team
+from torch_5d.train.data import Readers, Stream
 from torch_5d.train.data.corpus import open_corpus
 from torch_5d.train.data.encoder import Encoder
 from torch_5d.train.data.sources import lines
@@ -59,7 +59,7 @@ def test_ranks_share_the_tokenising_and_meet_a_bad_record_together(monkeypatch):
             barrier.wait()
             return sums
 
-        stream = Stream(data, Team(index, size, total))
+        stream = Stream(data, Readers(index, size, total))
         mine = stream.take(1024, size - 1 - index, size)["input_ids"]
         with pytest.raises(InputError, match="must be Unicode text"):
             stream.take(1, index, size)

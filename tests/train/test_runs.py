@@ -26,7 +26,7 @@ from torch_5d.recipe.identity import RunIdentity
 from torch_5d.recipe.reader import read_recipe, shipped
 from torch_5d.train import launch, lock
 from torch_5d.train.data import Stream
-from torch_5d.train.run_log import Report
+from torch_5d.train.run_log import RunLog
 from torch_5d.weights import safetensors_io
 
 KEYS = ["--json", "--checkpoint.enable", "--validation.enable=false", "--torch_5d.sample_prompt="]
@@ -230,8 +230,8 @@ def test_a_truncated_file_costs_no_training(run, folder, tmp_path):
 
 
 def after_step(wanted, act):
-    step = Report.step
-    Report.step = lambda self, number, *rest: (step(self, number, *rest), number == wanted and act())
+    step = RunLog.step
+    RunLog.step = lambda self, number, *rest: (step(self, number, *rest), number == wanted and act())
 
 
 def move_the_held_out_file():
@@ -293,14 +293,14 @@ def write_elsewhere_on_rank_1():
 
 def name_a_wrong_interface_on_rank_1():
     """For the saver alone, as where training is on NCCL."""
-    connect, coordinator._CONNECTING = coordinator.Team._connect, timedelta(seconds=2)
+    connect, coordinator._CONNECTING = coordinator.Coordinator._connect, timedelta(seconds=2)
 
     def misled(self):
         if self.rank == 1:
             os.environ["GLOO_SOCKET_IFNAME"] = "absent0"
         return connect(self)
 
-    coordinator.Team._connect = misled
+    coordinator.Coordinator._connect = misled
 
 
 def leave_no_room():
@@ -346,8 +346,8 @@ def test_ranks_that_are_spawned_as_on_gpus_go_on_with_the_run(run):
 
 
 def remove_only_once_training_has_ended():
-    ended, finish, remove = threading.Event(), Report.finish, retention._remove
-    Report.finish = lambda *args: (ended.set(), finish(*args))
+    ended, finish, remove = threading.Event(), RunLog.finish, retention._remove
+    RunLog.finish = lambda *args: (ended.set(), finish(*args))
     retention._remove = lambda path: ended.wait(60) and remove(path)
 
 

@@ -16,7 +16,7 @@ from tests.train.corpora import Documents, packed
 from torch_5d.recipe.errors import InputError, Interruption, RecordError
 from torch_5d.recipe.keys import Torch5D
 from torch_5d.train import consensus
-from torch_5d.train.data import Stream, Team
+from torch_5d.train.data import Readers, Stream
 from torch_5d.train.data.corpus import open_corpus
 from torch_5d.train.data.sources import lines, tables
 
@@ -37,7 +37,7 @@ class StreamTest(RanksTest):
             if dist.get_rank() == 0:
                 pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), hub / "train.parquet", 4)
             peers = consensus.Consensus(None, torch.device("cpu"))
-            team = Team(dist.get_rank(), dist.get_world_size(), peers.total, peers.share)
+            team = Readers(dist.get_rank(), dist.get_world_size(), peers.total, peers.share)
             with peers.sharing_errors():
                 yield packed(open_corpus("training", str(hub), "", Torch5D(), 257), 8, **keys), team
 

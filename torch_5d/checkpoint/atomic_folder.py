@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from torch_5d.checkpoint.coordinator import Team, as_path
+from torch_5d.checkpoint.coordinator import Coordinator, as_path
 from torch_5d.weights.errors import CheckpointError
 
 PARTIAL = re.compile(r"\.(.*)\.partial-[0-9a-f]{12}", re.DOTALL)
@@ -45,7 +45,7 @@ class Staging:
         self._owned.close()
 
     @staticmethod
-    def agreed(team: Team, path: Any, *numbers: int) -> tuple["Staging", list[int]]:
+    def agreed(team: Coordinator, path: Any, *numbers: int) -> tuple["Staging", list[int]]:
         """`team.agree`, which also gives every rank the folder that rank 0 makes for `path`."""
         made = None
         with team:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from torch_5d.checkpoint import optimizers, origin, rng_state, values
-from torch_5d.checkpoint.local_state import Holdings
+from torch_5d.checkpoint.local_state import LocalState
 from torch_5d.checkpoint.manifest import Manifest
 from torch_5d.checkpoint.writer import Tiled
 from torch_5d.weights import carried, safetensors_io
@@ -23,7 +23,7 @@ class Contents:
     """Only `tensors` still refers to what training changes. `only` names the model's tensors to keep."""
 
     def __init__(
-        self, own: Holdings, optimizer: Any, extra: Any, rank: int, only: Collection[str] | None = None
+        self, own: LocalState, optimizer: Any, extra: Any, rank: int, only: Collection[str] | None = None
     ) -> None:
         held = [x for x in own.held if only is None or x.name in only]
         self.tensors = {f"model.{x.name}": x.tiled(x.tensor) for x in held if x.tensor is not None}

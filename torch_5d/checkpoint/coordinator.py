@@ -16,7 +16,7 @@ from torch import nn
 
 from torch_5d.checkpoint.rng_state import as_tensor
 from torch_5d.core import mesh
-from torch_5d.core.rank_errors import raise_everywhere
+from torch_5d.core.rank_errors import raise_on_all_ranks
 from torch_5d.model import ParallelModel, program_of, watched
 from torch_5d.weights.errors import CheckpointError, DamageError
 from torch_5d.weights.safetensors_io import raw
@@ -29,7 +29,7 @@ _CONNECTING = timedelta(seconds=120)  # All ranks start to connect together.
 _LINES: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()
 
 
-class Team:
+class Coordinator:
     """All ranks for a parallel model, and this process alone for any other."""
 
     def __init__(self, model: nn.Module, doing: str) -> None:
@@ -67,7 +67,7 @@ class Team:
             dist.all_reduce(largest, dist.ReduceOp.MAX)
             kind, *found = largest.tolist()
         if kind:
-            raise_everywhere(self.fault, _KINDS[-kind])
+            raise_on_all_ranks(self.fault, _KINDS[-kind])
         self._line = self._connect()
         return found
 
@@ -86,7 +86,7 @@ class Team:
                     f"{self.doing} failed: the ranks cannot connect over gloo ({cause}). "
                     "Set GLOO_SOCKET_IFNAME to a network interface over which they reach each other."
                 )
-            raise_everywhere(fault, CheckpointError)
+            raise_on_all_ranks(fault, CheckpointError)
             _LINES[world] = line
         return _LINES[world]
 
@@ -175,12 +175,12 @@ class Background(threading.Thread):
             self.future.set_result(None)
 
 
-def begin(model: nn.Module, verb: str, path: Any) -> Team:
+def begin(model: nn.Module, verb: str, path: Any) -> Coordinator:
     """Waits for this process's save in the background, if there is one."""
     for thread in threading.enumerate():
         if isinstance(thread, Background) and thread is not threading.current_thread():
             thread.join()
-    return Team(model, f"{verb} {path}")
+    return Coordinator(model, f"{verb} {path}")
 
 
 def as_path(path: Any) -> Path:

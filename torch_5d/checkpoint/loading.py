@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torch_5d.checkpoint import optimizers, origin, rng_state, values
 from torch_5d.checkpoint.coordinator import as_path, begin
-from torch_5d.checkpoint.local_state import Holdings, as_module, holdings
+from torch_5d.checkpoint.local_state import LocalState, as_module, local_state_of
 from torch_5d.checkpoint.reader import Order, Reader
 from torch_5d.core import compat
 from torch_5d.expert.routing import BIAS
@@ -29,7 +29,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
     model = as_module(model)
     team, save_id = begin(model, "Loading", path), 0
     with team:
-        reader, own = Reader(as_path(path)), holdings(model)
+        reader, own = Reader(as_path(path)), local_state_of(model)
         saved, order = reader.manifest, Order(reader)
         steps, dropped = _weights(own, order)
         steps += [] if optimizer is None else optimizers.restore(optimizer, own, order)
@@ -63,7 +63,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
     return extra
 
 
-def _weights(own: Holdings, order: Order) -> tuple[list[Callable[[], None]], dict[str, Tensor]]:
+def _weights(own: LocalState, order: Order) -> tuple[list[Callable[[], None]], dict[str, Tensor]]:
     """Orders this rank's shards, and the stored balancing biases that the model has no place for."""
     reader = order.reader
     first = reader.manifest.first_names()

@@ -12,7 +12,7 @@ from torch_5d.checkpoint import values
 from torch_5d.checkpoint.reader import Order
 from torch_5d.checkpoint.writer import Tiled
 from torch_5d.core import compat
-from torch_5d.core.shard_spec import Layout, Piece, corner
+from torch_5d.core.shard_spec import ShardLayout, ShardPiece, corner
 from torch_5d.model import ParallelModel, program_of
 from torch_5d.models import inventory
 from torch_5d.runtime.program import Program
@@ -20,12 +20,12 @@ from torch_5d.zero.weight import Weight
 
 
 @dataclass(eq=False)
-class Held:
+class LocalTensor:
     """A parameter or a persistent buffer. Every rank knows all of them."""
 
     names: list[str]
     dtype: torch.dtype
-    layout: Layout
+    layout: ShardLayout
     is_parameter: bool
     tensor: Tensor | None  # None if another stage has it
     writes: bool  # whether this is the one of its replicas that saves it
@@ -36,7 +36,7 @@ class Held:
         return self.names[0]
 
     @property
-    def pieces(self) -> Sequence[Piece]:
+    def pieces(self) -> Sequence[ShardPiece]:
         return self.layout.pieces
 
     def tiled(self, like: Tensor) -> Tiled:
@@ -55,10 +55,10 @@ class Held:
 
 
 @dataclass
-class Holdings:
+class LocalState:
     module: nn.Module  # as it was before parallelize, by class and names
     config: Any
-    held: list[Held]
+    held: list[LocalTensor]
     program: Program | None = None  # None for a plain model, which involves no other process
     stage: int = 0
     leads: bool = True  # whether this rank speaks for its stage
@@ -79,31 +79,33 @@ def as_module(model: Any) -> nn.Module:
     return model
 
 
-def holdings(model: nn.Module) -> Holdings:
+def local_state_of(model: nn.Module) -> LocalState:
     return _parallel(model) if isinstance(model, ParallelModel) else _plain(model)
 
 
-def _parallel(model: ParallelModel) -> Holdings:
+def _parallel(model: ParallelModel) -> LocalState:
     program = program_of(model)
     axes, held = program.axes, []
-    for number, weight in enumerate(program.store.everything):
+    for number, weight in enumerate(program.zero.everything):
         replicas, shards = weight.domain.replicas, weight.domain.shards
         # Replicas take turns, so that none has all the writing. A scalar is copied over the shards too.
         writes = replicas.rank == number % replicas.size and (weight.layout.shards > 1 or shards.rank == 0)
-        held.append(Held(weight.names, weight.dtype, weight.layout, True, weight.parameter, writes, weight))
+        held.append(
+            LocalTensor(weight.names, weight.dtype, weight.layout, True, weight.parameter, writes, weight)
+        )
     for buffer in program.buffers:
         if buffer.persistent:
             tensor = inventory.value(buffer) if axes.pp.rank in buffer.holders else None
             writes = buffer.holders[0] == axes.pp.rank and axes.stage.rank == 0
-            layout = Layout(tuple(buffer.like.shape), ())
-            held.append(Held(buffer.names, buffer.like.dtype, layout, False, tensor, writes))
-    return Holdings(
+            layout = ShardLayout(tuple(buffer.like.shape), ())
+            held.append(LocalTensor(buffer.names, buffer.like.dtype, layout, False, tensor, writes))
+    return LocalState(
         program.parts.model, model.config, held, program, axes.pp.rank, axes.stage.rank == 0, axes.data_rank
     )
 
 
-def _plain(model: nn.Module) -> Holdings:
-    stored, held = model.state_dict().keys(), dict[int, Held]()
+def _plain(model: nn.Module) -> LocalState:
+    stored, held = model.state_dict().keys(), dict[int, LocalTensor]()
     buffers = [(name, x) for name, x in model.named_buffers(remove_duplicate=False) if name in stored]
     for name, x in [*model.named_parameters(remove_duplicate=False), *buffers]:
         if isinstance(x, DTensor):
@@ -112,6 +114,6 @@ def _plain(model: nn.Module) -> Holdings:
                 "Pass that, or use torch.distributed.checkpoint for a model that you sharded yourself."
             )
         values.check(x, name)
-        one = Held([], x.dtype, Layout(tuple(x.shape), ()), isinstance(x, nn.Parameter), x, True)
+        one = LocalTensor([], x.dtype, ShardLayout(tuple(x.shape), ()), isinstance(x, nn.Parameter), x, True)
         held.setdefault(id(x), one).names.append(name)
-    return Holdings(model, getattr(model, "config", None), list(held.values()))
+    return LocalState(model, getattr(model, "config", None), list(held.values()))

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from torch_5d.checkpoint import values
-from torch_5d.checkpoint.local_state import Held, Holdings
+from torch_5d.checkpoint.local_state import LocalState, LocalTensor
 from torch_5d.checkpoint.reader import Order
 from torch_5d.checkpoint.writer import Tiled
 from torch_5d.core import compat
@@ -32,7 +32,7 @@ class _Group:
     optimizer: Any
     place: list[int]  # the optimizer's number, and the group's
     settings: dict[str, Any]  # the optimizer's own dict
-    members: list[Held]
+    members: list[LocalTensor]
 
     @property
     def kind(self) -> str:
@@ -43,7 +43,7 @@ class _Group:
         return isinstance(self.optimizer, OffloadedAdamW)
 
 
-def _groups(optimizer: Any, own: Holdings) -> Iterator[_Group]:
+def _groups(optimizer: Any, own: LocalState) -> Iterator[_Group]:
     held, seen = {id(x.tensor): x for x in own.held if x.tensor is not None}, set[str]()
     for number, one in enumerate(optimizer if isinstance(optimizer, list | tuple) else [optimizer]):
         if not (hasattr(one, "param_groups") and hasattr(one, "state")):
@@ -69,7 +69,7 @@ def _groups(optimizer: Any, own: Holdings) -> Iterator[_Group]:
             yield _Group(one, [number, index], group, members)
 
 
-def describe(optimizer: Any, own: Holdings, tensors: dict[str, Tiled]) -> dict[str, Any]:
+def describe(optimizer: Any, own: LocalState, tensors: dict[str, Tiled]) -> dict[str, Any]:
     """This stage's part of the manifest. Adds the state to `tensors`."""
     groups, parameters, whole = [], {}, dict[str, Tensor]()
     for number, group in enumerate(_groups(optimizer, own)):
@@ -108,7 +108,7 @@ def _settings(group: _Group, key: str, tensors: dict[str, Tensor]) -> dict[str, 
     return settings
 
 
-def _is_shaped(name: str, value: Any, held: Held) -> bool:
+def _is_shaped(name: str, value: Any, held: LocalTensor) -> bool:
     """Whether it has an element for each of the parameter's."""
     assert held.tensor is not None
     if isinstance(value, DTensor):
@@ -117,11 +117,11 @@ def _is_shaped(name: str, value: Any, held: Held) -> bool:
     return isinstance(value, Tensor) and value.shape == held.layout.shard_shape and name not in _COUNTERS
 
 
-def _is_whole(held: Held) -> bool:
+def _is_whole(held: LocalTensor) -> bool:
     return held.layout.shards == 1 and all(cut is None or size == 1 for cut, size, _ in held.layout.cuts)
 
 
-def _unwrapped(value: Any, held: Held, key: str) -> Any:
+def _unwrapped(value: Any, held: LocalTensor, key: str) -> Any:
     if not isinstance(value, Tensor):
         return value
     if value.ndim and not _is_whole(held):
@@ -140,7 +140,7 @@ def merge(stages: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {"groups": groups, "parameters": parameters}
 
 
-def restore(optimizer: Any, own: Holdings, order: Order) -> list[Callable[[], None]]:
+def restore(optimizer: Any, own: LocalState, order: Order) -> list[Callable[[], None]]:
     """Orders what these optimizers need. The functions put it in place, once the order is filled."""
     groups, manifest = list(_groups(optimizer, own)), order.reader.manifest
     if (saved := manifest.optimizer) is None:
@@ -175,7 +175,7 @@ def _in_its_place(group: _Group, saved: list[dict[str, Any]], taken: set[int]) -
     return {min(alike, key=taken.__contains__): ""} if alike else {}
 
 
-def _check_none_left_out(groups: Sequence[_Group], own: Holdings, order: Order) -> None:
+def _check_none_left_out(groups: Sequence[_Group], own: LocalState, order: Order) -> None:
     saved, first = order.reader.manifest.optimizer or {}, order.reader.manifest.first_names()
     members = {held.name for group in groups for held in group.members}
     trained = [x for x in own.held if x.tensor is not None and x.tensor.requires_grad]
@@ -187,7 +187,7 @@ def _check_none_left_out(groups: Sequence[_Group], own: Holdings, order: Order) 
         )
 
 
-def _state(entry: dict[str, Any], stored: str, held: Held, order: Order) -> dict[str, Any]:
+def _state(entry: dict[str, Any], stored: str, held: LocalTensor, order: Order) -> dict[str, Any]:
     state = {name: values.decode(value, order.whole) for name, value in entry["other"].items()}
     if not _is_whole(held) and (cut := [k for k, x in state.items() if isinstance(x, Tensor) and x.ndim]):
         raise CheckpointError(
@@ -201,7 +201,7 @@ def _state(entry: dict[str, Any], stored: str, held: Held, order: Order) -> dict
     return state
 
 
-def _put_state(group: _Group, held: Held, state: dict[str, Any], entry: dict[str, Any]) -> None:
+def _put_state(group: _Group, held: LocalTensor, state: dict[str, Any], entry: dict[str, Any]) -> None:
     assert held.tensor is not None
     group.optimizer.state.pop(held.tensor, None)  # first, so that the device never holds both
     on_device = group.settings.get("fused") or group.settings.get("capturable")

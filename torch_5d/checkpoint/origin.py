@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch_5d.checkpoint import values
-from torch_5d.checkpoint.local_state import Holdings
+from torch_5d.checkpoint.local_state import LocalState
 from torch_5d.config.repository import CONFIG, GENERATION
 from torch_5d.expert.routing import BIAS, Router
 from torch_5d.models.hf import peft_files, provenance, tensor_names
@@ -14,7 +14,7 @@ from torch_5d.weights.safetensors_io import DTYPE_NAMES
 _MEANING = ("model_type", "num_attention_heads", "num_key_value_heads")
 
 
-def describe(own: Holdings) -> dict[str, Any]:
+def describe(own: LocalState) -> dict[str, Any]:
     base = peft_files.base(own.module)
     carries = carried.of(own.module)
     found: dict[str, Any] = {"class": type(base).__name__, "run": carries.run}

@@ -41,7 +41,7 @@ class Header:
 
 
 @dataclass(frozen=True)
-class Entry:
+class StepFolder:
     """A step's folder, whatever is in it."""
 
     step: int
@@ -73,14 +73,14 @@ def free_path(folder: Where, step: int) -> Path:
     return path.with_name(path.name + _NEW) if (path / manifest.NAME).exists() else path
 
 
-def entries(folder: Where) -> list[Entry]:
+def entries(folder: Where) -> list[StepFolder]:
     """Every step's folder, the highest step first."""
     paths = Path(folder).iterdir() if Path(folder).is_dir() else ()
     found = [(int(match[1]), path) for path in paths if (match := _STEP.fullmatch(path.name))]
     return [_entry(step, path) for step, path in sorted(found, reverse=True) if path.is_dir()]
 
 
-def history(folder: Where) -> list[Entry]:
+def history(folder: Where) -> list[StepFolder]:
     """The steps' folders that are not abandoned, newest first."""
     found = entries(folder)
     abandoned = _abandoned(found)
@@ -147,7 +147,7 @@ def remove_old(folder: Where, keep: int, sound_step: int | None = None) -> None:
             _remove(entry.path)
 
 
-def _abandoned(found: list[Entry]) -> list[Entry]:
+def _abandoned(found: list[StepFolder]) -> list[StepFolder]:
     """Back from the last one written, an ancestor has at most the step that its child began from."""
     known = [(entry.header, entry) for entry in found if entry.header]
     known.sort(key=lambda pair: (pair[0].lineage.serial, pair[0].time, pair[1].step), reverse=True)
@@ -160,13 +160,13 @@ def _abandoned(found: list[Entry]) -> list[Entry]:
     return [entry for entry in found if entry.header and entry.path not in ancestors]
 
 
-def _entry(step: int, path: Path) -> Entry:
+def _entry(step: int, path: Path) -> StepFolder:
     try:
-        return Entry(step, path, _header(path, _version(path / manifest.NAME)))
+        return StepFolder(step, path, _header(path, _version(path / manifest.NAME)))
     except DamageError:
-        return Entry(step, path, None, damaged=True)
+        return StepFolder(step, path, None, damaged=True)
     except (CheckpointError, OSError):  # not ours to judge
-        return Entry(step, path, None)
+        return StepFolder(step, path, None)
 
 
 def _version(path: Path) -> tuple[int, ...]:
@@ -184,7 +184,7 @@ def _header(path: Path, version: tuple[int, ...]) -> Header:
     return Header(record.id, record.time, tuple(size for size, _ in record.files), Lineage.of(record))
 
 
-def _reads_back(entry: Entry) -> bool:
+def _reads_back(entry: StepFolder) -> bool:
     if entry.header is None or sum(entry.header.sizes) > _READ_BACK:
         return entry.header is not None
     return _has_its_checksums(entry.path, tuple(map(_version, entry.shards())))

@@ -13,8 +13,8 @@ from torch import nn
 from torch_5d.checkpoint import manifest, snapshot, writer
 from torch_5d.checkpoint.atomic_folder import Staging
 from torch_5d.checkpoint.contents import Contents
-from torch_5d.checkpoint.coordinator import Background, Team, begin
-from torch_5d.checkpoint.local_state import as_module, holdings
+from torch_5d.checkpoint.coordinator import Background, Coordinator, begin
+from torch_5d.checkpoint.local_state import as_module, local_state_of
 from torch_5d.weights import safetensors_io
 from torch_5d.weights.errors import CheckpointError
 
@@ -59,12 +59,12 @@ def save(
 
 
 def _prepare(
-    team: Team, path: Where, model: nn.Module, optimizer: Any, extra: Any, wait: bool
+    team: Coordinator, path: Where, model: nn.Module, optimizer: Any, extra: Any, wait: bool
 ) -> Callable[[], None]:
     """The part that training must wait for. Returns the rest."""
     mark = 0
     with team, torch.inference_mode(False), torch.no_grad():
-        contents = Contents(own := holdings(model), optimizer, extra, team.rank)
+        contents = Contents(own := local_state_of(model), optimizer, extra, team.rank)
         mark = contents.extra_mark
         if not wait:
             snapshot.take(contents.tensors, model, own.device)
@@ -79,7 +79,7 @@ def _raise(error: Exception) -> None:
     raise error
 
 
-def write(team: Team, staging: Staging, contents: Contents, commit: bool) -> None:
+def write(team: Coordinator, staging: Staging, contents: Contents, commit: bool) -> None:
     """Makes the staging folder a whole checkpoint."""
     report = None
     with team:
@@ -101,7 +101,7 @@ def write(team: Team, staging: Staging, contents: Contents, commit: bool) -> Non
     team.decide(report, finish)
 
 
-def _write_and_commit(team: Team, staging: Staging, contents: Contents) -> None:
+def _write_and_commit(team: Coordinator, staging: Staging, contents: Contents) -> None:
     try:
         write(team, staging, contents, commit=True)
     finally:

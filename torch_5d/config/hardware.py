@@ -27,7 +27,7 @@ _RANGES |= {
 _CHOICES = {"dtype": tuple(DTYPE_BYTES), "backend": ("nccl", "gloo"), "collective": COLLECTIVES}
 
 
-class Measured(NamedTuple):
+class MeasuredCollective(NamedTuple):
     """One collective, timed on groups of `ranks` that lie `stride` apart."""
 
     collective: str
@@ -63,7 +63,7 @@ class Hardware:
     jitter: float = 0.0
     dtype: str = "bfloat16"
     backend: str = "nccl"
-    measured: tuple[Measured, ...] = ()
+    measured: tuple[MeasuredCollective, ...] = ()
 
     def __post_init__(self) -> None:
         pairs = [(field.name, getattr(self, field.name)) for field in dataclasses.fields(self)]
@@ -149,8 +149,10 @@ def _fields(path: Path) -> dict[str, Any]:
     if not isinstance(tables, list | tuple) or not all(isinstance(table, dict) for table in tables):
         raise PlanError("Write each measurement as a [[measured]] table.")
     for table in tables:
-        _check_keys(table, list(Measured._fields))
-    return values | {"measured": tuple(Measured(*map(table.get, Measured._fields)) for table in tables)}
+        _check_keys(table, list(MeasuredCollective._fields))
+    return values | {
+        "measured": tuple(MeasuredCollective(*map(table.get, MeasuredCollective._fields)) for table in tables)
+    }
 
 
 def _check_keys(values: Mapping[str, Any], known: list[str]) -> None:

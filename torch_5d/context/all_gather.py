@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_5d.context import zigzag
-from torch_5d.context.online_softmax import Backward, Forward, Kernel, Sum
+from torch_5d.context.online_softmax import Kernel, OnlineSoftmax, OnlineSoftmaxBackward, PartialSum
 from torch_5d.context.ring import split
 from torch_5d.context.tokens import Tokens
 from torch_5d.core import collectives
@@ -14,7 +14,7 @@ from torch_5d.kernels.attention.call import wide
 def forward(
     kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, up: Tensor | None, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    softmax = Forward(kernel, q, up)
+    softmax = OnlineSoftmax(kernel, q, up)
     softmax.add(kernel.route.calls, *split(_gather(k, v, kernel.tokens), k))
     return softmax.result(sinks)
 
@@ -25,8 +25,11 @@ def backward(
     group, size = kernel.tokens.group, kernel.tokens.size
     assert group is not None
     block = _gather(k, v, kernel.tokens)  # [b, s, h, k + v]
-    sums, partial = Backward(kernel, grad, q, up, out, lse), torch.zeros_like(block, dtype=wide(k))  # +cp
-    dk, dv = map(Sum.into, split(partial, k))
+    sums, partial = (
+        OnlineSoftmaxBackward(kernel, grad, q, up, out, lse),
+        torch.zeros_like(block, dtype=wide(k)),
+    )  # +cp
+    dk, dv = map(PartialSum.into, split(partial, k))
     sums.add(kernel.route.calls, *split(block, k), dk, dv)
     del dk, dv
     partial = torch.cat([zigzag.share(partial, size, rank, 1) for rank in range(size)])

@@ -17,7 +17,7 @@ from torch_5d.context.ulysses import Trade
 from torch_5d.core import activation_checkpointing, groups
 from torch_5d.core.operators import Operator, Options
 from torch_5d.kernels.attention import backends, fused
-from torch_5d.kernels.attention.call import Call, Scoring, autocasts
+from torch_5d.kernels.attention.call import KernelCall, Scoring, autocasts
 from torch_5d.kernels.attention.masks import Band
 
 
@@ -92,7 +92,9 @@ def attend(
     """
     # Autograd's own nodes cost the host least, where one kernel does it all and no tape wants its result.
     direct = (
-        not torch.compiler.is_compiling() and tokens.size == 1 and not activation_checkpointing.is_playing()
+        not torch.compiler.is_compiling()
+        and tokens.size == 1
+        and not activation_checkpointing.is_using_saved()
     )
     direct = direct and sinks is None and up is None and not dropout
     if (
@@ -130,7 +132,7 @@ def _suits_torch(q: Tensor, v: Tensor, length: int, causal: bool) -> bool:
     )
 
 
-def _alone(call: Call, scoring: Scoring, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def _alone(call: KernelCall, scoring: Scoring, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """One call that takes all tokens, with no sum around it."""
     if call.rows is not None:
         out, lse = call.alone(q, k, v, scoring)
@@ -139,7 +141,7 @@ def _alone(call: Call, scoring: Scoring, q: Tensor, k: Tensor, v: Tensor) -> tup
     return out.unflatten(0, q.shape[:2]).contiguous(), lse
 
 
-def _alone_backward(call: Call, scoring: Scoring, lse: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
+def _alone_backward(call: KernelCall, scoring: Scoring, lse: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
     """`tensors` are the output's gradient, q, k, v and the output."""
     flat = call.rows is None
     grad, q, k, v, out = (x.flatten(0, 1) for x in tensors) if flat else tensors
@@ -192,15 +194,15 @@ class _Attention(Operator):
         call = kernel.route.only if up is None and sinks is None else None
         ctx.kernel, ctx.trade, ctx.call = kernel, trade, call
         if call is not None:
-            out, lse = activation_checkpointing.remember(lambda: _alone(call, kernel.scoring, q, k, v))
+            out, lse = activation_checkpointing.save_or_reuse(lambda: _alone(call, kernel.scoring, q, k, v))
             saved = [q, k, v, out, lse]
         elif trade is not None:
-            out, *saved = activation_checkpointing.remember(
+            out, *saved = activation_checkpointing.save_or_reuse(
                 lambda: _traded_forward(kernel, trade, q, k, v, sinks)
             )
         else:
             transport = all_gather if tokens.gathers else ring
-            out, lse = activation_checkpointing.remember(
+            out, lse = activation_checkpointing.save_or_reuse(
                 lambda: transport.forward(kernel, q, k, v, up, sinks)
             )
             saved = [q, k, v, out, lse]

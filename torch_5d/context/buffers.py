@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 
-class Buffers:
+class MessageBuffers:
     def __init__(self) -> None:
         self._free: dict[tuple[torch.dtype, torch.device, bool], list[Tensor]] = {}
         self._taken: dict[int, tuple[Tensor, list[Tensor]]] = {}
@@ -46,9 +46,9 @@ class Buffers:
                 free.append(buffer)
 
 
-_SHARED: "weakref.WeakValueDictionary[int, Buffers]" = weakref.WeakValueDictionary()
+_SHARED: "weakref.WeakValueDictionary[int, MessageBuffers]" = weakref.WeakValueDictionary()
 
 
-def shared_by(group: ProcessGroup | None) -> Buffers:
+def shared_by(group: ProcessGroup | None) -> MessageBuffers:
     """The same for all microbatches of a group, and freed with the last of them."""
-    return _SHARED.setdefault(id(group), Buffers())
+    return _SHARED.setdefault(id(group), MessageBuffers())

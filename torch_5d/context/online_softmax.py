@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from torch_5d.context import latents
-from torch_5d.context.tokens import Route, Tokens
+from torch_5d.context.tokens import RingRoute, Tokens
 from torch_5d.kernels.attention import backends
-from torch_5d.kernels.attention.call import UNSEEN, Call, Scoring, wide
+from torch_5d.kernels.attention.call import UNSEEN, KernelCall, Scoring, wide
 from torch_5d.kernels.attention.masks import Band
 from torch_5d.kernels.attention.merge import merge
 
@@ -25,7 +25,7 @@ class Kernel(NamedTuple):
     tokens: Tokens
     band: Band
     scoring: Scoring
-    route: Route
+    route: RingRoute
     v_size: int
 
     @classmethod
@@ -34,7 +34,7 @@ class Kernel(NamedTuple):
         return cls(tokens, band, scoring, tokens.route(band, backend), v_size)
 
 
-class Sum:
+class PartialSum:
     """A sum of parts of a tensor. A first part that covers it stays as it is until another comes."""
 
     def __init__(self, like: Tensor, shape: Sequence[int] | None = None) -> None:
@@ -44,7 +44,7 @@ class Sum:
         self.writable = False
 
     @classmethod
-    def into(cls, total: Tensor) -> "Sum":
+    def into(cls, total: Tensor) -> "PartialSum":
         """A sum that goes on in `total`."""
         made = cls(total)
         made.total, made.writable = total, True
@@ -73,15 +73,15 @@ class Sum:
         return self.widened() if self.total is None else self.total
 
 
-class Forward:
+class OnlineSoftmax:
     """The softmax over the keys so far."""
 
     def __init__(self, kernel: Kernel, q: Tensor, up: Tensor | None) -> None:
         self.scoring, self.q, self.up = kernel.scoring, q, up
-        self.out = Sum(q, (*q.shape[:3], kernel.v_size))
+        self.out = PartialSum(q, (*q.shape[:3], kernel.v_size))
         self.lse: Tensor | None = None
 
-    def add(self, calls: Sequence[Call], k: Tensor, v: Tensor) -> None:
+    def add(self, calls: Sequence[KernelCall], k: Tensor, v: Tensor) -> None:
         if calls and self.up is not None:
             k, v = latents.expand(self.q, k, v, self.up)
         for call in calls:
@@ -107,28 +107,28 @@ class Forward:
         return out.to(self.q.dtype).contiguous(), lse
 
 
-class Backward:
+class OnlineSoftmaxBackward:
     """The gradients of the queries, and of `up`, from the keys so far."""
 
     def __init__(
         self, kernel: Kernel, grad: Tensor, q: Tensor, up: Tensor | None, out: Tensor, lse: Tensor
     ) -> None:
         self.scoring, self.q, self.up, self.by_query = kernel.scoring, q, up, (grad, q, out, lse)
-        self.dq, self.d_up = Sum(q), None if up is None else Sum(up)
+        self.dq, self.d_up = PartialSum(q), None if up is None else PartialSum(up)
 
-    def add(self, calls: Sequence[Call], k: Tensor, v: Tensor, dk: Sum, dv: Sum) -> None:
+    def add(self, calls: Sequence[KernelCall], k: Tensor, v: Tensor, dk: PartialSum, dv: PartialSum) -> None:
         if self.up is None or self.d_up is None:
             self._add(calls, k, v, dk, dv)
         elif calls:
             keys, values = latents.expand(self.q, k, v, self.up)
-            d_keys, d_values = Sum(keys), Sum(values)
+            d_keys, d_values = PartialSum(keys), PartialSum(values)
             self._add(calls, keys, values, d_keys, d_values)
             del keys, values
             parts = latents.contract(d_keys.result(), d_values.result(), k, v, self.up)
             for total, part in zip((dk, dv, self.d_up), parts, strict=True):
                 total.add(part)
 
-    def _add(self, calls: Sequence[Call], k: Tensor, v: Tensor, dk: Sum, dv: Sum) -> None:
+    def _add(self, calls: Sequence[KernelCall], k: Tensor, v: Tensor, dk: PartialSum, dv: PartialSum) -> None:
         for call in calls:
             grad, q, out, lse = map(call.of_queries, self.by_query)
             parts = call.backward(grad, q, call.of_keys(k), call.of_keys(v), out, lse, self.scoring)

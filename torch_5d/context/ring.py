@@ -9,15 +9,15 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from torch_5d.context.online_softmax import Backward, Forward, Kernel, Sum
-from torch_5d.context.tokens import Step
+from torch_5d.context.online_softmax import Kernel, OnlineSoftmax, OnlineSoftmaxBackward, PartialSum
+from torch_5d.context.tokens import RingStep
 from torch_5d.core.collectives import Pending, exchange
 
 
 def forward(
     kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, up: Tensor | None, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    blocks, softmax = _borrowed(kernel, k, v), Forward(kernel, q, up)
+    blocks, softmax = _borrowed(kernel, k, v), OnlineSoftmax(kernel, q, up)
     softmax.add(kernel.route.calls, k, v)
     for step, block in blocks:
         softmax.add(step.calls, *split(block, k))
@@ -27,15 +27,15 @@ def forward(
 def backward(
     kernel: Kernel, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, up: Tensor | None, out: Tensor, lse: Tensor
 ) -> tuple[Tensor, ...]:
-    blocks, sums = _borrowed(kernel, k, v), Backward(kernel, grad, q, up, out, lse)
-    own = Sum(k), Sum(v)
+    blocks, sums = _borrowed(kernel, k, v), OnlineSoftmaxBackward(kernel, grad, q, up, out, lse)
+    own = PartialSum(k), PartialSum(v)
     returns = _Returns(kernel, k, v, own)
     # This rank's own keys hide both the first block's way here and the last gradient's way back.
     first, last = kernel.route.halves
     sums.add(first, k, v, *own)
     for step, block in blocks:
         keys, values = split(block, k)
-        theirs = Sum(keys), Sum(values)
+        theirs = PartialSum(keys), PartialSum(values)
         sums.add(step.calls, keys, values, *theirs)
         returns.start(step, *theirs)
     sums.add(last, k, v, *own)
@@ -53,20 +53,20 @@ def _empty_block(kernel: Kernel, tokens: int, k: Tensor, v: Tensor) -> Tensor:
     return kernel.tokens.buffers.take((batch, tokens, heads, size), k, batch * own * heads * size)
 
 
-def _lent_parts(step: Step, block: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+def _lent_parts(step: RingStep, block: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Pairs each part of a lent block with its place in this rank's own tensors."""
     parts = block.split([place.stop - place.start for place in step.lent], 1) if step.lent else ()
     for place, part in zip(step.lent, parts, strict=True):
         yield from zip(split(part, k), (k[:, place], v[:, place]), strict=True)
 
 
-def _borrowed(kernel: Kernel, k: Tensor, v: Tensor) -> Iterator[tuple[Step, Tensor]]:
+def _borrowed(kernel: Kernel, k: Tensor, v: Tensor) -> Iterator[tuple[RingStep, Tensor]]:
     """The borrowed blocks in turn. The first is on its way from the start, and the next while one is used."""
     steps, group, buffers = kernel.route.steps, kernel.tokens.group, kernel.tokens.buffers
     if not steps or group is None:
         return iter(())
 
-    def start(step: Step) -> tuple[Tensor, Tensor, Pending]:
+    def start(step: RingStep) -> tuple[Tensor, Tensor, Pending]:
         lent, arriving = (
             _empty_block(kernel, step.lent_count, k, v),
             _empty_block(kernel, step.borrowed, k, v),
@@ -75,7 +75,7 @@ def _borrowed(kernel: Kernel, k: Tensor, v: Tensor) -> Iterator[tuple[Step, Tens
             part.copy_(own)
         return lent, arriving, exchange([(step.borrower, lent)], [(step.owner, arriving)], group)
 
-    def turns(flying: tuple[Tensor, Tensor, Pending]) -> Iterator[tuple[Step, Tensor]]:
+    def turns(flying: tuple[Tensor, Tensor, Pending]) -> Iterator[tuple[RingStep, Tensor]]:
         for turn, step in enumerate(steps, 1):
             lent, block, pending = flying
             pending.wait()
@@ -91,11 +91,11 @@ def _borrowed(kernel: Kernel, k: Tensor, v: Tensor) -> Iterator[tuple[Step, Tens
 class _Returns:
     """Sends each borrowed block's gradient to its owner, and adds up those that come back."""
 
-    def __init__(self, kernel: Kernel, k: Tensor, v: Tensor, own: tuple[Sum, Sum]) -> None:
+    def __init__(self, kernel: Kernel, k: Tensor, v: Tensor, own: tuple[PartialSum, PartialSum]) -> None:
         self.kernel, self.k, self.v, self.own = kernel, k, v, own
-        self.flying: tuple[Step, Tensor, Tensor, Pending] | None = None
+        self.flying: tuple[RingStep, Tensor, Tensor, Pending] | None = None
 
-    def start(self, step: Step, dk: Sum, dv: Sum) -> None:
+    def start(self, step: RingStep, dk: PartialSum, dv: PartialSum) -> None:
         group = self.kernel.tokens.group
         assert group is not None
         self.finish()

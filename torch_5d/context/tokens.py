@@ -10,31 +10,33 @@ from torch_5d.context import buffers, zigzag
 from torch_5d.core.errors import divisors, suggest
 from torch_5d.core.operators import handle
 from torch_5d.kernels.attention.backends import Backend, Planner
-from torch_5d.kernels.attention.call import Call
+from torch_5d.kernels.attention.call import KernelCall
 from torch_5d.kernels.attention.masks import Band, Documents, hull, overlap
 
 TRANSPORTS = ("ring", "all-gather", "ulysses", "ulysses-ring")
 
 
-class Step(NamedTuple):
+class RingStep(NamedTuple):
     """One turn of the ring: this rank lends keys to one peer, and computes on those of another."""
 
     borrower: int
     lent: list[slice]  # Places in this rank's keys.
     owner: int
     borrowed: int  # A count of keys.
-    calls: list[Call]
+    calls: list[KernelCall]
 
     @property
     def lent_count(self) -> int:
         return sum(place.stop - place.start for place in self.lent)
 
 
-class Route(NamedTuple):
-    calls: list[Call]  # On this rank's own keys, or on all of them after an all-gather.
-    steps: list[Step]
-    halves: tuple[list[Call], list[Call]]  # The work of `calls`, to go before the steps and after them.
-    only: Call | None = None  # The one call, if it takes all tokens and none has to travel.
+class RingRoute(NamedTuple):
+    calls: list[KernelCall]  # On this rank's own keys, or on all of them after an all-gather.
+    steps: list[RingStep]
+    halves: tuple[
+        list[KernelCall], list[KernelCall]
+    ]  # The work of `calls`, to go before the steps and after them.
+    only: KernelCall | None = None  # The one call, if it takes all tokens and none has to travel.
 
 
 class Tokens:
@@ -66,18 +68,18 @@ class Tokens:
         self.documents = Documents(length, documents, padding)
         self.buffers = buffers.shared_by(group)
         self.handle = handle(self)
-        self._routes: dict[tuple[Band, Backend], Route] = {}
+        self._routes: dict[tuple[Band, Backend], RingRoute] = {}
 
     @cached_property
     def positions(self) -> Tensor:
         return zigzag.local_positions(self.length, self.size, self.rank, self.multiple)
 
-    def route(self, band: Band, backend: Backend) -> Route:
+    def route(self, band: Band, backend: Backend) -> RingRoute:
         if (route := self._routes.get((band, backend))) is None:
             route = self._routes[band, backend] = self._plan(band, backend)
         return route
 
-    def _plan(self, band: Band, backend: Backend) -> Route:
+    def _plan(self, band: Band, backend: Backend) -> RingRoute:
         # Neighbours that trade heads hold, together, one share of a shorter ring's zig-zag.
         size = self.size // self.inner
         me, lane = divmod(self.rank, self.inner)
@@ -86,7 +88,7 @@ class Tokens:
         if self.gathers or size == 1:
             calls, length = planner.calls([range(self.local_length * self.size)]), self.local_length
             alone = self.size == 1 and len(calls) == 1 and calls[0].covers(backend.rows, length, length)
-            return Route(calls, [], (calls, []), calls[0] if alone else None)
+            return RingRoute(calls, [], (calls, []), calls[0] if alone else None)
         reach = [[self.documents.reach(span, band) for span in spans] for spans in held]
         steps = []
         for turn in range(1, size):
@@ -94,9 +96,9 @@ class Tokens:
             lent = _places(held[me], _needed(held[me], reach[borrower]))
             keys = [span for span in _needed(held[owner], reach[me]) if span]
             borrower, owner = borrower * self.inner + lane, owner * self.inner + lane
-            steps.append(Step(borrower, lent, owner, sum(map(len, keys)), planner.calls(keys)))
+            steps.append(RingStep(borrower, lent, owner, sum(map(len, keys)), planner.calls(keys)))
         own = planner.calls(held[me])
-        return Route(own, steps, planner.halves(own))
+        return RingRoute(own, steps, planner.halves(own))
 
 
 def _needed(keys: list[range], reach: list[range]) -> list[range]:

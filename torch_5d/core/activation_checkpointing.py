@@ -1,7 +1,7 @@
 """Selective recomputation: a tape of the results that are dear to compute again.
 
 A recomputed block runs twice, first without a graph and then with one. Matmuls, attention and
-reductions pass through `remember`, so under a tape the second run takes their results from the first,
+reductions pass through `save_or_reuse`, so under a tape the second run takes their results from the first,
 and only the cheap element-wise work is done again.
 """
 
@@ -18,38 +18,38 @@ from torch_5d.core import compat
 T = TypeVar("T", bound=Tensor | tuple[Tensor, ...])
 
 
-class Tape:
+class SavedResults:
     def __init__(self) -> None:
         self.results: deque[tuple[Any, list[int]]] = deque()
         self.replaying = False
 
 
-_TAPE: ContextVar[Tape | None] = ContextVar("tape", default=None)
+_SAVED: ContextVar[SavedResults | None] = ContextVar("tape", default=None)
 
 
 @contextlib.contextmanager
-def playing(tape: Tape | None) -> Iterator[None]:
+def using_saved(tape: SavedResults | None) -> Iterator[None]:
     """Records on `tape` the first time, and replays it the second."""
-    token = _TAPE.set(tape)
+    token = _SAVED.set(tape)
     try:
         yield
     finally:
-        _TAPE.reset(token)
+        _SAVED.reset(token)
         if tape is not None:
             tape.replaying = True
 
 
-def is_playing() -> bool:
-    return _TAPE.get() is not None
+def is_using_saved() -> bool:
+    return _SAVED.get() is not None
 
 
 def _versions(result: Tensor | tuple[Tensor, ...]) -> list[int]:
     return [compat.version(x) for x in (result if isinstance(result, tuple) else (result,))]
 
 
-def remember(compute: Callable[[], T]) -> T:
+def save_or_reuse(compute: Callable[[], T]) -> T:
     """`compute()`, or its result on the tape. For use in the forward of an `autograd.Function`."""
-    tape = _TAPE.get()
+    tape = _SAVED.get()
     if tape is None:
         return compute()
     if tape.replaying:

@@ -18,7 +18,7 @@ from torch_5d.core.operators import Operator, Options, chain, handle
 SEQUENCE = -2  # of [batch, length, hidden], and of [tokens, hidden]
 
 
-class Transfer:
+class AutogradCollective:
     """What happens to a tensor on the way forward, and to its gradient on the way back.
 
     `resize` is (dim, times, over): what becomes of one size. With it, a transfer that was made beforehand
@@ -40,16 +40,16 @@ class Transfer:
         return _outside_graphs(x, self)
 
     @property
-    def adjoint(self) -> "Transfer":
+    def adjoint(self) -> "AutogradCollective":
         resize = self.resize and (self.resize[0], self.resize[2], self.resize[1])
-        return Transfer(self.backward, self.forward, resize)
+        return AutogradCollective(self.backward, self.forward, resize)
 
 
 class _Transfer(Operator):
     label = "transfer"
 
     @staticmethod
-    def forward(ctx: Any, transfer: Transfer, options: Options, x: Tensor) -> tuple[Tensor]:
+    def forward(ctx: Any, transfer: AutogradCollective, options: Options, x: Tensor) -> tuple[Tensor]:
         ctx.transfer = transfer
         # A view made in here could not be changed in place by the model.
         return (transfer.forward(x).detach(),)
@@ -66,25 +66,27 @@ class _Transfer(Operator):
 
 
 @torch.compiler.disable
-def _outside_graphs(x: Tensor, transfer: Transfer) -> Tensor:
+def _outside_graphs(x: Tensor, transfer: AutogradCollective) -> Tensor:
     return _Transfer.run(transfer, (), x)[0]
 
 
-def gather(group: ProcessGroup, dim: int = SEQUENCE) -> Transfer:
+def gather(group: ProcessGroup, dim: int = SEQUENCE) -> AutogradCollective:
     """[n/group] -> [n]"""
-    return Transfer(
+    return AutogradCollective(
         partial(collectives.all_gather, dim=dim, group=group),
         partial(collectives.reduce_scatter, dim=dim, group=group),
         (dim, group.size(), 1),
     )
 
 
-def scatter_sum(group: ProcessGroup, dim: int = SEQUENCE) -> Transfer:
+def scatter_sum(group: ProcessGroup, dim: int = SEQUENCE) -> AutogradCollective:
     """[n] +group -> [n/group]"""
     return gather(group, dim).adjoint
 
 
-def total(group: ProcessGroup, *, forward: bool = True, backward: bool = True) -> Transfer:
+def total(group: ProcessGroup, *, forward: bool = True, backward: bool = True) -> AutogradCollective:
     """[n] +group -> [n]. Summing one way only suits code in which every rank has the whole gradient."""
     add = partial(collectives.all_reduce, group=group)
-    return Transfer(add if forward else Tensor.detach, add if backward else Tensor.detach, (0, 1, 1))
+    return AutogradCollective(
+        add if forward else Tensor.detach, add if backward else Tensor.detach, (0, 1, 1)
+    )

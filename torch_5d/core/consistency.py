@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
-from torch_5d.core.rank_errors import RankError, has_peers, named
+from torch_5d.core.rank_errors import RankError, describe_ranks, has_peers
 
 Facts = Mapping[str, str]
 
@@ -35,7 +35,7 @@ def job_store() -> Any:
 
 
 @contextlib.contextmanager
-def alike(function: str, facts: Facts, timeout: float | None = None) -> Iterator[None]:
+def assert_same_on_all_ranks(function: str, facts: Facts, timeout: float | None = None) -> Iterator[None]:
     """Raises `PlanError` on all ranks if their `facts` differ, or if what is inside raises on any.
 
     What is inside makes no collective.
@@ -45,7 +45,7 @@ def alike(function: str, facts: Facts, timeout: float | None = None) -> Iterator
         return
     world: Any = dist.group.WORLD
     timeout = timeout or (limit.total_seconds() if (limit := compat.timeout(world)) else float("inf"))
-    meeting = Meeting(store, function, world.rank(), world.size(), facts)
+    meeting = ConsistencyCheck(store, function, world.rank(), world.size(), facts)
     try:
         yield
     except Exception as error:
@@ -66,7 +66,7 @@ def alike(function: str, facts: Facts, timeout: float | None = None) -> Iterator
         raise PlanError(verdict)
 
 
-class Meeting:
+class ConsistencyCheck:
     def __init__(self, store: Any, function: str, rank: int, size: int, facts: Facts) -> None:
         self.function, self.rank, self.size, self.facts = function, rank, size, facts
         self._rounds = prefixed(f"torch_5d/{function}", store)
@@ -136,8 +136,8 @@ class Meeting:
             says[word[0]] = word[1:]
         else:
             raise RankError(
-                f"{named(self._absent()).capitalize()} did not reach {self.function} within {patience:g} s. "
-                "Every rank must call it: look for an earlier error there."
+                f"{describe_ranks(self._absent()).capitalize()} did not reach {self.function} within "
+                f"{patience:g} s. Every rank must call it: look for an earlier error there."
             )
         return self._verdict(says)
 
@@ -157,7 +157,7 @@ class Meeting:
         for rank, (digest, fault) in sorted(says.items()):
             holders[digest].append(rank)
             faults[fault].append(rank)
-        errors = [f"On {named(ranks)}: {fault}" for fault, ranks in faults.items() if fault]
+        errors = [f"On {describe_ranks(ranks)}: {fault}" for fault, ranks in faults.items() if fault]
         if len(holders) == 1:
             return next(iter(faults)) if len(faults) == 1 else errors[0]
         facts = {digest: facts for digest, _, facts in self._kinds()}
@@ -176,6 +176,6 @@ def differences(kinds: list[tuple[Facts, list[int]]], most: int = 3) -> str:
         for facts, ranks in kinds:
             values[facts.get(key, "absent")] += ranks
         if len(values) > 1:
-            shown = [f"{value} on {named(ranks)}" for value, ranks in list(values.items())[:most]]
+            shown = [f"{value} on {describe_ranks(ranks)}" for value, ranks in list(values.items())[:most]]
             found.append(f"{key} is {' but '.join(shown)}" + ", and so on" * (len(values) > most))
     return "; ".join(found[:most]) + (f"; and {len(found) - most} more" if len(found) > most else "")

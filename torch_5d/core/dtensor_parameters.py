@@ -10,10 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from torch_5d.core import collectives, compat
-from torch_5d.core.autograd_collectives import Transfer
+from torch_5d.core.autograd_collectives import AutogradCollective
 from torch_5d.core.mesh import only_group
 from torch_5d.core.patch import patched
-from torch_5d.core.shard_spec import Cut, Layout, corner
+from torch_5d.core.shard_spec import ShardLayout, ShardSpec, corner
 
 _CUT = "cut_parameters"
 
@@ -22,26 +22,26 @@ def cut_parameters(module: nn.Module) -> Collection[str]:
     return vars(module).get(_CUT, ())
 
 
-def _part(whole: Tensor, layout: Layout) -> Tensor:
+def _part(whole: Tensor, layout: ShardLayout) -> Tensor:
     part = whole.new_zeros(layout.padded_shape)
     for piece in layout.pieces:
         part[piece.local] = whole[piece.original]
     return part
 
 
-def _sum_copies(layout: Layout, mesh: DeviceMesh) -> Transfer:
+def _sum_copies(layout: ShardLayout, mesh: DeviceMesh) -> AutogradCollective:
     def backward(grad: Tensor) -> Tensor:
         whole = grad.new_zeros(layout.shape)
         for piece in layout.pieces:
             whole[piece.original] = grad[piece.local]
         return _part(collectives.all_reduce(whole, mesh.get_group()), layout)
 
-    return Transfer(Tensor.detach, backward)
+    return AutogradCollective(Tensor.detach, backward)
 
 
 def distribute(
     module: nn.Module,
-    cuts: dict[str, Cut],
+    cuts: dict[str, ShardSpec],
     mesh: DeviceMesh,
     source: int | None,
     forward: Callable[..., Any],
@@ -55,7 +55,7 @@ def distribute(
     table, done, layouts = compat.parameters(module), {} if done is None else done, {}
     for key, cut in cuts.items():
         whole = table[key]
-        layout = layouts[key] = Layout(tuple(whole.shape), ((cut, mesh.size(), mesh.get_local_rank()),))
+        layout = layouts[key] = ShardLayout(tuple(whole.shape), ((cut, mesh.size(), mesh.get_local_rank()),))
         if whole not in done:
             if source is not None and not whole.is_meta:
                 values = whole.detach().to(mesh.device_type).contiguous()

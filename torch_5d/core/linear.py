@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_5d.core import activation_checkpointing, compat, operators
-from torch_5d.core.autograd_collectives import Transfer
+from torch_5d.core.autograd_collectives import AutogradCollective
 from torch_5d.core.gradients import Accumulator, accumulator_of
 from torch_5d.core.operators import chain
 
@@ -33,25 +33,25 @@ def _rows(x: Tensor) -> Tensor:
     return x.flatten(0, -2) if x.ndim > 1 else x[None]
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None, layer: "Forward") -> Tensor:
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, layer: "LinearForward") -> Tensor:
     y = F.linear(x, weight.t() if layer.transposed else weight, bias)
     return layer.then.forward(y) if layer.then else y
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: "Forward") -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: "LinearForward") -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.layer, ctx.accumulator = layer, accumulator_of(weight)
         if (
             bias is None
             and layer.then is None
             and not layer.transposed
-            and not activation_checkpointing.is_playing()
+            and not activation_checkpointing.is_using_saved()
         ):
             return F.linear(x, weight)
         # A view made in here could not be changed in place by the model.
-        return activation_checkpointing.remember(partial(_product, x, weight, bias, layer)).detach()
+        return activation_checkpointing.save_or_reuse(partial(_product, x, weight, bias, layer)).detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -112,7 +112,7 @@ def _tap(y: Tensor, x: Tensor, weight: Tensor, transposed: bool, token: Tensor) 
     return _Tap.apply(y, x.detach(), weight, transposed, token)
 
 
-class Forward:
+class LinearForward:
     """Takes the place of a linear module's `forward`.
 
     `first` acts on the input, and `then` on the product, before the bias: that is where a row-parallel
@@ -125,8 +125,8 @@ class Forward:
         module: nn.Module,
         *,
         transposed: bool = False,
-        first: Transfer | None = None,
-        then: Transfer | None = None,
+        first: AutogradCollective | None = None,
+        then: AutogradCollective | None = None,
         accumulates: bool = False,
         product: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> None:

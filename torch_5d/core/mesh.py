@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from torch_5d.core import groups
-from torch_5d.core.consistency import alike
+from torch_5d.core.consistency import assert_same_on_all_ranks
 from torch_5d.core.errors import PlanError, divisors, nearest, suggest
 from torch_5d.core.groups import world
 from torch_5d.core.rendezvous import start_world
@@ -35,7 +35,9 @@ def init_mesh(
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     sizes = fit(dict(zip(DIMENSIONS, (pp, dp_replicate, dp, cp, tp), strict=True)), world)
     device_type = _start(device)
-    with alike("init_mesh", {name: str(size) for name, size in sizes.items()}):  # Or making groups hangs.
+    with assert_same_on_all_ranks(
+        "init_mesh", {name: str(size) for name, size in sizes.items()}
+    ):  # Or making groups hangs.
         ranks = torch.arange(world, device="cpu").view(*sizes.values())
     lines = [groups.line(name, ranks, dim) for dim, name in enumerate(DIMENSIONS)]
     return DeviceMesh.from_group(lines, device_type, ranks, mesh_dim_names=DIMENSIONS)

@@ -1,7 +1,7 @@
 """Two pieces of work that take turns, so that one computes while the other's messages travel.
 
-`pair` runs them as two threads with one baton. Only its holder runs, and it changes hands only in
-`handover`, so the order of all operations, collectives included, is the same on every rank and run.
+`run_overlapped` runs them as two threads with one baton. Only its holder runs, and it changes hands only in
+`yield_to_peer`, so the order of all operations, collectives included, is the same on every rank and run.
 """
 
 import contextlib
@@ -17,14 +17,14 @@ from torch_5d.core import compat
 _thread = threading.local()  # .turn is (baton, side) while this thread runs one side of a pair
 
 
-def pair(first: Callable[[], object], second: Callable[[], object]) -> None:
+def run_overlapped(first: Callable[[], object], second: Callable[[], object]) -> None:
     """Runs both to their ends, `first` first, and raises the error of whichever fails.
 
     `first` runs on this thread. `second` gets a thread only if `first` hands over, with this thread's grad
     mode, autocast, device, stream and dispatch modes. Neither sees the other draw or seed random numbers
     between its turns, and the generators are then left as `first` left them.
     """
-    baton = _Baton(second)
+    baton = _Turns(second)
     try:
         with baton.held_by(0):
             first()
@@ -33,7 +33,7 @@ def pair(first: Callable[[], object], second: Callable[[], object]) -> None:
     baton.finish()
 
 
-def handover() -> None:
+def yield_to_peer() -> None:
     """Lets the other side of the pair run until it hands back or ends. Outside a pair it does nothing."""
     if turn := getattr(_thread, "turn", None):
         baton, side = turn
@@ -51,7 +51,7 @@ class _Abandoned(BaseException):
     """Unwinds one side of a pair after the other has failed."""
 
 
-class _Baton:
+class _Turns:
     def __init__(self, second: Callable[[], object]) -> None:
         self.second = second
         # Read now: a handover comes from inside autograd functions, where grad mode is off.

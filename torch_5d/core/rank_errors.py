@@ -18,7 +18,7 @@ def has_peers() -> bool:
     return dist.is_initialized() and dist.get_world_size() > 1 and dist.get_backend() != "fake"
 
 
-def named(ranks: Iterable[int], most: int = 6) -> str:
+def describe_ranks(ranks: Iterable[int], most: int = 6) -> str:
     """As "rank 3" or "ranks 0-3, 8", with at most `most` runs spelt out."""
     runs: list[list[int]] = []
     for rank in (ranks := sorted(set(ranks))):
@@ -31,7 +31,7 @@ def named(ranks: Iterable[int], most: int = 6) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {shown}" + (f" and {more} more" if more else "")
 
 
-def raise_everywhere(fault: Exception | None, kind: type[Exception] = ValueError) -> None:
+def raise_on_all_ranks(fault: Exception | None, kind: type[Exception] = ValueError) -> None:
     """Raises the lowest rank's fault, if there is any. All ranks call it."""
     texts: list[Any] = [fault and str(fault)] * dist.get_world_size()
     if dist.get_backend() != "fake":
@@ -42,7 +42,7 @@ def raise_everywhere(fault: Exception | None, kind: type[Exception] = ValueError
 
 
 @contextlib.contextmanager
-def together(needed: bool = True) -> Iterator[None]:
+def errors_on_all_ranks(needed: bool = True) -> Iterator[None]:
     """A `PlanError` inside it on any rank is one on all."""
     fault = None
     try:
@@ -52,4 +52,4 @@ def together(needed: bool = True) -> Iterator[None]:
             raise
         fault = error
     if needed:
-        raise_everywhere(fault, PlanError)
+        raise_on_all_ranks(fault, PlanError)

@@ -7,7 +7,7 @@ A weight goes through three shapes.
     shard       what a rank stores: ZeRO's chunk of the part
 
 DTensor knows only `torch.chunk`, so parts of other sizes are padded with zeros to the largest, and the
-parts of a fused weight lie in rank order. Whatever needs the original goes through `Layout.pieces`.
+parts of a fused weight lie in rank order. Whatever needs the original goes through `ShardLayout.pieces`.
 """
 
 import itertools
@@ -31,7 +31,7 @@ def even(length: int, parts: int, index: int) -> range:
 
 
 @dataclass(frozen=True)
-class Cut:
+class ShardSpec:
     """The ranges of one dimension that each rank of an axis holds, end to end."""
 
     dim: int
@@ -60,7 +60,7 @@ class Cut:
 
 
 @dataclass(frozen=True)
-class Piece:
+class ShardPiece:
     local: Box  # in the shard
     original: Box
     first: bool  # no lower rank of a cutting axis holds it too
@@ -68,9 +68,9 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ShardLayout:
     shape: tuple[int, ...]
-    cuts: tuple[tuple[Cut | None, int, int], ...]  # for each cutting axis: the cut, its size, this rank
+    cuts: tuple[tuple[ShardSpec | None, int, int], ...]  # for each cutting axis: the cut, its size, this rank
     shards: int = 1
     shard_rank: int = 0
 
@@ -122,10 +122,10 @@ class Layout:
         return spans
 
     @cached_property
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[ShardPiece]:
         whole = [(size, rank) for cut, size, rank in self.cuts if cut is None]
         return [
-            Piece(
+            ShardPiece(
                 local=tuple(span[0] for span in spans),
                 original=tuple(span[1] for span in spans),
                 first=all(span[2] for span in spans) and all(rank == 0 for _, rank in whole),

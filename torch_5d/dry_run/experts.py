@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_5d.core.shard_spec import chunk
 from torch_5d.expert.dispatch import AllToAll
-from torch_5d.expert.even_load import Load, share_reaching
+from torch_5d.expert.even_load import EvenLoad, share_reaching
 
 
 def evenly_loaded(groups: int, reach: int) -> contextlib.AbstractContextManager[Any]:
@@ -19,14 +19,14 @@ def evenly_loaded(groups: int, reach: int) -> contextlib.AbstractContextManager[
 
     def exchange_counts(self: AllToAll, experts: Tensor) -> Tensor:
         inner(self, experts)
-        load = Load(len(self.owner) - 1, experts.size(1), groups, reach)
+        load = EvenLoad(len(self.owner) - 1, experts.size(1), groups, reach)
         return _counts(load, len(experts), self.size, self.width, self.per_node, self.group.rank())
 
     return mock.patch.object(AllToAll, "exchange_counts", exchange_counts)
 
 
 @cache
-def _counts(load: Load, tokens: int, size: int, width: int, per_node: int, rank: int) -> Tensor:
+def _counts(load: EvenLoad, tokens: int, size: int, width: int, per_node: int, rank: int) -> Tensor:
     held = [chunk(load.experts, size // width, peer // width) for peer in range(size)]
     told = []
     for peer, own in enumerate(held):

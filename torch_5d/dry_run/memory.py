@@ -28,7 +28,7 @@ class _Entry:
     since: int = 0  # the tick at which it took this size
 
 
-class Ledger:
+class StorageTracker:
     def __init__(self) -> None:
         self.now = self.peak = 0
         self.high = 0  # the highest since a caller last set it

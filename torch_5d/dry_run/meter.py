@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch_5d.core import compat
 from torch_5d.core.gradients import Accumulator
 from torch_5d.dry_run import memory
-from torch_5d.dry_run.memory import Ledger
+from torch_5d.dry_run.memory import StorageTracker
 from torch_5d.dry_run.traffic import Line, Traffic
 from torch_5d.model import program_of
 from torch_5d.models import inventory
@@ -26,7 +26,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 @dataclass
-class Measured:
+class Measurement:
     """In bytes, on one rank."""
 
     memory: int  # the peak
@@ -47,7 +47,7 @@ class Meter(compat.DispatchMode):
     def __init__(self, run: Run | None = None) -> None:
         super().__init__()
         self.run = run or (lambda op, args, kwargs: op(*args, **kwargs))
-        self.ledger: Ledger | None = None
+        self.ledger: StorageTracker | None = None
         self.traffic, self.device = Traffic(), torch.device("cpu")
         self._makes: dict[Any, bool] = {}
 
@@ -69,11 +69,11 @@ class Meter(compat.DispatchMode):
         return result
 
     @contextlib.contextmanager
-    def measuring(self, model: Any, optimizer: torch.optim.Optimizer | None) -> Iterator[Measured]:
+    def measuring(self, model: Any, optimizer: torch.optim.Optimizer | None) -> Iterator[Measurement]:
         """The result is filled in when the block ends."""
-        self.ledger = ledger = Ledger()
+        self.ledger = ledger = StorageTracker()
         self.traffic, self.device = Traffic(), program_of(model).axes.device
-        measured = Measured(0, {}, [])
+        measured = Measurement(0, {}, [])
         _add_state(ledger, model, optimizer)
         try:
             with _itemising(ledger):
@@ -89,17 +89,17 @@ class Meter(compat.DispatchMode):
 
 
 @contextlib.contextmanager
-def measure(model: Any, optimizer: torch.optim.Optimizer | None = None) -> Iterator[Measured]:
+def measure(model: Any, optimizer: torch.optim.Optimizer | None = None) -> Iterator[Measurement]:
     """For a real model that is not compiled. On a CPU the host's own tensors count too."""
     with Meter() as meter, meter.measuring(model, optimizer) as measured:
         yield measured
 
 
-def _add_state(ledger: Ledger, model: Any, optimizer: torch.optim.Optimizer | None) -> None:
+def _add_state(ledger: StorageTracker, model: Any, optimizer: torch.optim.Optimizer | None) -> None:
     program = program_of(model)
-    for weight in program.store.weights:
-        if weight.part is not None:
-            ledger.add(weight.part, memory.COMPUTE)
+    for weight in program.zero.weights:
+        if weight.unsharded is not None:
+            ledger.add(weight.unsharded, memory.COMPUTE)
         ledger.add(weight.shard, memory.WEIGHTS)  # last, since the part may be the shard itself
         if weight.parameter is not None and weight.parameter.grad is not None:
             ledger.add(weight.parameter.grad, memory.GRADIENTS)
@@ -112,7 +112,7 @@ def _add_state(ledger: Ledger, model: Any, optimizer: torch.optim.Optimizer | No
 
 
 @contextlib.contextmanager
-def _itemising(ledger: Ledger) -> Iterator[None]:
+def _itemising(ledger: StorageTracker) -> Iterator[None]:
     """Tells the ledger what no operator shows: what a storage is for, and that FSDP2 has resized one."""
 
     def after(owner: type, name: str, note: Callable[[Any], object]) -> Any:

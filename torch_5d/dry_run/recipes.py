@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from torch_5d.config.hardware import Hardware
-from torch_5d.dry_run.step import Step, dry_run
+from torch_5d.dry_run.step import DryRunJob, dry_run
 from torch_5d.recipe import architecture, unhonoured
 from torch_5d.recipe.keys import Recipe
 from torch_5d.recipe.layout import lay_out, world_of
@@ -24,11 +24,11 @@ def warnings_about(recipe: Recipe, left: Mapping[str, Any]) -> list[str]:
     return found
 
 
-def step_of(recipe: Recipe, world_size: int | None = None) -> Step:
+def step_of(recipe: Recipe, world_size: int | None = None) -> DryRunJob:
     layout = lay_out(recipe, world_size or world_of(recipe), "--world-size")
     config = architecture.config_of(recipe, download=False)
     build = partial(architecture.empty_model, config, recipe.training.dtype)
-    return Step(
+    return DryRunJob(
         build,
         layout.mesh,
         layout.plan,

@@ -14,7 +14,7 @@ from torch_5d.core.mesh import init_mesh
 from torch_5d.dry_run import worst
 from torch_5d.dry_run.device import fake_rank
 from torch_5d.dry_run.experts import evenly_loaded
-from torch_5d.dry_run.meter import Measured
+from torch_5d.dry_run.meter import Measurement
 from torch_5d.dry_run.repeats import repeating_attention
 from torch_5d.dry_run.traffic import Traffic
 from torch_5d.model import program_of
@@ -35,7 +35,7 @@ def _adamw(model: nn.Module) -> torch.optim.Optimizer:
 
 
 @dataclass(frozen=True)
-class Step:
+class DryRunJob:
     """What to run. `build` makes the model on the meta device, and `mesh` has no -1."""
 
     build: Callable[[], nn.Module]
@@ -54,22 +54,22 @@ class Step:
     def microbatches(self) -> int:
         return min(self.plan.microbatches or 1, self.rows)
 
-    def shortened(self, microbatches: int) -> "Step":
+    def shortened(self, microbatches: int) -> "DryRunJob":
         rows = microbatches * math.ceil(self.rows / self.microbatches)
         return replace(self, rows=rows, plan=replace(self.plan, microbatches=microbatches))
 
 
 @dataclass
-class Report:
+class DryRunReport:
     rank: int
     parameters: int  # of the whole model
     plan: Plan  # with our choices filled in
-    measured: Measured
+    measured: Measurement
     others: list[float]  # for each pipeline rank, the bytes that it is estimated to need more
     extrapolated: bool = False
 
 
-def dry_run(step: Step, rank: int | None = None) -> Report:
+def dry_run(step: DryRunJob, rank: int | None = None) -> DryRunReport:
     """With no `rank`, that which needs the most memory."""
     world_size, microbatches = step.world_size, step.microbatches
     if world_size > MAX_RANKS:
@@ -96,7 +96,7 @@ def dry_run(step: Step, rank: int | None = None) -> Report:
     return _run(step, rank or 0)
 
 
-def _worst(step: Step) -> Report:
+def _worst(step: DryRunJob) -> DryRunReport:
     """Runs pipeline ranks while another may need more. A stage's first rank has the largest shares."""
     reports, stride = {0: (best := _run(step, 0))}, step.world_size // step.mesh["pp"]
     while len(reports) < _TRIES:
@@ -108,7 +108,7 @@ def _worst(step: Step) -> Report:
     return best
 
 
-def _extrapolated(step: Step, rank: int, few: int, more: int) -> Report:
+def _extrapolated(step: DryRunJob, rank: int, few: int, more: int) -> DryRunReport:
     """Once the pipeline is full, memory stays as it is, and every microbatch adds the same traffic."""
     first, second = (_run(step.shortened(count), rank) for count in (few, more))
     times = (step.rows / step.shortened(1).rows - more) / (more - few)
@@ -124,7 +124,7 @@ def _extrapolated(step: Step, rank: int, few: int, more: int) -> Report:
     )
 
 
-def _run(step: Step, rank: int) -> Report:
+def _run(step: DryRunJob, rank: int) -> DryRunReport:
     plan, empty = _as_run(step.plan), step.build()
     parameters = sum(weight.numel() for weight in empty.parameters())
     with fake_rank(rank, step.world_size) as meter:
@@ -143,7 +143,9 @@ def _run(step: Step, rank: int) -> Report:
                 model.clip_grad_norm_(1.0)
                 optimizer.step()
         tokens = math.ceil(step.rows / (model.plan.microbatches or 1)) * step.length // program.axes.cp.size
-        return Report(rank, parameters, model.plan, measured, worst.estimates(program, measured, tokens))
+        return DryRunReport(
+            rank, parameters, model.plan, measured, worst.estimates(program, measured, tokens)
+        )
 
 
 def _as_run(plan: Plan) -> Plan:

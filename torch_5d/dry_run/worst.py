@@ -4,14 +4,14 @@ import math
 from collections import Counter
 
 from torch_5d.dry_run import memory
-from torch_5d.dry_run.meter import Measured
+from torch_5d.dry_run.meter import Measurement
 from torch_5d.runtime.program import Program
 from torch_5d.tensor.loss import chunk_tokens
 
 _UNSHARED = 2 / 3  # of the linear layers' inputs and outputs, since several read one input
 
 
-def estimates(program: Program, measured: Measured, tokens: int) -> list[float]:
+def estimates(program: Program, measured: Measurement, tokens: int) -> list[float]:
     """For each pipeline rank, bytes more than this one's. `tokens` are a microbatch's on a rank."""
     ranks, own = range(program.axes.pp.size), program.axes.pp.rank
     held, waiting = [_held(program, rank) for rank in ranks], _kept_for_weights(program, tokens)
@@ -41,7 +41,7 @@ def _held(program: Program, rank: int) -> set[tuple[int, int]]:
 def _kept_for_weights(program: Program, tokens: int) -> float:
     """Between I and W a block holds the input and the output's gradient of each linear layer."""
     widths: Counter[int] = Counter()
-    for weight in program.store.everything:
+    for weight in program.zero.everything:
         if len(shape := weight.layout.part_shape) > 1:
             copies = program.adapter.experts_per_token / program.axes.tp.size if len(shape) == 3 else 1
             size = weight.compute_dtype(program.plan.param_dtype).itemsize
@@ -52,7 +52,7 @@ def _kept_for_weights(program: Program, tokens: int) -> float:
 def _state(program: Program, rank: int) -> int:
     plan, total = program.plan, 0
     zero = plan.zero or 0
-    for weight in program.store.everything:
+    for weight in program.zero.everything:
         if rank in weight.holders:
             part, stored = math.prod(weight.layout.padded_shape), weight.dtype.itemsize
             whole = weight.compute_dtype(plan.param_dtype).itemsize * (zero < 3)

@@ -11,7 +11,7 @@ from torch_5d.expert.balance import Routed
 
 
 @dataclass
-class Mixture:
+class MoELayer:
     """One layer of experts."""
 
     experts: nn.Module
@@ -20,7 +20,7 @@ class Mixture:
     factors: layer.Factors | None = None
 
 
-def apply(mixtures: Sequence[Mixture], axes: Axes, ranks_per_node: int, sequence_parallel: bool) -> None:
+def apply(mixtures: Sequence[MoELayer], axes: Axes, ranks_per_node: int, sequence_parallel: bool) -> None:
     """Comes after the tensor plan, whose changes to shared experts it wraps."""
     repeated = None if sequence_parallel or axes.tp.size == 1 else axes.tp
     for index, mixture in enumerate(mixtures):

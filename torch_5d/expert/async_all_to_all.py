@@ -22,7 +22,7 @@ class Hop:
     far: Sequence[bool | None]  # whether each rank is in another node. None for this one
 
 
-class Exchange:
+class AsyncAllToAll:
     """Outward, a hop copies tokens' rows for their destinations. Inward, it sums what returns.
 
     Each direction is the other's adjoint, so gradients take the same way in reverse.
@@ -50,7 +50,7 @@ class Exchange:
         moving, self._moving = self._moving, []
         if backward and self.visit is not None:
             self.visit.backlog()
-        overlap.handover()
+        overlap.yield_to_peer()
         for _, pending in moving:
             pending.wait()
         _, order, starts = self.copies[index]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_5d.core import collectives, operators
-from torch_5d.core.activation_checkpointing import remember
+from torch_5d.core.activation_checkpointing import save_or_reuse
 from torch_5d.core.mesh import Axis
 from torch_5d.core.operators import Operator, Options
 from torch_5d.expert import moe_context
@@ -83,7 +83,7 @@ class _BalanceLoss(Operator):
         ctx.here, ctx.shape = here, shares.shape
         if here is not None:
             rule, shape, group = routed.rule, (*here.real.shape, -1), owner.sequence.group
-            choices = remember(
+            choices = save_or_reuse(
                 lambda: collectives.all_reduce(rule.choices(index.reshape(shape), here.real), group)
             )
             # A row counts as much as its tokens do in the loss, so that `tokens=` scales both alike.

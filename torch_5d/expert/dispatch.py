@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from torch_5d.core import collectives, operators
-from torch_5d.core.activation_checkpointing import remember
+from torch_5d.core.activation_checkpointing import save_or_reuse
 from torch_5d.core.operators import Operator, Options
-from torch_5d.expert.async_all_to_all import Exchange, Hop
+from torch_5d.expert.async_all_to_all import AsyncAllToAll, Hop
 from torch_5d.expert.token_copies import RowMap, count
 
 
@@ -28,7 +28,7 @@ class InFlight(NamedTuple):
     route: Tensor  # [n, 2k]: their weights, then their experts
 
 
-def exchange_of(ticket: Tensor) -> Exchange:
+def exchange_of(ticket: Tensor) -> AsyncAllToAll:
     return ticket.untyped_storage().exchange  # type: ignore[attr-defined]
 
 
@@ -67,9 +67,9 @@ class AllToAll:
         pending.wait()
         return torch.stack([told, heard]).cpu()
 
-    def plan(self, experts: Tensor) -> Exchange:
+    def plan(self, experts: Tensor) -> AsyncAllToAll:
         """The sizes of every hop, from one exchange of counts and one wait for the device."""
-        told, heard = remember(lambda: self.exchange_counts(experts)).unflatten(1, (-1, self.per_node))
+        told, heard = save_or_reuse(lambda: self.exchange_counts(experts)).unflatten(1, (-1, self.per_node))
 
         def hop(sends: Tensor, receives: Tensor, ranks: Any) -> Hop:
             rows = told.new_zeros(2, *told.shape[:2])
@@ -80,11 +80,11 @@ class AllToAll:
         hops = [hop(told[across][:, 1], heard[across][:, 1], across)]
         if self.per_node > 1:
             hops.append(hop(heard[across][:, 2:].sum(0), heard[:, :, 2 + self.place].sum(0), self.node))
-        exchange = Exchange(hops, int(heard[..., 0].sum()))
+        exchange = AsyncAllToAll(hops, int(heard[..., 0].sum()))
         self.plan_hop(exchange, experts)
         return exchange
 
-    def plan_hop(self, exchange: Exchange, experts: Tensor) -> None:
+    def plan_hop(self, exchange: AsyncAllToAll, experts: Tensor) -> None:
         """Finds the rows that the next hop sends, from the experts of the tokens that are here."""
         wanted, hop = self._wanted(experts), exchange.hops[len(exchange.copies)]
         wanted = wanted[:, self.node] if exchange.copies else wanted.any(2)
@@ -128,7 +128,7 @@ class _StartDispatch(Operator):
             exchange.send(0, (x, route), outward=True)
             return ()
 
-        remember(send)
+        save_or_reuse(send)
         # On the tokens' device: autograd would run a host tensor's node on another thread, in no set order.
         ticket = x.new_empty(1)
         ticket.untyped_storage().exchange = exchange  # type: ignore[attr-defined]
@@ -150,10 +150,10 @@ class _FinishDispatch(Operator):
     @staticmethod
     def forward(ctx: Any, owner: AllToAll, _: Options, ticket: Tensor, *sent: Tensor) -> tuple[Tensor, ...]:
         exchange = ctx.exchange = exchange_of(ticket)
-        arrived = remember(lambda: exchange.receive(0, outward=True, backward=False))
+        arrived = save_or_reuse(lambda: exchange.receive(0, outward=True, backward=False))
         if len(exchange.hops) > 1:
             owner.plan_hop(exchange, arrived[1].chunk(2, 1)[1].long())
-            arrived = remember(lambda: exchange.cross(1, arrived, outward=True, backward=False))
+            arrived = save_or_reuse(lambda: exchange.cross(1, arrived, outward=True, backward=False))
         return tuple(x.detach() for x in arrived)
 
     @staticmethod
@@ -185,7 +185,7 @@ class _Combine(Operator):
                 (rows,) = exchange.cross(hop, (rows,), outward=False, backward=False)
             return rows
 
-        return (remember(combine).detach(),)
+        return (save_or_reuse(combine).detach(),)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

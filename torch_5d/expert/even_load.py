@@ -7,7 +7,7 @@ from functools import cache
 
 
 @dataclass(frozen=True)
-class Load:
+class EvenLoad:
     experts: int
     top_k: int
     groups: int = 1  # of neighbouring experts
@@ -15,7 +15,7 @@ class Load:
 
 
 @cache
-def share_reaching(load: Load, span: range) -> float:
+def share_reaching(load: EvenLoad, span: range) -> float:
     """The share of the tokens that take at least one of these experts."""
     size = load.experts // load.groups
     ways = Counter({(0, 0): 1})  # to pick so many groups, which hold so many of the span's experts

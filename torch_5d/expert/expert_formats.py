@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Slot, parameter_slots
-from torch_5d.core.shard_spec import Cut, chunk
+from torch_5d.core.shard_spec import ShardSpec, chunk
 from torch_5d.kernels.activation import activation_name, gated_halves
 
 
@@ -69,7 +69,7 @@ def expert_count(module: Any, name: str) -> int:
     )
 
 
-def cuts(module: Any, ep: int, expert_tp: int) -> dict[Slot, tuple[Cut, Cut | None]]:
+def cuts(module: Any, ep: int, expert_tp: int) -> dict[Slot, tuple[ShardSpec, ShardSpec | None]]:
     """Each weight's cuts over ep and expert_tp. A rank may be left with no expert."""
     form = Form.of(module)
     inputs, outputs = (1, 2) if form.transposed else (2, 1)
@@ -83,8 +83,8 @@ def cuts(module: Any, ep: int, expert_tp: int) -> dict[Slot, tuple[Cut, Cut | No
         raise PlanError(
             f"expert_tp={expert_tp} is too many for experts of width {width}. Use a divisor of it."
         )
-    spread_out = Cut(0, tuple((chunk(experts, ep, rank),) for rank in range(ep)))
+    spread_out = ShardSpec(0, tuple((chunk(experts, ep, rank),) for rank in range(ep)))
     own = [chunk(width, expert_tp, rank) for rank in range(expert_tp)]
     up = tuple((r, range(width + r.start, width + r.stop))[: 1 + form.gated] for r in own)
-    within = {form.up: Cut(outputs, up), "down_proj": Cut(inputs, tuple((r,) for r in own))}
+    within = {form.up: ShardSpec(outputs, up), "down_proj": ShardSpec(inputs, tuple((r,) for r in own))}
     return {slot: (spread_out, within.get(name)) for name, slot, _ in parameter_slots(module)}

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_5d.core.activation_checkpointing import remember
+from torch_5d.core.activation_checkpointing import save_or_reuse
 from torch_5d.core.gradients import Accumulator
 from torch_5d.core.operators import Operator, Options
 from torch_5d.expert.token_copies import RowMap, copy_rows, sum_rows
@@ -85,7 +85,7 @@ class _GroupedLinear(Operator):
             y = _product(x.contiguous(), weight if ctx.transposed else weight.mT, ends, ctx.fused)
             return sum_rows(y, *summed[1:]) if summed else y
 
-        return (remember(compute).detach(),)
+        return (save_or_reuse(compute).detach(),)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:

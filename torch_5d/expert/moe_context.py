@@ -15,7 +15,7 @@ from torch import Tensor
 from torch_5d.core import host
 
 
-class Tally:
+class RouterStatistics:
     """What one call adds up about its experts."""
 
     def __init__(self, layers: int, experts: int, device: torch.device) -> None:
@@ -50,22 +50,22 @@ class Tally:
 
 
 @dataclass
-class Visit:
+class MoEContext:
     real: Tensor  # [rows, this rank's length], false for padding
     lengths: Tensor  # [rows]: real tokens of the whole row
     counted: Tensor  # [rows]: those with a target
-    tally: Tally
+    tally: RouterStatistics
     first: bool  # false when the block is recomputed
     scale: Callable[[], float | Tensor]  # the gradient of a token's loss, known by the backward pass
     backlog: Callable[[], None]  # does weight gradients that can fill a wait in the backward pass
 
 
-_VISIT: ContextVar[Visit | None] = ContextVar("visit", default=None)
+_VISIT: ContextVar[MoEContext | None] = ContextVar("visit", default=None)
 current = _VISIT.get
 
 
 @contextlib.contextmanager
-def visiting(visit: Visit | None) -> Iterator[None]:
+def moe_pass(visit: MoEContext | None) -> Iterator[None]:
     token = _VISIT.set(visit)
     try:
         yield

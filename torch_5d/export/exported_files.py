@@ -22,7 +22,7 @@ from torch_5d.weights import carried
 from torch_5d.weights.boxes import extent, replaced
 from torch_5d.weights.errors import CheckpointError, some
 from torch_5d.weights.safetensors_io import DTYPES, Form, nbytes
-from torch_5d.weights.stored_tensor import Stored
+from torch_5d.weights.stored_tensor import StoredTensor
 
 
 @dataclass
@@ -160,7 +160,7 @@ class Exported:
         given |= {ties[name] for name in given & ties.keys() if name not in names}
         return outputs, [name for name in names if name not in given]
 
-    def _stored_dtype(self, stored: Stored, spelt: str) -> torch.dtype | None:
+    def _stored_dtype(self, stored: StoredTensor, spelt: str) -> torch.dtype | None:
         """A buffer, such as a balancing bias, is narrowed only if that keeps its values."""
         if not self._as_stored:
             return None
@@ -230,10 +230,10 @@ class Exported:
         is_weight = self.model.first[name] in self.model.parameters and dtype.is_floating_point
         return cast or dtype if is_weight and not saved_layout.stays_in_fp32(self._skeleton, name) else dtype
 
-    def _stored(self, name: str) -> Stored:
-        return Stored.of("", name, "", self.model.form(name)[1])
+    def _stored(self, name: str) -> StoredTensor:
+        return StoredTensor.of("", name, "", self.model.form(name)[1])
 
-    def _streamed(self, stored: Stored, given: torch.dtype | None = None) -> Output:
+    def _streamed(self, stored: StoredTensor, given: torch.dtype | None = None) -> Output:
         dtype = given or (self._dtype(stored.pieces[0].key) if stored.pieces else torch.float32)
         shape = stored.shape
 

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch_5d.checkpoint import manifest, origin, saving
 from torch_5d.checkpoint.atomic_folder import Staging
 from torch_5d.checkpoint.contents import Contents
-from torch_5d.checkpoint.coordinator import Team, as_path, begin
-from torch_5d.checkpoint.local_state import Holdings, as_module, holdings
+from torch_5d.checkpoint.coordinator import Coordinator, as_path, begin
+from torch_5d.checkpoint.local_state import LocalState, as_module, local_state_of
 from torch_5d.checkpoint.reader import Reader
 from torch_5d.config.repository import INDEX, SINGLE
 from torch_5d.core.shard_spec import Box
@@ -48,7 +48,7 @@ def export_hf(
     team = begin(model, "Exporting to", path)
     with team:
         _check(dtype, max_shard_bytes)
-        own = holdings(model)
+        own = local_state_of(model)
         contents = Contents(own, None, None, team.rank, _needed(own)) if team.size > 1 else None
     staging, _ = Staging.agreed(team, path)
     try:
@@ -67,7 +67,7 @@ def check_export(path: Path, model: nn.Module) -> None:
     """Raises what `export_hf` would once `model` has trained, and writes nothing. All ranks call it."""
     team = begin(model, "Exporting to", path)
     with team:
-        own = holdings(model)
+        own = local_state_of(model)
         forms = {name: (held.dtype, held.layout.shape) for held in own.held for name in held.names}
         if team.rank == 0:
             # Training will move every balancing bias from zero.
@@ -81,7 +81,7 @@ def export_checkpoint(
     checkpoint: Path, path: Path, dtype: torch.dtype | None, max_shard_bytes: int, force: bool
 ) -> Exported:
     """The same from a checkpoint, in this process alone."""
-    team = Team(nn.Module(), f"Exporting {checkpoint} to {path}")
+    team = Coordinator(nn.Module(), f"Exporting {checkpoint} to {path}")
     with team:
         _check(dtype, max_shard_bytes)
         reader = Reader(as_path(checkpoint))
@@ -107,7 +107,7 @@ def _check(dtype: Any, max_shard_bytes: Any) -> None:
         raise ValueError(f"max_shard_bytes={max_shard_bytes!r} is no size. Use a whole number from 1.")
 
 
-def _needed(own: Holdings) -> set[str] | None:
+def _needed(own: LocalState) -> set[str] | None:
     """An adapter's export needs nothing of the base model."""
     if not peft_files.is_peft(own.module):
         return None
@@ -137,7 +137,7 @@ def _in_checkpoint(reader: Reader) -> Trained:
     )
 
 
-def _in_memory(own: Holdings) -> Trained:
+def _in_memory(own: LocalState) -> Trained:
     """A rank that is alone holds every tensor whole, though a fused one perhaps in another order."""
     tensors = {name: x.tiled(x.tensor) for x in own.held if x.tensor is not None for name in x.names}
     tensors |= carried.of(own.module).unused_tensors()
@@ -153,7 +153,7 @@ def _in_memory(own: Holdings) -> Trained:
 
 
 def _described(
-    own: Holdings, forms: Mapping[str, safetensors_io.Form], read: Callable[[str, Box], Tensor]
+    own: LocalState, forms: Mapping[str, safetensors_io.Form], read: Callable[[str, Box], Tensor]
 ) -> Trained:
     first = {name: held.name for held in own.held for name in held.names}
     return Trained(
@@ -173,7 +173,7 @@ def _target(folder: Path, exported: Exported) -> target.Target:
     return target.Target(folder, exported.model.origin, writes, shapes, exported.force)
 
 
-def _write(team: Team, staging: Staging, exported: Exported | None) -> None:
+def _write(team: Coordinator, staging: Staging, exported: Exported | None) -> None:
     """`exported` is None on a rank with a fault."""
     with team:
         if exported and team.rank == 0:

@@ -10,17 +10,17 @@ import torch
 from torch_5d.core.errors import PlanError
 from torch_5d.models.hf import tensor_names
 from torch_5d.weights.boxes import Window, extent
-from torch_5d.weights.stored_tensor import Piece, Stored
+from torch_5d.weights.stored_tensor import StoredPiece, StoredTensor
 
 
 def source_layout(
     skeleton: Any, tensors: Mapping[str, Sequence[Any]], shapes: Mapping[str, Sequence[int]]
-) -> dict[str, Stored]:
+) -> dict[str, StoredTensor]:
     """Each of the source's `tensors` that the model, whose own have these `shapes`, can give back.
 
     So an export has the source's names, whichever release of transformers or other tool wrote them.
     """
-    stored = {key: Stored.of("", key, dtype, shape) for key, (dtype, shape) in tensors.items()}
+    stored = {key: StoredTensor.of("", key, dtype, shape) for key, (dtype, shape) in tensors.items()}
     state = {name: torch.empty(tuple(shape), device="meta") for name, shape in shapes.items()}
     try:
         read = {
@@ -34,18 +34,18 @@ def source_layout(
             for piece in one.pieces:
                 pieces[piece.key].append(_backwards(piece, name))
         elif one.pieces and one == stored[key := one.pieces[0].key]:  # It was resized.
-            layout[key] = Stored.of("", name, "", shapes[name])
+            layout[key] = StoredTensor.of("", name, "", shapes[name])
         else:
             return {}
     for key, parts in pieces.items():
         if sum(math.prod(extent(part.place)) for part in parts) != math.prod(stored[key].shape):
             return {}
-        layout[key] = Stored(stored[key].shape, tuple(parts))
+        layout[key] = StoredTensor(stored[key].shape, tuple(parts))
     order = {name: number for number, name in enumerate(shapes)}  # Neighbouring reads then share blocks.
     return dict(sorted(layout.items(), key=lambda item: order[item[1].pieces[0].key]))
 
 
-def _backwards(piece: Piece, name: str) -> Piece:
+def _backwards(piece: StoredPiece, name: str) -> StoredPiece:
     dims = piece.window.dims
     back = tuple(dims.index(dim) if dim in dims else None for dim in range(len(piece.window.box)))
-    return Piece("", name, "", Window(piece.place, back), piece.window.box)
+    return StoredPiece("", name, "", Window(piece.place, back), piece.window.box)

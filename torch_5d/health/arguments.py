@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from torch_5d.core.consistency import alike
+from torch_5d.core.consistency import assert_same_on_all_ranks
 from torch_5d.core.rank_errors import has_peers
 from torch_5d.plan import Plan
 
@@ -27,7 +27,7 @@ def same_everywhere(
     plan = Plan() if plan is None else plan
     facts = _of_mesh(mesh) | _of_plan(plan) | {"weights=": "absent" if weights is None else "given"}
     facts |= _of_model(model, loaded=weights is not None)
-    return alike("parallelize", facts, plan.timeout if isinstance(plan, Plan) else None)
+    return assert_same_on_all_ranks("parallelize", facts, plan.timeout if isinstance(plan, Plan) else None)
 
 
 def _of_mesh(mesh: Any) -> dict[str, str]:

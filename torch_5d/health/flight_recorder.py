@@ -6,13 +6,13 @@ from torch_5d.core import compat
 from torch_5d.health.rank_state import over
 
 
-class Progress(NamedTuple):
+class CollectiveProgress(NamedTuple):
     unfinished: str  # the oldest call that has not ended, in words, if there is one
     next_group: str  # its group, if it is a collective: each rank numbers sends and receives differently
     completed: dict[str, int]  # for each group, the sequence number of the last collective that ended
 
 
-def progress() -> Progress:
+def progress() -> CollectiveProgress:
     oldest: dict[str, Any] | None = None
     ended: set[str] = set()
     completed: dict[str, int] = {}
@@ -28,6 +28,8 @@ def progress() -> Progress:
         else:
             oldest, completed[group] = entry, entry["collective_seq_id"] - collective
     if oldest is None:
-        return Progress("", "", completed)
+        return CollectiveProgress("", "", completed)
     group, purpose = oldest["process_group"]
-    return Progress(over(oldest["profiling_name"], purpose), "" if oldest["is_p2p"] else group, completed)
+    return CollectiveProgress(
+        over(oldest["profiling_name"], purpose), "" if oldest["is_p2p"] else group, completed
+    )

@@ -20,7 +20,7 @@ from torch_5d.expert.routing import BIAS
 from torch_5d.runtime.program import Program
 
 
-class Guard:
+class NaNGuard:
     def __init__(self, program: Program) -> None:
         self.program = program
         self._sum: Tensor | None = None
@@ -29,7 +29,7 @@ class Guard:
         weakref.finalize(self, _land, self._flying)
 
     def _grads(self) -> list[Tensor]:
-        found = (w.parameter.grad for w in self.program.store.weights if w.parameter is not None)
+        found = (w.parameter.grad for w in self.program.zero.weights if w.parameter is not None)
         return [compat.local(grad) for grad in found if grad is not None]
 
     def start(self) -> None:
@@ -66,7 +66,7 @@ class Guard:
         metrics["skipped"] = skip
         if not skip:
             return
-        for weight in self.program.store.weights:
+        for weight in self.program.zero.weights:
             if weight.parameter is not None:
                 weight.parameter.grad = None
         for bias, before in biases:

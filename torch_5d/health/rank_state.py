@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch_5d.core import overlap
 from torch_5d.core.waits import Wait
 from torch_5d.pipeline import executor
-from torch_5d.pipeline.rank_program import Step
+from torch_5d.pipeline.rank_program import RankStep
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_PACKAGE, sysconfig.get_path("stdlib"), *site.getsitepackages(), "<frozen")
@@ -20,7 +20,7 @@ _PASSES = {"F": "forward", "B": "backward", "I": "backward", "W": "weight gradie
 
 
 @dataclass
-class Note:
+class RankState:
     """A rank's answer to a roll call."""
 
     rank: int
@@ -61,7 +61,7 @@ def _in(frame: FrameType, module: object) -> bool:
 def action(frames: list[FrameType]) -> str:
     """As ", stage 1, microbatch 3 (forward)", if the executor is running one."""
     for frame in frames:
-        if _in(frame, executor) and isinstance(step := frame.f_locals.get("step"), Step):
+        if _in(frame, executor) and isinstance(step := frame.f_locals.get("step"), RankStep):
             stage, kind, microbatch = step.action
             return f", stage {stage}, microbatch {microbatch} ({_PASSES[kind]})"
     return ""

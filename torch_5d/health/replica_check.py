@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torch_5d.core import collectives, mesh
-from torch_5d.core.rank_errors import RankError, named
-from torch_5d.core.shard_spec import Piece
+from torch_5d.core.rank_errors import RankError, describe_ranks
+from torch_5d.core.shard_spec import ShardPiece
 from torch_5d.expert.routing import BIAS
 from torch_5d.health.fingerprint import fingerprint
 from torch_5d.models import inventory
@@ -31,7 +31,7 @@ class _Copy(NamedTuple):
     first: bool
 
 
-def _holders(weight: Weight, piece: Piece) -> int:
+def _holders(weight: Weight, piece: ShardPiece) -> int:
     layout, domain = weight.layout, weight.domain
     counts = [domain.replicas.size, domain.shards.size // layout.shards]
     for cut, size, _ in layout.cuts:
@@ -45,7 +45,7 @@ def _holders(weight: Weight, piece: Piece) -> int:
 
 def _copies(program: Program) -> Iterator[_Copy]:
     """Shadows are left out, since each call overwrites them. So are buffers that a model may change."""
-    axes, weights = program.axes, program.store.everything
+    axes, weights = program.axes, program.zero.everything
     for index, weight in enumerate(weights):
         for piece in weight.layout.pieces if weight.parameter is not None else ():
             if (holders := _holders(weight, piece)) > 1:
@@ -60,7 +60,7 @@ def _copies(program: Program) -> Iterator[_Copy]:
 @torch.no_grad()
 def compare(program: Program) -> None:
     """Raises `RankError` on all ranks if any copies differ."""
-    names = [one.names[0] for one in program.store.everything] + [one.names[0] for one in program.buffers]
+    names = [one.names[0] for one in program.zero.everything] + [one.names[0] for one in program.buffers]
     totals = torch.zeros(len(names), dtype=torch.long, device=program.axes.device)
     marks = [(copy, fingerprint(copy.values)) for copy in _copies(program)]
     for copy, mark in marks:
@@ -89,4 +89,4 @@ def _odd_ones(everyone: list[dict[str, int]]) -> str:
             ((usual, _),) = counts.most_common(1)
             odd |= {rank for rank, mark in held.items() if mark != usual}
             rest |= {rank for rank, mark in held.items() if mark == usual}
-    return f"{named(odd)} against {named(rest)}"
+    return f"{describe_ranks(odd)} against {describe_ranks(rest)}"

@@ -19,10 +19,10 @@ import torch.distributed as dist
 
 from torch_5d.core.consistency import REQUESTS
 from torch_5d.health.hang_report import silent, verdict
-from torch_5d.health.rank_state import Note
+from torch_5d.health.rank_state import RankState
 
 
-class Roll:
+class RollCall:
     def __init__(self, store: Any, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         self.period = max(0.25, size / REQUESTS)  # seconds between a rank's polls
@@ -40,7 +40,7 @@ class Roll:
         self.store.set(f"process/{rank}", json.dumps([*_family(), os.getpid()]))
         self._next, self._open, self._quiet_until = 0, False, 0.0
 
-    def listen(self, note: Callable[[], Note]) -> dict[str, Any] | None:
+    def listen(self, note: Callable[[], RankState]) -> dict[str, Any] | None:
         """Answers roll calls. Returns the verdict, once there is one."""
         if self._line and _closed(self._line):
             raise ConnectionError("The store's host has closed it.")
@@ -56,7 +56,7 @@ class Roll:
             self._next, self._open = self._next + 1, "asker" in news
         return None
 
-    def ask(self, note: Callable[[], Note], cause: str, idle: float) -> None:
+    def ask(self, note: Callable[[], RankState], cause: str, idle: float) -> None:
         """Calls the roll, unless another rank does. It is no fault if any has advanced within `idle` s."""
         number, opening = self._next, json.dumps({"asker": self.rank})
         if time.monotonic() < self._quiet_until and (idle or self._open):
@@ -68,7 +68,7 @@ class Roll:
             if self.store.add(f"answers/{number}", 0) == self.size:
                 break
             time.sleep(0.05)
-        notes = [Note(*json.loads(line)) for line in self.store.get(f"notes/{number}").splitlines()]
+        notes = [RankState(*json.loads(line)) for line in self.store.get(f"notes/{number}").splitlines()]
         early = idle - min(one.idle for one in (*notes, note()))
         news: dict[str, Any] = {"again": min(early, 10 * self.grace)}
         if early <= 0:

@@ -42,7 +42,7 @@ def slowest(stages: Sequence[StageTimes], costs: Sequence[float]) -> tuple[int, 
     return max(found, key=lambda one: one[1] - one[2], default=None)
 
 
-class Pace:
+class StragglerDetector:
     def __init__(self, waits: Waits, costs: Sequence[float]) -> None:
         self.waits, self.costs = waits, costs
         self._last: float | None = None

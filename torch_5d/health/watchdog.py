@@ -29,26 +29,26 @@ from torch_5d.core.rank_errors import RankError
 from torch_5d.core.waits import RECORD, Wait, Waits
 from torch_5d.health import flight_recorder, rank_state
 from torch_5d.health.hang_report import where
-from torch_5d.health.rank_state import Note
-from torch_5d.health.roll_call import Roll
+from torch_5d.health.rank_state import RankState
+from torch_5d.health.roll_call import RollCall
 
 TICK = 0.25
 _GLOO = re.compile(r"gloo[/\\]transport|pair closure")  # gloo raises plain RuntimeErrors
 
 # One for each world, since the models of a job share its ranks.
-_WATCHES: "weakref.WeakKeyDictionary[dist.ProcessGroup, Watch]" = weakref.WeakKeyDictionary()
+_WATCHES: "weakref.WeakKeyDictionary[dist.ProcessGroup, Watchdog]" = weakref.WeakKeyDictionary()
 
 
-def watch_of_world(device: torch.device) -> "Watch | None":
+def watchdog_of_world(device: torch.device) -> "Watchdog | None":
     if (store := job_store()) is None:
         return None
     if world() not in _WATCHES:
-        _WATCHES[world()] = Watch(Roll(store, dist.get_rank(), dist.get_world_size()), device)
+        _WATCHES[world()] = Watchdog(RollCall(store, dist.get_rank(), dist.get_world_size()), device)
     return _WATCHES[world()]
 
 
-class Watch:
-    def __init__(self, roll: Roll, device: torch.device) -> None:
+class Watchdog:
+    def __init__(self, roll: RollCall, device: torch.device) -> None:
         self.roll, self.waits, self._world = roll, Waits(device), weakref.ref(world())
         self._call, self._inside, self._timeout = "parallelize", False, float("inf")
         self._thread, self._ended = threading.get_ident(), 0
@@ -57,7 +57,7 @@ class Watch:
         self._overdue = False
         self._asking: float | None = None  # since when the courier has had no answer from the store
         self._store_gone = False
-        self._failure: Note | None = None  # where a collective raised
+        self._failure: RankState | None = None  # where a collective raised
         self._verdict: str | None = None
         self._ending = False
         self._stop, self._wake, self._judged = threading.Event(), threading.Event(), threading.Event()
@@ -120,18 +120,18 @@ class Watch:
             self._judged.wait(4 * self.roll.grace)
         return self._verdict or self._without_store("A collective has failed.")
 
-    def _note(self) -> Note:
+    def _note(self) -> RankState:
         note = self._failure or self._note_at(rank_state.stack(self._thread), self.waits.now)
         note.idle = self._clock - self._since
         return note
 
-    def _note_at(self, frames: list[FrameType], mark: Wait | None) -> Note:
+    def _note_at(self, frames: list[FrameType], mark: Wait | None) -> RankState:
         place = f"in {self._call}{rank_state.action(frames)}" if self._inside else f"after {self._call}"
         wait, peers = rank_state.marked(mark) if mark else (rank_state.raw_collective(frames), [])
         if not self._device_waits():
-            return Note(self.roll.rank, place, wait, peers, "" if wait else rank_state.line(frames))
+            return RankState(self.roll.rank, place, wait, peers, "" if wait else rank_state.line(frames))
         seen = flight_recorder.progress()
-        note = Note(self.roll.rank, place, wait or seen.unfinished or "a kernel", peers)
+        note = RankState(self.roll.rank, place, wait or seen.unfinished or "a kernel", peers)
         note.in_kernel = not self.waits.holds_device()
         note.completed, note.next_group = seen.completed, seen.next_group
         return note

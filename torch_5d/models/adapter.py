@@ -57,7 +57,7 @@ class SdpaCalls(TorchFunctionMode):
         return (torch.unflatten if func is Tensor.unflatten else func)(*args, **(kwargs or {}))
 
 
-class Adapter:
+class ModelAdapter:
     """For a plain module: `model(input_ids)` returns logits, alone or first among other things."""
 
     verified = False  # Whether our tests vouch for its blocks, so that they need no trial run.

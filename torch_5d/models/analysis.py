@@ -12,9 +12,9 @@ from torch.distributed.tensor.parallel import ParallelStyle
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside
 from torch_5d.core.patch import Change, patched
-from torch_5d.models.adapter import Adapter
+from torch_5d.models.adapter import ModelAdapter
 from torch_5d.models.hf import dynamic_rope, lora, trainable_tokens
-from torch_5d.models.parts import Parts
+from torch_5d.models.parts import ModelParts
 from torch_5d.models.trace.forward_trace import Setting
 from torch_5d.models.trace.probe import probe
 from torch_5d.models.trace.wiring import Wiring
@@ -24,13 +24,13 @@ from torch_5d.plan import Plan
 
 
 class Analysis(NamedTuple):
-    adapter: Adapter
+    adapter: ModelAdapter
     wiring: Wiring
     maskable: bool  # whether we can keep documents and padding apart
     changes: list[Change]  # which the rest takes for granted
 
 
-def analyse(parts: Parts, plan: Plan, sizes: Mapping[str, int], device: torch.device) -> Analysis:
+def analyse(parts: ModelParts, plan: Plan, sizes: Mapping[str, int], device: torch.device) -> Analysis:
     """Raises `PlanError` for a model or layout that would not be exact."""
     layout = sizes["cp"], sizes["tp"], plan.sequence_parallel
     alterations.check(parts, plan, sizes["tp"])
@@ -59,7 +59,7 @@ def analyse(parts: Parts, plan: Plan, sizes: Mapping[str, int], device: torch.de
         ) from error
 
 
-def repeated(parts: Parts, sizes: Mapping[str, int]) -> dict[str, list[str]]:
+def repeated(parts: ModelParts, sizes: Mapping[str, int]) -> dict[str, list[str]]:
     """For tp and cp, the sublayers of a derived spec that each rank computes in full."""
     plan, found = parts.tensor, dict[str, list[str]]()
     if parts.derived and sizes["cp"] > 1:
@@ -76,7 +76,7 @@ def repeated(parts: Parts, sizes: Mapping[str, int]) -> dict[str, list[str]]:
     }
 
 
-def warn_of_repeats(parts: Parts, sizes: Mapping[str, int]) -> None:
+def warn_of_repeats(parts: ModelParts, sizes: Mapping[str, int]) -> None:
     for dimension, names in repeated(parts, sizes).items():
         warnings.warn(
             f"{dimension}={sizes[dimension]} cannot divide the work of {', '.join(names)} in this model, so "
@@ -87,7 +87,7 @@ def warn_of_repeats(parts: Parts, sizes: Mapping[str, int]) -> None:
 
 def sharding_plan(model: nn.Module) -> dict[str, ParallelStyle]:
     """The model's tensor plan, for upstream's `parallelize_module`. Its logits stay whole."""
-    parts = Parts(model)
+    parts = ModelParts(model)
     if parts.wrapped:
         raise PlanError("sharding_plan takes no model with adapters. Use parallelize.")
     if parts.derived:

@@ -1,12 +1,12 @@
 """What each segment of a model costs, for cutting it into stages."""
 
 from torch_5d.expert.expert_formats import Form
-from torch_5d.models.parts import Parts
+from torch_5d.models.parts import ModelParts
 from torch_5d.pipeline.expert_cost import expert_overhead, rates_of
 from torch_5d.plan import Plan
 
 
-def segment_costs(parts: Parts, top_k: int, plan: Plan, tp: int, on_cpu: bool) -> dict[int, float]:
+def segment_costs(parts: ModelParts, top_k: int, plan: Plan, tp: int, on_cpu: bool) -> dict[int, float]:
     """A token's multiplications in the forward pass, with what experts cost besides."""
     costs = parts.costs(top_k)
     for (name, module), count in zip(parts.experts.items(), parts.expert_counts, strict=True):

@@ -11,10 +11,10 @@ from torch_5d.core.errors import PlanError
 from torch_5d.core.mesh import Axes
 from torch_5d.core.patch import Slot, parameter_slots
 from torch_5d.core.segments import ENTRY
-from torch_5d.core.shard_spec import Cut, Layout
+from torch_5d.core.shard_spec import ShardLayout, ShardSpec
 from torch_5d.expert import expert_formats
 from torch_5d.models.hf import lora
-from torch_5d.models.parts import Parts
+from torch_5d.models.parts import ModelParts
 from torch_5d.plan import Plan
 from torch_5d.zero.weight import Weight
 
@@ -22,13 +22,13 @@ Holders = Mapping[int, tuple[int, ...]]  # the pipeline ranks of each segment
 
 
 @dataclass
-class Entry:
+class TensorEntry:
     """A tensor of the untouched model, with all its names."""
 
     tensor: Tensor
     names: list[str]
     slots: list[Slot]
-    cuts: tuple[Cut | None, ...]  # over tp, or for experts over ep and expert_tp
+    cuts: tuple[ShardSpec | None, ...]  # over tp, or for experts over ep and expert_tp
     stored: torch.dtype
     kept_in_fp32: bool = False
 
@@ -42,8 +42,8 @@ class Buffer:
     persistent: bool
 
 
-def parameters(parts: Parts, tensor_cuts: Mapping[Slot, Cut], plan: Plan) -> list[Entry]:
-    cuts: dict[Slot, tuple[Cut | None, ...]] = {slot: (cut,) for slot, cut in tensor_cuts.items()}
+def parameters(parts: ModelParts, tensor_cuts: Mapping[Slot, ShardSpec], plan: Plan) -> list[TensorEntry]:
+    cuts: dict[Slot, tuple[ShardSpec | None, ...]] = {slot: (cut,) for slot, cut in tensor_cuts.items()}
     if plan.ep * plan.expert_tp > 1 and not parts.experts:
         named = any("expert" in name for name, _ in parts.container.named_modules())
         stacked = " in the stacked form that we can spread" if named else ""
@@ -56,12 +56,12 @@ def parameters(parts: Parts, tensor_cuts: Mapping[Slot, Cut], plan: Plan) -> lis
                 f"expert_tp={plan.expert_tp} cannot cut experts that have adapters. Use ep alone."
             )
         cuts |= expert_formats.cuts(module, plan.ep, plan.expert_tp)
-    entries: dict[int, Entry] = {}
+    entries: dict[int, TensorEntry] = {}
     for name, slot, tensor in parameter_slots(parts.model):
         if not tensor.is_floating_point():
             raise PlanError(f"{name} has the dtype {tensor.dtype}. Load the model without quantisation.")
         own = cuts.get(slot, (None,))
-        entry = entries.setdefault(id(tensor), Entry(tensor, [], [], own, tensor.dtype))
+        entry = entries.setdefault(id(tensor), TensorEntry(tensor, [], [], own, tensor.dtype))
         if parts.unused.issuperset(entry.names):  # Where nothing reads it, it may have any shape.
             entry.cuts = own
         elif entry.cuts != own and name not in parts.unused:
@@ -79,7 +79,7 @@ def parameters(parts: Parts, tensor_cuts: Mapping[Slot, Cut], plan: Plan) -> lis
 
 
 def weights(
-    entries: list[Entry], parts: Parts, holders: Holders, lookups: set[str], axes: Axes
+    entries: list[TensorEntry], parts: ModelParts, holders: Holders, lookups: set[str], axes: Axes
 ) -> list[Weight]:
     found = []
     for entry in entries:
@@ -95,7 +95,7 @@ def weights(
             segments=tuple(segment for segment in segments if axes.pp.rank in holders[segment]),
             holders=tuple(dict.fromkeys(rank for segment in segments for rank in holders[segment])),
             domain=domain,
-            layout=Layout(tuple(entry.tensor.shape), cuts, *shards),
+            layout=ShardLayout(tuple(entry.tensor.shape), cuts, *shards),
             dtype=entry.stored,
             model_dtype=entry.tensor.dtype,
             kept_in_fp32=entry.kept_in_fp32,
@@ -107,7 +107,7 @@ def weights(
     return found
 
 
-def buffers(parts: Parts, holders: Holders, pipeline_ranks: int) -> list[Buffer]:
+def buffers(parts: ModelParts, holders: Holders, pipeline_ranks: int) -> list[Buffer]:
     """Every rank runs what precedes the blocks, so every rank holds its buffers."""
     holders = {**holders, ENTRY: tuple(range(pipeline_ranks))}
     stored, found = parts.model.state_dict().keys(), dict[int, Buffer]()

@@ -7,14 +7,14 @@ from typing import Any
 from torch import nn
 
 from torch_5d.core.errors import PlanError
-from torch_5d.expert.apply import Mixture
+from torch_5d.expert.apply import MoELayer
 from torch_5d.expert.balance import Routed
 from torch_5d.expert.routing import BIAS, Router, Routing
 from torch_5d.models.hf import families, lora, routers
-from torch_5d.models.parts import Parts
+from torch_5d.models.parts import ModelParts
 
 
-def mixtures(parts: Parts, routing: Routing | None) -> list[Mixture]:
+def find_moe_layers(parts: ModelParts, routing: Routing | None) -> list[MoELayer]:
     config: Any = getattr(parts.core, "config", None)
     config = config.get_text_config() if parts.derived else config
     own_loss = (
@@ -34,7 +34,9 @@ def mixtures(parts: Parts, routing: Routing | None) -> list[Mixture]:
         parent = parts.model.get_submodule(name.rpartition(".")[0])
         routed = _routed(parent, name, layer, routing, own_loss, parts, config)
         shared = getattr(parent, "shared_experts", None) if parts.known else None
-        found.append(Mixture(experts, shared, routed, lora.expert_factors(wrappers)[1] if wrappers else None))
+        found.append(
+            MoELayer(experts, shared, routed, lora.expert_factors(wrappers)[1] if wrappers else None)
+        )
     served = {mixture.routed.module for mixture in found if mixture.routed}
     for name, module in parts.model.named_modules():
         if isinstance(module, Router) and module not in served:
@@ -48,7 +50,7 @@ def _routed(
     layer: int,
     routing: Routing | None,
     own_loss: float,
-    parts: Parts,
+    parts: ModelParts,
     config: Any,
 ) -> Routed | None:
     ours = [child for child in parent.children() if isinstance(child, Router)]

@@ -15,7 +15,7 @@ from torch_5d.core.names import inside, matching
 from torch_5d.core.patch import Slot, is_from, parameter_slots, patched
 from torch_5d.core.segments import ENTRY
 from torch_5d.expert.expert_formats import expert_count
-from torch_5d.models.adapter import Adapter
+from torch_5d.models.adapter import ModelAdapter
 from torch_5d.models.hf import families, lora, precision, structure
 from torch_5d.models.hf.adapter import OURS, TransformersAdapter
 from torch_5d.models.hf.structure import Task
@@ -25,7 +25,7 @@ from torch_5d.tensor.plan import TensorPlan
 _LIBRARIES = ("torch.", "transformers.", "kernels.", "peft.", "torch_5d.")
 
 
-class Parts:
+class ModelParts:
     """Finding them changes nothing.
 
     A spec is the user's, or that of a family that we have `known` to be exact, or else `derived`. Then
@@ -132,13 +132,13 @@ class Parts:
             if not inside(name, self.blocks):
                 raise PlanError(f"The spec's experts match {name}, which is not inside a block.")
 
-    def adapter(self, attention: str | None = OURS) -> Adapter:
+    def adapter(self, attention: str | None = OURS) -> ModelAdapter:
         """`attention` names an implementation for a model in transformers. None leaves it its own."""
         seam = families.is_transformers(self.core) and getattr(
             self.core, "_supports_attention_backend", False
         )
         if not (seam or self.derived):
-            return Adapter(self.core)
+            return ModelAdapter(self.core)
         adapter = TransformersAdapter(self.core, attention, self.task, self.embedding)
         adapter.by_token, adapter.verified = self.known, self.known and self._has_stock_blocks()
         return adapter

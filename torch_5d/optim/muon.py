@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from torch_5d.core import compat
-from torch_5d.optim.whole_matrices import DTYPE, Sharing
+from torch_5d.optim.whole_matrices import DTYPE, WholeMatrices
 from torch_5d.runtime.monitor import Monitor, owner_of
 from torch_5d.zero.weight import Weight
 
@@ -40,7 +40,7 @@ class Muon(torch.optim.Optimizer):
         nothing: Any = [{"params": []}]
         defaults = torch.optim.Muon(nothing, *settings).defaults  # checked by torch
         self._owners: dict[Tensor, tuple[Monitor, Weight]] = {}
-        self._sharings: dict[tuple[Monitor, int], Sharing] = {}
+        self._sharings: dict[tuple[Monitor, int], WholeMatrices] = {}
         super().__init__(params if isinstance(params, Tensor) else list(params) or [{"params": []}], defaults)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -109,7 +109,7 @@ class Muon(torch.optim.Optimizer):
     def _step_shared(self, key: tuple[Monitor, int], groups: dict[Weight, Group]) -> None:
         weights = sorted(groups, key=lambda weight: weight.name)
         if key not in self._sharings or self._sharings[key].weights != weights:
-            self._sharings[key] = Sharing(weights, weights[0].domain, key[0].program.axes)
+            self._sharings[key] = WholeMatrices(weights, weights[0].domain, key[0].program.axes)
         self._sharings[key].run(
             lambda i, box: self._direction(weights[i].parameter, groups[weights[i]], box),
             lambda i, whole: _orthogonal(whole, groups[weights[i]]),

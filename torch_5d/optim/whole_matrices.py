@@ -20,7 +20,7 @@ from torch import Tensor
 
 from torch_5d.core import collectives
 from torch_5d.core.mesh import Axes, Domain
-from torch_5d.core.shard_spec import Box, Layout
+from torch_5d.core.shard_spec import Box, ShardLayout
 from torch_5d.zero.weight import Weight
 
 ROUND = 2**26  # numbers that a rank holds whole at a time, unless one matrix is larger
@@ -52,7 +52,7 @@ class _Job:
     worker: int  # its place within that replica
 
 
-def _matrices(layout: Layout, shards: int) -> list[_Held]:
+def _matrices(layout: ShardLayout, shards: int) -> list[_Held]:
     """Who holds what of each matrix: one for a 2-D weight, and one for each index of a 3-D one."""
     found: list[_Held] = [defaultdict(list) for _ in range(math.prod(layout.shape[:-2]))]
     places = itertools.product(*(range(size) for _, size, _ in layout.cuts), range(shards))
@@ -72,7 +72,7 @@ def _cost(shape: Sequence[int]) -> int:
     return min(shape[-2:]) ** 2 * (2 * max(shape[-2:]) + min(shape[-2:]))
 
 
-class Sharing:
+class WholeMatrices:
     """The work on some weights of one domain. All ranks of a pipeline stage make and run it together."""
 
     def __init__(self, weights: Sequence[Weight], domain: Domain, axes: Axes) -> None:

@@ -9,12 +9,12 @@ from torch.distributed import ProcessGroup
 from torch_5d.core import overlap
 from torch_5d.core.collectives import Pending, exchange
 from torch_5d.core.errors import PlanError
-from torch_5d.pipeline.rank_program import Step, Transfer, program
+from torch_5d.pipeline.rank_program import Message, RankStep, program
 from torch_5d.pipeline.table import Action, Table
 from torch_5d.pipeline.trace import Trace
 
 
-class Stage(Protocol):
+class ExecutableStage(Protocol):
     """What the executor needs. It asks for buffers early, but for gradients' only after the forward."""
 
     def input_buffers(self, microbatch: int, /) -> list[Tensor]:
@@ -34,7 +34,7 @@ class Stage(Protocol):
 
 
 def run(
-    table: Table, stages: Mapping[int, Stage], group: ProcessGroup, *, trace: Trace | None = None
+    table: Table, stages: Mapping[int, ExecutableStage], group: ProcessGroup, *, trace: Trace | None = None
 ) -> None:
     """Runs this rank's row. `stages` are those that the table places on it, by number."""
     if table.ranks != group.size():
@@ -48,7 +48,9 @@ def run(
 class _Run:
     """One step's messages in flight, each under the action that takes it."""
 
-    def __init__(self, stages: Mapping[int, Stage], group: ProcessGroup, trace: Trace | None) -> None:
+    def __init__(
+        self, stages: Mapping[int, ExecutableStage], group: ProcessGroup, trace: Trace | None
+    ) -> None:
         self.stages, self.group, self.trace = stages, group, trace
         self.rank = group.rank()
         self.inbox: dict[Action, tuple[list[Tensor], Pending]] = {}
@@ -66,7 +68,7 @@ class _Run:
         for pending in self.outbox.values():
             pending.wait()
 
-    def pair(self, forward: Step, backward: Step) -> None:
+    def pair(self, forward: RankStep, backward: RankStep) -> None:
         # The backward part's message is behind the forward part's in Note [Message order].
         grads: list[Tensor] = []
         parts = [
@@ -75,10 +77,10 @@ class _Run:
         ]
         # A backward pass opens with an all-to-all, which the forward's attention can hide if it goes
         # second. But it goes first where another rank waits for it.
-        overlap.pair(*(parts if self.group.size() > 1 else parts[::-1]))
+        overlap.run_overlapped(*(parts if self.group.size() > 1 else parts[::-1]))
         self.finish(backward, grads)
 
-    def compute(self, step: Step) -> list[Tensor]:
+    def compute(self, step: RankStep) -> list[Tensor]:
         index, kind, microbatch = step.action
         stage = self.stages[index]
         tensors: list[Tensor] = []
@@ -98,7 +100,7 @@ class _Run:
             self.trace.add(step.action, start)
         return tensors
 
-    def finish(self, step: Step, tensors: list[Tensor]) -> None:
+    def finish(self, step: RankStep, tensors: list[Tensor]) -> None:
         if step.result:
             taker, peer = step.result
             tensors = [x.detach() for x in tensors]
@@ -108,7 +110,7 @@ class _Run:
                 self.outbox[taker] = exchange([(peer, x.contiguous()) for x in tensors], (), self.group)
         self.receive(step.receives)
 
-    def receive(self, transfers: Iterable[Transfer]) -> None:
+    def receive(self, transfers: Iterable[Message]) -> None:
         for taker, peer in transfers:
             stage = self.stages[taker.stage]
             buffers = (stage.input_buffers if taker.kind == "F" else stage.gradient_buffers)(taker.microbatch)

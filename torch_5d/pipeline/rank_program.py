@@ -19,42 +19,42 @@ from torch_5d.pipeline.table import Action, Pair, Table
 SENDS_IN_FLIGHT = 4  # bounds the tensors that a rank keeps alive for a slower peer
 
 
-class Transfer(NamedTuple):
+class Message(NamedTuple):
     taker: Action  # names the message
     peer: int
 
 
-class Step(NamedTuple):
+class RankStep(NamedTuple):
     """Wait for the action's input and for `settle`, run it, hand on its result, and post `receives`."""
 
     action: Action
     paired: bool  # it runs together with the next step
     settle: tuple[Action, ...]  # earlier sends, by taker
-    result: Transfer | None  # its peer may be this rank
-    receives: tuple[Transfer, ...]
+    result: Message | None  # its peer may be this rank
+    receives: tuple[Message, ...]
 
 
-class Program(NamedTuple):
-    receives: tuple[Transfer, ...]  # posted before the first step
-    steps: tuple[Step, ...]
+class RankProgram(NamedTuple):
+    receives: tuple[Message, ...]  # posted before the first step
+    steps: tuple[RankStep, ...]
 
 
 @lru_cache(maxsize=64)
-def program(table: Table, rank: int) -> Program:
+def program(table: Table, rank: int) -> RankProgram:
     """See Note [Message order]."""
     actions = table.actions(rank)
     takers = {maker: taker for taker, maker in table.source.items()}
-    results = [Transfer(takers[a], table.rank_of[takers[a]]) if a in takers else None for a in actions]
+    results = [Message(takers[a], table.rank_of[takers[a]]) if a in takers else None for a in actions]
     sends = [result.taker if result and result.peer != rank else None for result in results]
     receives = _receives(table, rank, sends)
     paired = {cell.forward for cell in table.rows[rank] if isinstance(cell, Pair)}
     steps = [
-        Step(action, action in paired, settle, result, tuple(later))
+        RankStep(action, action in paired, settle, result, tuple(later))
         for action, settle, result, later in zip(
             actions, _settled(actions, sends, paired), results, receives[1:], strict=True
         )
     ]
-    return Program(tuple(receives[0]), tuple(steps))
+    return RankProgram(tuple(receives[0]), tuple(steps))
 
 
 @lru_cache(maxsize=4)
@@ -73,15 +73,15 @@ def _departures(table: Table) -> dict[Action, tuple[float, int, int]]:
     }
 
 
-def _receives(table: Table, rank: int, sends: list[Action | None]) -> list[list[Transfer]]:
+def _receives(table: Table, rank: int, sends: list[Action | None]) -> list[list[Message]]:
     """The receives to post before each action, and after the last."""
     departure, actions = _departures(table), table.actions(rank)
     incoming = sorted(
-        (departure[maker], Transfer(action, table.rank_of[maker]))
+        (departure[maker], Message(action, table.rank_of[maker]))
         for action in actions
         if (maker := table.source.get(action)) and table.rank_of[maker] != rank
     )
-    slots: list[list[Transfer]] = [[] for _ in range(len(actions) + 1)]
+    slots: list[list[Message]] = [[] for _ in range(len(actions) + 1)]
     ended = 0
     for leaves, transfer in incoming:
         while departure[actions[ended]] < leaves:

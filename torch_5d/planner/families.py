@@ -1,10 +1,10 @@
-"""Reads a `Shape` from the values of a config.json, without the seconds that importing transformers takes."""
+"""Reads a `ModelShape` from a config.json's values, without the seconds that transformers takes to load."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from torch_5d.core.errors import PlanError
-from torch_5d.planner.shape import Block, Experts, Latent, Shape
+from torch_5d.planner.shape import Block, ExpertShape, Latent, ModelShape
 
 MAX_LAYERS = 1024
 MAX_EXPERTS = 4096
@@ -103,7 +103,7 @@ def require_sane(values: Mapping[str, Any]) -> None:
         config.size(_EXPERTS, least=0, most=MAX_EXPERTS)
 
 
-def shape_of(values: Mapping[str, Any], name: str, **traits: Any) -> Shape:
+def shape_of(values: Mapping[str, Any], name: str, **traits: Any) -> ModelShape:
     """A family that is not among `FAMILIES` is read like Llama, but for its `traits`."""
     config = _Config(values, str(values.get("model_type")))
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
@@ -134,7 +134,7 @@ def shape_of(values: Mapping[str, Any], name: str, **traits: Any) -> Shape:
     }
     fields["experts"] = experts if any(block.sparse for block in fields["blocks"]) else None
     fields |= _latent(config) | config.traits | traits
-    return Shape(name=name, hidden=hidden, heads=heads, kv_heads=kv_heads, **fields)
+    return ModelShape(name=name, hidden=hidden, heads=heads, kv_heads=kv_heads, **fields)
 
 
 def _latent(config: _Config) -> dict[str, Any]:
@@ -148,7 +148,7 @@ def _latent(config: _Config) -> dict[str, Any]:
     }
 
 
-def _experts(config: _Config) -> Experts | None:
+def _experts(config: _Config) -> ExpertShape | None:
     if config.family in _FAMILIES and _EXPERTS not in _FAMILIES[config.family][1]:
         return None
     if not (total := config.size(_EXPERTS, 0, least=0, most=MAX_EXPERTS)):
@@ -158,7 +158,7 @@ def _experts(config: _Config) -> Experts | None:
     )
     shared = width * config.size("n_shared_experts", 0, least=0)
     nodes = config.size("n_group", 1, most=total)
-    experts = Experts(
+    experts = ExpertShape(
         total,
         config.size(_CHOSEN, most=total),
         width,
@@ -170,7 +170,7 @@ def _experts(config: _Config) -> Experts | None:
     return routed(experts, nodes, experts.max_nodes)
 
 
-def routed(experts: Experts, nodes: int, max_nodes: int) -> Experts:
+def routed(experts: ExpertShape, nodes: int, max_nodes: int) -> ExpertShape:
     """The experts in `nodes` groups, of which a token may reach `max_nodes`."""
     if experts.total % nodes or max_nodes > nodes or max_nodes * experts.total // nodes < experts.chosen:
         raise PlanError(

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 from torch_5d.config.hardware import DTYPE_BYTES, Hardware
 from torch_5d.planner.cost.links import Group
-from torch_5d.planner.shape import Shape, ceil_div
+from torch_5d.planner.shape import ModelShape, ceil_div
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     """All that a search leaves as it is."""
 
-    shape: Shape
+    shape: ModelShape
     hardware: Hardware
     gpus: int
     seq_len: int

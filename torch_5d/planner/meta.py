@@ -1,4 +1,4 @@
-"""The `Shape` of a family that has no formulas, from its model on the meta device."""
+"""The `ModelShape` of a family that has no formulas, from its model on the meta device."""
 
 import dataclasses
 import re
@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import nn
 
-from torch_5d._parallelize import vet
+from torch_5d._parallelize import validate
 from torch_5d.core.errors import PlanError
 from torch_5d.models.analysis import repeated
 from torch_5d.models.hf.shrink import shrink
 from torch_5d.plan import Plan
 from torch_5d.planner import families
-from torch_5d.planner.shape import Block, Experts, Shape
+from torch_5d.planner.shape import Block, ExpertShape, ModelShape
 from torch_5d.recipe import architecture
 
 _GATES = re.compile(r"gate_proj|gate_up_proj|\.w3\.|input_linear")
@@ -23,7 +23,7 @@ _READ = ("num_attention_heads", "num_key_value_heads", "head_dim", "sliding_wind
 _LATENT = ("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
 
 
-def shape_of(values: Mapping[str, Any], name: str) -> Shape:
+def shape_of(values: Mapping[str, Any], name: str) -> ModelShape:
     config = architecture.config_from(values, {})
     model = architecture.empty_model(config, "float32")
     decoder = model if config.get_text_config() is config else model.get_decoder()  # Text meets no tower.
@@ -41,7 +41,7 @@ def _size(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())
 
 
-def _outline(model: Any, decoder: Any, config: Any, blocks: nn.ModuleList, name: str) -> Shape:
+def _outline(model: Any, decoder: Any, config: Any, blocks: nn.ModuleList, name: str) -> ModelShape:
     """All but the MLPs."""
     embedding = model.get_input_embeddings()
     values: dict[str, Any] = {
@@ -75,7 +75,7 @@ def _outline(model: Any, decoder: Any, config: Any, blocks: nn.ModuleList, name:
     )
 
 
-def _filled(shape: Shape, config: Any, blocks: nn.ModuleList) -> Shape:
+def _filled(shape: ModelShape, config: Any, blocks: nn.ModuleList) -> ModelShape:
     """With MLPs and experts as wide as the blocks' parameters allow."""
     stacks = [
         [w for key, w in block.named_parameters() if w.ndim == 3 and "expert" in key] for block in blocks
@@ -96,7 +96,7 @@ def _filled(shape: Shape, config: Any, blocks: nn.ModuleList) -> Shape:
     if total:
         chosen = next((n for key in _CHOSEN if type(n := getattr(config, key, None)) is int), 1)
         shared = width(True) if width(True) >= 16 else 0  # Less than that is biases.
-        experts = Experts(
+        experts = ExpertShape(
             total, min(chosen, total), max(max(routed) // (3 * total * shape.hidden), 1), shared
         )
     return dataclasses.replace(shape, blocks=kinds, ffn=width(False), experts=experts)
@@ -113,7 +113,7 @@ def _refused(config: Any, experts: bool) -> tuple[tuple[str, str], ...]:
         sizes, plan = ({"dp": 2}, Plan(ep=2)) if dimension == "ep" else ({dimension: 2}, Plan())
         try:
             with warnings.catch_warnings(action="ignore"):
-                parts = vet(architecture.empty_model(small, "float32"), sizes, plan).parts
+                parts = validate(architecture.empty_model(small, "float32"), sizes, plan).parts
         except PlanError as error:
             if dimension == "dp":
                 return (("dp", f"parallelize refuses this model: {error}"),)

@@ -13,7 +13,7 @@ from torch_5d.planner import families
 from torch_5d.planner.layout import Workload
 from torch_5d.planner.search.pins import MAX_GPUS, Pins, require
 from torch_5d.planner.search.space import Space
-from torch_5d.planner.subject import Subject
+from torch_5d.planner.subject import PlanSubject
 from torch_5d.recipe import settings
 from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.keys import Recipe
@@ -26,7 +26,7 @@ _CUTS = ("stage_layers", "schedule_depth", "schedule_memory")
 Values = dict[str, Any]
 
 
-def resolve(subject: Subject, given: Mapping[str, Any], search: bool) -> tuple[Workload, Pins]:
+def resolve(subject: PlanSubject, given: Mapping[str, Any], search: bool) -> tuple[Workload, Pins]:
     """`given` lies over the recipe, whose layout is pinned unless `search`, or the sizes rule it out."""
     resized = any(given.get(key) is not None for key in _LIMITS)
     if subject.recipe and resized and not search:
@@ -39,7 +39,7 @@ def resolve(subject: Subject, given: Mapping[str, Any], search: bool) -> tuple[W
     return _resolve(subject, given, search)
 
 
-def _resolve(subject: Subject, given: Mapping[str, Any], search: bool) -> tuple[Workload, Pins]:
+def _resolve(subject: PlanSubject, given: Mapping[str, Any], search: bool) -> tuple[Workload, Pins]:
     values, shape = {key: value for key, value in given.items() if value is not None}, subject.shape
     for key in _LIMITS.keys() & values.keys():
         require(key, values[key], 1, _LIMITS[key])

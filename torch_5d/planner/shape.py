@@ -11,7 +11,7 @@ class Block(NamedTuple):
     window: int | None = None
 
 
-class Experts(NamedTuple):
+class ExpertShape(NamedTuple):
     total: int
     chosen: int  # by each token
     width: int
@@ -43,7 +43,7 @@ class Linear(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class ModelShape:
     name: str
     blocks: tuple[Block, ...]
     hidden: int
@@ -67,7 +67,7 @@ class Shape:
     dropped_scores: bool = False  # dropout keeps attention off the fused kernels
     capped_scores: bool = False  # so does a soft cap, except in 16 bits on a GPU
     capped_logits: bool = False
-    experts: Experts | None = None
+    experts: ExpertShape | None = None
     latent: Latent | None = None
     other: int = 0  # a block's parameters beyond those described here
     refused: tuple[

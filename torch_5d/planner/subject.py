@@ -9,7 +9,7 @@ from typing import Any
 from torch_5d.config.repository import is_local
 from torch_5d.core.errors import PlanError
 from torch_5d.planner import families
-from torch_5d.planner.shape import Shape
+from torch_5d.planner.shape import ModelShape
 from torch_5d.recipe import described, subject, unhonoured
 from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.keys import Recipe
@@ -17,8 +17,8 @@ from torch_5d.recipe.reader import read_recipe
 
 
 @dataclass(frozen=True)
-class Subject:
-    shape: Shape
+class PlanSubject:
+    shape: ModelShape
     values: Mapping[str, Any]  # as in config.json
     source: str = ""  # the model's folder, file or hub name
     recipe: Recipe | None = None
@@ -38,7 +38,7 @@ class Subject:
         return found
 
 
-def read(model: Any, overrides: Mapping[str, str]) -> Subject:
+def read(model: Any, overrides: Mapping[str, str]) -> PlanSubject:
     """`model` is a MODEL or RECIPE argument, a config's values, or a transformers config or model."""
     try:
         return _read(model, overrides)
@@ -48,12 +48,12 @@ def read(model: Any, overrides: Mapping[str, str]) -> Subject:
         raise PlanError(f"Reading this model needs {error.name}. Install torch-5d[transformers].") from None
 
 
-def _read(model: Any, overrides: Mapping[str, str]) -> Subject:
+def _read(model: Any, overrides: Mapping[str, str]) -> PlanSubject:
     source = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
     if source and subject.is_recipe(source):
         recipe, left = read_recipe(source, overrides)
         values = _of_recipe(recipe)
-        return Subject(_shape(values, source), values, recipe=recipe, unhonoured=left)
+        return PlanSubject(_shape(values, source), values, recipe=recipe, unhonoured=left)
     if overrides:
         raise PlanError(f"--{next(iter(overrides))} overrides a key of a recipe, and this is a model.")
     config = getattr(model, "config", model)
@@ -65,7 +65,7 @@ def _read(model: Any, overrides: Mapping[str, str]) -> Subject:
             f"Cannot plan for {model!r:.80}. Pass a hub name, a folder, a config.json, a recipe, "
             "a transformers config, or a dict with a model_type."
         )
-    return Subject(_shape(given, source or str(given["model_type"])), given, source)
+    return PlanSubject(_shape(given, source or str(given["model_type"])), given, source)
 
 
 def _of_recipe(recipe: Recipe) -> Mapping[str, Any]:
@@ -89,7 +89,7 @@ def _of_recipe(recipe: Recipe) -> Mapping[str, Any]:
     return config_of(recipe, download=False).to_dict()
 
 
-def _shape(values: Mapping[str, Any], name: str) -> Shape:
+def _shape(values: Mapping[str, Any], name: str) -> ModelShape:
     if values.get("quantization_config"):
         raise PlanError(
             "The config is of a quantised model, which cannot be trained. Remove quantization_config."

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
 
-class Range(NamedTuple):
+class NumberRange(NamedTuple):
     """The values that a number may take: both ends, and `also`."""
 
     low: float
@@ -17,18 +17,18 @@ class Range(NamedTuple):
     also: int | None = None
 
 
-Count = Annotated[int, Range(1, 2**31)]
-CountOrAll = Annotated[int, Range(1, 2**31, also=-1)]
-Natural = Annotated[int, Range(0, 2**31)]
-Length = Annotated[int, Range(2, 2**24)]
-Amount = Annotated[float, Range(0)]
-Share = Annotated[float, Range(0, 1)]
-Beta = Annotated[float, Range(0, 0.999999)]
+Count = Annotated[int, NumberRange(1, 2**31)]
+CountOrAll = Annotated[int, NumberRange(1, 2**31, also=-1)]
+Natural = Annotated[int, NumberRange(0, 2**31)]
+Length = Annotated[int, NumberRange(2, 2**24)]
+Amount = Annotated[float, NumberRange(0)]
+Share = Annotated[float, NumberRange(0, 1)]
+Beta = Annotated[float, NumberRange(0, 0.999999)]
 Precision = Literal["bfloat16", "float32"]
 
 
 @dataclass(frozen=True)
-class Job:
+class JobKeys:
     description: str = ""
     dump_folder: str = "./outputs"
     print_config: bool = False
@@ -70,7 +70,7 @@ class Training:
     global_batch_size: CountOrAll = -1
     seq_len: Length = 2048
     steps: Count = 10_000
-    max_norm: Annotated[float, Range(1e-12)] = 1.0
+    max_norm: Annotated[float, NumberRange(1e-12)] = 1.0
     dtype: Precision = "float32"
     mixed_precision_param: Precision = "bfloat16"
     mixed_precision_reduce: Literal["float32"] = "float32"
@@ -114,7 +114,7 @@ class Checkpoint:
     enable_first_step_checkpoint: bool = False
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "disabled"
     keep_latest_k: Natural = 10
-    load_step: Annotated[int, Range(0, 2**31, also=-1)] = -1
+    load_step: Annotated[int, NumberRange(0, 2**31, also=-1)] = -1
     load_only: bool = False
     exclude_from_loading: tuple[Literal["optimizer", "lr_scheduler", "dataloader", "train_state"], ...] = ()
     initial_load_in_hf: bool | None = None  # Must be said where the assets hold weights.
@@ -159,7 +159,7 @@ class Validation:
 
 @dataclass(frozen=True)
 class Debug:
-    seed: Annotated[int, Range(0, 2**63 - 1)] = 0
+    seed: Annotated[int, NumberRange(0, 2**63 - 1)] = 0
     deterministic: bool = False
     deterministic_warn_only: bool = False
 
@@ -191,7 +191,7 @@ class Torch5D:
     gpu: str = ""
     world_size: Count | None = None
     # Fields of `Plan` for which torchtitan has no key.
-    zero: Annotated[int, Range(0, 3)] | None = None
+    zero: Annotated[int, NumberRange(0, 3)] | None = None
     schedule_depth: Count | None = None
     schedule_memory: Amount | None = None
     chunks: Count | None = None
@@ -210,7 +210,7 @@ class Torch5D:
 
 @dataclass(frozen=True)
 class Recipe:
-    job: Job
+    job: JobKeys
     model: Model
     optimizer: Optimizer
     lr_scheduler: LRScheduler

@@ -14,11 +14,11 @@ from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.keys import Recipe
 from torch_5d.recipe.settings import degrees_of, plan_fields, rows_of, world_of
 
-__all__ = ["Layout", "degrees_of", "lay_out", "world_of"]
+__all__ = ["RecipeLayout", "degrees_of", "lay_out", "world_of"]
 
 
 @dataclass(frozen=True)
-class Layout:
+class RecipeLayout:
     mesh: dict[str, int]
     plan: Plan
     rows: int  # Of a step, on one data rank.
@@ -28,7 +28,7 @@ class Layout:
         return self.mesh["dp_replicate"] * self.mesh["dp"]
 
 
-def lay_out(recipe: Recipe, world_size: int, flag: str = "--nproc") -> Layout:
+def lay_out(recipe: Recipe, world_size: int, flag: str = "--nproc") -> RecipeLayout:
     """`flag` is the command's option for the number of ranks."""
     mesh = _mesh(recipe, world_size, flag)
     rows = rows_of(recipe, mesh["dp_replicate"] * mesh["dp"])
@@ -40,7 +40,7 @@ def lay_out(recipe: Recipe, world_size: int, flag: str = "--nproc") -> Layout:
     resolve(plan, mesh, ranks_per_node=world_size)
     if plan.schedule in registry.NAMES:
         registry.layout(plan.schedule, mesh["pp"], plan.chunks)
-    return Layout(mesh, plan, rows)
+    return RecipeLayout(mesh, plan, rows)
 
 
 def _mesh(recipe: Recipe, world_size: int, flag: str) -> dict[str, int]:

@@ -114,7 +114,7 @@ def check_same_run(recipe: Recipe, run: RunIdentity, saved: Saved) -> None:
         )
 
 
-def _has_gone_back(recipe: Recipe, history: list[retention.Entry], run: RunIdentity | None) -> bool:
+def _has_gone_back(recipe: Recipe, history: list[retention.StepFolder], run: RunIdentity | None) -> bool:
     """Whether the history already comes from these keys, so that a restart must not lose it."""
     newest = next((entry for entry in history if entry.header), None)
     if newest is None or recipe.checkpoint.load_only or newest.step > recipe.training.steps:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from torch_5d.core.errors import suggest
 from torch_5d.recipe.errors import InputError
-from torch_5d.recipe.keys import Range
+from torch_5d.recipe.keys import NumberRange
 
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 
@@ -67,7 +67,7 @@ def _scalar(key: str, value: Any, kind: type) -> Any:
     return value
 
 
-def _in_range(key: str, value: float, allowed: Range) -> float:
+def _in_range(key: str, value: float, allowed: NumberRange) -> float:
     if value == allowed.also or (allowed.low <= value <= allowed.high and value != math.inf):
         return value
     span = f"from {allowed.low} to {allowed.high}"

@@ -17,12 +17,12 @@ from torch import Tensor
 from torch_5d.core import collectives, host, mesh
 from torch_5d.core.collectives import Pending
 from torch_5d.core.mesh import Axes
-from torch_5d.core.rank_errors import named, raise_everywhere
+from torch_5d.core.rank_errors import describe_ranks, raise_on_all_ranks
 from torch_5d.core.shard_spec import even
-from torch_5d.expert.moe_context import Tally
+from torch_5d.expert.moe_context import RouterStatistics
 from torch_5d.health.fingerprint import sampled
 from torch_5d.health.straggler import StageTimes
-from torch_5d.runtime.batch import IGNORED, Rows, blank
+from torch_5d.runtime.batch import IGNORED, CheckedBatch, blank
 from torch_5d.runtime.user_changes import UserChanges
 
 _MICRO = 10**6
@@ -31,7 +31,7 @@ _TIMES = len(StageTimes._fields)
 
 @dataclass
 class Agreed:
-    microbatches: list[Rows]
+    microbatches: list[CheckedBatch]
     real: list[bool]  # false for blank ones
     tokens: int  # counted, in the global batch
     longest: int  # its largest position
@@ -59,7 +59,7 @@ class _Header(NamedTuple):
 
 
 def agree(
-    read: Callable[[], Rows | list[Rows]],
+    read: Callable[[], CheckedBatch | list[CheckedBatch]],
     most: int,
     least: int,
     axes: Axes,
@@ -119,7 +119,7 @@ def agree(
     return agreed
 
 
-def longest_of_each(microbatches: list[Rows], axes: Axes) -> list[int]:
+def longest_of_each(microbatches: list[CheckedBatch], axes: Axes) -> list[int]:
     """Each microbatch's largest position on any data rank."""
     own = torch.tensor([[int(rows.positions.max()) for rows in microbatches]], device="cpu")
     with host.aside(axes.device):
@@ -127,7 +127,7 @@ def longest_of_each(microbatches: list[Rows], axes: Axes) -> list[int]:
     return [max(column) for column in zip(*table, strict=True)]
 
 
-def _checksum(rows: Rows) -> int:
+def _checksum(rows: CheckedBatch) -> int:
     scaling = [rows.weights, *(rows.extras[key] for key in sorted(rows.extras))]
     return hash((rows.checksum(), *(sampled(x) for x in scaling if x is not None)))
 
@@ -149,7 +149,7 @@ def _frozen_unequally(headers: list[_Header], changes: UserChanges, axes: Axes) 
     lists: list[Any] = [None] * len(headers)
     dist.all_gather_object(lists, changes.frozen(), axes.stage.group)
     name = next(name for names in lists for name in names if not all(name in others for others in lists))
-    ranks = named(header.rank for header, names in zip(headers, lists, strict=True) if name in names)
+    ranks = describe_ranks(header.rank for header, names in zip(headers, lists, strict=True) if name in names)
     return ValueError(f"{name} is frozen on {ranks} only. Set requires_grad alike on all ranks.")
 
 
@@ -175,7 +175,7 @@ def _follow_first_stage(agreed: Agreed, stopped: bool, checksum: int, axes: Axes
     if first_stopped:
         for pending in agreed.sent:
             pending.wait()
-        raise_everywhere(agreed.fault)
+        raise_on_all_ranks(agreed.fault)
     if stopped or (count, first_checksum) != (len(agreed.microbatches), checksum):
         if not stopped:
             agreed.fault = _different(dist.get_global_rank(pp.group, 0), dist.get_rank())
@@ -189,7 +189,7 @@ class Outcome:
     def __init__(self, agreed: Agreed, experts: tuple[int, int], axes: Axes) -> None:
         self.agreed, self.axes = agreed, axes
         self.loss = torch.zeros((), dtype=torch.float64, device=axes.device)
-        self.tally = Tally(*experts, axes.device)
+        self.tally = RouterStatistics(*experts, axes.device)
         self.fault = agreed.fault
         self.times = [agreed.times]  # of every pipeline rank, after `finish`
         self._sum: tuple[Tensor, Pending] | None = None
@@ -224,7 +224,7 @@ class Outcome:
         if may_fail or self.axes.pp.size > 1:
             failed, *times = flat[:head].tolist()
             if failed:
-                raise_everywhere(self.fault)
+                raise_on_all_ranks(self.fault)
             if times:
                 self.times = [StageTimes(*times[i : i + _TIMES]) for i in range(0, len(times), _TIMES)]
         self.loss = flat[head]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_5d.core.patch import patched
-from torch_5d.core.rank_errors import raise_everywhere
+from torch_5d.core.rank_errors import raise_on_all_ranks
 from torch_5d.runtime.call import Call
 from torch_5d.runtime.loss_heads import Logits, Loss
 from torch_5d.runtime.stage import Stage
@@ -44,16 +44,16 @@ class _Attached(torch.autograd.Function):
             grads: list[Tensor] = []
             for stage in reversed(stages):
                 grads = stage.backward(0, grads, False)
-            call.program.store.reduce()
+            call.program.zero.reduce()
             if call.hooked:
-                raise_everywhere(call.outcome.fault)
-            call.program.store.deliver()
+                raise_on_all_ranks(call.outcome.fault)
+            call.program.zero.deliver()
         return None, None, None, None, None
 
 
 def run(call: Call, labelled: bool) -> Tensor:
     """The loss or the logits of a call with one microbatch, on a mesh without a pipeline."""
-    store = call.program.store
+    store = call.program.zero
     graph = torch.is_grad_enabled() and any(weight.trainable for weight in store.weights)
     ending = Loss(call.outcome, None, call.scale, fused=False) if labelled else Logits(call.program.axes)
     stages = list(call.stages(ending, graph).values())

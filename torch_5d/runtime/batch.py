@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_5d.core.errors import suggest
-from torch_5d.models.adapter import Adapter
+from torch_5d.models.adapter import ModelAdapter
 from torch_5d.models.hf import structure
 from torch_5d.models.hf.structure import Task
-from torch_5d.models.parts import Parts
+from torch_5d.models.parts import ModelParts
 from torch_5d.models.trace.wiring import Wiring
 
 IGNORED = -100
@@ -23,7 +23,7 @@ Batch = Mapping[str, Any] | list[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
-class Limits:
+class InputSpec:
     """What the model can take."""
 
     inputs: int  # the embedding's rows
@@ -38,7 +38,7 @@ class Limits:
     patches: int = 0  # of an image, with its class token
 
     @classmethod
-    def of(cls, parts: Parts, adapter: Adapter, wiring: Wiring, maskable: bool) -> "Limits":
+    def of(cls, parts: ModelParts, adapter: ModelAdapter, wiring: Wiring, maskable: bool) -> "InputSpec":
         # Its rotary tables would follow each microbatch's largest position, and not the batch's.
         stretched = parts.derived and adapter.reads_longest and not adapter.by_token
         image, patches = structure.image(parts.core, parts.embedding) if parts.task is Task.IMAGE else ((), 0)
@@ -74,7 +74,7 @@ class Limits:
 
 
 @dataclass
-class Rows:
+class CheckedBatch:
     """Tensors of [rows, length]. Targets, weights and extras lie at the places that predict them."""
 
     ids: Tensor
@@ -91,7 +91,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def __getitem__(self, rows: slice) -> "Rows":
+    def __getitem__(self, rows: slice) -> "CheckedBatch":
         cut: dict[str, Any] = {name: x[rows] for name, x in vars(self).items() if isinstance(x, Tensor)}
         extras, others = ({key: x[rows] for key, x in table.items()} for table in (self.extras, self.others))
         return dataclasses.replace(self, **cut, extras=extras, others=others)
@@ -106,13 +106,13 @@ class Rows:
         return hash((total, *(float(x.sum(dtype=torch.float64).nan_to_num()) for x in self.others.values())))
 
 
-def blank(rows: int, length: int) -> Rows:
+def blank(rows: int, length: int) -> CheckedBatch:
     """Rows that count for nothing, for a rank that must keep step with others."""
     ids = torch.zeros(rows, length, dtype=torch.long, device="cpu")
-    return Rows(ids, ids, None, None, ids + IGNORED)
+    return CheckedBatch(ids, ids, None, None, ids + IGNORED)
 
 
-def read(batch: Any, limits: Limits) -> Rows:
+def read(batch: Any, limits: InputSpec) -> CheckedBatch:
     """Raises `ValueError` for a batch that is wrong in any way."""
     if not isinstance(batch, Mapping):
         raise ValueError(
@@ -145,7 +145,7 @@ def read(batch: Any, limits: Limits) -> Rows:
         return x[:, None].expand(*shape, *x.shape[1:]) if task.by_row else x.roll(-task.shift, 1)
 
     counting = 1 if task.by_row else shape[1] - task.shift
-    return Rows(
+    return CheckedBatch(
         ids,
         positions,
         starts.cumsum(1) if starts[:, 1:].any() else None,
@@ -173,7 +173,7 @@ def _found(x: Any) -> str:
     return f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
 
 
-def _tokens(batch: Mapping[str, Any], limits: Limits) -> tuple[Tensor, dict[str, Tensor]]:
+def _tokens(batch: Mapping[str, Any], limits: InputSpec) -> tuple[Tensor, dict[str, Tensor]]:
     ids, kinds = batch.get("input_ids"), batch.get("token_type_ids")
     if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.size(1) == 0:
         raise ValueError(f"The batch needs input_ids, a tensor of [rows, length], but has {_found(ids)}.")
@@ -184,7 +184,7 @@ def _tokens(batch: Mapping[str, Any], limits: Limits) -> tuple[Tensor, dict[str,
     return ids, {"token_type_ids": _within(kinds, "token_type_ids", limits.segments, what="token types")}
 
 
-def _images(batch: Mapping[str, Any], limits: Limits) -> tuple[Tensor, dict[str, Tensor]]:
+def _images(batch: Mapping[str, Any], limits: InputSpec) -> tuple[Tensor, dict[str, Tensor]]:
     """Ids stand for the patches."""
     x = batch.get("pixel_values")
     if not isinstance(x, Tensor) or x.shape[1:] != limits.image or not x.is_floating_point():
@@ -217,7 +217,7 @@ def _within(x: Tensor, name: str, size: int, note: str = "", what: str = "vocabu
 
 
 def _positions(
-    given: Any, shape: torch.Size, padding: Tensor | None, limits: Limits
+    given: Any, shape: torch.Size, padding: Tensor | None, limits: InputSpec
 ) -> tuple[Tensor, Tensor]:
     """Each token's position, and whether it starts a document."""
     positions = counted = torch.arange(shape[1], device="cpu").expand(shape)
@@ -248,7 +248,7 @@ def _starts(positions: Tensor, padding: Tensor | None) -> Tensor:
     return F.pad(~goes_on, (1, 0), value=True)
 
 
-def _padding(mask: Any, shape: torch.Size, limits: Limits) -> Tensor | None:
+def _padding(mask: Any, shape: torch.Size, limits: InputSpec) -> Tensor | None:
     if mask is None:
         return None
     mask = _shaped(mask, "attention_mask", shape).cpu()

@@ -15,24 +15,24 @@ from torch_5d.core import autograd_collectives, compat, host
 from torch_5d.core.mesh import Axes
 from torch_5d.core.patch import Change, patched
 from torch_5d.core.segments import ENTRY
-from torch_5d.models.adapter import Adapter, Inputs
-from torch_5d.models.parts import Parts
+from torch_5d.models.adapter import Inputs, ModelAdapter
+from torch_5d.models.parts import ModelParts
 from torch_5d.models.trace import tail
 from torch_5d.models.trace.stubs import Arguments, Enough, stubs
 from torch_5d.models.trace.wiring import BlockWiring, Wiring
 from torch_5d.runtime.microbatch import Microbatch
 from torch_5d.tensor.embedding import Lookups, lookup
 from torch_5d.tensor.gathered import mark
-from torch_5d.zero.engine import Store
+from torch_5d.zero.engine import ZeroEngine
 
 
-class Recorder:
+class BlockInputRecorder:
     def __init__(
         self,
-        parts: Parts,
-        adapter: Adapter,
+        parts: ModelParts,
+        adapter: ModelAdapter,
         wiring: Wiring,
-        store: Store,
+        store: ZeroEngine,
         axes: Axes,
         zeros: list[Change],
     ) -> None:
@@ -54,7 +54,7 @@ class Recorder:
         return Inputs(F.pad(ids, (0, 1)), F.pad(positions, (0, 1), value=micro.longest), None, {}), keep
 
     def _embed(self, ids: Tensor, table: Tensor, padding: int | None, own: slice | None) -> Tensor:
-        weight = next((weight for weight in self.entry if weight.part is table), None)
+        weight = next((weight for weight in self.entry if weight.unsharded is table), None)
         if weight is None or (cut := weight.layout.cuts[0][0]) is None:
             return lookup(ids, table, padding)
         tp = self.axes.tp

@@ -12,8 +12,8 @@ from torch_5d.core.patch import patched
 from torch_5d.pipeline import executor
 from torch_5d.pipeline.trace import Trace
 from torch_5d.runtime import agreement
-from torch_5d.runtime.batch import Batch, Rows, read
-from torch_5d.runtime.loss_heads import Ending
+from torch_5d.runtime.batch import Batch, CheckedBatch, read
+from torch_5d.runtime.loss_heads import LossHead
 from torch_5d.runtime.microbatch import Microbatch
 from torch_5d.runtime.monitor import Monitor
 from torch_5d.runtime.stage import Context, Stage
@@ -39,9 +39,9 @@ class Call:
         self.program, self.monitor, self.loss_fn = program, monitor, loss_fn
         self.changes, plan, axes = changes, program.plan, program.axes
         least = microbatches if program.stages.own else 1
-        busy = monitor.pace.busy() if monitor.pace else 0.0
+        busy = monitor.stragglers.busy() if monitor.stragglers else 0.0
 
-        def checked() -> Rows | list[Rows]:
+        def checked() -> CheckedBatch | list[CheckedBatch]:
             precheck()
             changes.check()
             return self._read(batch, tokens)
@@ -66,7 +66,7 @@ class Call:
         tensor_rank = axes.tp.rank if plan.sequence_parallel else 0
         self.seed = hash((plan.seed, number, axes.data_rank, axes.cp.rank, tensor_rank))
 
-    def _read(self, batch: Batch, tokens: Any) -> Rows | list[Rows]:
+    def _read(self, batch: Batch, tokens: Any) -> CheckedBatch | list[CheckedBatch]:
         if torch.is_autocast_enabled(self.program.axes.device.type):
             raise ValueError(
                 "The call is under torch.autocast. Use Plan(param_dtype=torch.bfloat16) instead."
@@ -87,7 +87,7 @@ class Call:
         self.program.stages.table(len(batch))  # It may be too large, or over the plan's memory.
         return [read(one, self.program.limits) for one in batch]
 
-    def stages(self, ending: Ending, graph: bool, backwards: int = 0) -> dict[int, Stage]:
+    def stages(self, ending: LossHead, graph: bool, backwards: int = 0) -> dict[int, Stage]:
         program = self.program
         context = Context(self.micros, ending, self.outcome, self.seed, graph, backwards)
         placed = enumerate(program.stages.placement)
@@ -112,13 +112,13 @@ class Call:
             torch.autocast(device.type, enabled=False) if autocast else contextlib.nullcontext(),
             patched([(hooks, "report", self.outcome.fail), (hooks, "rows_split", rows_split)]),
             torch.random.fork_rng(devices),
-            program.store.call(passes),
+            program.zero.call(passes),
         ):
             yield
-            if backwards and self.monitor.guard:
-                self.monitor.guard.start()
+            if backwards and self.monitor.nan_guard:
+                self.monitor.nan_guard.start()
 
-    def run(self, ending: Ending, *, backward: bool, trace: Trace | None = None) -> None:
+    def run(self, ending: LossHead, *, backward: bool, trace: Trace | None = None) -> None:
         program = self.program
         table = program.stages.table(len(self.micros))
         table = table if backward else table.forward_only()
@@ -126,23 +126,23 @@ class Call:
         stages = self.stages(ending, backward, backwards.total())
         with self.running(backwards):
             if 0 not in stages:
-                program.store.gather_early(stages[min(stages)].segments)
+                program.zero.gather_early(stages[min(stages)].segments)
             executor.run(table, stages, program.axes.pp.group, trace=trace)
             self.outcome.start()
             if backward:
-                program.store.reduce()
+                program.zero.reduce()
             self.finish()
             if backward:
-                program.store.deliver()
-        guard = self.monitor.guard
+                program.zero.deliver()
+        guard = self.monitor.nan_guard
         if backward and (guard is None or guard.may_move_biases()):
             for routed in program.routers:
                 routed.update_bias(self.outcome.tally.load)
 
     def finish(self) -> None:
         self.outcome.finish(may_fail=self.loss_fn is not None or self.hooked)
-        if self.monitor.pace:
-            self.slow_rank = self.monitor.pace.judge(self.outcome.times)
+        if self.monitor.stragglers:
+            self.slow_rank = self.monitor.stragglers.judge(self.outcome.times)
 
     @property
     def loss(self) -> Tensor:

@@ -196,7 +196,7 @@ class CheckedHook:
                 with (
                     torch.no_grad(),
                     seeded(_tensors(given)[0].device),
-                    activation_checkpointing.playing(None),
+                    activation_checkpointing.using_saved(None),
                 ):
                     self._mixes[across] = _mixes_rows(partial(self.function, module), given)
             if self._mixes[across]:

@@ -16,7 +16,7 @@ from torch_5d.runtime.microbatch import Microbatch
 from torch_5d.tensor.loss import Head, LossFn, Targets, ZLoss
 
 
-class Ending(Protocol):
+class LossHead(Protocol):
     """`hidden` is [rows, local length, h], the same on all tensor ranks."""
 
     fused: bool  # whether `backward` does the work of `forward` too, which is then left out

@@ -10,9 +10,9 @@ from torch_5d.context.tokens import Tokens
 from torch_5d.core import autograd_collectives, host
 from torch_5d.core.mesh import Axes
 from torch_5d.models.adapter import Attention
-from torch_5d.models.trace.wiring import Carried
+from torch_5d.models.trace.wiring import CarriedTensor
 from torch_5d.plan import Plan
-from torch_5d.runtime.batch import IGNORED, Rows
+from torch_5d.runtime.batch import IGNORED, CheckedBatch
 from torch_5d.tensor.gathered import Span, Spans
 
 
@@ -22,7 +22,7 @@ class Microbatch:
     Attention and the head see all of them. Between those the rank holds only its `own` part.
     """
 
-    def __init__(self, rows: Rows, real: bool, longest: int, plan: Plan, axes: Axes) -> None:
+    def __init__(self, rows: CheckedBatch, real: bool, longest: int, plan: Plan, axes: Axes) -> None:
         self.rows, self.real, self.longest, self.device = rows, real, longest, axes.device
         parts, part = (axes.tp.size, axes.tp.rank) if plan.sequence_parallel else (1, 0)
         self.tokens = Tokens(
@@ -79,7 +79,7 @@ class Microbatch:
     def _own_of_sequence(self, places: Tensor, y: Tensor) -> Tensor:
         return y.index_select(1, places.to(y.device)) if self._has(y, self.tokens.length) else y
 
-    def empty(self, kind: Carried) -> Tensor:
+    def empty(self, kind: CarriedTensor) -> Tensor:
         shape = (len(self.rows), self.own.stop - self.own.start, *kind.trailing)
         return torch.empty(shape, dtype=kind.dtype, device=self.device)
 

@@ -16,10 +16,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch_5d.core import compat, mesh
 from torch_5d.core.rank_errors import has_peers
 from torch_5d.health import replica_check
-from torch_5d.health.nan_guard import Guard
+from torch_5d.health.nan_guard import NaNGuard
 from torch_5d.health.optimizer_check import refuse_if_wrong
-from torch_5d.health.straggler import Pace
-from torch_5d.health.watchdog import Watch, watch_of_world
+from torch_5d.health.straggler import StragglerDetector
+from torch_5d.health.watchdog import Watchdog, watchdog_of_world
 from torch_5d.runtime.program import Program
 from torch_5d.zero.weight import Weight
 
@@ -31,19 +31,19 @@ class Monitor:
     def __init__(self, program: Program) -> None:
         self.program, plan = program, program.plan
         self.metrics: dict[str, Any] = {}
-        self.watch = watch_of_world(program.axes.device)
-        self.timeout = _timeout(program, self.watch)
-        self.pace = Pace(self.watch.waits, _costs(program)) if self.watch else None
+        self.watchdog = watchdog_of_world(program.axes.device)
+        self.timeout = _timeout(program, self.watchdog)
+        self.stragglers = StragglerDetector(self.watchdog.waits, _costs(program)) if self.watchdog else None
         # A fake group leaves whatever was in memory where its messages should have come.
-        self.guard = Guard(program) if plan.skip_nonfinite and dist.get_backend() != "fake" else None
-        self.weights = {id(w.parameter): w for w in program.store.weights if w.parameter is not None}
+        self.nan_guard = NaNGuard(program) if plan.skip_nonfinite and dist.get_backend() != "fake" else None
+        self.weights = {id(w.parameter): w for w in program.zero.weights if w.parameter is not None}
         self._compared = 0
         _MONITORS.add(self)
         _hook_optimizers()
 
     def during(self, call: str) -> contextlib.AbstractContextManager[None]:
         """Around anything that waits for other ranks."""
-        return self.watch.during(call, self.timeout) if self.watch else contextlib.nullcontext()
+        return self.watchdog.during(call, self.timeout) if self.watchdog else contextlib.nullcontext()
 
     def compare_if_due(self) -> None:
         every, calls = self.program.plan.compare_every, self.program.calls
@@ -52,8 +52,8 @@ class Monitor:
             self._compared = calls
 
     def clipped(self, norm: Tensor) -> None:
-        if self.guard:
-            self.guard.settle(not math.isfinite(float(norm)), self.metrics)
+        if self.nan_guard:
+            self.nan_guard.settle(not math.isfinite(float(norm)), self.metrics)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """It starts no collective, since ranks may have different optimizers."""
@@ -64,9 +64,9 @@ class Monitor:
         stand_in = not self.weights and not any(
             p.numel() for g in optimizer.param_groups for p in g["params"]
         )
-        if self.guard and self.guard.open and (own or stand_in):
+        if self.nan_guard and self.nan_guard.open and (own or stand_in):
             with self.during("optimizer.step"):
-                self.guard.settle(self.guard.spoilt(), self.metrics)
+                self.nan_guard.settle(self.nan_guard.spoilt(), self.metrics)
 
 
 def owner_of(parameter: Tensor) -> tuple[Monitor, Weight] | None:
@@ -93,21 +93,21 @@ def _costs(program: Program) -> list[float]:
     return costs
 
 
-def _timeout(program: Program, watch: Watch | None) -> float:
+def _timeout(program: Program, watchdog: Watchdog | None) -> float:
     """Ours must end well before NCCL's, which aborts the process. gloo's raises, and is then explained."""
     wanted, on_cpu = program.plan.timeout, program.axes.device.type == "cpu"
     seconds = (compat.timeout(mesh.world()) or dist.default_pg_timeout).total_seconds()
-    margin = max(4 * watch.roll.grace if watch else 0.0, 0.05 * (wanted or seconds))
+    margin = max(4 * watchdog.roll.grace if watchdog else 0.0, 0.05 * (wanted or seconds))
     ours = wanted or (0.95 * seconds if on_cpu else max(seconds - margin, seconds / 2))
     # Stages compile in turn, forward and then backward, and the first one waits for them all.
     turns = 2 * program.axes.pp.size if program.plan.compile and program.axes.pp.size > 1 else 1
     needed = turns * ours + margin if wanted or turns > 1 else 0.0
-    if watch and seconds < needed < math.inf:
+    if watchdog and seconds < needed < math.inf:
         longer = timedelta(seconds=min(needed, 1e6))
         for group in _groups(program):
             group.set_timeout(longer)
         if on_cpu:  # That does not reach gloo's sends and receives.
-            watch.waits.limit = longer
+            watchdog.waits.limit = longer
     return ours
 
 

@@ -9,30 +9,30 @@ from torch import Tensor
 from torch_5d.core.mesh import Axes, Axis
 from torch_5d.core.patch import Change
 from torch_5d.expert.balance import Routed
-from torch_5d.models.adapter import Adapter
+from torch_5d.models.adapter import ModelAdapter
 from torch_5d.models.hf.trainable_tokens import head_weight
 from torch_5d.models.inventory import Buffer
-from torch_5d.models.parts import Parts
+from torch_5d.models.parts import ModelParts
 from torch_5d.models.trace.wiring import Wiring
 from torch_5d.plan import Plan
-from torch_5d.runtime.batch import Limits
-from torch_5d.runtime.block_inputs import Recorder
+from torch_5d.runtime.batch import InputSpec
+from torch_5d.runtime.block_inputs import BlockInputRecorder
 from torch_5d.runtime.microbatch import Microbatch
-from torch_5d.runtime.stage_plan import Stages
+from torch_5d.runtime.stage_plan import StagePlan
 from torch_5d.tensor.loss import Head
 from torch_5d.tensor.split import share
-from torch_5d.zero.engine import Store
+from torch_5d.zero.engine import ZeroEngine
 
 
 @dataclass
 class Program:
-    parts: Parts
-    adapter: Adapter
+    parts: ModelParts
+    adapter: ModelAdapter
     wiring: Wiring
-    limits: Limits
-    stages: Stages
+    limits: InputSpec
+    stages: StagePlan
     axes: Axes
-    store: Store
+    zero: ZeroEngine
     buffers: Sequence[Buffer]
     blocks: Sequence[Callable[..., Any]]  # compiled, if the plan says so
     routers: Sequence[Routed]
@@ -41,7 +41,9 @@ class Program:
 
     def __post_init__(self) -> None:
         self.plan: Plan = self.stages.plan
-        self.recorder = Recorder(self.parts, self.adapter, self.wiring, self.store, self.axes, self.zeros)
+        self.recorder = BlockInputRecorder(
+            self.parts, self.adapter, self.wiring, self.zero, self.axes, self.zeros
+        )
 
     def head(self) -> Head:
         """Valid while the last segment has its weights."""

@@ -15,11 +15,11 @@ from torch import Tensor
 from torch_5d.core import activation_checkpointing, compat
 from torch_5d.core.gradients import Queue
 from torch_5d.core.segments import ENTRY
-from torch_5d.expert.moe_context import Visit, visiting
+from torch_5d.expert.moe_context import MoEContext, moe_pass
 from torch_5d.models.trace.stubs import Arguments
 from torch_5d.runtime.agreement import Outcome
 from torch_5d.runtime.compiled import graph_of
-from torch_5d.runtime.loss_heads import Ending
+from torch_5d.runtime.loss_heads import LossHead
 from torch_5d.runtime.microbatch import Microbatch
 from torch_5d.runtime.program import Program
 from torch_5d.tensor.gathered import spanning
@@ -35,7 +35,7 @@ class _Held:
     inputs: list[Tensor]
     arguments: Arguments | None  # a block's others
     outputs: list[Tensor] | None = None  # None if they are to be recomputed
-    tape: activation_checkpointing.Tape | None = None
+    tape: activation_checkpointing.SavedResults | None = None
     compiled: Callable[..., Any] | None = None  # the graph that ran, which drops otherwise than eager code
 
 
@@ -44,7 +44,7 @@ class Context:
     """What the stages of one call share."""
 
     micros: Sequence[Microbatch]
-    ending: Ending
+    ending: LossHead
     outcome: Outcome
     seed: int
     graph: bool  # whether a backward pass will follow
@@ -53,7 +53,7 @@ class Context:
 
 class Stage:
     def __init__(self, program: Program, index: int, context: Context) -> None:
-        self.program, self.context, self.store = program, context, program.store
+        self.program, self.context, self.store = program, context, program.zero
         self.blocks, self.segments = program.stages.blocks(index), program.stages.segments(index)
         self.first = index == 0
         self.held: dict[int, list[_Held]] = {}
@@ -119,7 +119,9 @@ class Stage:
         block = self.program.blocks[kept.segment - 1]
         compiled = graph_of(block) is not None
         keeps = recompute == "none" or (compiled and recompute == "selective")  # in its backward graph
-        kept.tape = activation_checkpointing.Tape() if recompute == "selective" and not keeps else None
+        kept.tape = (
+            activation_checkpointing.SavedResults() if recompute == "selective" and not keeps else None
+        )
         # Without gradients it would be another graph, whose kernels might round, route and drop otherwise.
         with torch.set_grad_enabled(keeps or (compiled and graph)):
             outputs = self._block(kept, micro, first=True)
@@ -132,12 +134,14 @@ class Stage:
         wiring, visit, filler = program.wiring.blocks[index], None, self.filler
         if program.parts.experts:
             tally = self.context.outcome.tally
-            visit = Visit(*micro.sequences, tally, first, lambda: ending.scale, lambda: _work_off(filler))
+            visit = MoEContext(
+                *micro.sequences, tally, first, lambda: ending.scale, lambda: _work_off(filler)
+            )
         ours = None if micro.whole and micro.tokens.plain else micro.attention
         with (
             program.adapter.around_block(ours),
-            activation_checkpointing.playing(kept.tape),
-            visiting(visit),
+            activation_checkpointing.using_saved(kept.tape),
+            moe_pass(visit),
             spanning(micro.spans if program.parts.derived else None),
         ):
             carried = {

@@ -16,7 +16,7 @@ _LEAST = 0.01  # of a block: what any stage costs, so that an empty one still ta
 
 
 @dataclass(frozen=True)
-class Stages:
+class StagePlan:
     plan: Plan  # with `chunks` and `stage_layers` filled in
     placement: Placement
     edges: tuple[int, ...]  # stage i has the blocks from edges[i] to edges[i + 1]
@@ -62,7 +62,7 @@ def _own_table(plan: Plan, ranks: int) -> Table:
     return table
 
 
-def cut_stages(plan: Plan, ranks: int, costs: Mapping[int, float], blocks: int) -> Stages:
+def cut_stages(plan: Plan, ranks: int, costs: Mapping[int, float], blocks: int) -> StagePlan:
     """`costs` are each segment's, for a forward pass."""
     assert plan.schedule is not None
     own = None if plan.schedule in registry.NAMES else _own_table(plan, ranks)
@@ -86,6 +86,6 @@ def cut_stages(plan: Plan, ranks: int, costs: Mapping[int, float], blocks: int) 
         chunks=sum(0 in holders for holders in placement),
         microbatches=own.microbatches if own else plan.microbatches or (4 * ranks if ranks > 1 else 1),
     )
-    stages = Stages(plan, placement, edges, Costs(tuple(work), inputs, tuple(work)), own)
+    stages = StagePlan(plan, placement, edges, Costs(tuple(work), inputs, tuple(work)), own)
     stages.table(plan.microbatches or 1)
     return stages

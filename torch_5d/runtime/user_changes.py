@@ -39,7 +39,7 @@ class UserChanges:
         core: Any = program.parts.core
         settings = vars(core.config.get_text_config()) if families.is_transformers(core) else {}
         self._config = [(settings, key, x) for key, x in settings.items() if _OF_THE_LOSS.search(key)]
-        self._owned = [(w, w.parameter) for w in program.store.weights if w.parameter is not None]
+        self._owned = [(w, w.parameter) for w in program.zero.weights if w.parameter is not None]
         # Assigning to `.data` swaps a DTensor's empty storage, and leaves its shard as it was.
         self._storages = [parameter.untyped_storage() for _, parameter in self._owned]
         self._hooks_seen = -1

@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from torch_5d.core import collectives, linear
-from torch_5d.core.activation_checkpointing import remember
-from torch_5d.core.autograd_collectives import Transfer
+from torch_5d.core.activation_checkpointing import save_or_reuse
+from torch_5d.core.autograd_collectives import AutogradCollective
 from torch_5d.core.collectives import Pending
 from torch_5d.core.gradients import accumulator_of
 from torch_5d.core.operators import Operator, Options, chain, handle
@@ -117,7 +117,7 @@ class _Row(Operator):
         ctx.save_for_backward(x, weight)
         ctx.layer, ctx.accumulator = layer, accumulator_of(linear.parameter(layer.module, "weight"))
         matrix = weight if layer.transposed else weight.t()
-        return (remember(lambda: _scattered([(_ranked(x, layer.ranks), matrix)], layer.group)),)
+        return (save_or_reuse(lambda: _scattered([(_ranked(x, layer.ranks), matrix)], layer.group)),)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -152,11 +152,13 @@ class _Columns(Operator):
     label = "all_gather_matmul"
 
     @staticmethod
-    def forward(ctx: Any, door: "Door", options: Options, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, door: "AllGatherMatmul", options: Options, x: Tensor, *weights: Tensor
+    ) -> tuple[Tensor, ...]:
         group, ctx.regather = door.group, options[2]
         whole, arriving = collectives.start_gather(x, group)
         matrices = [weight if door.transposed else weight.t() for weight in weights]
-        results = remember(lambda: tuple(_products(x, whole, arriving, matrices, group)))
+        results = save_or_reuse(lambda: tuple(_products(x, whole, arriving, matrices, group)))
         arriving.wait()
         ctx.save_for_backward(x if ctx.regather else whole, *weights)
         ctx.set_materialize_grads(False)
@@ -203,7 +205,7 @@ class _Columns(Operator):
         return range(1, len(tensors))
 
 
-class RowForward(linear.Forward):
+class RowForward(linear.LinearForward):
     def __init__(self, module: torch.nn.Module, group: ProcessGroup, **options: Any) -> None:
         super().__init__(module, **options)
         self.group, self.ranks, self.handle = group, group.size(), handle(self)
@@ -213,8 +215,8 @@ class RowForward(linear.Forward):
         return y.view(*x.shape[:-2], -1, y.size(-1))
 
 
-class ColumnForward(linear.Forward):
-    """Takes its product from the `Door`, if it is called on what that let in."""
+class ColumnForward(linear.LinearForward):
+    """Takes its product from the `AllGatherMatmul`, if it is called on what that let in."""
 
     def accumulating(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ready = _thread.ready
@@ -225,13 +227,13 @@ class ColumnForward(linear.Forward):
         return super().accumulating(x, weight, bias)
 
 
-class Door(RegionForward):
+class AllGatherMatmul(RegionForward):
     """The way into a region whose `columns` all take its input. `by_token` says that their order is free."""
 
     def __init__(
         self,
         inner: Callable[..., Any],
-        enter: Transfer,
+        enter: AutogradCollective,
         group: ProcessGroup,
         columns: Sequence[Any],
         transposed: bool,

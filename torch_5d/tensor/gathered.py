@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from torch_5d.core import autograd_collectives, compat
-from torch_5d.core.shard_spec import Cut
+from torch_5d.core.shard_spec import ShardSpec
 
 _ORIGINAL = "before_cutting"
 
@@ -95,7 +95,7 @@ class Narrowed:
 class Across:
     """Takes the place of the `forward` of a module, such as a norm, over all the features that `cut` cuts."""
 
-    def __init__(self, inner: Callable[[Tensor], Tensor], cut: Cut, group: ProcessGroup) -> None:
+    def __init__(self, inner: Callable[[Tensor], Tensor], cut: ShardSpec, group: ProcessGroup) -> None:
         (own,) = cut.ranges[group.rank()]
         self.inner, self.start, self.stop = inner, own.start, own.stop
         self.width = max(spans[0].stop for spans in cut.ranges)

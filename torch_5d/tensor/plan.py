@@ -15,13 +15,13 @@ from torch.distributed.tensor.parallel import (
 )
 
 from torch_5d.core import autograd_collectives, linear
-from torch_5d.core.autograd_collectives import Transfer
+from torch_5d.core.autograd_collectives import AutogradCollective
 from torch_5d.core.errors import PlanError
 from torch_5d.core.mesh import Axis
 from torch_5d.core.names import inside, matching
 from torch_5d.core.patch import Change, Slot, commit
-from torch_5d.core.shard_spec import Cut
-from torch_5d.tensor.async_tp import ColumnForward, Door, RowForward
+from torch_5d.core.shard_spec import ShardSpec
+from torch_5d.tensor.async_tp import AllGatherMatmul, ColumnForward, RowForward
 from torch_5d.tensor.gathered import Across, Gathered, Narrowed
 from torch_5d.tensor.region import RegionForward
 from torch_5d.tensor.styles import Column, Region, Row, Vocabulary
@@ -43,12 +43,12 @@ def _ours(name: str, style: ParallelStyle) -> Column | Row | Region | None:
     )
 
 
-class Ways(NamedTuple):
+class TPCollectives(NamedTuple):
     """How activations pass between the tensor ranks."""
 
-    enter: Transfer | None = None  # into what is cut
-    leave: Transfer | None = None  # out of a Row
-    total: Transfer | None = None  # out of a Row whose tokens stay gathered
+    enter: AutogradCollective | None = None  # into what is cut
+    leave: AutogradCollective | None = None  # out of a Row
+    total: AutogradCollective | None = None  # out of a Row whose tokens stay gathered
     overlapping: ProcessGroup | None = None  # the group, if `enter` and `leave` may run beside matmuls
 
 
@@ -115,9 +115,9 @@ class TensorPlan:
         styles = {name: x for name, x in styles.items() if not (name in left or inside(name, left))}
         return {**dict.fromkeys(self.vocabulary, Vocabulary()), **styles}
 
-    def cuts(self, ranks: int, block: str | None = None) -> dict[Slot, Cut]:
+    def cuts(self, ranks: int, block: str | None = None) -> dict[Slot, ShardSpec]:
         """Of the whole model, or of one block."""
-        cuts: dict[Slot, Cut] = {}
+        cuts: dict[Slot, ShardSpec] = {}
         styles: dict[str, Any] = dict.fromkeys(self.vocabulary, Vocabulary()) | self.linears | self.by_head
         for name, style in styles.items() if ranks > 1 else ():
             try:
@@ -127,7 +127,7 @@ class TensorPlan:
                 raise PlanError(f"Cannot cut {name}: {error}") from None
         return cuts
 
-    def _cuts(self, name: str, style: Any, ranks: int) -> dict[Slot, Cut]:
+    def _cuts(self, name: str, style: Any, ranks: int) -> dict[Slot, ShardSpec]:
         if name in self.by_head:
             (path, _, key), length = name.rpartition("."), len(self.model.get_parameter(name))
             return {(self.model.get_submodule(path), key): style.cut(0, length, style.parts, ranks)}
@@ -138,7 +138,7 @@ class TensorPlan:
         """Whether the module runs on gathered tokens anyway."""
         return any(name in names or inside(name, names) for names in (self.whole, self.local))
 
-    def changes(self, block: str, ranks: int, rank: int, ways: Ways) -> list[Change]:
+    def changes(self, block: str, ranks: int, rank: int, ways: TPCollectives) -> list[Change]:
         """What makes a block compute with one rank's parts."""
         changes: list[Change] = []
         for name, module in self.model.get_submodule(block).named_modules(prefix=block):
@@ -153,9 +153,9 @@ class TensorPlan:
                     "product": self.products.get(name),
                 }
                 if ways.overlapping and options["then"] is ways.leave:
-                    forward: linear.Forward = RowForward(module, ways.overlapping, **options)
+                    forward: linear.LinearForward = RowForward(module, ways.overlapping, **options)
                 else:
-                    forward = (ColumnForward if ways.overlapping else linear.Forward)(module, **options)
+                    forward = (ColumnForward if ways.overlapping else linear.LinearForward)(module, **options)
                 changes.append((vars(module), "forward", forward))
             elif name in self.regions and ranks > 1:
                 changes += [
@@ -165,7 +165,7 @@ class TensorPlan:
                     changes.append((vars(module), "forward", self._way_in(name, enter, ways.overlapping)))
         return changes
 
-    def _way_in(self, region: str, enter: Transfer, group: ProcessGroup | None) -> RegionForward:
+    def _way_in(self, region: str, enter: AutogradCollective, group: ProcessGroup | None) -> RegionForward:
         inner, (names, by_token) = (
             self.model.get_submodule(region).forward,
             self.doors.get(region, ([], False)),
@@ -176,7 +176,7 @@ class TensorPlan:
         ):
             return RegionForward(inner, enter)
         columns = [self.model.get_submodule(name) for name in names]
-        return Door(inner, enter, group, columns, self.linears[names[0]].transposed, by_token)
+        return AllGatherMatmul(inner, enter, group, columns, self.linears[names[0]].transposed, by_token)
 
     def gathering(self, block: str) -> list[Change]:
         changes: list[Change] = []
@@ -188,13 +188,13 @@ class TensorPlan:
         return changes
 
     def apply(self, tp: Axis, sequence_parallel: bool) -> None:
-        ways = Ways()
+        ways = TPCollectives()
         if tp.size > 1:
             total = autograd_collectives.total(tp.group)
-            ways = Ways(None, total, total)
+            ways = TPCollectives(None, total, total)
             if sequence_parallel:
                 enter = autograd_collectives.gather(tp.group)
-                ways = Ways(enter, enter.adjoint, total, tp.group)
+                ways = TPCollectives(enter, enter.adjoint, total, tp.group)
         for name, layer in self.across.items():
             module = self.model.get_submodule(name)
             cut = self.linears[layer].cuts(self.model.get_submodule(layer), tp.size)["weight"]

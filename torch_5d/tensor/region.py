@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_5d.core.autograd_collectives import Transfer
+from torch_5d.core.autograd_collectives import AutogradCollective
 
 
 class RegionForward:
     """Takes the place of a module's `forward`, and passes its first tensor through `enter`."""
 
-    def __init__(self, inner: Callable[..., Any], enter: Transfer) -> None:
+    def __init__(self, inner: Callable[..., Any], enter: AutogradCollective) -> None:
         self.inner, self.enter = inner, enter
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """Which features, heads and vocabulary entries each tensor rank gets."""
 
 from torch_5d.core.errors import PlanError
-from torch_5d.core.shard_spec import Cut, chunk, even
+from torch_5d.core.shard_spec import ShardSpec, chunk, even
 
 
 def share(length: int, ranks: int, rank: int) -> range:
@@ -27,7 +27,7 @@ def heads_of(heads: int, kv_heads: int, ranks: int, rank: int) -> tuple[range, r
     return range(head * group + own.start, head * group + own.stop), range(head, head + 1)
 
 
-def by_features(dim: int, length: int, parts: int, ranks: int) -> Cut:
+def by_features(dim: int, length: int, parts: int, ranks: int) -> ShardSpec:
     """Each of `parts` fused projections is cut alike."""
     width, extra = divmod(length, parts)
     if extra:
@@ -36,10 +36,10 @@ def by_features(dim: int, length: int, parts: int, ranks: int) -> Cut:
         raise PlanError(f"tp={ranks} is more than its {width} features. Use tp={width} or less.")
     own = [share(width, ranks, rank) for rank in range(ranks)]
     spans = (tuple(range(i * width + r.start, i * width + r.stop) for i in range(parts)) for r in own)
-    return Cut(dim, tuple(spans))
+    return ShardSpec(dim, tuple(spans))
 
 
-def by_heads(dim: int, length: int, parts: str, heads: int, kv_heads: int, ranks: int) -> Cut:
+def by_heads(dim: int, length: int, parts: str, heads: int, kv_heads: int, ranks: int) -> ShardSpec:
     """`parts` names the fused projections in order: q has a slice for each head, k and v for each KV head."""
     counts = [heads if part == "q" else kv_heads for part in parts]
     size, extra = divmod(length, sum(counts))
@@ -55,7 +55,7 @@ def by_heads(dim: int, length: int, parts: str, heads: int, kv_heads: int, ranks
         ranges.append(
             tuple(range(s + r.start * size, s + r.stop * size) for s, r in zip(starts, own, strict=True))
         )
-    cut = Cut(dim, tuple(ranges))
+    cut = ShardSpec(dim, tuple(ranges))
     # Copies of a KV head are summed shard against shard, so they must lie at the same place in each.
     if cut.overlaps and "q" in parts and len(set(cut.sizes)) > 1:
         raise PlanError(

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from torch_5d.core.errors import PlanError
-from torch_5d.core.shard_spec import Cut
+from torch_5d.core.shard_spec import ShardSpec
 from torch_5d.tensor import split, upstream
 
 
@@ -25,12 +25,12 @@ class _Heads(ParallelStyle):
         if self.kv_heads is not None and (not self.heads or self.kv_heads < 1 or self.heads % self.kv_heads):
             raise PlanError(f"heads={self.heads} must be a multiple of kv_heads={self.kv_heads}.")
 
-    def _cut(self, module: Any, dim: int, parts: int | str, ranks: int) -> Cut:
+    def _cut(self, module: Any, dim: int, parts: int | str, ranks: int) -> ShardSpec:
         if getattr(getattr(module, "weight", None), "ndim", 0) != 2:
             raise PlanError(f"a {type(module).__name__} has no 2-D weight to cut. Name a linear layer.")
         return self.cut(dim, module.weight.size(dim), parts, ranks)
 
-    def cut(self, dim: int, length: int, parts: int | str, ranks: int) -> Cut:
+    def cut(self, dim: int, length: int, parts: int | str, ranks: int) -> ShardSpec:
         if self.heads is None:
             return split.by_features(dim, length, int(parts), ranks)
         letters = parts if isinstance(parts, str) else "q" * parts
@@ -55,10 +55,10 @@ class Column(_Heads):
         if not named and not (type(self.parts) is int and self.parts >= 1):
             raise PlanError(f"parts={self.parts!r} is neither a count nor, with heads=, letters of 'qkv'.")
 
-    def cuts(self, module: nn.Module, ranks: int) -> dict[str, Cut]:
+    def cuts(self, module: nn.Module, ranks: int) -> dict[str, ShardSpec]:
         cut = self._cut(module, int(self.transposed), self.parts, ranks)
         has_bias = getattr(module, "bias", None) is not None
-        return {"weight": cut} | ({"bias": Cut(0, cut.ranges)} if has_bias else {})
+        return {"weight": cut} | ({"bias": ShardSpec(0, cut.ranges)} if has_bias else {})
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         cuts = self.cuts(module, device_mesh.size())
@@ -71,7 +71,7 @@ class Row(_Heads):
 
     transposed: bool = False
 
-    def cuts(self, module: nn.Module, ranks: int) -> dict[str, Cut]:
+    def cuts(self, module: nn.Module, ranks: int) -> dict[str, ShardSpec]:
         return {"weight": self._cut(module, int(not self.transposed), 1, ranks)}
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
@@ -111,7 +111,7 @@ class Vocabulary(ParallelStyle):
         self._done: dict[nn.Parameter, nn.Parameter] = {}
 
     @staticmethod
-    def cuts(module: Any, ranks: int) -> dict[str, Cut]:
+    def cuts(module: Any, ranks: int) -> dict[str, ShardSpec]:
         return Column().cuts(module, ranks)
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from torch_5d.core import collectives, compat, linear
-from torch_5d.core.autograd_collectives import Transfer, total
+from torch_5d.core.autograd_collectives import AutogradCollective, total
 from torch_5d.core.dtensor_parameters import cut_parameters, distribute
 from torch_5d.core.patch import parameter_slots, patched
-from torch_5d.core.shard_spec import Cut
+from torch_5d.core.shard_spec import ShardSpec
 from torch_5d.tensor.embedding import Lookups, lookup
 from torch_5d.tensor.loss import gather_vocabulary
 from torch_5d.tensor.region import RegionForward
@@ -25,9 +25,12 @@ _IN_REGION = "in_tensor_region"
 
 
 def column(
-    module: nn.Module, cuts: dict[str, Cut], mesh: DeviceMesh, source: int | None, transposed: bool
+    module: nn.Module, cuts: dict[str, ShardSpec], mesh: DeviceMesh, source: int | None, transposed: bool
 ) -> nn.Module:
-    product, enter = linear.Forward(module, transposed=transposed), total(mesh.get_group(), forward=False)
+    product, enter = (
+        linear.LinearForward(module, transposed=transposed),
+        total(mesh.get_group(), forward=False),
+    )
 
     def forward(x: Tensor) -> Tensor:
         return product(x if _IN_REGION in vars(module) else enter(x))
@@ -36,18 +39,20 @@ def column(
 
 
 def row(
-    module: nn.Module, cuts: dict[str, Cut], mesh: DeviceMesh, source: int | None, transposed: bool
+    module: nn.Module, cuts: dict[str, ShardSpec], mesh: DeviceMesh, source: int | None, transposed: bool
 ) -> nn.Module:
-    leave = Transfer(
+    leave = AutogradCollective(
         lambda y: collectives.all_reduce(y, mesh.get_group()),
         lambda grad: grad * mesh.size() if _IN_REGION in vars(module) else grad,
     )
-    return distribute(module, cuts, mesh, source, linear.Forward(module, transposed=transposed, then=leave))
+    return distribute(
+        module, cuts, mesh, source, linear.LinearForward(module, transposed=transposed, then=leave)
+    )
 
 
 def region(module: nn.Module, mesh: DeviceMesh) -> nn.Module:
     enter = total(mesh.get_group(), forward=False)
-    into_shares = Transfer(Tensor.detach, lambda grad: grad / mesh.size())
+    into_shares = AutogradCollective(Tensor.detach, lambda grad: grad / mesh.size())
     inner = RegionForward(module.forward, enter)
 
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -69,14 +74,14 @@ def region(module: nn.Module, mesh: DeviceMesh) -> nn.Module:
 
 def vocabulary(
     module: nn.Module,
-    cuts: dict[str, Cut],
+    cuts: dict[str, ShardSpec],
     mesh: DeviceMesh,
     source: int | None,
     done: dict[nn.Parameter, nn.Parameter],
 ) -> nn.Module:
     group, inner, cut = mesh.get_group(), module.forward, cuts["weight"]
     (rows,) = cut.ranges[mesh.get_local_rank()]
-    whole = Transfer(
+    whole = AutogradCollective(
         lambda logits: gather_vocabulary(logits, cut.sizes, group),
         lambda grad: grad[..., rows.start : rows.stop],
     )

@@ -16,12 +16,12 @@ from torch_5d.plan import Plan
 from torch_5d.tensor.loss import LossFn
 from torch_5d.testing import reference, steps, subjects
 from torch_5d.testing.batches import Sample
-from torch_5d.testing.layouts import MAX_RANKS, Layout
+from torch_5d.testing.layouts import MAX_RANKS, CheckedLayout
 from torch_5d.testing.plain import core
-from torch_5d.testing.ranks import RankError, can_fork, in_fresh_process, on_ranks
+from torch_5d.testing.ranks import RankFailure, can_fork, in_fresh_process, on_ranks
 from torch_5d.testing.reference import Reference
 from torch_5d.testing.report import Comparison, Mismatch, Report
-from torch_5d.testing.steps import Step, Subject
+from torch_5d.testing.steps import CheckSubject, StepResult
 
 MAX_ROWS = 65
 _COARSE = 0.2  # of a typical gradient
@@ -56,7 +56,9 @@ def check(
     __tracebackhide__ = True
     if not isinstance(plan, Plan | None):
         raise PlanError(f"plan is a {type(plan).__name__}, not a Plan.")
-    asked = Layout.of({"pp": pp, "dp_replicate": dp_replicate, "dp": dp, "cp": cp, "tp": tp}, plan or Plan())
+    asked = CheckedLayout.of(
+        {"pp": pp, "dp_replicate": dp_replicate, "dp": dp, "cp": cp, "tp": tp}, plan or Plan()
+    )
     trial = _prepare(model, spec, loss_fn, asked)
     report = trial.run(batch) if can_fork() else in_fresh_process(functools.partial(trial.run, batch))
     if not report.passed:
@@ -64,7 +66,7 @@ def check(
     return report
 
 
-def _prepare(model: Any, spec: ModelSpec | None, loss_fn: LossFn | None, asked: Layout) -> "_Trial":
+def _prepare(model: Any, spec: ModelSpec | None, loss_fn: LossFn | None, asked: CheckedLayout) -> "_Trial":
     is_config = isinstance(model, getattr(sys.modules.get("transformers"), "PreTrainedConfig", ()))
     if not (is_config or isinstance(model, nn.Module)):
         raise PlanError(f"The model is a {type(model).__name__}. Pass an nn.Module or a transformers config.")
@@ -100,7 +102,7 @@ def _prepare(model: Any, spec: ModelSpec | None, loss_fn: LossFn | None, asked: 
         if layout.plan.master_dtype != torch.float32:
             notes.append("master_dtype is left out: it only rounds the optimizer's steps.")
         layout = layout.replace(master_dtype=None)
-    return _Trial(Subject(small, spec or registered(core(small)), loss_fn), layout, rows, report)
+    return _Trial(CheckSubject(small, spec or registered(core(small)), loss_fn), layout, rows, report)
 
 
 @dataclass
@@ -116,8 +118,8 @@ class _Outcome:
 
 @dataclass
 class _Trial:
-    subject: Subject
-    layout: Layout
+    subject: CheckSubject
+    layout: CheckedLayout
     rows: int
     report: Report
     samples: list[Sample] = dataclasses.field(default_factory=list)
@@ -131,7 +133,7 @@ class _Trial:
         plan, report = self.layout.plan, self.report
         self.samples = self._alone(reference.samples, batch, self.rows)
         narrow = {n: x for n in ("reduce_dtype", "param_dtype") if (x := getattr(plan, n)) and x.itemsize < 4}
-        wide = functools.reduce(Layout.without, narrow, self.layout)
+        wide = functools.reduce(CheckedLayout.without, narrow, self.layout)
         if self._passes(wide, torch.float32, [plan.seed]) and narrow:
             dtype = max(narrow.values(), key=lambda dtype: torch.finfo(dtype).eps)
             # Noise in 16 bits has a long tail. A fault shows with other weights too.
@@ -142,11 +144,11 @@ class _Trial:
     def _alone(self, work: Any, *args: Any) -> Any:
         try:
             return on_ranks(1, lambda: work(self.subject, self.layout.plan, *args), _WAITS * PATIENCE)[0]
-        except RankError as error:
+        except RankFailure as error:
             cause = "\n".join(str(error).splitlines()[-4:])
             raise PlanError(f"The model fails in one process, before any layout:\n{cause}") from error
 
-    def _passes(self, layout: Layout, dtype: torch.dtype, seeds: list[int]) -> bool:
+    def _passes(self, layout: CheckedLayout, dtype: torch.dtype, seeds: list[int]) -> bool:
         for seed in seeds:
             right = self._alone(reference.measure, self.samples, dtype, seed)
             outcome = self._outcome(layout, right)
@@ -165,8 +167,8 @@ class _Trial:
             report.causes = None if outcome.hung else self._causes(layout, right)
         return outcome.passed
 
-    def _outcome(self, layout: Layout, right: Reference) -> _Outcome:
-        def work() -> list[Step]:
+    def _outcome(self, layout: CheckedLayout, right: Reference) -> _Outcome:
+        def work() -> list[StepResult]:
             model, timed = self.subject.drawn(right.seed), layout.replace(timeout=self.patience)
             with steps.choices_held(right.holds_choices):
                 return steps.parallel_steps(model, self.samples, self.subject, timed)
@@ -174,12 +176,12 @@ class _Trial:
         began = time.monotonic()
         try:
             ranks = on_ranks(layout.ranks, work, _WAITS * max(self.patience, PATIENCE))
-        except RankError as error:
+        except RankFailure as error:
             return _Outcome([], str(error), hung=time.monotonic() - began > self.patience)
         self.report.notes += ranks[0][0].notes
         return _Outcome(right.compare(ranks, self.samples))
 
-    def _causes(self, layout: Layout, right: Reference) -> list[str]:
+    def _causes(self, layout: CheckedLayout, right: Reference) -> list[str]:
         """Does without each setting in turn, and keeps only those without which the layout passes."""
         causes = []
         for name in layout.suspects():

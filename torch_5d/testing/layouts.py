@@ -17,12 +17,12 @@ _NO_CAUSE = ("routing", "seed", "timeout", "compare_every", "skip_nonfinite")
 
 
 @dataclass(frozen=True)
-class Layout:
+class CheckedLayout:
     mesh: dict[str, int]  # all five dimensions
     plan: Plan
 
     @classmethod
-    def of(cls, mesh: dict[str, int], plan: Plan) -> "Layout":
+    def of(cls, mesh: dict[str, int], plan: Plan) -> "CheckedLayout":
         """`dp=-1` becomes what the experts need, which is mostly 1."""
         if plan.fp8:
             raise PlanError("fp8's scales depend on the layout, so it has no reference. Check with fp8 off.")
@@ -48,16 +48,16 @@ class Layout:
         shown = [f"{name}={value}".replace("torch.", "") for name, value in self.settings.items()]
         return " ".join(shown) or "no parallelism"
 
-    def replace(self, **settings: Any) -> "Layout":
+    def replace(self, **settings: Any) -> "CheckedLayout":
         mesh = {name: settings.pop(name, size) for name, size in self.mesh.items()}
-        return Layout(mesh, dataclasses.replace(self.plan, **settings))
+        return CheckedLayout(mesh, dataclasses.replace(self.plan, **settings))
 
     def suspects(self) -> list[str]:
         """In the order to try doing without them: options before the dimensions that they modify."""
         names = [name for name in self.settings if name not in _NO_CAUSE]
         return sorted(names, key=lambda name: (name in self.mesh, name in ("ep", "expert_tp")))
 
-    def without(self, name: str) -> "Layout":
+    def without(self, name: str) -> "CheckedLayout":
         """Experts keep their ranks: `dp` takes the place of a dimension that they were folded over."""
         if name not in self.mesh:
             return self.replace(**{name: getattr(Plan(), name)})
@@ -65,7 +65,7 @@ class Layout:
         spread, mesh = self.plan.ep * self.plan.expert_tp, less.mesh
         return less.replace(dp=math.lcm(mesh["dp"], spread // math.gcd(spread, mesh["cp"] * mesh["tp"])))
 
-    def shrunk(self) -> "Layout":
+    def shrunk(self) -> "CheckedLayout":
         """On at most `MAX_RANKS` ranks, and with few more microbatches than fill the pipeline twice."""
         small = self._on_fewer_ranks() if self.ranks > MAX_RANKS else self
         plan, pp = small.plan, small.mesh["pp"]
@@ -76,7 +76,7 @@ class Layout:
             microbatches=most, schedule_depth=plan.schedule_depth and min(plan.schedule_depth, most)
         )
 
-    def _on_fewer_ranks(self) -> "Layout":
+    def _on_fewer_ranks(self) -> "CheckedLayout":
         """Only a mesh with all five dimensions loses one."""
         mesh, plan = dict(self.mesh), self.plan
         while math.prod(mesh.values()) > MAX_RANKS:

@@ -28,7 +28,7 @@ T = TypeVar("T")
 _TORCHRUNS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
-class RankError(RuntimeError):
+class RankFailure(RuntimeError):
     """A rank raised something other than a `PlanError`, died or hung."""
 
 
@@ -56,14 +56,14 @@ def _join(processes: list[Any], folder: Path, seconds: float) -> None:
     running, deadline = {p.sentinel: rank for rank, p in enumerate(processes)}, time.monotonic() + seconds
     while running:
         if time.monotonic() > deadline:
-            raise RankError(f"Ranks {sorted(running.values())} had not finished after {seconds:g} seconds.")
+            raise RankFailure(f"Ranks {sorted(running.values())} had not finished after {seconds:g} seconds.")
         ended = [running.pop(sentinel) for sentinel in wait(list(running), timeout=1)]
         for rank in ended:
             processes[rank].join()
         if failed := {rank: code for rank in ended if (code := processes[rank].exitcode)}:
             rank = min(failed, key=failed.__getitem__)
             if failed[rank] < 0 or not (errors := sorted(folder.glob("error-*"))):
-                raise RankError(f"Rank {rank} died with status {failed[rank]}. See its output on stderr.")
+                raise RankFailure(f"Rank {rank} died with status {failed[rank]}. See its output on stderr.")
             raise pickle.loads(errors[0].read_bytes())  # Later ones are its peers, losing their connection.
 
 
@@ -74,7 +74,7 @@ def _rank(rank: int, ranks: int, work: Callable[[], Any], folder: Path) -> None:
         dist.barrier()
     except BaseException as error:
         text = f"Rank {rank} failed.\n{traceback.format_exc()[-6000:].rstrip()}"
-        sent = PlanError(str(error)) if isinstance(error, PlanError) else RankError(text)
+        sent = PlanError(str(error)) if isinstance(error, PlanError) else RankFailure(text)
         (folder / str(rank)).write_bytes(pickle.dumps(sent))
         (folder / str(rank)).rename(folder / f"error-{time.time_ns()}")
         os._exit(1)
@@ -104,7 +104,7 @@ def can_fork() -> bool:
         raise PlanError("The check forks its ranks, which this system cannot. Run it on Linux or macOS.")
     try:
         on_ranks(1, lambda: torch.ones(1, requires_grad=True).sum().backward(), 60)
-    except RankError:
+    except RankFailure:
         return False
     return True
 
@@ -123,7 +123,7 @@ def in_fresh_process(work: Callable[[], T]) -> T:
         (path := Path(folder, "work")).write_bytes(sent)
         command = [sys.executable, "-c", f"import {__name__} as ranks; ranks.serve()", str(path)]
         if status := subprocess.call(command, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}):
-            raise RankError(f"The check's process ended with status {status}.")
+            raise RankFailure(f"The check's process ended with status {status}.")
         result = pickle.loads(path.read_bytes())
     if isinstance(result, PlanError):
         raise result

@@ -20,9 +20,9 @@ from torch_5d.expert.routing import Router
 from torch_5d.plan import Plan
 from torch_5d.testing import plain, steps
 from torch_5d.testing.batches import Draws, Sample
-from torch_5d.testing.layouts import Layout
+from torch_5d.testing.layouts import CheckedLayout
 from torch_5d.testing.report import Comparison, Difference
-from torch_5d.testing.steps import Step, Subject
+from torch_5d.testing.steps import CheckSubject, StepResult
 
 MARGIN = 3  # An error of this many times the largest noise is a fault.
 OWN, WHOLE = 1e-4, 1e-6  # The invariant always allows this much of a gradient's norm, and of the whole norm.
@@ -32,11 +32,11 @@ _CRASHES = (RuntimeError, LookupError, TypeError, AssertionError)
 _BLIND = 0.05  # With more noise than this in fp32, passing would mean nothing.
 
 
-def _alone(**plan: Any) -> Layout:
-    return Layout(dict.fromkeys(DIMENSIONS, 1), Plan(**plan))
+def _alone(**plan: Any) -> CheckedLayout:
+    return CheckedLayout(dict.fromkeys(DIMENSIONS, 1), Plan(**plan))
 
 
-def samples(subject: Subject, plan: Plan, batch: Any, rows: int) -> list[Sample]:
+def samples(subject: CheckSubject, plan: Plan, batch: Any, rows: int) -> list[Sample]:
     """The batches of the two steps. Refuses a model or a batch that cannot run even on one rank."""
     warnings.simplefilter("ignore")
     model = subject.drawn(plan.seed)
@@ -70,8 +70,8 @@ def samples(subject: Subject, plan: Plan, batch: Any, rows: int) -> list[Sample]
 class Reference:
     seed: int  # of its weights
     dtype: torch.dtype
-    steps: list[Step]  # in fp32
-    noises: list[list[Step]]  # the same steps, rounded in other ways
+    steps: list[StepResult]  # in fp32
+    noises: list[list[StepResult]]  # the same steps, rounded in other ways
     holds_choices: bool
 
     @property
@@ -81,7 +81,7 @@ class Reference:
         worst = [math.hypot(*_errors(a, b).values()) / (b.norm or math.nan) for a, b in pairs]
         return max(worst) if all(map(math.isfinite, worst)) else math.inf
 
-    def compare(self, ranks: Sequence[Sequence[Step]], samples: Sequence[Sample]) -> list[Comparison]:
+    def compare(self, ranks: Sequence[Sequence[StepResult]], samples: Sequence[Sample]) -> list[Comparison]:
         """Up to the first step that differs, from which the later ones would."""
         found = []
         for index, sample in enumerate(samples):
@@ -90,7 +90,7 @@ class Reference:
                 break
         return found
 
-    def _compare(self, index: int, ranks: Sequence[Step], about: str) -> Comparison:
+    def _compare(self, index: int, ranks: Sequence[StepResult], about: str) -> Comparison:
         right, noisy = self.steps[index], [run[index] for run in self.noises]
         # A few runs can all fall close on a single number, so 16 bits also get a rounding's worth.
         eps = torch.finfo(self.dtype).eps
@@ -117,11 +117,11 @@ class Reference:
         return Comparison(dtype, index + 1, about, loss, norm, gradients, list(dict.fromkeys(unequal[::-1])))
 
 
-def _size(step: Step, name: str) -> float:
+def _size(step: StepResult, name: str) -> float:
     return float(step.gradients[name].double().norm()) if name in step.gradients else 0.0
 
 
-def _errors(step: Step, right: Step) -> dict[str, float]:
+def _errors(step: StepResult, right: StepResult) -> dict[str, float]:
     """A missing gradient is one of zeros. An extra or misshapen one is infinitely wrong."""
     errors = dict.fromkeys([*right.gradients, *step.gradients], math.inf)
     for name, expected in right.gradients.items():
@@ -143,11 +143,11 @@ def _asks_for_balance(model: nn.Module) -> bool:
 
 
 def _measure(
-    subject: Subject, plan: Plan, samples: Sequence[Sample], dtype: torch.dtype, seed: int
+    subject: CheckSubject, plan: Plan, samples: Sequence[Sample], dtype: torch.dtype, seed: int
 ) -> Reference:
     narrow = dtype.itemsize < 4
 
-    def run(dtype: torch.dtype, draw: int = 0, sign: int = 0) -> list[Step]:
+    def run(dtype: torch.dtype, draw: int = 0, sign: int = 0) -> list[StepResult]:
         model, generator = subject.drawn(seed), torch.Generator().manual_seed(draw)
         size = sign * torch.finfo(dtype).eps * (0.25 if narrow else 8)
         for x in model.parameters():
@@ -165,7 +165,7 @@ def _measure(
 
 
 def measure(
-    subject: Subject, plan: Plan, samples: Sequence[Sample], dtype: torch.dtype, seed: int
+    subject: CheckSubject, plan: Plan, samples: Sequence[Sample], dtype: torch.dtype, seed: int
 ) -> Reference:
     """In fp32 weights are drawn again while they lie on an edge: a tie between experts, or a ReLU at 0."""
     warnings.simplefilter("ignore")

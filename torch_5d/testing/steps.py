@@ -22,7 +22,7 @@ from torch_5d.models.spec import ModelSpec
 from torch_5d.tensor.loss import LossFn
 from torch_5d.testing import plain
 from torch_5d.testing.batches import Sample
-from torch_5d.testing.layouts import Layout
+from torch_5d.testing.layouts import CheckedLayout
 from torch_5d.weights.state_dict import full_state_dict
 
 # So small a limit always clips, and the next step then shows whether it did.
@@ -30,7 +30,7 @@ MAX_NORM, RATE = 0.01, 25.0
 
 
 @dataclass(frozen=True)
-class Subject:
+class CheckSubject:
     model: nn.Module  # in fp32 and eval mode, and never changed
     spec: ModelSpec | None
     loss_fn: LossFn | None
@@ -55,7 +55,7 @@ class Subject:
 
 
 @dataclass
-class Step:
+class StepResult:
     loss: float
     norm: float
     gradients: dict[str, Tensor]
@@ -67,7 +67,9 @@ def whole_norm(tensors: Mapping[str, Tensor]) -> float:
     return sum(float(x.double().square().sum()) for x in tensors.values()) ** 0.5
 
 
-def plain_steps(model: nn.Module, samples: Sequence[Sample], loss_fn: Any, dtype: torch.dtype) -> list[Step]:
+def plain_steps(
+    model: nn.Module, samples: Sequence[Sample], loss_fn: Any, dtype: torch.dtype
+) -> list[StepResult]:
     """The weights stay in fp32, and compute as copies in `dtype`."""
     plain.use_plainest_kernels(model)
     parameters, steps = dict(model.named_parameters()), []
@@ -80,21 +82,21 @@ def plain_steps(model: nn.Module, samples: Sequence[Sample], loss_fn: Any, dtype
         loss.backward()
         trained = {name: x for name, x in parameters.items() if x.requires_grad}
         grads = {n: (torch.zeros_like(x) if x.grad is None else x.grad).float() for n, x in trained.items()}
-        steps.append(Step(loss.item(), norm := whole_norm(grads), grads))
+        steps.append(StepResult(loss.item(), norm := whole_norm(grads), grads))
         for name, grad in grads.items():
             weights[name] = weights[name] - RATE * min(1.0, MAX_NORM / (norm + 1e-6)) * grad
     return steps
 
 
-def laid_out(model: nn.Module, layout: Layout, spec: ModelSpec | None) -> Any:
+def laid_out(model: nn.Module, layout: CheckedLayout, spec: ModelSpec | None) -> Any:
     # Inductor would take minutes, on kernels that no GPU runs. Tracing is what meets the layout.
     with mock.patch.object(torch, "compile", functools.partial(torch.compile, backend="aot_eager")):
         return parallelize(model, init_mesh(**layout.mesh, device="cpu"), layout.plan, spec=spec)
 
 
 def parallel_steps(
-    model: nn.Module, samples: Sequence[Sample], subject: Subject, layout: Layout
-) -> list[Step]:
+    model: nn.Module, samples: Sequence[Sample], subject: CheckSubject, layout: CheckedLayout
+) -> list[StepResult]:
     """Only rank 0 keeps the gradients."""
     steps = []
     with warnings.catch_warnings(record=True) as caught:
@@ -108,7 +110,7 @@ def parallel_steps(
             loss = sum(parallel.forward_backward(share, loss_fn=subject.loss_fn, tokens=n) for n in calls)
             grads, digests = full_state_dict(parallel, grads=True), _digests(parallel)
             norm = float(parallel.clip_grad_norm_(MAX_NORM))
-            steps.append(Step(float(loss), norm, {} if dist.get_rank() else grads, digests, notes))
+            steps.append(StepResult(float(loss), norm, {} if dist.get_rank() else grads, digests, notes))
             optimizer.step()
             optimizer.zero_grad()
     return steps

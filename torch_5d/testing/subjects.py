@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_5d._parallelize import vet
+from torch_5d._parallelize import validate
 from torch_5d.config.source import build_model
 from torch_5d.core.errors import PlanError
 from torch_5d.expert.routing import Routing
 from torch_5d.models import inventory
-from torch_5d.models.adapter import Adapter
+from torch_5d.models.adapter import ModelAdapter
 from torch_5d.models.hf.shrink import shrink
-from torch_5d.models.parts import Parts
+from torch_5d.models.parts import ModelParts
 from torch_5d.models.spec import ModelSpec
 from torch_5d.plan import resolve
-from torch_5d.runtime.stage_plan import Stages, cut_stages
-from torch_5d.testing.layouts import Layout
+from torch_5d.runtime.stage_plan import StagePlan, cut_stages
+from torch_5d.testing.layouts import CheckedLayout
 from torch_5d.testing.plain import ENCODERS
 
 MAX_PARAMETERS = 20_000_000
@@ -31,16 +31,16 @@ def count(model: nn.Module) -> int:
     return sum(x.numel() for x in model.parameters())
 
 
-def stages_of(model: nn.Module, spec: ModelSpec | None, layout: Layout) -> Stages:
+def stages_of(model: nn.Module, spec: ModelSpec | None, layout: CheckedLayout) -> StagePlan:
     """Refuses what `parallelize` would for the model's sizes, which a shrunk copy may not share."""
-    parts, mesh = Parts(model, spec), layout.mesh
+    parts, mesh = ModelParts(model, spec), layout.mesh
     # Deriving a spec at full size takes up to a minute. The copy has the same one, unless it gains heads.
     if parts.derived and mesh["tp"] <= _heads(parts.core):
         plan = resolve(layout.plan, mesh, layout.ranks)
         inventory.parameters(parts, {}, plan)
-        return cut_stages(plan, mesh["pp"], parts.costs(Adapter.experts_per_token), len(parts.blocks))
+        return cut_stages(plan, mesh["pp"], parts.costs(ModelAdapter.experts_per_token), len(parts.blocks))
     with warnings.catch_warnings(action="ignore"):  # The ranks will give them.
-        return vet(model, layout.mesh, layout.without("param_dtype").plan, spec).stages
+        return validate(model, layout.mesh, layout.without("param_dtype").plan, spec).stages
 
 
 def _heads(model: Any) -> float:
@@ -78,7 +78,9 @@ def build(config: Any, device: str) -> Any:
         raise PlanError(f"transformers cannot build this {config.model_type}: {reason}") from None
 
 
-def shrunk(config: Any, spec: ModelSpec | None, stages: Stages, layout: Layout) -> tuple[nn.Module, Layout]:
+def shrunk(
+    config: Any, spec: ModelSpec | None, stages: StagePlan, layout: CheckedLayout
+) -> tuple[nn.Module, CheckedLayout]:
     """A small model for `layout`, which runs in place of the one that has `stages` at full size."""
     plan, tp = layout.plan, layout.mesh["tp"]
     layers = list(plan.stage_layers or ())
@@ -92,11 +94,11 @@ def shrunk(config: Any, spec: ModelSpec | None, stages: Stages, layout: Layout) 
     groups = math.lcm(plan.ep, nodes * (2 if routing.reach == 1 < nodes else 1))
     model = build(shrink(config, blocks=blocks, tp=tp, ep=groups, vocabulary=vocabulary), "cpu")
     if layers:  # The copy has a block of each kind, which may be more than was asked for.
-        layers[layers.index(max(layers))] += len(Parts(model, spec).blocks) - blocks
+        layers[layers.index(max(layers))] += len(ModelParts(model, spec).blocks) - blocks
         layout = layout.replace(stage_layers=layers)
     return copied(model), layout
 
 
-def without_capacity(layout: Layout) -> Layout:
+def without_capacity(layout: CheckedLayout) -> CheckedLayout:
     routing = layout.plan.routing
     return layout.replace(routing=routing and dataclasses.replace(routing, capacity_factor=None))

@@ -32,7 +32,7 @@ class _ToAutograd(gradients.Accumulator):
         self.weight.backward(grad)
 
 
-class Experts(RoutedExperts, Defers):
+class TitanExperts(RoutedExperts, Defers):
     """Takes the place of the `forward` of a layer's experts. A subclass says what an expert computes."""
 
     def expert(self, rows: Tensor, weights: Tensor, project: Project) -> Tensor:

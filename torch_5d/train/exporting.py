@@ -54,7 +54,7 @@ def export(job: "Job", model: Any) -> None:
     export_hf(job.export, model, dtype=getattr(torch, dtype) if dtype else None)
 
 
-def _add_tokenizer(job: "Job", carries: carried.Carried) -> None:
+def _add_tokenizer(job: "Job", carries: carried.CarriedState) -> None:
     """The one that the data is read with, which need not be that of the weights."""
     source, tokenizer = job.source, job.training.tokenizer
     pretrained = bool(carries.record.get("tensors"))
@@ -83,7 +83,7 @@ def _add_tokenizer(job: "Job", carries: carried.Carried) -> None:
         carries.record["token_ids"] = ids | {"pad_token_id": getattr(tokenizer.loaded, "pad_token_id", None)}
 
 
-def _add_chat_format(job: "Job", carries: carried.Carried) -> None:
+def _add_chat_format(job: "Job", carries: carried.CarriedState) -> None:
     """So that the export is prompted, and stops, as it was trained."""
     tokenizer, day = job.training.tokenizer, job.training.encoder.day
     if tokenizer.overridden:

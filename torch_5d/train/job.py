@@ -15,7 +15,7 @@ from torch_5d.recipe.described import stored_sources, weights_name
 from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.identity import RANDOM, RunIdentity
 from torch_5d.recipe.keys import Recipe
-from torch_5d.recipe.layout import Layout, lay_out
+from torch_5d.recipe.layout import RecipeLayout, lay_out
 from torch_5d.train import optimizer
 from torch_5d.train.batch_size import check_warmup
 from torch_5d.train.data import Data, open_data, prompt_ids
@@ -27,7 +27,7 @@ from torch_5d.train.sample import MAX_PARAMETERS
 class Job:
     recipe: Recipe
     device: str
-    layout: Layout
+    layout: RecipeLayout
     source: ModelSource
     resumes: Path | None  # If so, the source's weights have not been fetched.
     parameters: int

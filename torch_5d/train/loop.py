@@ -31,12 +31,12 @@ from torch_5d.train import optimizer as optimizers
 from torch_5d.train.batch_size import rows_at
 from torch_5d.train.checkpoints import Checkpoints, writing
 from torch_5d.train.consensus import Consensus, from_coordinator
-from torch_5d.train.data import Batch, Stream, Team
+from torch_5d.train.data import Batch, Readers, Stream
 from torch_5d.train.job import Job, source_folder
 from torch_5d.train.lock import check_held, locked
 from torch_5d.train.lr_schedule import rate_factor
 from torch_5d.train.profiling import profiled
-from torch_5d.train.run_log import Report
+from torch_5d.train.run_log import RunLog
 from torch_5d.train.sample import sample
 from torch_5d.train.stopping import deferring_sigterm
 
@@ -91,8 +91,10 @@ class Trainer:
         self.job, self.recipe, self.model = job, job.recipe, model
         device = torch.device(job.device)
         self.consensus = Consensus(model, device)
-        self.team = Team(dist.get_rank(), dist.get_world_size(), self.consensus.total, self.consensus.share)
-        self.report = Report(job, run, device)
+        self.team = Readers(
+            dist.get_rank(), dist.get_world_size(), self.consensus.total, self.consensus.share
+        )
+        self.report = RunLog(job, run, device)
         self.optimizer = optimizers.build(
             model, job.recipe.optimizer, job.undecayed, job.recipe.torch_5d.offload_optimizer
         )

@@ -34,7 +34,7 @@ _TAGS = {
 }
 
 
-class Report:
+class RunLog:
     """Every rank makes the same calls, and rank 0 speaks. No failure to tell something ends a run."""
 
     def __init__(self, job: Job, run: RunIdentity, device: torch.device) -> None:

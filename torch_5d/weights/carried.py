@@ -28,16 +28,16 @@ from torch_5d.export import target
 from torch_5d.models.hf import peft_files, provenance, tensor_names
 from torch_5d.weights import loaded_from, pretrained
 from torch_5d.weights.safetensors_io import DTYPES
-from torch_5d.weights.stored_tensor import Stored
+from torch_5d.weights.stored_tensor import StoredTensor
 
 UNUSED, _SIDE = "unused.", "side."
 _NUMBERED = re.compile(r"(.*?\.)(\d+)(\..*)")
 
-_CARRIED: weakref.WeakKeyDictionary[nn.Module, "Carried"] = weakref.WeakKeyDictionary()
+_CARRIED: weakref.WeakKeyDictionary[nn.Module, "CarriedState"] = weakref.WeakKeyDictionary()
 
 
 @dataclass
-class Carried:
+class CarriedState:
     """`record` is the checkpoint's `origin.source`, which docs/checkpoint-format.md specifies."""
 
     run: str = field(default_factory=lambda: secrets.token_hex(8))  # An export replaces only its own run's.
@@ -76,26 +76,26 @@ class Carried:
         return {f"{_SIDE}{number}": Tiled.whole(as_tensor(x), True) for number, x in contents if x}
 
 
-def of(model: nn.Module) -> Carried:
+def of(model: nn.Module) -> CarriedState:
     """A model that has met neither `parallelize` nor `load` is alone in its process."""
     if model not in _CARRIED:
         attach(model, take(model, None, None, 0, 1))
     return _CARRIED[model]
 
 
-def attach(model: nn.Module, carried: Carried) -> None:
+def attach(model: nn.Module, carried: CarriedState) -> None:
     _CARRIED[model] = carried
 
 
 def take(
     model: nn.Module,
-    stored: Mapping[str, Stored] | None,
+    stored: Mapping[str, StoredTensor] | None,
     side_files: Mapping[str, Path] | None,
     rank: int,
     size: int,
-) -> Carried:
+) -> CarriedState:
     """From the files that the model is about to read, else from those that `from_pretrained` read."""
-    base, carried = peft_files.base(model), Carried()
+    base, carried = peft_files.base(model), CarriedState()
     if stored is None and model in _CARRIED:  # It was loaded or saved as a plain model.
         return _shared_out(_CARRIED[model], rank, size)
     config = base.config if tensor_names.is_transformers(base) else None
@@ -129,7 +129,7 @@ def take(
     return carried
 
 
-def _shared_out(whole: Carried, rank: int, size: int) -> Carried:
+def _shared_out(whole: CarriedState, rank: int, size: int) -> CarriedState:
     unused = {
         key: Tiled(x.dtype, x.shape, x.tiles if number % size == rank else [])
         for number, (key, x) in enumerate(whole.unused.items())
@@ -154,7 +154,7 @@ def _renumbered(unused: list[str], used: set[str], old: int, new: int) -> dict[s
     return names
 
 
-def _read(stored: Stored, old_vocabulary: int | None, vocabulary: int | None, wanted: bool) -> Tiled:
+def _read(stored: StoredTensor, old_vocabulary: int | None, vocabulary: int | None, wanted: bool) -> Tiled:
     """A multi-token prediction block has an embedding and a head of its own, which follow the model's."""
     dtype, values = DTYPES[stored.pieces[0].dtype], pretrained.Resized(stored, stored.shape)
     if vocabulary and stored.ndim == 2 and stored.shape[0] == old_vocabulary:
@@ -170,7 +170,7 @@ def ordered(order: Order, rank: int, size: int) -> Callable[[nn.Module], None]:
     reader, origin = order.reader, order.reader.manifest.origin
     if "run" not in origin:  # It is from before models carried anything, so the model keeps what it has.
         return lambda model: attach(model, replace(of(model), run=reader.manifest.id, unmarked=True))
-    carried = Carried(origin["run"], dict(origin.get("source", {})))
+    carried = CarriedState(origin["run"], dict(origin.get("source", {})))
     carried.script, carried.unmarked = origin.get("script"), origin.get("unmarked", False)
     carried.files = files_in(reader) if rank == 0 else {}
     for number, key in enumerate(key for key in reader.manifest.tensors if key.startswith(UNUSED)):

@@ -15,12 +15,12 @@ from torch_5d.core.errors import PlanError
 from torch_5d.models.hf import provenance, tensor_names
 from torch_5d.weights import weight_files
 from torch_5d.weights.boxes import extent
-from torch_5d.weights.stored_tensor import Stored
+from torch_5d.weights.stored_tensor import StoredTensor
 
 _COMPARED, _CORNER = 64, 16  # tensors, and elements along each of their dimensions
 
 
-def find(model: Any) -> tuple[Mapping[str, Stored], Mapping[str, Path] | None]:
+def find(model: Any) -> tuple[Mapping[str, StoredTensor], Mapping[str, Path] | None]:
     """The stored tensors, and the side files or None. Of several that it may be, the nearest to `model`."""
     name = provenance.loaded_from(model)
     if not (found := _candidates(name) if name else []):
@@ -59,7 +59,7 @@ def _candidates(name: str) -> list[Repository]:
     return [one for one in found if CONFIG in one.files and one.has_weights]
 
 
-def _tensors(source: Repository) -> Mapping[str, Stored]:
+def _tensors(source: Repository) -> Mapping[str, StoredTensor]:
     try:
         return weight_files.tensors_of(source)
     except PlanError:  # transformers also reads pickles, and dequantises.

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch_5d.core import collectives, compat, mesh
 from torch_5d.core.shard_spec import corner
 from torch_5d.models.inventory import Buffer
-from torch_5d.weights.sources import Source
-from torch_5d.zero.engine import Store
+from torch_5d.weights.sources import WeightSource
+from torch_5d.zero.engine import ZeroEngine
 
 _SAMPLED = 4096
 
@@ -39,7 +39,7 @@ def take_first_ranks_values(tensors: Sequence[Tensor], device: torch.device) -> 
         x.copy_(values)
 
 
-def materialise(source: Source, store: Store, buffers: Sequence[Buffer]) -> None:
+def materialise(source: WeightSource, store: ZeroEngine, buffers: Sequence[Buffer]) -> None:
     rank, device = store.axes.pp.rank, store.axes.device
     for weight in store.weights if device.type != "meta" else ():
         for piece in weight.layout.pieces if weight.parameter is not None else ():

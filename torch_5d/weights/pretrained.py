@@ -14,7 +14,7 @@ from torch_5d.core.shard_spec import Box, corner
 from torch_5d.models.hf import peft_files, tensor_names
 from torch_5d.weights.boxes import extent, replaced
 from torch_5d.weights.errors import some
-from torch_5d.weights.stored_tensor import Stored
+from torch_5d.weights.stored_tensor import StoredTensor
 
 _FLOATS = ("F16", "BF16", "F32", "F64")
 
@@ -23,7 +23,7 @@ _FLOATS = ("F16", "BF16", "F32", "F64")
 class Resized:
     """A stored tensor with fewer or more rows. A new token starts as the mean of the old ones."""
 
-    stored: Stored
+    stored: StoredTensor
     shape: tuple[int, ...]
 
     def fill(self, box: Box, out: Tensor) -> None:
@@ -49,7 +49,7 @@ class Resized:
 def match(
     model: nn.Module,
     tensors: Sequence[tuple[Tensor, list[str]]],
-    stored: dict[str, Stored],
+    stored: dict[str, StoredTensor],
     weights: str,
     grows: bool,
 ) -> dict[str, Resized]:
@@ -86,7 +86,7 @@ def match(
     return found
 
 
-def _check(name: str, tensor: Tensor, stored: Stored, weights: object, grows: bool) -> None:
+def _check(name: str, tensor: Tensor, stored: StoredTensor, weights: object, grows: bool) -> None:
     for piece in stored.pieces:
         if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and piece.dtype not in _FLOATS:
             raise PlanError(
@@ -100,10 +100,10 @@ def _check(name: str, tensor: Tensor, stored: Stored, weights: object, grows: bo
         )
 
 
-def _check_tie(copies: dict[str, Stored], weights: object) -> None:
+def _check_tie(copies: dict[str, StoredTensor], weights: object) -> None:
     """A corner tells weights that were trained apart from one weight stored twice."""
 
-    def corner(stored: Stored) -> Tensor:
+    def corner(stored: StoredTensor) -> Tensor:
         box = tuple(slice(0, min(n, 16)) for n in stored.shape)
         out = torch.empty(extent(box), dtype=torch.float64, device="cpu")
         stored.fill(box, out)

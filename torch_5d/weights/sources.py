@@ -20,7 +20,7 @@ from torch_5d.weights.deferred_init import record
 Reader = Callable[[Box, Tensor], None]
 
 
-class Source:
+class WeightSource:
     """Holds no module, and of the model's tensors only those whose values it gives."""
 
     def __init__(self, readers: dict[str, tuple[torch.Size, Reader]]) -> None:
@@ -43,7 +43,9 @@ class Source:
             read(box, out)
 
 
-def open_source(model: nn.Module, weights: str | os.PathLike[str] | ModelSource | None, seed: int) -> Source:
+def open_source(
+    model: nn.Module, weights: str | os.PathLike[str] | ModelSource | None, seed: int
+) -> WeightSource:
     """Chooses where each tensor comes from: `weights`, else its own values, else the initialiser.
 
     Leaves `model` as it is, and notes what its export is to carry. Values are made on the CPU and copied,
@@ -66,7 +68,7 @@ def open_source(model: nn.Module, weights: str | os.PathLike[str] | ModelSource 
     if left := [names[0] for _, names in tensors if names[0] not in readers]:
         readers |= {name: recipe.fill for name, recipe in record.record(model, left, seed).items()}
     carried.attach(model, carries)
-    return Source({name: (x.shape, readers[names[0]]) for x, names in tensors for name in names})
+    return WeightSource({name: (x.shape, readers[names[0]]) for x, names in tensors for name in names})
 
 
 def _distinct_tensors(model: nn.Module) -> list[tuple[Tensor, list[str]]]:

@@ -34,7 +34,7 @@ def full_state_dict(model: Any, *, grads: bool = False) -> dict[str, Tensor]:
     """
     program = program_of(model)
     axes, wholes, present = program.axes, [], []
-    for weight in program.store.everything:
+    for weight in program.zero.everything:
         values = weight.parameter.grad if grads and weight.parameter is not None else weight.parameter
         pieces = weight.canonical_pieces if values is not None else []
         boxes = [(p.original, compat.local(values).detach()[p.local]) for p in pieces if values is not None]

@@ -14,7 +14,7 @@ from torch_5d.core.shard_spec import Box, corner
 from torch_5d.weights.boxes import Window, overlap, replaced, within
 
 
-class Piece(NamedTuple):
+class StoredPiece(NamedTuple):
     file: str
     key: str
     dtype: str  # as safetensors spells it
@@ -23,29 +23,31 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """Can be stacked, joined, split and transposed like a tensor, without reading anything."""
 
     shape: tuple[int, ...]
-    pieces: tuple[Piece, ...]
+    pieces: tuple[StoredPiece, ...]
 
     @staticmethod
-    def of(file: str, key: str, dtype: str, shape: Sequence[int]) -> "Stored":
+    def of(file: str, key: str, dtype: str, shape: Sequence[int]) -> "StoredTensor":
         box = corner(shape)
-        return Stored(tuple(shape), (Piece(file, key, dtype, Window(box, tuple(range(len(shape)))), box),))
+        return StoredTensor(
+            tuple(shape), (StoredPiece(file, key, dtype, Window(box, tuple(range(len(shape)))), box),)
+        )
 
     def fill(self, box: Box, out: Tensor) -> None:
         # Files are mapped for one call only, so that the pages read do not add up in this process.
         with ExitStack() as stack:
             opened = functools.cache(lambda file: stack.enter_context(safe_open(file, framework="pt")))
 
-            def read(piece: Piece, source: Box) -> Tensor:
+            def read(piece: StoredPiece, source: Box) -> Tensor:
                 file = opened(piece.file)
                 return file.get_slice(piece.key)[source] if source else file.get_tensor(piece.key)
 
             self.assemble(box, out, read)
 
-    def assemble(self, box: Box, out: Tensor, read: Callable[[Piece, Box], Tensor]) -> None:
+    def assemble(self, box: Box, out: Tensor, read: Callable[[StoredPiece, Box], Tensor]) -> None:
         """Writes `box` into `out`. `read` gives a box of the tensor that a piece is taken from."""
         for piece in self.pieces:
             if (wanted := overlap(piece.place, box)) is not None:
@@ -68,14 +70,14 @@ class Stored:
         return getattr(cls, func.__name__)(*args, **kwargs or {})
 
     @staticmethod
-    def stack(parts: Sequence["Stored"], dim: int = 0) -> "Stored":
-        return Stored.cat([part.unsqueeze(dim) for part in parts], dim)
+    def stack(parts: Sequence["StoredTensor"], dim: int = 0) -> "StoredTensor":
+        return StoredTensor.cat([part.unsqueeze(dim) for part in parts], dim)
 
     @staticmethod
-    def cat(parts: Sequence["Stored"], dim: int = 0) -> "Stored":
+    def cat(parts: Sequence["StoredTensor"], dim: int = 0) -> "StoredTensor":
         first = parts[0].shape
         dim %= len(first)
-        pieces: list[Piece] = []
+        pieces: list[StoredPiece] = []
         offset = 0
         for part in parts:
             if (part.shape[:dim], part.shape[dim + 1 :]) != (first[:dim], first[dim + 1 :]):
@@ -86,39 +88,39 @@ class Stored:
                     piece._replace(place=replaced(piece.place, dim, offset + s.start, offset + s.stop))
                 )
             offset += part.shape[dim]
-        return Stored((*first[:dim], offset, *first[dim + 1 :]), tuple(pieces))
+        return StoredTensor((*first[:dim], offset, *first[dim + 1 :]), tuple(pieces))
 
-    def chunk(self, chunks: int, dim: int = 0) -> list["Stored"]:
+    def chunk(self, chunks: int, dim: int = 0) -> list["StoredTensor"]:
         return self.split([len(x) for x in torch.empty(self.shape[dim], device="meta").chunk(chunks)], dim)
 
-    def split(self, sizes: Sequence[int], dim: int = 0) -> list["Stored"]:
+    def split(self, sizes: Sequence[int], dim: int = 0) -> list["StoredTensor"]:
         if sum(sizes) != self.shape[dim]:
             raise ValueError(f"{self.shape[dim]} does not split into {list(sizes)}")
         return [self._narrow(dim % len(self.shape), sum(sizes[:i]), size) for i, size in enumerate(sizes)]
 
-    def _narrow(self, dim: int, start: int, size: int) -> "Stored":
+    def _narrow(self, dim: int, start: int, size: int) -> "StoredTensor":
         box = replaced(corner(self.shape), dim, start, start + size)
         pieces = []
         for piece in self.pieces:
             if (kept := overlap(piece.place, box)) is not None:
                 window = Window(piece.window.to_base(within(kept, piece.place)), piece.window.dims)
                 pieces.append(piece._replace(window=window, place=within(kept, box)))
-        return Stored((*self.shape[:dim], size, *self.shape[dim + 1 :]), tuple(pieces))
+        return StoredTensor((*self.shape[:dim], size, *self.shape[dim + 1 :]), tuple(pieces))
 
-    def unsqueeze(self, dim: int) -> "Stored":
+    def unsqueeze(self, dim: int) -> "StoredTensor":
         order: list[int | None] = list(range(len(self.shape)))
         order.insert(dim % (len(order) + 1), None)
         return self._arranged(order)
 
-    def squeeze(self, dim: int) -> "Stored":
+    def squeeze(self, dim: int) -> "StoredTensor":
         return self._arranged([d for d in range(self.ndim) if d != dim % self.ndim or self.shape[d] != 1])
 
-    def transpose(self, dim0: int, dim1: int) -> "Stored":
+    def transpose(self, dim0: int, dim1: int) -> "StoredTensor":
         order = list(range(len(self.shape)))
         order[dim0], order[dim1] = order[dim1], order[dim0]
         return self._arranged(order)
 
-    def _arranged(self, order: Sequence[int | None]) -> "Stored":
+    def _arranged(self, order: Sequence[int | None]) -> "StoredTensor":
         def pick(items: tuple[Any, ...], added: Any) -> tuple[Any, ...]:
             return tuple(added if dim is None else items[dim] for dim in order)
 
@@ -128,7 +130,7 @@ class Stored:
             )
             for p in self.pieces
         )
-        return Stored(pick(self.shape, 1), tuple(pieces))
+        return StoredTensor(pick(self.shape, 1), tuple(pieces))
 
-    def contiguous(self) -> "Stored":
+    def contiguous(self) -> "StoredTensor":
         return self

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from torch_5d.config.repository import INDEX, NO_PICKLES, PICKLES, SINGLE, Repository, is_local
 from torch_5d.core.consistency import job_store
 from torch_5d.core.errors import PlanError
-from torch_5d.weights.stored_tensor import Stored
+from torch_5d.weights.stored_tensor import StoredTensor
 
 
 def open_weights(weights: str | os.PathLike[str]) -> Repository:
@@ -28,12 +28,12 @@ def open_weights(weights: str | os.PathLike[str]) -> Repository:
     return Repository.open(weights, job_store())
 
 
-def list_tensors(weights: str | os.PathLike[str]) -> dict[str, Stored]:
+def list_tensors(weights: str | os.PathLike[str]) -> dict[str, StoredTensor]:
     """Every stored tensor by its key. Only headers are read."""
     return tensors_of(open_weights(weights))
 
 
-def tensors_of(model: Repository) -> dict[str, Stored]:
+def tensors_of(model: Repository) -> dict[str, StoredTensor]:
     if model.folder.is_file():
         return _header(model.folder)
     headers = {name: _header(model.folder / name) for name in model.weight_files()}
@@ -49,11 +49,14 @@ def tensors_of(model: Repository) -> dict[str, Stored]:
     return {key: headers[shard][key] for key, shard in index.items()}
 
 
-def _header(path: Path) -> dict[str, Stored]:
+def _header(path: Path) -> dict[str, StoredTensor]:
     try:
         with safe_open(path, framework="pt") as file:
             slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-            return {key: Stored.of(str(path), key, s.get_dtype(), s.get_shape()) for key, s in slices.items()}
+            return {
+                key: StoredTensor.of(str(path), key, s.get_dtype(), s.get_shape())
+                for key, s in slices.items()
+            }
     except (SafetensorError, OSError) as error:
         raise PlanError(
             f"{path} is truncated, unreadable or no safetensors file ({error}). Copy or download it again."

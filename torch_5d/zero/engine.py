@@ -23,12 +23,12 @@ from torch_5d.core.gradients import Accumulator, Queue
 from torch_5d.core.mesh import Axes
 from torch_5d.core.segments import ENTRY
 from torch_5d.zero import replica_sums
-from torch_5d.zero.gloo_collectives import Buffers
+from torch_5d.zero.gloo_collectives import StagingBuffers
 from torch_5d.zero.units import ShardedUnit, Unit, WholeUnit
 from torch_5d.zero.weight import Weight
 
 
-class Store:
+class ZeroEngine:
     def __init__(
         self,
         weights: Sequence[Weight],
@@ -40,7 +40,7 @@ class Store:
         self.everything, self.axes, self.zero = weights, axes, zero
         self.weights = [weight for weight in weights if axes.pp.rank in weight.holders]
         self.shadowed = [weight for weight in self.weights if len(weight.holders) > 1]
-        self._buffers = Buffers()
+        self._buffers = StagingBuffers()
         self._units = self._make_units(param_dtype, reduce_dtype)
         self._of_segment: dict[int, list[Unit]] = defaultdict(list)
         self._weights_of: dict[int, list[Weight]] = defaultdict(list)
@@ -52,11 +52,11 @@ class Store:
         for weight in weights:
             if weight.holders[0] == axes.pp.rank:
                 weight.parameter = nn.Parameter(weight.as_dtensor(weight.shard), weight.trainable)
-            weight.show(weight.parameter)
+            weight.bind(weight.parameter)
         self._holds: Counter[Unit] = Counter()
         self._passes: Counter[Unit] = Counter()  # backward passes still to come in this call
         self._reducing: dict[Unit, bool] = {}  # whether it is the unit's last reduction in this call
-        self._sums: list[replica_sums.Sum] = []
+        self._sums: list[replica_sums.ReplicaSum] = []
 
     def _make_units(self, param_dtype: torch.dtype | None, reduce_dtype: torch.dtype) -> list[Unit]:
         device, root = self.axes.device, nn.Module()
@@ -86,8 +86,8 @@ class Store:
     def call(self, passes: Mapping[int, int]) -> Iterator[None]:
         """One call, with this many backward passes through each segment. `reduce` and `deliver` end it."""
         for weight in self.weights:
-            if weight.part is not None:
-                weight.part.requires_grad_(weight.trainable)
+            if weight.unsharded is not None:
+                weight.unsharded.requires_grad_(weight.trainable)
         for unit in self._units:
             self._passes[unit] = sum(passes.get(segment, 0) for segment in unit.weights[0].segments)
         replica_sums.refresh_shadows(self.shadowed, self.axes.pp)
@@ -97,10 +97,10 @@ class Store:
             for unit in self._units:
                 unit.expire()
             for weight in self.weights:
-                weight.show(weight.parameter)
+                weight.bind(weight.parameter)
                 weight.reduced = weight.accumulator.total = None
-                if weight.part is not None:
-                    weight.part.grad = None
+                if weight.unsharded is not None:
+                    weight.unsharded.grad = None
             for state in (self._holds, self._shown, self._reducing, self._sums, self._buffers):
                 state.clear()
 
@@ -128,9 +128,9 @@ class Store:
             if unit not in self._shown:
                 self._shown.add(unit)
                 for weight in unit.weights:
-                    weight.show(weight.part)
-                    if weight.part is not None:
-                        linear.enrol(weight.part)
+                    weight.bind(weight.unsharded)
+                    if weight.unsharded is not None:
+                        linear.enrol(weight.unsharded)
         for unit in self._needed(then, backward):
             unit.prefetch()
         for weight in weights if backward else ():
@@ -173,7 +173,7 @@ class Store:
                 grads = [
                     w.reduced for w in unit.weights if w.reduced is not None and not replica_sums.is_copied(w)
                 ]
-                self._sums.append(replica_sums.Sum(grads, unit.weights[0].domain.replicas))
+                self._sums.append(replica_sums.ReplicaSum(grads, unit.weights[0].domain.replicas))
         self._reducing.clear()
 
     def reduce(self) -> None:

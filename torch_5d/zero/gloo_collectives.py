@@ -12,7 +12,7 @@ from torch_5d.core import collectives, memory
 from torch_5d.core.collectives import Pending, peers
 
 
-class Buffers:
+class StagingBuffers:
     """Staging memory, reused within a call: on a CPU, fresh pages cost as much as sending them."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class _Work(dist.Work):
 
 
 class GatherByMessages:
-    def __init__(self, buffers: Buffers) -> None:
+    def __init__(self, buffers: StagingBuffers) -> None:
         self.buffers = buffers
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -67,7 +67,7 @@ class GatherByMessages:
 class ReduceByMessages:
     """If `lazy`, the output is whole only after `wait`."""
 
-    def __init__(self, buffers: Buffers, lazy: bool) -> None:
+    def __init__(self, buffers: StagingBuffers, lazy: bool) -> None:
         self.buffers, self.lazy = buffers, lazy
         self._input_next = True  # FSDP2 allocates the input, then the output, which becomes the gradient
         self._started: tuple[Pending, Tensor, list[Tensor], list[Tensor]] | None = None

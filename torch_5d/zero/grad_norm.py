@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from torch_5d.core import collectives, compat, mesh
-from torch_5d.zero.engine import Store
+from torch_5d.zero.engine import ZeroEngine
 
 _RUN = 2**16  # The CPU kernel sums in one fp32 pass, and is 0.1% off on a tensor of some millions.
 
 
-def clip_(store: Store, max_norm: float) -> Tensor:
+def clip_(store: ZeroEngine, max_norm: float) -> Tensor:
     """Scales the gradients as `torch.nn.utils.clip_grad_norm_` does, and returns their norm before that."""
     grads, counted = [], []
     dtype = torch.float64 if any(w.dtype == torch.float64 for w in store.everything) else torch.float32

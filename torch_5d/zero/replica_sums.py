@@ -13,7 +13,7 @@ from torch_5d.zero.weight import Weight
 _BUCKETED = 2**18  # Smaller tensors share a message. Larger ones are summed where they lie.
 
 
-class Sum:
+class ReplicaSum:
     """All-reduces tensors in place. They are whole after `wait`."""
 
     def __init__(self, tensors: Sequence[Tensor], axis: Axis) -> None:
@@ -56,7 +56,7 @@ def sum_over_tensor_ranks(weights: Sequence[Weight], copies: Axis) -> None:
             rows[row][piece.local] = weight.reduced[piece.local]
             heads.append((weight.reduced[piece.local], rows[row][piece.local]))
         tensors.append(rows)
-    Sum(tensors, copies).wait()
+    ReplicaSum(tensors, copies).wait()
     for grad, total in heads:
         grad.copy_(total)
 

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from torch_5d.core.shard_spec import Layout
+from torch_5d.core.shard_spec import ShardLayout
 from torch_5d.zero.weight import Weight
 
 
@@ -21,7 +21,7 @@ def refuse_to_gather(*_: Any, **__: Any) -> NoReturn:
 torch.serialization.add_safe_globals([refuse_to_gather])  # A pickled state carries it.
 
 
-def _in_original_order(layout: Layout) -> bool:
+def _in_original_order(layout: ShardLayout) -> bool:
     cuts = [cut for cut, _, _ in layout.cuts if cut]
     starts = [[span.start for spans in cut.ranges for span in spans if span] for cut in cuts]
     return layout.dtensor_shape == layout.shape and all(each == sorted(each) for each in starts)

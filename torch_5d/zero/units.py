@@ -17,7 +17,7 @@ from torch.distributed.tensor import Shard
 from torch_5d.core import collectives, compat, memory
 from torch_5d.core.shard_spec import corner
 from torch_5d.core.waits import Wait
-from torch_5d.zero.gloo_collectives import Buffers, GatherByMessages, ReduceByMessages
+from torch_5d.zero.gloo_collectives import GatherByMessages, ReduceByMessages, StagingBuffers
 from torch_5d.zero.weight import Weight
 
 
@@ -57,7 +57,7 @@ class WholeUnit:
         pass
 
     def _casts(self) -> list[tuple[Weight, nn.Parameter]]:
-        parts = ((weight, weight.part) for weight in self.weights)
+        parts = ((weight, weight.unsharded) for weight in self.weights)
         return [(w, part) for w, part in parts if part is not None and part.dtype != w.dtype and part.numel()]
 
     def gather(self) -> None:
@@ -88,7 +88,11 @@ class WholeUnit:
 
 class ShardedUnit:
     def __init__(
-        self, weights: Sequence[Weight], device: torch.device, policy: MixedPrecisionPolicy, buffers: Buffers
+        self,
+        weights: Sequence[Weight],
+        device: torch.device,
+        policy: MixedPrecisionPolicy,
+        buffers: StagingBuffers,
     ) -> None:
         self.weights, self.keys = weights, [f"weight{i}" for i in range(len(weights))]
         self.gathering = self.gathered = False
@@ -126,9 +130,9 @@ class ShardedUnit:
             return
         self.prefetch()
         for weight, size in zip(self.weights, self.sizes, strict=False) if self.messages else ():
-            if weight.part is not None:
-                weight.part.untyped_storage().resize_(size)  # as FSDP2 is about to
-                memory.prefer_huge_pages(weight.part)
+            if weight.unsharded is not None:
+                weight.unsharded.untyped_storage().resize_(size)  # as FSDP2 is about to
+                memory.prefer_huge_pages(weight.unsharded)
         with Wait("all-gather", self.weights[0].domain.shards.group):
             compat.fsdp_gather(self.holder)
         self.gathering, self.gathered = False, True

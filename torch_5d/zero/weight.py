@@ -11,7 +11,7 @@ from torch_5d.core import compat, precision
 from torch_5d.core.gradients import Accumulator, attach
 from torch_5d.core.mesh import Domain
 from torch_5d.core.patch import Slot
-from torch_5d.core.shard_spec import Layout, Piece, corner
+from torch_5d.core.shard_spec import ShardLayout, ShardPiece, corner
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class Weight:
     segments: tuple[int, ...]  # those on this rank that use it
     holders: tuple[int, ...]
     domain: Domain
-    layout: Layout
+    layout: ShardLayout
     dtype: torch.dtype  # of the shard: the master dtype, unless it was frozen when it came
     model_dtype: torch.dtype  # as the model had it, and as it is exported
     kept_in_fp32: bool
@@ -38,7 +38,7 @@ class Weight:
     shard: Tensor = field(init=False)
     accumulator: Accumulator = field(init=False)
     parameter: nn.Parameter | None = None  # the owner's DTensor over `shard`
-    part: nn.Parameter | None = None  # what the model computes with. ZeRO frees and refills its storage
+    unsharded: nn.Parameter | None = None  # what the model computes with. ZeRO frees and refills it
     reduced: Tensor | None = None  # this call's gradient so far, as a shard
 
     @property
@@ -54,7 +54,7 @@ class Weight:
         return any(cut is None and size > 1 for cut, size, _ in self.layout.cuts)
 
     @property
-    def canonical_pieces(self) -> list[Piece]:
+    def canonical_pieces(self) -> list[ShardPiece]:
         """Over all ranks these cover the original exactly once."""
         copied_over_shards = self.layout.shards < self.domain.shards.size and self.domain.shards.rank > 0
         if self.parameter is None or self.domain.replicas.rank > 0 or copied_over_shards:
@@ -74,19 +74,19 @@ class Weight:
         )
 
     def compute_with(self, padded: Tensor) -> None:
-        self.part = nn.Parameter(padded.detach()[corner(self.layout.part_shape)], self.trainable)
-        attach(self.part, self.accumulator)
+        self.unsharded = nn.Parameter(padded.detach()[corner(self.layout.part_shape)], self.trainable)
+        attach(self.unsharded, self.accumulator)
 
-    def show(self, tensor: Tensor | None) -> None:
+    def bind(self, tensor: Tensor | None) -> None:
         """Puts `tensor` where the model keeps this weight."""
         for module, key in self.slots:
             compat.parameters(module)[key] = tensor
 
     def collect(self) -> None:
         """Takes over what autograd found, for layers that do not use the accumulator themselves."""
-        if self.part is not None and self.part.grad is not None:
-            self.accumulator.add(self.part.grad)
-            self.part.grad = None
+        if self.unsharded is not None and self.unsharded.grad is not None:
+            self.accumulator.add(self.unsharded.grad)
+            self.unsharded.grad = None
 
     def add_reduced(self, shard: Tensor) -> None:
         self.reduced = shard if self.reduced is None else self.reduced.add_(shard)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from torch_5d.kernels.attention import cudnn, flex, fused, slices, varlen
-from torch_5d.kernels.attention.call import ALL, Call, Scoring
+from torch_5d.kernels.attention.call import ALL, KernelCall, Scoring
 from torch_5d.kernels.attention.masks import Band, Documents
 from torch_5d.kernels.attention.tiled import TileCall
-from torch_5d.kernels.attention.tiles import Grain, Mask, plan_tiles
+from torch_5d.kernels.attention.tiles import Grain, TileMask, plan_tiles
 
 # The CPU kernel skips hidden keys only 512 at a time, so strips of 128 save a third of a short triangle.
 CPU = Grain(strip=128, width=8192, core=512, triangle=128)
@@ -66,13 +66,13 @@ class Planner(NamedTuple):
     band: Band
     queries: list[range]
 
-    def calls(self, keys: list[range]) -> list[Call]:
+    def calls(self, keys: list[range]) -> list[KernelCall]:
         """On a block that holds the spans `keys`."""
         if isinstance(grain := self.backend.kernel, Grain):
             return self._tiled(keys, grain)
         return self._sliced(slices.find(self.queries, keys, self.documents, self.band), keys)
 
-    def halves(self, calls: list[Call]) -> tuple[list[Call], list[Call]]:
+    def halves(self, calls: list[KernelCall]) -> tuple[list[KernelCall], list[KernelCall]]:
         """The work of `calls` on the queries' own keys in two parts, to go before and after other work."""
         if isinstance(self.backend.kernel, Grain):
             return calls[::2], calls[1::2]
@@ -83,7 +83,7 @@ class Planner(NamedTuple):
         )
         return early, late
 
-    def _sliced(self, found: list[slices.Slice], keys: list[range]) -> list[Call]:
+    def _sliced(self, found: list[slices.MaskSlice], keys: list[range]) -> list[KernelCall]:
         kernel, rows, _, device = self.backend
         described = len(self.documents.rows)
         if kernel == "cudnn" and (plain := cudnn.plan(found, described, len(self.queries[0]))) is not None:
@@ -94,13 +94,13 @@ class Planner(NamedTuple):
         flat = [piece.flattened(q_count, k_count) for piece in found]
         return (flex if kernel == "flex" else varlen).plan(flat, rows * q_count, rows * k_count, device)
 
-    def _tiled(self, keys: list[range], grain: Grain) -> list[Call]:
+    def _tiled(self, keys: list[range], grain: Grain) -> list[KernelCall]:
         _, rows, dtype, device = self.backend
         tiles = plan_tiles(self.queries, keys, self.documents, self.band, grain)
-        masked = [tile for tile in tiles if tile.mask not in (Mask.NONE, Mask.CAUSAL)]
+        masked = [tile for tile in tiles if tile.mask not in (TileMask.NONE, TileMask.CAUSAL)]
         pairs = sum(len(x.queries) * len(x.keys) * (rows if x.rows == ALL else 1) for x in masked)
         on_cpu, fuses = device.type == "cpu", not grain.bounded
-        calls: list[Call] = []
+        calls: list[KernelCall] = []
         for tile in tiles:
             calls.append(TileCall(tile, self.documents, self.band, fuses, on_cpu and pairs <= _KEPT_PAIRS))
             # Autograd would run the CPU's backward kernel in 16 bits, which is slower than in 32.

@@ -22,7 +22,7 @@ class Scoring(NamedTuple):
     seed: int
 
 
-class Call:
+class KernelCall:
     """Its tensors are cut from [rows, tokens, heads, size], and `lse` from [rows, tokens, heads].
 
     With `rows=None` the rows lie end to end, and the cut tensors have no such dimension. `lse` is each

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from torch_5d.core import compat
-from torch_5d.kernels.attention.call import ALL, Call, Gradients, Scoring, aligned
-from torch_5d.kernels.attention.slices import Slice
+from torch_5d.kernels.attention.call import ALL, Gradients, KernelCall, Scoring, aligned
+from torch_5d.kernels.attention.slices import MaskSlice
 
 MULTIPLE = 128  # of tokens in a chunk. Fixed lengths are such, and those that follow the data seldom are.
 
@@ -38,12 +38,12 @@ def _is_chosen(device: torch.device, dtype: torch.dtype, size: int, v_size: int)
         )
 
 
-def plan(slices: list[Slice], rows: int, chunk: int) -> list[Call] | None:
+def plan(slices: list[MaskSlice], rows: int, chunk: int) -> list[KernelCall] | None:
     """None unless all `rows` have the same slices, made of plain tiles whose sides are whole chunks."""
     first = [piece for piece in slices if piece.row == 0]
     if chunk % MULTIPLE or [piece[1:] for piece in slices] != [piece[1:] for piece in first] * rows:
         return None
-    calls: list[Call] = []
+    calls: list[KernelCall] = []
     for piece in first:
         q, k = piece.queries, piece.keys
         square = len(q) if piece.has_upper_edge else 0
@@ -55,7 +55,7 @@ def plan(slices: list[Slice], rows: int, chunk: int) -> list[Call] | None:
     return calls
 
 
-class CudnnCall(Call):
+class CudnnCall(KernelCall):
     def __init__(self, queries: range, keys: range, causal: bool) -> None:
         super().__init__(ALL, slice(queries.start, queries.stop), slice(keys.start, keys.stop))
         self.causal = causal

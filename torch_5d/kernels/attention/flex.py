@@ -10,8 +10,8 @@ from torch import Tensor
 
 from torch_5d.core import compat, host
 from torch_5d.kernels import forms
-from torch_5d.kernels.attention.call import Call, Gradients, Scoring
-from torch_5d.kernels.attention.slices import Slice, extent
+from torch_5d.kernels.attention.call import Gradients, KernelCall, Scoring
+from torch_5d.kernels.attention.slices import MaskSlice, extent
 
 BLOCK = 128  # tokens. Calls are padded to whole blocks, so that one compiled kernel serves all lengths.
 
@@ -36,9 +36,9 @@ def _needs_small_tiles(device: torch.device, size: int) -> bool:
     return properties.shared_memory_per_block_optin < _AMPLE_SHARED_MEMORY
 
 
-def plan(slices: list[Slice], queries: int, keys: int, device: torch.device) -> list[Call]:
+def plan(slices: list[MaskSlice], queries: int, keys: int, device: torch.device) -> list[KernelCall]:
     """As few calls as can hold these flattened slices of `queries` and `keys` tokens."""
-    groups: list[list[Slice]] = []
+    groups: list[list[MaskSlice]] = []
     for piece in sorted(slices, key=lambda x: x.queries.start):
         free = next((group for group in groups if group[-1].queries.stop <= piece.queries.start), None)
         if free is None:
@@ -48,8 +48,8 @@ def plan(slices: list[Slice], queries: int, keys: int, device: torch.device) -> 
     return [FlexCall(group, queries, keys, device) for group in groups]
 
 
-class FlexCall(Call):
-    def __init__(self, slices: list[Slice], queries: int, keys: int, device: torch.device) -> None:
+class FlexCall(KernelCall):
+    def __init__(self, slices: list[MaskSlice], queries: int, keys: int, device: torch.device) -> None:
         q = extent([piece.queries for piece in slices], queries)
         super().__init__(None, q, extent([piece.keys for piece in slices], keys))
         self.slices, self.device = slices, device

@@ -84,7 +84,7 @@ class Runs:
         return self.ids[i] if span.stop <= self.starts[i + 1] else None
 
 
-class Row:
+class RowDocuments:
     """One sequence's documents, as its queries and as its keys have them."""
 
     def __init__(self, queries: Runs, keys: Runs) -> None:
@@ -117,7 +117,7 @@ class Documents:
             if hides and any(hides[i]):
                 pairs = zip(ids[i] if ids else [0] * length, hides[i], strict=True)
                 keys = Runs.of([HIDDEN if hidden else document for document, hidden in pairs])
-            self.rows.append(Row(queries, keys))
+            self.rows.append(RowDocuments(queries, keys))
         self.runs = max(row.runs for row in self.rows)  # The most pieces that a document is in.
 
     def reach(self, queries: range, band: Band) -> range:

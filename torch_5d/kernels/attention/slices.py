@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch_5d.kernels.attention.masks import Band, Documents, hull, overlap
 
 
-class Slice(NamedTuple):
+class MaskSlice(NamedTuple):
     """Query i sees those of `keys` from i + low to i + high. Each query and each key is in a pair."""
 
     row: int
@@ -41,32 +41,34 @@ class Slice(NamedTuple):
         from_first = triangle(q.stop, k.start) - triangle(q.start, k.start)
         return from_first - triangle(q.stop, k.stop) + triangle(q.start, k.stop)
 
-    def part(self, queries: range, keys: range) -> list["Slice"]:
+    def part(self, queries: range, keys: range) -> list["MaskSlice"]:
         return trimmed(
             self.row, overlap(self.queries, queries), overlap(self.keys, keys), self.low, self.high
         )
 
-    def flattened(self, queries: int, keys: int) -> "Slice":
+    def flattened(self, queries: int, keys: int) -> "MaskSlice":
         """The same pairs, where rows of so many queries and keys lie end to end."""
         q_at, k_at = self.row * queries, self.row * keys
         edges = self.low + k_at - q_at, self.high + k_at - q_at
-        return Slice(0, _moved(self.queries, q_at), _moved(self.keys, k_at), *edges)
+        return MaskSlice(0, _moved(self.queries, q_at), _moved(self.keys, k_at), *edges)
 
 
-def trimmed(row: int, queries: range, keys: range, low: int, high: int) -> list[Slice]:
+def trimmed(row: int, queries: range, keys: range, low: int, high: int) -> list[MaskSlice]:
     """The slice of these pairs, if there are any."""
     queries = overlap(queries, range(keys.start - high, keys.stop - low))
     keys = overlap(keys, range(queries.start + low, queries.stop + high))
     if not queries or not keys:
         return []
-    return [Slice(row, queries, keys, max(low, keys.start - queries[-1]), min(high, keys[-1] - queries[0]))]
+    return [
+        MaskSlice(row, queries, keys, max(low, keys.start - queries[-1]), min(high, keys[-1] - queries[0]))
+    ]
 
 
-def find(queries: list[range], keys: list[range], documents: Documents, band: Band) -> list[Slice]:
+def find(queries: list[range], keys: list[range], documents: Documents, band: Band) -> list[MaskSlice]:
     """The slices between a tensor that holds the spans `queries` and one that holds the spans `keys`."""
     found = []
     for index, row in enumerate(documents.rows):
-        by_document: dict[int, list[Slice]] = {}
+        by_document: dict[int, list[MaskSlice]] = {}
         for q_span, q_shift in _shifts(queries):
             for run, document in row.queries.within(q_span):
                 for seen in row.seen[document]:
@@ -95,12 +97,12 @@ def _moved(span: range, shift: int) -> range:
     return range(span.start + shift, span.stop + shift)
 
 
-def _push(pieces: list[Slice], piece: Slice) -> None:
+def _push(pieces: list[MaskSlice], piece: MaskSlice) -> None:
     """Joins slices wherever one can stand for two, as for the two chunks of a zig-zag."""
     while pieces:
         last = pieces[-1]
         queries, keys = hull([last.queries, piece.queries]), hull([last.keys, piece.keys])
-        both = Slice(piece.row, queries, keys, min(last.low, piece.low), max(last.high, piece.high))
+        both = MaskSlice(piece.row, queries, keys, min(last.low, piece.low), max(last.high, piece.high))
         if both.pairs != last.pairs + piece.pairs:  # It holds both, so it then holds more.
             break
         pieces.pop()

@@ -7,21 +7,21 @@ import torch
 from torch import Tensor
 
 from torch_5d.kernels.attention import fused, unfused
-from torch_5d.kernels.attention.call import Call, Gradients, Scoring, autocasts
+from torch_5d.kernels.attention.call import Gradients, KernelCall, Scoring, autocasts
 from torch_5d.kernels.attention.masks import Band, Documents
-from torch_5d.kernels.attention.tiles import Mask, Tile
+from torch_5d.kernels.attention.tiles import Tile, TileMask
 
-BY_IDS = Mask.KEYS | Mask.DOCUMENTS
+BY_IDS = TileMask.KEYS | TileMask.DOCUMENTS
 
 
-class TileCall(Call):
+class TileCall(KernelCall):
     """With `keeps`, its mask is built once for all layers."""
 
     def __init__(self, tile: Tile, documents: Documents, band: Band, fuses: bool, keeps: bool) -> None:
         super().__init__(tile.rows, tile.q, tile.k)
         self.tile, self.documents, self.band, self.fuses, self.keeps = tile, documents, band, fuses, keeps
-        self.causal, self.by_ids = tile.mask is Mask.CAUSAL, bool(tile.mask & BY_IDS)
-        self.masked = self.by_ids or Mask.BAND in tile.mask
+        self.causal, self.by_ids = tile.mask is TileMask.CAUSAL, bool(tile.mask & BY_IDS)
+        self.masked = self.by_ids or TileMask.BAND in tile.mask
         self.kept: Tensor | None = None
 
     def bias(self, like: Tensor) -> Tensor | None:
@@ -29,9 +29,11 @@ class TileCall(Call):
         if not self.masked or self.kept is not None:
             return self.kept
         tile = self.tile
-        bias = self.band.bias(tile.queries, tile.keys, like)[None, None] if Mask.BAND in tile.mask else None
+        bias = (
+            self.band.bias(tile.queries, tile.keys, like)[None, None] if TileMask.BAND in tile.mask else None
+        )
         if self.by_ids:
-            queries = tile.queries if Mask.DOCUMENTS in tile.mask else tile.queries[:1]
+            queries = tile.queries if TileMask.DOCUMENTS in tile.mask else tile.queries[:1]
             hidden = self.documents.hidden(tile.rows, queries, tile.keys, like.device).unsqueeze(1)
             bias = torch.where(hidden, -math.inf, like.new_zeros(()) if bias is None else bias)
         if self.keeps and not torch.is_inference_mode_enabled():

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-from torch_5d.kernels.attention.masks import Band, Documents, Row, hull, overlap
+from torch_5d.kernels.attention.masks import Band, Documents, RowDocuments, hull, overlap
 
 
-class Mask(enum.Flag):
+class TileMask(enum.Flag):
     """What hides pairs within a tile."""
 
     NONE = 0
@@ -36,12 +36,12 @@ class Tile(NamedTuple):
     rows: slice
     queries: range  # Positions in the sequence.
     keys: range
-    mask: Mask
+    mask: TileMask
     q: slice  # The same tokens, as places in this rank's queries and in the block.
     k: slice
 
 
-Rectangle = tuple[range, range, Mask]
+Rectangle = tuple[range, range, TileMask]
 
 
 def plan_tiles(
@@ -62,7 +62,7 @@ def _place(span: range, shift: int) -> slice:
 
 
 def _of_batch(
-    queries: range, keys: range, rows: list[Row], band: Band, grain: Grain
+    queries: range, keys: range, rows: list[RowDocuments], band: Band, grain: Grain
 ) -> Iterator[tuple[slice, Rectangle]]:
     by_row = [list(_of_row(queries, keys, row, band, grain)) for row in rows]
     found = [rectangle for row in by_row for rectangle in row]
@@ -70,24 +70,24 @@ def _of_batch(
     if all(row == by_row[0] for row in by_row):
         yield from ((slice(None), rectangle) for rectangle in by_row[0])
     elif max(len(q), len(k)) <= grain.strip:
-        yield slice(None), (q, k, Mask.BAND | Mask.DOCUMENTS)
+        yield slice(None), (q, k, TileMask.BAND | TileMask.DOCUMENTS)
     else:
         for i, row in enumerate(by_row):
             yield from ((slice(i, i + 1), rectangle) for rectangle in row)
 
 
-def _of_row(queries: range, keys: range, row: Row, band: Band, grain: Grain) -> Iterator[Rectangle]:
+def _of_row(queries: range, keys: range, row: RowDocuments, band: Band, grain: Grain) -> Iterator[Rectangle]:
     for runs in _strips(queries, keys, row, band, grain):
         q, k = hull([run[0] for run in runs]), hull([run[1] for run in runs])
         if len(runs) == 1:
             yield from _of_document(q, k, runs[0][2], row, band, grain)
         else:
-            edge = Mask.NONE if overlap(k, band.seen_by_all(q)) == k else Mask.BAND
-            yield from ((q, part, Mask.DOCUMENTS | edge) for part in _pieces(k, grain.width))
+            edge = TileMask.NONE if overlap(k, band.seen_by_all(q)) == k else TileMask.BAND
+            yield from ((q, part, TileMask.DOCUMENTS | edge) for part in _pieces(k, grain.width))
 
 
 def _strips(
-    queries: range, keys: range, row: Row, band: Band, grain: Grain
+    queries: range, keys: range, row: RowDocuments, band: Band, grain: Grain
 ) -> Iterator[list[tuple[range, range, int]]]:
     """Runs of queries with their keys and document, gathered for as long as they fit in one strip."""
     strip: list[tuple[range, range, int]] = []
@@ -102,12 +102,12 @@ def _strips(
 
 
 def _of_document(
-    queries: range, keys: range, document: int, row: Row, band: Band, grain: Grain
+    queries: range, keys: range, document: int, row: RowDocuments, band: Band, grain: Grain
 ) -> Iterator[Rectangle]:
     q, k = overlap(queries, band.seeing(keys)), overlap(keys, band.seen_by_any(queries))
     if not q or not k or (owner := row.keys.only(k)) not in (document, None):
         return
-    holes = Mask.KEYS if owner is None else Mask.NONE
+    holes = TileMask.KEYS if owner is None else TileMask.NONE
     core = overlap(k, band.seen_by_all(q))
     triangle = q == k and band.after == 0 and band.before >= len(q) - 1 and not holes
     if core == k and grain.bounded:
@@ -115,7 +115,7 @@ def _of_document(
     elif core == k:
         yield q, k, holes
     elif triangle and len(q) <= grain.triangle:
-        yield q, k, Mask.CAUSAL
+        yield q, k, TileMask.CAUSAL
     elif len(core) > grain.core:
         # The core's last key goes to the edge, which makes a causal edge a square.
         stop = core.stop - (core.stop < k.stop)
@@ -126,7 +126,7 @@ def _of_document(
         for part in (q[:half], q[half:]):
             yield from _of_document(part, k, document, row, band, grain)
     else:
-        yield from ((q, part, Mask.BAND | holes) for part in _pieces(k, grain.width))
+        yield from ((q, part, TileMask.BAND | holes) for part in _pieces(k, grain.width))
 
 
 def _pieces(span: range, size: int) -> list[range]:

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 
 from torch_5d.core import compat, host
-from torch_5d.kernels.attention.call import UNSEEN, Call, Gradients, Scoring, aligned
+from torch_5d.kernels.attention.call import UNSEEN, Gradients, KernelCall, Scoring, aligned
 from torch_5d.kernels.attention.masks import hull, overlap
-from torch_5d.kernels.attention.slices import Slice, extent
+from torch_5d.kernels.attention.slices import MaskSlice, extent
 
 _ANY = sys.maxsize
 _MOST_SLICES = (2**16 - 3) // 3  # A grid has 65,535 sequences, and a slice may bring two gaps.
 _LEAST_DIAGONAL = 16  # tokens, for which it is worth a call of its own
 
 
-def plan(slices: list[Slice], queries: int, keys: int, device: torch.device) -> list[Call]:
+def plan(slices: list[MaskSlice], queries: int, keys: int, device: torch.device) -> list[KernelCall]:
     """As few calls as can hold these flattened slices of `queries` and `keys` tokens."""
     slices = _with_diagonals(slices)
     groups = _grouped(slices)
@@ -31,13 +31,13 @@ def plan(slices: list[Slice], queries: int, keys: int, device: torch.device) -> 
     return [VarlenCall(group, queries, keys, device) for group in groups]
 
 
-def _with_diagonals(slices: list[Slice]) -> list[Slice]:
+def _with_diagonals(slices: list[MaskSlice]) -> list[MaskSlice]:
     """Joins long runs of one-token documents, as padding with a constant position makes.
 
     The kernel's backward pass takes memory for 128 more queries with each sequence.
     """
 
-    def line(numbered: tuple[int, Slice]) -> tuple[int, int] | int:
+    def line(numbered: tuple[int, MaskSlice]) -> tuple[int, int] | int:
         index, (_, queries, keys, low, _) = numbered
         return (queries.start - index, low) if len(queries) == len(keys) == 1 else index
 
@@ -51,7 +51,7 @@ def _with_diagonals(slices: list[Slice]) -> list[Slice]:
     return joined
 
 
-def _at_last_key(piece: Slice) -> list[Slice]:
+def _at_last_key(piece: MaskSlice) -> list[MaskSlice]:
     """Parts the queries that lie past all keys, as padding does. How many they are then sets no window."""
     edge, queries = piece.keys.stop - piece.high, piece.queries
     if not piece.has_upper_edge:
@@ -65,10 +65,10 @@ class _Group:
     """Slices that follow one another, and the windows that suit them all."""
 
     def __init__(self) -> None:
-        self.slices: list[Slice] = []
+        self.slices: list[MaskSlice] = []
         self.left = self.right = range(_ANY)
 
-    def takes(self, piece: Slice) -> bool:
+    def takes(self, piece: MaskSlice) -> bool:
         diagonal = piece.keys.stop - piece.queries.stop
         left, right = diagonal - piece.low, piece.high - diagonal
         lefts = overlap(self.left, range(left, left + 1 if piece.has_lower_edge else _ANY))
@@ -83,7 +83,7 @@ class _Group:
         return True
 
 
-def _grouped(slices: list[Slice]) -> list[_Group]:
+def _grouped(slices: list[MaskSlice]) -> list[_Group]:
     groups: list[_Group] = []
     for piece in sorted(slices, key=lambda x: (x.queries.start, x.keys.start)):
         if not any(group.takes(piece) for group in groups):
@@ -93,7 +93,7 @@ def _grouped(slices: list[Slice]) -> list[_Group]:
     return groups
 
 
-class VarlenCall(Call):
+class VarlenCall(KernelCall):
     def __init__(self, group: _Group, queries: int, keys: int, device: torch.device) -> None:
         q = extent([piece.queries for piece in group.slices], queries)
         k = extent([piece.keys for piece in group.slices], keys)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change, patched
-from torch_5d.models.adapter import Adapter, Inputs
+from torch_5d.models.adapter import Inputs, ModelAdapter
 from torch_5d.models.hf import llama4, rwkv
 from torch_5d.models.hf.structure import Task
 
@@ -22,7 +22,7 @@ OURS = "torch_5d"
 
 
 @dataclass(frozen=True)
-class Mask:
+class MaskRule:
     """What the model hands its blocks in place of a mask: the rule, and later the attention to run."""
 
     causal: bool
@@ -30,7 +30,9 @@ class Mask:
     attention: Callable[..., Tensor] | None = None
 
 
-def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **options: Any) -> Mask | None:
+def _mask(
+    mask_function: Callable[..., Tensor], local_size: int | None = None, **options: Any
+) -> MaskRule | None:
     """Reads the rule off the model's own predicate, if it is causal or bidirectional, within any window."""
     edge = local_size or 1
     places = torch.tensor([0, 1, edge - 1, edge, edge + 1, 2 * edge, 2 * edge + 1], device="cpu")
@@ -39,7 +41,7 @@ def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, *
     for causal in (True, False) if sees is not None and sees.is_cpu else ():
         rule = ((k <= q) | (not causal)) & (((q - k).abs() < edge) | (local_size is None))
         if sees is not None and bool((rule == sees).all()):
-            return Mask(causal, local_size)
+            return MaskRule(causal, local_size)
     return None
 
 
@@ -61,7 +63,7 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     unknown = [name for name, x in others.items() if isinstance(x, Tensor) and name != "position_ids"]
-    if unknown or not isinstance(mask := attention_mask, Mask):
+    if unknown or not isinstance(mask := attention_mask, MaskRule):
         raise PlanError(
             f"{type(module).__name__} attends with {unknown or 'a mask of its own'}, which we cannot."
         )
@@ -80,7 +82,7 @@ def _attention(
     return out.transpose(1, 2).contiguous(), None
 
 
-class TransformersAdapter(Adapter):
+class TransformersAdapter(ModelAdapter):
     """`attention` names the implementation that the model is to use. None leaves it its own."""
 
     def __init__(self, model: Any, attention: str | None, task: Task, embedding: nn.Module) -> None:
@@ -138,7 +140,9 @@ class TransformersAdapter(Adapter):
             return self.model(patches.new_zeros(len(ids), 1, 1, 1), return_dict=True)
 
     def bind(self, argument: Any, attention: Callable[..., Tensor]) -> Any:
-        return dataclasses.replace(argument, attention=attention) if isinstance(argument, Mask) else argument
+        return (
+            dataclasses.replace(argument, attention=attention) if isinstance(argument, MaskRule) else argument
+        )
 
     def around_block(self, attention: Callable[..., Tensor] | None) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()

@@ -20,7 +20,7 @@ from torch_5d.kernels.activation import activation_name, gated, gated_halves
 from torch_5d.kernels.norm import rms_norm
 from torch_5d.kernels.rotary import rotary
 from torch_5d.models.hf.families import FAMILIES
-from torch_5d.models.parts import Parts
+from torch_5d.models.parts import ModelParts
 
 _HOMES = {f"transformers.models.{family}.modeling_{family}" for family in FAMILIES}
 _DECORATORS = ("transformers.", "kernels.")  # Theirs change no result.
@@ -31,7 +31,7 @@ _JOINED_MLP = {"gate_up_proj", "chunk", "activation_fn", "down_proj"}
 _ROTARIES = {"apply_rotary_pos_emb": False, "apply_rotary_pos_emb_interleave": True}  # whether it interleaves
 
 
-def changes(parts: Parts, compiled: bool = False) -> list[Change]:
+def changes(parts: ModelParts, compiled: bool = False) -> list[Change]:
     """Blocks that will be `compiled` are left as they are, since the compiler fuses more."""
     modules = parts.model.modules() if parts.known else ()
     left = {module for block in parts.blocks.values() for module in block.modules()} if compiled else set()

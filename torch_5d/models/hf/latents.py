@@ -7,11 +7,11 @@ from typing import Any
 from torch_5d.core import linear
 from torch_5d.core.patch import Change, is_from
 from torch_5d.models.hf.adapter import OURS, unexpanded
-from torch_5d.models.parts import Parts
+from torch_5d.models.parts import ModelParts
 from torch_5d.plan import Plan
 
 
-def changes(parts: Parts, plan: Plan, sizes: Mapping[str, int], in_fp8: Collection[str]) -> list[Change]:
+def changes(parts: ModelParts, plan: Plan, sizes: Mapping[str, int], in_fp8: Collection[str]) -> list[Change]:
     """For the layers whose expansion is one plain matmul, which attention can do for any rank's tokens."""
     if sizes["cp"] == 1 or plan.context not in ("ring", "all-gather"):
         return []

@@ -19,7 +19,7 @@ from torch_5d.core.patch import Change, patched
 from torch_5d.models.hf.heads import Heads, stated_heads
 from torch_5d.models.trace.forward_trace import LENGTH, ROWS
 from torch_5d.models.trace.stubs import close
-from torch_5d.models.verify.block import Trial, first_tensor, token_by_token
+from torch_5d.models.verify.block import BlockVerifier, first_tensor, token_by_token
 from torch_5d.tensor import Column, Row
 
 _ONE_EXPERT = re.compile(r"experts\.(expert_)?\d+\.")  # which gets other tokens on each rank
@@ -41,10 +41,10 @@ def _is_transposed(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D"
 
 
-class Flow:
+class DataFlow:
     """For each linear layer, each module with weights and attention, the layers that its input comes from."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: BlockVerifier) -> None:
         self.trial = trial
         self.origins: dict[Tensor, str] = {}
         self.sources: dict[str, set[str]] = {}
@@ -105,7 +105,7 @@ class Flow:
                 yield row, [name for name in self.widths if name in sources - inner]
 
 
-def _region(trial: Trial, columns: list[str]) -> str | None:
+def _region(trial: BlockVerifier, columns: list[str]) -> str | None:
     """The module around the Columns, unless that also holds the residual or the experts."""
     name = columns[0].rpartition(".")[0]
     while not all(inside(column, {name}) for column in columns):
@@ -113,7 +113,7 @@ def _region(trial: Trial, columns: list[str]) -> str | None:
     return None if name == trial.name or any(inside(e, {name}) for e in trial.parts.experts) else name
 
 
-def _letters(flow: Flow, column: str, row: str, heads: Heads, feeds: list[set[str]] | None) -> list[str]:
+def _letters(flow: DataFlow, column: str, row: str, heads: Heads, feeds: list[set[str]] | None) -> list[str]:
     """What the parts of a Column may be. "q" also describes projections that are fused head by head."""
     if feeds is None:
         ratio = flow.widths[column] / flow.inputs[row][-1]
@@ -122,7 +122,7 @@ def _letters(flow: Flow, column: str, row: str, heads: Heads, feeds: list[set[st
     return {"qkv": ["qkv", "q", "k"], "kv": ["k", "kv"], "k": ["k"], "v": ["k"]}.get(letters, ["q"])
 
 
-def _across(flow: Flow, row: str, columns: list[str]) -> dict[str, str]:
+def _across(flow: DataFlow, row: str, columns: list[str]) -> dict[str, str]:
     """Norms over all that a Column gives or the Row takes."""
     found = {}
     for name, sources in flow.sources.items():
@@ -133,7 +133,7 @@ def _across(flow: Flow, row: str, columns: list[str]) -> dict[str, str]:
     return found
 
 
-def _by_head(flow: Flow, region: str, heads: Heads) -> dict[str, Column]:
+def _by_head(flow: DataFlow, region: str, heads: Heads) -> dict[str, Column]:
     """Such as sinks, or a norm with weights of its own for each head."""
     found = {}
     for name, weight in flow.trial.modules[region].named_parameters(prefix=region):
@@ -144,7 +144,7 @@ def _by_head(flow: Flow, region: str, heads: Heads) -> dict[str, Column]:
     return found
 
 
-def guesses(flow: Flow, row: str, columns: list[str], mixes: bool) -> Iterator[Guess]:
+def guesses(flow: DataFlow, row: str, columns: list[str], mixes: bool) -> Iterator[Guess]:
     """The likeliest first. `mixes` says that the group is in a module that looks across tokens."""
     modules, region = flow.trial.modules, _region(flow.trial, columns)
     turned = {name: _is_transposed(modules[name]) for name in (row, *columns)}

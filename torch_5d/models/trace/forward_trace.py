@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change, parameter_slots, patched
-from torch_5d.models.adapter import Adapter, Inputs
-from torch_5d.models.parts import Parts
+from torch_5d.models.adapter import Inputs, ModelAdapter
+from torch_5d.models.parts import ModelParts
 from torch_5d.models.trace import logits
 from torch_5d.models.trace.stubs import Arguments, decoys, forgetting, stubs, trial_state
 from torch_5d.models.trace.wiring import Passed
@@ -24,8 +24,8 @@ _NUMBERING = re.compile(r"idx|index|^layer(_id|_num|_number)?$")
 
 
 class Setting(NamedTuple):
-    parts: Parts
-    adapter: Adapter
+    parts: ModelParts
+    adapter: ModelAdapter
     dtype: torch.dtype | None  # of the weights when they compute, if not their own
     device: torch.device
     alike: dict[Any, Any]  # each kind of block's results, for each length
@@ -93,7 +93,7 @@ class _Results(NamedTuple):
     overwrites: bool
 
 
-class Rehearsal(TorchFunctionMode):
+class ForwardTrace(TorchFunctionMode):
     """What the forward pass did."""
 
     def __init__(self, setting: Setting, inputs: Inputs, training: bool = True) -> None:

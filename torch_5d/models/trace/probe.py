@@ -14,11 +14,11 @@ from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import parameter_slots
 from torch_5d.core.segments import ENTRY
 from torch_5d.models.hf.structure import Task
-from torch_5d.models.parts import Parts
+from torch_5d.models.parts import ModelParts
 from torch_5d.models.trace import logits, tail
-from torch_5d.models.trace.forward_trace import LENGTH, ROWS, Rehearsal, Setting
+from torch_5d.models.trace.forward_trace import LENGTH, ROWS, ForwardTrace, Setting
 from torch_5d.models.trace.stubs import seeded
-from torch_5d.models.trace.wiring import BlockWiring, Carried, Passed, Wiring
+from torch_5d.models.trace.wiring import BlockWiring, CarriedTensor, Passed, Wiring
 
 OTHER_LENGTH = 3
 _CROSS_ATTENTION = re.compile(r"\.(encoder_attn|crossattention)\w*\.")  # which nothing is given to attend to
@@ -32,13 +32,13 @@ def is_by_token(x: Any) -> bool:
     return isinstance(x, Tensor) and x.shape[:2] == (ROWS, LENGTH)
 
 
-def _carried(x: Tensor, shorter: Tensor, what: str) -> Carried:
+def _carried(x: Tensor, shorter: Tensor, what: str) -> CarriedTensor:
     if not is_by_token(x) or x.shape[2:] != shorter.shape[2:]:
         raise PlanError(
             f"{what} has the shape {tuple(x.shape)} for {ROWS} rows of {LENGTH} tokens. What depends on "
             "weights and passes between blocks must be [batch, length, ...], with fixed sizes after those."
         )
-    return Carried(tuple(x.shape[2:]), x.dtype)
+    return CarriedTensor(tuple(x.shape[2:]), x.dtype)
 
 
 def _not_returned(taker: str) -> PlanError:
@@ -51,9 +51,11 @@ def _not_returned(taker: str) -> PlanError:
 class _Flow:
     """Follows each tensor that depends on weights from the segment that makes it to its last use."""
 
-    def __init__(self, parts: Parts, run: Rehearsal, again: Rehearsal, shorter: Rehearsal) -> None:
+    def __init__(
+        self, parts: ModelParts, run: ForwardTrace, again: ForwardTrace, shorter: ForwardTrace
+    ) -> None:
         self.run, self.names = run, list(parts.blocks)
-        self.kinds: dict[int, Carried] = {}  # by id, as are the next two
+        self.kinds: dict[int, CarriedTensor] = {}  # by id, as are the next two
         self.makers: dict[int, int] = {}  # a block, or -1 for the entry
         self.last_taken: dict[int, int] = {}
         self.entry: list[tuple[int, int]] = []
@@ -88,7 +90,7 @@ class _Flow:
         carried = {i: entering.index(id(x)) for i, x in enumerate(arguments.leaves) if id(x) in entering}
         fixed = {id(arguments.leaves[i]): Passed(i) for i in along}
         kinds = [
-            fixed.get(id(x)) or (Carried(tuple(x.shape[2:]), x.dtype) if is_by_token(x) else x)
+            fixed.get(id(x)) or (CarriedTensor(tuple(x.shape[2:]), x.dtype) if is_by_token(x) else x)
             for x in results
         ]
         handed_on = [[*map(id, results), *entering].index(x) for x in self.entering(index + 1)]
@@ -96,7 +98,7 @@ class _Flow:
         return BlockWiring(inputs, carried, along, kinds, structure, handed_on, arguments, overwrites)
 
 
-def _check_calls(parts: Parts, run: Rehearsal) -> None:
+def _check_calls(parts: ModelParts, run: ForwardTrace) -> None:
     spec = parts.spec
     looked_up = (parts.model.get_parameter(name) is parts.embedding.weight for name in run.tables)
     called = {
@@ -116,7 +118,7 @@ def _check_calls(parts: Parts, run: Rehearsal) -> None:
         )
 
 
-def _sort_weights(parts: Parts, run: Rehearsal) -> None:
+def _sort_weights(parts: ModelParts, run: ForwardTrace) -> None:
     """A derived spec names no norm: what the forward uses after its blocks takes that place."""
     parts.late = set()
     parts.late = {name for name in run.late if parts.segment(name) == ENTRY}
@@ -127,7 +129,7 @@ def _sort_weights(parts: Parts, run: Rehearsal) -> None:
             parts.unused.add(name)
 
 
-def _leaving(parts: Parts, run: Rehearsal) -> list[int]:
+def _leaving(parts: ModelParts, run: ForwardTrace) -> list[int]:
     """Which of the last block's results the last segment takes."""
     results = run.results[-1].leaves
     tensors = [i for i, x in enumerate(results) if isinstance(x, Tensor)]
@@ -140,14 +142,14 @@ def _leaving(parts: Parts, run: Rehearsal) -> list[int]:
     return found
 
 
-def _around_head(parts: Parts, run: Rehearsal, final: int) -> tuple[float, float, float | None]:
+def _around_head(parts: ModelParts, run: ForwardTrace, final: int) -> tuple[float, float, float | None]:
     normed = run.ends["norm"][1] if "norm" in run.ends else run.results[-1].leaves[final]
     taken, given = run.ends["head"]
     scale = 1.0 if parts.derived else logits.hidden_scale(normed, taken)
     return scale, *logits.scale_and_cap(given, run.setting.adapter.logits(run.output))
 
 
-def _learned_positions(parts: Parts, run: Rehearsal) -> int | None:
+def _learned_positions(parts: ModelParts, run: ForwardTrace) -> int | None:
     """Some tables start with rows for padding."""
     sizes = []
     for name, ids in run.tables.items():
@@ -160,7 +162,9 @@ def probe(setting: Setting) -> Wiring:
     """Leaves the model as it is. For a derived spec, it sorts the weights in `setting.parts`."""
     parts = setting.parts
     with torch.no_grad(), seeded(setting.device):
-        run, again, shorter = (Rehearsal(setting, setting.inputs(n)) for n in (LENGTH, LENGTH, OTHER_LENGTH))
+        run, again, shorter = (
+            ForwardTrace(setting, setting.inputs(n)) for n in (LENGTH, LENGTH, OTHER_LENGTH)
+        )
     if parts.derived:
         _sort_weights(parts, run)
     _check_calls(parts, run)
@@ -182,7 +186,7 @@ def probe(setting: Setting) -> Wiring:
     )
     if parts.derived:
         with torch.no_grad(), seeded(setting.device):
-            evaluation = Rehearsal(setting, setting.inputs(LENGTH), training=False)
+            evaluation = ForwardTrace(setting, setting.inputs(LENGTH), training=False)
             _check_calls(parts, evaluation)
             tail.check(setting, wiring, evaluation)
     return wiring

@@ -16,15 +16,15 @@ from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change, parameter_slots, patched
 from torch_5d.core.precision import compute_dtype
 from torch_5d.core.segments import ENTRY
-from torch_5d.models.adapter import Adapter, Inputs
-from torch_5d.models.parts import Parts
-from torch_5d.models.trace.forward_trace import LENGTH, ROWS, Rehearsal, Setting
+from torch_5d.models.adapter import Inputs, ModelAdapter
+from torch_5d.models.parts import ModelParts
+from torch_5d.models.trace.forward_trace import LENGTH, ROWS, ForwardTrace, Setting
 from torch_5d.models.trace.stubs import Arguments, Enough, close, forgetting, stubs
 from torch_5d.models.trace.wiring import Wiring
 from torch_5d.tensor.embedding import Lookups
 
 
-def entry_zeros(parts: Parts, dtype: torch.dtype | None, device: torch.device) -> list[Change]:
+def entry_zeros(parts: ModelParts, dtype: torch.dtype | None, device: torch.device) -> list[Change]:
     """Stands in for the weights before the blocks, on a stage that lacks them."""
     changes: list[Change] = []
     for name, (module, key), x in parameter_slots(parts.model):
@@ -41,7 +41,9 @@ def blank_lookup(ids: Tensor, table: Tensor, padding: int | None) -> Tensor:
     return torch.embedding(table, ids) if any(table.stride()) else table.new_zeros(*ids.shape, table.size(1))
 
 
-def run(parts: Parts, adapter: Adapter, wiring: Wiring, results: Sequence[Tensor], longest: int) -> Tensor:
+def run(
+    parts: ModelParts, adapter: ModelAdapter, wiring: Wiring, results: Sequence[Tensor], longest: int
+) -> Tensor:
     """The head's input, for the last block's `results`. The caller provides `entry_zeros`."""
     ids, taken = results[0].new_zeros(results[0].shape[:2], dtype=torch.long), []
 
@@ -61,7 +63,7 @@ def run(parts: Parts, adapter: Adapter, wiring: Wiring, results: Sequence[Tensor
     return taken[0]
 
 
-def check(setting: Setting, wiring: Wiring, whole: Rehearsal) -> None:
+def check(setting: Setting, wiring: Wiring, whole: ForwardTrace) -> None:
     """Refuses a tail that `run` would not repeat, and notes in `wiring` whether it needs all tokens."""
     parts, expected = setting.parts, whole.ends["head"][0]
     results = [whole.results[-1].leaves[i] for i in wiring.blocks[-1].handed_on]

@@ -11,7 +11,7 @@ from torch_5d.core import compat, host
 from torch_5d.models.trace.stubs import Arguments
 
 
-class Carried(NamedTuple):
+class CarriedTensor(NamedTuple):
     """A tensor [batch, length, *trailing] that one segment hands to the next."""
 
     trailing: tuple[int, ...]
@@ -31,7 +31,7 @@ class BlockWiring:
     Numbers index the block's flattened arguments or results, or `entering`.
     """
 
-    entering: list[Carried]
+    entering: list[CarriedTensor]
     carried: dict[int, int]  # the arguments that depend on weights, and which input each is
     along: dict[int, tuple[int, ...]]  # for the others, which dimensions run along the sequence
     results: list[Any]  # a Carried, a Passed, or a value that does not matter
@@ -57,7 +57,7 @@ class BlockWiring:
 
     @staticmethod
     def _blank(result: Any, arguments: Arguments, like: Tensor) -> Any:
-        if isinstance(result, Carried):
+        if isinstance(result, CarriedTensor):
             return like.new_zeros((), dtype=result.dtype).expand(*like.shape, *result.trailing)
         return arguments.leaves[result.argument] if isinstance(result, Passed) else result
 
@@ -66,7 +66,7 @@ class BlockWiring:
 class Wiring:
     blocks: list[BlockWiring]
     entry: list[tuple[int, int]]  # for each input of the first block's segment, a block and its argument
-    leaving: list[Carried]  # what the last segment takes
+    leaving: list[CarriedTensor]  # what the last segment takes
     hidden_scale: float  # between the norm and the head
     logit_scale: float
     logit_cap: float | None
@@ -77,9 +77,9 @@ class Wiring:
     ends_whole: bool = False  # whether what follows the last block looks across tokens
 
     @property
-    def final(self) -> Carried:
+    def final(self) -> CarriedTensor:
         return self.leaving[0]
 
-    def entering(self, block: int) -> list[Carried]:
+    def entering(self, block: int) -> list[CarriedTensor]:
         """What enters a block's segment, or after the last one the norm."""
         return self.blocks[block].entering if block < len(self.blocks) else self.leaving

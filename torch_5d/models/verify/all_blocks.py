@@ -14,7 +14,7 @@ from torch_5d.core.patch import Change, patched
 from torch_5d.models.hf.structure import Task
 from torch_5d.models.trace.forward_trace import Setting, passing
 from torch_5d.models.trace.wiring import Wiring
-from torch_5d.models.verify.block import Trial, kinds, token_by_token
+from torch_5d.models.verify.block import BlockVerifier, kinds, token_by_token
 from torch_5d.models.verify.tensor_parallel import tensor_fault
 
 
@@ -41,7 +41,7 @@ def check(setting: Setting, wiring: Wiring, cp: int, tp: int, sequence_parallel:
     return maskable
 
 
-def _check_training(trial: Trial) -> None:
+def _check_training(trial: BlockVerifier) -> None:
     """A second run inside the backward pass would not know of the microbatch's masks or ranks."""
 
     def look() -> None:
@@ -71,7 +71,7 @@ def _check_training(trial: Trial) -> None:
             raise PlanError(f"{trial.name} changes {name} as it runs, which would depend on the layout.")
 
 
-def _check_context(trial: Trial, cp: int, maskable: bool) -> None:
+def _check_context(trial: BlockVerifier, cp: int, maskable: bool) -> None:
     if cp > 1 and not (maskable and trial.cuttable()):
         raise PlanError(
             f"cp={cp} would change the result of {trial.name}. It needs a block whose tokens meet only in "
@@ -80,7 +80,7 @@ def _check_context(trial: Trial, cp: int, maskable: bool) -> None:
         )
 
 
-def _check_tensor(trial: Trial, tp: int, sequence_parallel: bool) -> None:
+def _check_tensor(trial: BlockVerifier, tp: int, sequence_parallel: bool) -> None:
     if tp > 1 and (fault := tensor_fault(trial, tp, False)):
         way_out = (
             "In the tensor plan, give fused layers their `parts`, attention its `heads`, and a module that "

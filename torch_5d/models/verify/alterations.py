@@ -9,7 +9,7 @@ from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside
 from torch_5d.core.patch import parameter_slots
-from torch_5d.models.parts import Parts
+from torch_5d.models.parts import ModelParts
 from torch_5d.plan import Plan
 
 # These collect outputs only when asked, or make the embeddings require a gradient.
@@ -47,7 +47,7 @@ def global_hook_fault() -> str | None:
     )
 
 
-def hook_fault(parts: Parts, plan: Plan, hook: Hook) -> str | None:
+def hook_fault(parts: ModelParts, plan: Plan, hook: Hook) -> str | None:
     """Why the hook would not run as it does in the plain model."""
     name = hook.module_name
     about = f"{name or 'The model'} has a {hook.kind}"
@@ -81,7 +81,7 @@ def gradient_hook_fault(name: str, weight: Tensor) -> str | None:
     )
 
 
-def check(parts: Parts, plan: Plan, tp: int) -> None:
+def check(parts: ModelParts, plan: Plan, tp: int) -> None:
     faults = [global_hook_fault(), *(hook_fault(parts, plan, hook) for hook in hooks(parts.model))]
     faults += [gradient_hook_fault(name, weight) for name, _, weight in parameter_slots(parts.model)]
     if fault := next(filter(None, faults), None):
@@ -104,7 +104,7 @@ def _computed(module: nn.Module) -> str | None:
     return next((key for key in ("weight", "bias") if key in made), None)
 
 
-def _check_computed(parts: Parts, plan: Plan, tp: int, name: str, key: str) -> None:
+def _check_computed(parts: ModelParts, plan: Plan, tp: int, name: str, key: str) -> None:
     about = f"{name}.{key} is computed from other tensors, as by weight_norm or pruning"
     way_out = "Make it a plain parameter (prune.remove, remove_parametrizations, remove_weight_norm)"
     if name in (parts.spec.embedding, parts.spec.head):

@@ -57,14 +57,14 @@ def _recording(module: nn.Module, calls: list[Seen]) -> Change:
     return vars(module), "forward", forward
 
 
-class Trial:
+class BlockVerifier:
     def __init__(self, setting: Setting, name: str, wiring: BlockWiring) -> None:
         self.setting, self.parts, self.name, self.wiring = setting, setting.parts, name, wiring
         self.block = self.parts.blocks[name]
         self.modules = dict(self.block.named_modules(prefix=name))
 
     @contextlib.contextmanager
-    def ready(self) -> Iterator["Trial"]:
+    def ready(self) -> Iterator["BlockVerifier"]:
         """Gives the block the same random weights each time."""
         with (
             torch.no_grad(),
@@ -144,11 +144,11 @@ class Trial:
             yield
 
 
-def kinds(setting: Setting, wiring: Wiring) -> list[tuple[Trial, list[str]]]:
+def kinds(setting: Setting, wiring: Wiring) -> list[tuple[BlockVerifier, list[str]]]:
     """A trial for each kind of block, with the names of the blocks that it stands for."""
-    found: dict[Any, tuple[Trial, list[str]]] = {}
+    found: dict[Any, tuple[BlockVerifier, list[str]]] = {}
     for (name, block), own in zip(setting.parts.blocks.items(), wiring.blocks, strict=True):
         styles = (setting.parts.tensor.linears.get(inner) for inner, _ in block.named_modules(prefix=name))
         key = signature(block, own.example), tuple(map(repr, styles))
-        found.setdefault(key, (Trial(setting, name, own), []))[1].append(name)
+        found.setdefault(key, (BlockVerifier(setting, name, own), []))[1].append(name)
     return list(found.values())

@@ -12,26 +12,26 @@ from torch_5d.context.tokens import Tokens
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside
 from torch_5d.core.patch import patched
-from torch_5d.models.adapter import Adapter, Attention, Inputs
+from torch_5d.models.adapter import Attention, Inputs, ModelAdapter
 from torch_5d.models.hf import heads, lora
-from torch_5d.models.hf.adapter import Mask
+from torch_5d.models.hf.adapter import MaskRule
 from torch_5d.models.hf.structure import Task
-from torch_5d.models.parts import Parts
+from torch_5d.models.parts import ModelParts
 from torch_5d.models.trace import data_flow
-from torch_5d.models.trace.forward_trace import LENGTH, Rehearsal, Setting
+from torch_5d.models.trace.forward_trace import LENGTH, ForwardTrace, Setting
 from torch_5d.models.trace.probe import probe
 from torch_5d.models.trace.stubs import Arguments, close, seeded
 from torch_5d.models.trace.wiring import Wiring
 from torch_5d.models.verify import token_mixers
-from torch_5d.models.verify.block import KEPT, PLACES, Trial, kinds
+from torch_5d.models.verify.block import KEPT, PLACES, BlockVerifier, kinds
 from torch_5d.models.verify.tensor_parallel import tensor_fault
 from torch_5d.tensor import Region
 from torch_5d.tensor.plan import TensorPlan
 
 
 def derive(
-    parts: Parts, device: torch.device, cp: int, tp: int, sequence_parallel: bool
-) -> tuple[Adapter, Wiring | None]:
+    parts: ModelParts, device: torch.device, cp: int, tp: int, sequence_parallel: bool
+) -> tuple[ModelAdapter, Wiring | None]:
     """Fills in `parts.tensor`. Trials are in fp32, which shows what a smaller dtype would round away.
 
     The wiring is that of the model in fp32, if the trials ran it just as it will run.
@@ -52,11 +52,11 @@ def derive(
     return setting.adapter, None if parts.wrapped else wiring
 
 
-def _without_adapters(parts: Parts) -> Parts:
+def _without_adapters(parts: ModelParts) -> ModelParts:
     """Shares its tensor plan with `parts`."""
     if not parts.wrapped:
         return parts
-    bare = Parts(parts.model)
+    bare = ModelParts(parts.model)
     bare.tensor = parts.tensor
     return bare
 
@@ -73,7 +73,7 @@ def _with_our_attention(own: Setting, own_wiring: Wiring) -> tuple[Setting, Wiri
         return None
     order, attends = list(own.parts.blocks), False
     for trial, (results, mixed) in zip(trials, found, strict=True):
-        theirs = Trial(own, trial.name, own_wiring.blocks[order.index(trial.name)])
+        theirs = BlockVerifier(own, trial.name, own_wiring.blocks[order.index(trial.name)])
         pairs = zip(theirs.wiring.carried, trial.wiring.carried, strict=True)
         given = {a: trial.wiring.example.leaves[b] for a, b in pairs}
         leaves, structure = theirs.wiring.example
@@ -90,7 +90,7 @@ def _with_our_attention(own: Setting, own_wiring: Wiring) -> tuple[Setting, Wiri
     return ours, wiring
 
 
-def _attended(trial: Trial) -> tuple[list[Tensor], token_mixers.Mixers]:
+def _attended(trial: BlockVerifier) -> tuple[list[Tensor], token_mixers.Mixers]:
     padding = None if trial.parts.task is Task.IMAGE else trial.setting.inputs(LENGTH).padding
     attention = Attention(Tokens(None, LENGTH, padding=None if padding is None else padding.cpu()), 0)
     with trial.ready():
@@ -111,7 +111,7 @@ def _try_entry_by_token(setting: Setting, wiring: Wiring, mixing: bool) -> None:
 
     def arguments(inputs: Inputs, cut: bool) -> Iterator[Any]:
         with torch.no_grad(), seeded(setting.device):
-            run = Rehearsal(setting, inputs, training=False)
+            run = ForwardTrace(setting, inputs, training=False)
         for block, call in zip(wiring.blocks, run.calls, strict=True):
             entry = (i for i, x in enumerate(call.leaves) if id(x) not in run.made)
             yield from (block.cut(i, call.leaves[i], PLACES) if cut else call.leaves[i] for i in entry)
@@ -119,7 +119,7 @@ def _try_entry_by_token(setting: Setting, wiring: Wiring, mixing: bool) -> None:
     def same(a: Any, b: Any) -> bool:
         if isinstance(a, Tensor) and isinstance(b, Tensor):
             return close(a, b) or (len(a) == 1 and close(a.expand_as(b), b))
-        return type(a) is type(b) and (not isinstance(a, Mask) or a == b)
+        return type(a) is type(b) and (not isinstance(a, MaskRule) or a == b)
 
     adapter = setting.adapter
     if "position_ids" in adapter.arguments:
@@ -130,12 +130,12 @@ def _try_entry_by_token(setting: Setting, wiring: Wiring, mixing: bool) -> None:
         adapter.by_token &= all(map(same, padded, few))
 
 
-def _plan(trial: Trial, alike: list[str], cp: int, tp: int, sequence_parallel: bool) -> None:
+def _plan(trial: BlockVerifier, alike: list[str], cp: int, tp: int, sequence_parallel: bool) -> None:
     """Plans one block, and then those that are like it."""
     plan, mixed = trial.parts.tensor, token_mixers.find(trial)
     chosen = []
     if tp > 1:
-        flow = data_flow.Flow(trial)
+        flow = data_flow.DataFlow(trial)
         for row, columns in flow.groups():
             within = [{name for name in mixed.whole if inside(x, {name})} for x in (row, *columns)]
             if columns and all(names == within[0] for names in within):
@@ -156,7 +156,7 @@ def _plan(trial: Trial, alike: list[str], cp: int, tp: int, sequence_parallel: b
             )
 
 
-def _first_exact(trial: Trial, guesses: Iterator[data_flow.Guess], tp: int) -> data_flow.Guess | None:
+def _first_exact(trial: BlockVerifier, guesses: Iterator[data_flow.Guess], tp: int) -> data_flow.Guess | None:
     plan = trial.parts.tensor
     try:
         for guess in guesses:

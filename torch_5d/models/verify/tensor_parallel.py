@@ -10,17 +10,17 @@ from torch_5d.core import compat
 from torch_5d.core.autograd_collectives import SEQUENCE
 from torch_5d.core.names import inside
 from torch_5d.core.patch import Change, Slot, patched
-from torch_5d.core.shard_spec import Cut
+from torch_5d.core.shard_spec import ShardSpec
 from torch_5d.models.trace.forward_trace import LENGTH
 from torch_5d.models.trace.stubs import close
-from torch_5d.models.verify.block import KEPT, MISFITS, Seen, Trial, first_tensor
+from torch_5d.models.verify.block import KEPT, MISFITS, BlockVerifier, Seen, first_tensor
 from torch_5d.tensor import Row
-from torch_5d.tensor.plan import Ways
+from torch_5d.tensor.plan import TPCollectives
 
 _ALL = slice(None)
 
 
-def tensor_fault(trial: Trial, ranks: int, sequence_parallel: bool) -> str | None:
+def tensor_fault(trial: BlockVerifier, ranks: int, sequence_parallel: bool) -> str | None:
     """What goes wrong in the block under its tensor plan."""
     plan, modules = trial.parts.tensor, trial.modules
     cuts = plan.cuts(ranks, trial.name)
@@ -46,7 +46,7 @@ def tensor_fault(trial: Trial, ranks: int, sequence_parallel: bool) -> str | Non
         try:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(patched([_part(slot, cut, rank) for slot, cut in cuts.items()]))
-                stack.enter_context(patched(plan.changes(trial.name, ranks, rank, Ways())))
+                stack.enter_context(patched(plan.changes(trial.name, ranks, rank, TPCollectives())))
                 stack.enter_context(patched(played(rank)))
                 if sequence_parallel:
                     stack.enter_context(trial.gathering(seen, local=True))
@@ -58,11 +58,11 @@ def tensor_fault(trial: Trial, ranks: int, sequence_parallel: bool) -> str | Non
     return None
 
 
-def _indices(cut: Cut, rank: int) -> list[int]:
+def _indices(cut: ShardSpec, rank: int) -> list[int]:
     return [i for span in cut.ranges[rank] for i in span]
 
 
-def _part(slot: Slot, cut: Cut, rank: int) -> Change:
+def _part(slot: Slot, cut: ShardSpec, rank: int) -> Change:
     table, key = compat.parameters(slot[0]), slot[1]
     pieces = [table[key].narrow(cut.dim, span.start, len(span)) for span in cut.ranges[rank]]
     return table, key, torch.cat(pieces, cut.dim)

@@ -13,7 +13,7 @@ from torch_5d.core.names import inside
 from torch_5d.models.trace.forward_trace import LENGTH
 from torch_5d.models.trace.probe import is_by_token
 from torch_5d.models.trace.stubs import close
-from torch_5d.models.verify.block import KEPT, MISFITS, PLACES, Seen, Trial, token_by_token
+from torch_5d.models.verify.block import KEPT, MISFITS, PLACES, BlockVerifier, Seen, token_by_token
 
 
 @dataclass
@@ -34,7 +34,7 @@ class _Counting(TorchFunctionMode):
         return result
 
 
-def _sublayers(trial: Trial, name: str) -> Iterator[str]:
+def _sublayers(trial: BlockVerifier, name: str) -> Iterator[str]:
     """The modules that a block calls, and for one with experts, those that it calls."""
     for key, module in trial.modules[name].named_children():
         if (inner := f"{name}.{key}") not in trial.modules or module in trial.parts.experts.values():
@@ -44,12 +44,12 @@ def _sublayers(trial: Trial, name: str) -> Iterator[str]:
         yield from _sublayers(trial, inner) if opened else [inner]
 
 
-def _along(trial: Trial) -> dict[int, int]:
+def _along(trial: BlockVerifier) -> dict[int, int]:
     """By id, the number of each argument of the block that runs along the sequence."""
     return {id(trial.wiring.example.leaves[i]): i for i, dims in trial.wiring.along.items() if dims}
 
 
-def _is_by_token(trial: Trial, module: nn.Module, call: Seen) -> bool:
+def _is_by_token(trial: BlockVerifier, module: nn.Module, call: Seen) -> bool:
     along, leaves = _along(trial), call.arguments.leaves
     first = next(i for i, x in enumerate(leaves) if isinstance(x, Tensor))
     with _Counting() as counting:
@@ -67,7 +67,7 @@ def _is_by_token(trial: Trial, module: nn.Module, call: Seen) -> bool:
     return not counting.counts and all(close(a, b[:, KEPT]) for a, b in pairs if b.shape[2:] != (LENGTH,) * 2)
 
 
-def find(trial: Trial) -> Mixers:
+def find(trial: BlockVerifier) -> Mixers:
     attended = []
 
     def attention(*tensors: Tensor, **options: Any) -> Tensor:

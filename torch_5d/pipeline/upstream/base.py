@@ -18,7 +18,7 @@ from torch_5d.pipeline import executor
 from torch_5d.pipeline.table import Table
 from torch_5d.pipeline.trace import Trace
 from torch_5d.pipeline.upstream import mirror
-from torch_5d.pipeline.upstream.stage import Adapter, Call, Shape
+from torch_5d.pipeline.upstream.stage import ScheduleCall, StageAdapter, TensorShape
 
 Stages = PipelineStage | Sequence[PipelineStage]
 
@@ -63,11 +63,13 @@ class ScheduleTable(PipelineScheduleMulti):
             (args_chunk_spec, kwargs_chunk_spec),
             output_merge_spec,
         )
-        self._adapters = {stage.stage_index: Adapter(stage) for stage in held}
+        self._adapters = {stage.stage_index: StageAdapter(stage) for stage in held}
         self._mirrors = {
             s: sum(ranks) - self.rank for s in self._adapters if len(ranks := table.placement[s]) == 2
         }
-        self._seen: dict[bool, tuple[object, dict[tuple[int, int], list[Shape]]]] = {}  # by whether it trains
+        self._seen: dict[
+            bool, tuple[object, dict[tuple[int, int], list[TensorShape]]]
+        ] = {}  # by whether it trains
 
     def step(
         self,
@@ -149,10 +151,12 @@ class ScheduleTable(PipelineScheduleMulti):
         loss: Callable[[Any, int], Tensor] | None,
         scale: float,
         keeps_outputs: bool,
-    ) -> Call:
+    ) -> ScheduleCall:
         """Runs the table on arguments that are cut into microbatches. `scale` multiplies the gradients."""
         announces, told = self._agree(table.trains, args, kwargs)
-        call = Call(table, args, kwargs, loss, scale, keeps_outputs, announces, self._seen[table.trains][1])
+        call = ScheduleCall(
+            table, args, kwargs, loss, scale, keeps_outputs, announces, self._seen[table.trains][1]
+        )
         with torch.set_grad_enabled(table.trains), contextlib.ExitStack() as stack:
             for adapter in self._adapters.values():
                 stack.enter_context(adapter.running(call))
@@ -185,7 +189,10 @@ class ScheduleTable(PipelineScheduleMulti):
         leaves, structure = compat.flatten((args, kwargs) if place == 0 else ())
         inputs = (
             structure,
-            [Shape.of(x) if isinstance(x, Tensor) else x if isinstance(x, int) else None for x in leaves],
+            [
+                TensorShape.of(x) if isinstance(x, Tensor) else x if isinstance(x, int) else None
+                for x in leaves
+            ],
         )
         same = trains in self._seen and self._seen[trains][0] == inputs
         word = torch.tensor([_TOO_FEW if len(args) < m else _SAME if same else _NEW], device=self._device)
@@ -201,7 +208,7 @@ class ScheduleTable(PipelineScheduleMulti):
             self._seen[trains] = (inputs, {})
         return verdict == _NEW, told
 
-    def _results(self, call: Call, losses: list[Tensor] | None) -> Any:
+    def _results(self, call: ScheduleCall, losses: list[Tensor] | None) -> Any:
         if (peer := self._mirrors.get(self.table.stages - 1)) is not None:
             their_losses, their_outputs = mirror.swap(
                 (call.losses, call.outputs), peer, self._group, self._device

@@ -24,13 +24,13 @@ from torch_5d.pipeline.table import Action, Table
 from torch_5d.pipeline.upstream.deferral import Deferral
 
 
-class Shape(NamedTuple):
+class TensorShape(NamedTuple):
     size: tuple[int, ...]
     dtype: torch.dtype
     requires_grad: bool
 
     @classmethod
-    def of(cls, x: Tensor) -> "Shape":
+    def of(cls, x: Tensor) -> "TensorShape":
         return cls(tuple(x.shape), x.dtype, x.requires_grad)
 
     def empty(self, device: torch.device) -> Tensor:
@@ -38,7 +38,7 @@ class Shape(NamedTuple):
 
 
 @dataclass
-class Call:
+class ScheduleCall:
     """One `step` or `eval`, shared by a rank's stages. The lists are by microbatch."""
 
     table: Table
@@ -48,13 +48,13 @@ class Call:
     scale: float
     keeps_outputs: bool
     announces: bool
-    shapes: dict[tuple[int, int], list[Shape]]  # of the inputs of (stage, microbatch)
+    shapes: dict[tuple[int, int], list[TensorShape]]  # of the inputs of (stage, microbatch)
     losses: dict[int, Tensor] = field(default_factory=dict)
     outputs: dict[int, Any] = field(default_factory=dict)
 
 
-class Adapter:
-    call: Call
+class StageAdapter:
+    call: ScheduleCall
 
     def __init__(self, stage: PipelineStage) -> None:
         self.stage, self.index, self.device = stage, stage.stage_index, torch.device(stage.device)
@@ -71,7 +71,7 @@ class Adapter:
         self.ran = False
 
     @contextlib.contextmanager
-    def running(self, call: Call) -> Iterator[None]:
+    def running(self, call: ScheduleCall) -> Iterator[None]:
         """Leaves the gradients reduced over the stage's data-parallel ranks, once."""
         self.call, self.ran = call, False
         if call.table.trains and isinstance(self.module, FSDPModule):
@@ -104,7 +104,7 @@ class Adapter:
         return [shape.empty(self.device) for shape in self.call.shapes[self.index, microbatch]]
 
     def gradient_buffers(self, microbatch: int) -> list[Tensor]:
-        return [Shape.of(y).empty(self.device) for y in self.saved[microbatch][1]]
+        return [TensorShape.of(y).empty(self.device) for y in self.saved[microbatch][1]]
 
     def forward(self, microbatch: int, inputs: list[Tensor]) -> list[Tensor]:
         call, self.ran = self.call, True
@@ -158,7 +158,7 @@ class Adapter:
                 f"Stage {self.index} returned a {odd[0]}. Stages hand on plain tensors, one or a tuple; "
                 "for a DTensor, return its to_local()."
             )
-        call, key, shapes = self.call, (self.index + 1, microbatch), [Shape.of(y) for y in outputs]
+        call, key, shapes = self.call, (self.index + 1, microbatch), [TensorShape.of(y) for y in outputs]
         peer = call.table.rank_of[Action(self.index + 1, "F", microbatch)]
         if peer == self.stage.group_rank:
             call.shapes[key] = shapes

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_5d.config.hardware import COLLECTIVES, Hardware, Measured, presets
+from torch_5d.config.hardware import COLLECTIVES, Hardware, MeasuredCollective, presets
 from torch_5d.core.mesh import Axes, Axis, Grid, init_mesh, ranks_per_node
-from torch_5d.planner.calibrate.calibration_model import Specimen
-from torch_5d.planner.calibrate.microbenchmarks import CPU, GPU, Bench, Sizes, stride_of
+from torch_5d.planner.calibrate.calibration_model import CalibrationModel
+from torch_5d.planner.calibrate.microbenchmarks import CPU, GPU, Bench, BenchSizes, stride_of
 
 
 def _lines(grid: Grid, ep: int, local: int) -> list[Axis]:
@@ -26,7 +26,7 @@ def _lines(grid: Grid, ep: int, local: int) -> list[Axis]:
     return list({(axis.size, stride_of(axis)): axis for axis in lines if axis.size > 1}.values())
 
 
-def _links(measured: list[Measured], local: int, otherwise: Mapping[str, float]) -> dict[str, Any]:
+def _links(measured: list[MeasuredCollective], local: int, otherwise: Mapping[str, float]) -> dict[str, Any]:
     """The two kinds of link, for groups that were not timed. One that no group crosses is left as it was."""
     found, gathers = dict(otherwise), [m for m in measured if m.collective == "all_gather"]
     inside = [m for m in gathers if local % (m.ranks * m.stride) == 0]
@@ -57,7 +57,7 @@ def calibrate(
     device: str,
     dtype: str,
     base: Hardware | None = None,
-    sizes: Sizes | None = None,
+    sizes: BenchSizes | None = None,
     repeats: int = 5,
 ) -> Hardware:
     """Every rank calls this. `base` gives the peak, and any link that these ranks do not cross."""
@@ -65,7 +65,7 @@ def calibrate(
     bench = Bench(grid.device, getattr(torch, dtype), sizes or (CPU if device == "cpu" else GPU), repeats)
     lines, (facts, base) = _lines(grid, ep, local), _device(grid.device, local, base)
     # Compute is timed before, between and after the links, so that one slow moment does not count.
-    specimen = Specimen(bench)
+    specimen = CalibrationModel(bench)
     rounds, steps, measured = [bench.rates()], [specimen.seconds()], []
     for some in (COLLECTIVES[:2], COLLECTIVES[2:]):
         measured += [bench.collective(collective, axis) for axis in lines for collective in some]

@@ -15,7 +15,7 @@ from torch_5d.kernels.norm import rms_norm
 from torch_5d.kernels.rotary import rotary
 from torch_5d.models.spec import ModelSpec
 from torch_5d.plan import Plan
-from torch_5d.planner.calibrate.microbenchmarks import Bench, Sizes
+from torch_5d.planner.calibrate.microbenchmarks import Bench, BenchSizes
 from torch_5d.planner.cost.estimate import Estimator
 from torch_5d.planner.families import shape_of
 from torch_5d.planner.layout import Workload
@@ -44,7 +44,7 @@ class _Block(nn.Module):
 
 
 class _Llama(nn.Module):
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: BenchSizes) -> None:
         super().__init__()
         h = sizes.hidden
         self.embedding, self.head = nn.Embedding(sizes.ffn, h), nn.Linear(h, sizes.ffn, bias=False)
@@ -57,7 +57,7 @@ class _Llama(nn.Module):
         return self.head(x)
 
 
-class Specimen:
+class CalibrationModel:
     """Trains under ZeRO-1 on all ranks."""
 
     def __init__(self, bench: Bench) -> None:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_5d.config.hardware import Measured
+from torch_5d.config.hardware import MeasuredCollective
 from torch_5d.context.attention import attend
 from torch_5d.context.tokens import Tokens
 from torch_5d.core import collectives, mesh
@@ -25,7 +25,7 @@ from torch_5d.planner.cost import compute
 _SMALL_BYTES = 2**12
 
 
-class Sizes(NamedTuple):
+class BenchSizes(NamedTuple):
     """Of the block and the messages that are timed."""
 
     rows: int
@@ -37,12 +37,12 @@ class Sizes(NamedTuple):
     message_bytes: int
 
 
-CPU, GPU = Sizes(1, 512, 512, 1408, 64, 6, 2**22), Sizes(1, 8192, 4096, 14336, 128, 2, 2**28)
-_TINY = Sizes(1, 8, 16, 16, 8, 1, 0)
+CPU, GPU = BenchSizes(1, 512, 512, 1408, 64, 6, 2**22), BenchSizes(1, 8192, 4096, 14336, 128, 2, 2**28)
+_TINY = BenchSizes(1, 8, 16, 16, 8, 1, 0)
 
 
 class Bench:
-    def __init__(self, device: torch.device, dtype: torch.dtype, sizes: Sizes, repeats: int) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, sizes: BenchSizes, repeats: int) -> None:
         self.device, self.dtype, self.sizes, self.repeats = device, dtype, sizes, repeats
 
     def seconds(self, run: Callable[[], object], calls: int = 1) -> float:
@@ -139,7 +139,7 @@ class Bench:
         timed = self.amid_work if self.device.type == "cpu" else self.seconds
         return 2 * timed(self._light_block(_TINY), 4)
 
-    def _light_block(self, sizes: Sizes) -> Callable[[], object]:
+    def _light_block(self, sizes: BenchSizes) -> Callable[[], object]:
         """Llama blocks' forward and backward passes, without their matmuls and attention."""
         rows, length, h, ffn, size, layers, _ = sizes
         widths = [(h,)] * 3 + [(ffn,)] * 2 + [(h // size, size)] * 2
@@ -177,12 +177,12 @@ class Bench:
             "send": (lambda: collectives.exchange(sends, receives, group).wait(), x.nbytes),
         }[collective]
 
-    def collective(self, collective: str, axis: Axis) -> Measured:
+    def collective(self, collective: str, axis: Axis) -> MeasuredCollective:
         (small, _), (large, sent) = (
             self.starter(collective, axis, n) for n in (_SMALL_BYTES, self.sizes.message_bytes)
         )
         latency, seconds = self.amid_work(small, calls=12), self.amid_work(large, calls=4)
-        return Measured(
+        return MeasuredCollective(
             collective, axis.size, stride_of(axis), latency * 1e6, sent / _less(seconds, latency) / 1e9
         )
 

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from torch_5d.expert.even_load import Load, share_reaching
+from torch_5d.expert.even_load import EvenLoad, share_reaching
 from torch_5d.planner.layout import Slice, Workload
 from torch_5d.planner.shape import ceil_div
 
 
-class Flow(NamedTuple):
+class TokenFlow(NamedTuple):
     """Counts of rows, for one microbatch on the rank with most experts."""
 
     experts: int
@@ -18,12 +18,12 @@ class Flow(NamedTuple):
     sent: tuple[float, ...]  # to other ranks, in each hop
 
 
-def flow(work: Workload, part: Slice) -> Flow:
+def flow(work: Workload, part: Slice) -> TokenFlow:
     experts = work.shape.experts
     assert experts is not None
     tokens, here = part.tokens(work)[0] / part.tp, ceil_div(experts.total, part.ep)
     ranks, per_node = part.dispatch.ranks, work.hardware.gpus_per_node
-    load = Load(experts.total, experts.chosen, experts.nodes, experts.max_nodes)
+    load = EvenLoad(experts.total, experts.chosen, experts.nodes, experts.max_nodes)
     pairs = tokens * ranks * experts.chosen * here / experts.total
     arriving = tokens * ranks * share_reaching(load, range(here))
     ways = [(arriving, ranks)] * (ranks > 1)
@@ -32,4 +32,4 @@ def flow(work: Workload, part: Slice) -> Flow:
         on_node = here * ceil_div(per_node, part.expert_tp)
         ways = [(tokens * nodes * share_reaching(load, range(on_node)), nodes), (arriving, per_node)]
     hops, sent = tuple(rows for rows, _ in ways), tuple(rows * (n - 1) / n for rows, n in ways)
-    return Flow(here, ceil_div(experts.width, part.expert_tp), tokens, pairs, hops, sent)
+    return TokenFlow(here, ceil_div(experts.width, part.expert_tp), tokens, pairs, hops, sent)

@@ -8,7 +8,7 @@ from torch_5d.planner.cost import memory
 from torch_5d.planner.cost.memory_simulator import GIB, Memory
 from torch_5d.planner.cost.segments import Catalogue
 from torch_5d.planner.cost.stages import Cutter
-from torch_5d.planner.cost.timing import DIMENSIONS, Step
+from torch_5d.planner.cost.timing import DIMENSIONS, StepTime
 from torch_5d.planner.layout import Layout, Workload
 from torch_5d.planner.search.placement import warnings_of
 from torch_5d.planner.shape import ceil_div
@@ -97,11 +97,11 @@ class Estimator:
         stages = self.cut(layout)
         return memory.worst(self.work, layout, self.catalogue.segments(layout), stages, limit)
 
-    def step(self, layout: Layout) -> Step:
+    def step(self, layout: Layout) -> StepTime:
         """With microbatches of the average size, which may be a fraction."""
         layout = layout._replace(micro_batch=self._rows(layout) / layout.microbatches)  # type: ignore[arg-type]
         stages = self.cut(layout)
-        return Step(self.work, layout, self.catalogue.segments(layout), stages)
+        return StepTime(self.work, layout, self.catalogue.segments(layout), stages)
 
     def estimate(self, layout: Layout, worst: tuple[int, Memory] | None = None) -> Estimate:
         work, step, (rank, items) = self.work, self.step(layout), worst or self.memory(layout)

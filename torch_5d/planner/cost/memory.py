@@ -9,9 +9,9 @@ from typing import NamedTuple
 from torch_5d.pipeline.rank_program import SENDS_IN_FLIGHT
 from torch_5d.pipeline.table import Action, Cell, parts
 from torch_5d.planner.cost import sizes
-from torch_5d.planner.cost.memory_simulator import Ledger, Memory, Weights
+from torch_5d.planner.cost.memory_simulator import Memory, MemorySimulator, Weights
 from torch_5d.planner.cost.segments import ENTRY, HEAD, Kind, Segments
-from torch_5d.planner.cost.stages import Stages
+from torch_5d.planner.cost.stages import PlannedStages
 from torch_5d.planner.layout import Layout, Workload
 from torch_5d.planner.shape import Block
 
@@ -19,7 +19,7 @@ _ALL_RANKS = 8  # up to which every rank is walked
 
 
 def worst(
-    work: Workload, layout: Layout, segments: Segments, stages: Stages, limit: float = math.inf
+    work: Workload, layout: Layout, segments: Segments, stages: PlannedStages, limit: float = math.inf
 ) -> tuple[int, Memory]:
     """The pipeline rank that needs most, or the first that is found to need more than `limit`."""
     alike: dict[object, list[int]] = {}
@@ -36,7 +36,7 @@ def worst(
     return max(found, key=lambda pair: sum(pair[1]))
 
 
-def of_rank(work: Workload, layout: Layout, segments: Segments, stages: Stages, rank: int) -> Memory:
+def of_rank(work: Workload, layout: Layout, segments: Segments, stages: PlannedStages, rank: int) -> Memory:
     walk = _Walk(work, layout, segments, stages, rank)
     walk.through(stages.rows(layout.microbatches)[rank])
     return walk.ledger.peak
@@ -46,14 +46,20 @@ class _Held(NamedTuple):
     """A segment of a stage on this rank."""
 
     kind: Kind
-    size: sizes.Sizes
+    size: sizes.SegmentSizes
     weights: list[Weights]
 
 
 class _Walk:
-    def __init__(self, work: Workload, layout: Layout, segments: Segments, stages: Stages, rank: int) -> None:
+    def __init__(
+        self, work: Workload, layout: Layout, segments: Segments, stages: PlannedStages, rank: int
+    ) -> None:
         (_, c, r), shape, part = work.widths, work.shape, layout.slice
-        self.layout, self.edge, self.ledger = layout, sizes.boundary(work, part), Ledger(work, layout.zero)
+        self.layout, self.edge, self.ledger = (
+            layout,
+            sizes.boundary(work, part),
+            MemorySimulator(work, layout.zero),
+        )
         self.rotary = 0 if shape.positions else 2 * part.tokens(work)[0] * c * shape.rotary_size
         self.lags, self.last_stage, self.sends = part.dispatch.ranks > 1, len(stages.placement) - 1, 0
         self.stages: dict[int, list[_Held]] = {stage: [] for stage in stages.of_rank(rank)}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch_5d.planner.cost.segments import Unit
+from torch_5d.planner.cost.segments import UnitSize
 from torch_5d.planner.layout import Workload
 
 GIB = 2**30
@@ -24,7 +24,7 @@ class Memory(NamedTuple):
 class Weights:
     """The state of one unit."""
 
-    def __init__(self, unit: Unit) -> None:
+    def __init__(self, unit: UnitSize) -> None:
         self.parameters, self.shard, self.shards = unit.parameters, unit.shard, unit.shards.ranks
         self.arriving = 0.0  # the buffer of a gather that has started
         self.gathered, self.accumulated, self.reduced = self.shards == 1, False, False
@@ -32,7 +32,7 @@ class Weights:
         self.uses = 1  # by each microbatch
 
 
-class Ledger:
+class MemorySimulator:
     def __init__(self, work: Workload, zero: int) -> None:
         (self.w, self.c, self.r), self.zero = work.widths, zero
         self.parameters = self.gradients = self.optimizer = self.activations = self.messages = 0.0
@@ -43,7 +43,7 @@ class Ledger:
         self._reducing = False
         self._addends = 0.0  # their results, where one is to be added to an earlier one
 
-    def store(self, unit: Unit, owned: bool) -> Weights:
+    def store(self, unit: UnitSize, owned: bool) -> Weights:
         """Adam has two moments for each weight, and none for a shadow."""
         cast = unit.shards.ranks == 1 and self.c != self.w
         self.parameters += unit.shard * (self.w + self.c * cast)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch_5d.planner.cost import formulas, sizes
 from torch_5d.planner.cost.compute import ZERO3_HOST, Cost, Passes, Pricer, added
 from torch_5d.planner.cost.links import Group, Links
-from torch_5d.planner.cost.sizes import Sizes
+from torch_5d.planner.cost.sizes import SegmentSizes
 from torch_5d.planner.layout import Layout, Slice, Workload
 from torch_5d.planner.shape import Block
 
@@ -15,7 +15,7 @@ Kind = Block | str
 OPTIMIZER_PASSES = 10  # over a shard: three to clip its gradient, and seven for a fused Adam
 
 
-class Unit(NamedTuple):
+class UnitSize(NamedTuple):
     """Weights that ZeRO gathers and reduces together."""
 
     parameters: int
@@ -28,8 +28,8 @@ class Unit(NamedTuple):
 
 
 class Segment(NamedTuple):
-    sizes: Sizes
-    units: tuple[Unit, ...]
+    sizes: SegmentSizes
+    units: tuple[UnitSize, ...]
     borrows: bool  # a head that computes with the embedding's unit
     seconds: dict[str, Passes]  # for each microbatch, by cause
     passes: Passes  # their sum
@@ -47,15 +47,15 @@ class Segment(NamedTuple):
 Segments = dict[Kind, Segment]
 
 
-class Transfer(NamedTuple):
+class TransferCost(NamedTuple):
     seconds: float
     sent: float
 
 
-def units_of(layout: Layout, size: Sizes, apart: bool = False) -> tuple[Unit, ...]:
+def units_of(layout: Layout, size: SegmentSizes, apart: bool = False) -> tuple[UnitSize, ...]:
     """If `apart`, the table of tokens comes first, in a unit of its own."""
     counts = ((size.dense - size.copied * apart, False), (size.copied * apart, False), (size.expert, True))
-    return tuple(Unit(count, *layout.copies(expert)) for count, expert in counts if count)
+    return tuple(UnitSize(count, *layout.copies(expert)) for count, expert in counts if count)
 
 
 class Catalogue:
@@ -63,10 +63,10 @@ class Catalogue:
 
     def __init__(self, work: Workload) -> None:
         self.work, self.links = work, Links(work.hardware, work.gpus)
-        self._sizes: dict[Slice, dict[Kind, Sizes]] = {}
+        self._sizes: dict[Slice, dict[Kind, SegmentSizes]] = {}
         self._costs: dict[Slice, dict[Kind, Cost]] = {}
 
-    def sizes(self, part: Slice) -> dict[Kind, Sizes]:
+    def sizes(self, part: Slice) -> dict[Kind, SegmentSizes]:
         if part not in self._sizes:
             self._sizes[part] = {ENTRY: sizes.entry(self.work, part), HEAD: sizes.head(self.work, part)}
             self._sizes[part] |= {kind: sizes.block(self.work, part, kind) for kind in self.work.shape.kinds}
@@ -133,21 +133,21 @@ class Catalogue:
             update=update,
         )
 
-    def _around(self, collective: str, units: tuple[Unit, ...], width: int) -> Transfer:
+    def _around(self, collective: str, units: tuple[UnitSize, ...], width: int) -> TransferCost:
         seconds = total = 0.0
         for unit in units:
             sent = formulas.all_gather(unit.parameters * width, unit.shards.ranks)
             seconds, total = seconds + self.links.seconds(collective, sent, unit.shards), total + sent
-        return Transfer(seconds, total)
+        return TransferCost(seconds, total)
 
-    def _summed(self, units: tuple[Unit, ...]) -> Transfer:
+    def _summed(self, units: tuple[UnitSize, ...]) -> TransferCost:
         seconds = total = 0.0
         for unit in units:
             sent = formulas.all_reduce(unit.shard * self.work.widths[2], unit.replicas.ranks)
             seconds, total = seconds + self.links.seconds("all_reduce", sent, unit.replicas), total + sent
-        return Transfer(seconds, total)
+        return TransferCost(seconds, total)
 
-    def _copied(self, layout: Layout, size: Sizes) -> Transfer:
+    def _copied(self, layout: Layout, size: SegmentSizes) -> TransferCost:
         """What summing the weights that tp does not cut adds to their sum over replicas."""
         shards, replicas = layout.copies(expert=False)
         own = size.copied * self.work.widths[2] / shards.ranks
@@ -155,7 +155,7 @@ class Catalogue:
         sent = formulas.all_reduce(whole, layout.tp * replicas.ranks) - formulas.all_reduce(
             own, replicas.ranks
         )
-        return Transfer(self.links.seconds("all_reduce", sent, Group(layout.tp, 1)), sent)
+        return TransferCost(self.links.seconds("all_reduce", sent, Group(layout.tp, 1)), sent)
 
     def _dispatch(self, layout: Layout, sending: Passes, compute: Passes) -> Passes:
         """A pair hides it under the other microbatch. A whole backward pass has its weight gradients."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch_5d.planner.cost import dispatch
 from torch_5d.planner.layout import Slice, Workload
-from torch_5d.planner.shape import Block, Linear, Shape, ceil_div
+from torch_5d.planner.shape import Block, Linear, ModelShape, ceil_div
 
 # Tensors of an MLP's width that its activation function saves, its result included.
 _SAVED = {"gelu_new": 5, "gelu_fast": 8, "gelu_python": 4, "quick_gelu": 3, "relu": 1}
@@ -15,7 +15,7 @@ _SMALL_LOGITS = 2**20  # as in the fused loss
 _SCORE_TILE = 1024, 2048  # queries and keys, where attention stores its scores
 
 
-class Sizes(NamedTuple):
+class SegmentSizes(NamedTuple):
     """A segment on one rank. The first four count parameters, and the others bytes."""
 
     dense: int = 0
@@ -52,15 +52,15 @@ def boundary(work: Workload, part: Slice) -> int:
     return part.tokens(work)[1] * work.shape.hidden * work.widths[1]
 
 
-def entry(work: Workload, part: Slice) -> Sizes:
+def entry(work: Workload, part: Slice) -> SegmentSizes:
     shape, (tokens, _), (_, c, r) = work.shape, part.tokens(work), work.widths
     positions = shape.positions * shape.hidden
     table = ceil_div(shape.vocabulary, part.tp) * shape.hidden
     running = tokens * shape.hidden * (c * (1 + (part.tp > 1)) + r * (r != c))
-    return Sizes(table + positions, copied=positions, running=running)
+    return SegmentSizes(table + positions, copied=positions, running=running)
 
 
-def head(work: Workload, part: Slice) -> Sizes:
+def head(work: Workload, part: Slice) -> SegmentSizes:
     shape, (tokens, own), (_, c, r) = work.shape, part.tokens(work), work.widths
     h, entries = shape.hidden, ceil_div(shape.vocabulary, part.tp)
     chunks = ceil_div(tokens, max(h, _SMALL_LOGITS // entries))
@@ -75,7 +75,7 @@ def head(work: Workload, part: Slice) -> Sizes:
     running = own * h * (c + _norm(shape, c, alias=True)) + 3 * tokens * h * c
     # A GPU's kernels work in the product itself, and its matmul adds to the head's gradient.
     in_place = work.fuses and not work.whole_logits
-    return Sizes(
+    return SegmentSizes(
         entries * h + shape.norm_parameters,
         copied=shape.norm_parameters,
         held=own * h * c,
@@ -84,10 +84,10 @@ def head(work: Workload, part: Slice) -> Sizes:
     )
 
 
-def block(work: Workload, part: Slice, kind: Block) -> Sizes:
+def block(work: Workload, part: Slice, kind: Block) -> SegmentSizes:
     x = _Block(work, part, kind)
     alive = 2 * x.edge  # Its result and that one's gradient, throughout the backward pass.
-    return Sizes(
+    return SegmentSizes(
         x.dense,
         x.routed.parameters,
         *_copied(work.shape, kind, x.attention + x.mlp, part.tp),
@@ -195,7 +195,7 @@ class _Block:
         )
 
 
-def _copied(shape: Shape, kind: Block, linears: list[Linear], tp: int) -> tuple[int, int]:
+def _copied(shape: ModelShape, kind: Block, linears: list[Linear], tp: int) -> tuple[int, int]:
     whole = sum(
         x.parameters if x.cut == "whole" else x.outputs * (x.bias and x.cut == "row") for x in linears
     )
@@ -203,11 +203,11 @@ def _copied(shape: Shape, kind: Block, linears: list[Linear], tp: int) -> tuple[
     return shape.small_parameters(kind) + whole + shared, shared * (tp - 1)
 
 
-def _lean_norms(shape: Shape) -> bool:
+def _lean_norms(shape: ModelShape) -> bool:
     return shape.shortcuts and shape.norm in ("rms", "rms-fp32")
 
 
-def _norm(shape: Shape, c: int, alias: bool) -> int:
+def _norm(shape: ModelShape, c: int, alias: bool) -> int:
     """Bytes for each number that a norm takes. With `alias`, its input is counted elsewhere."""
     if _lean_norms(shape):
         return c * (not alias)

@@ -19,7 +19,7 @@ _LEAST = 0.01  # of a block: what `parallelize` charges any stage when it orders
 _Weights = tuple[tuple[float, ...], float]  # of each block, and of the head
 
 
-class Stages:
+class PlannedStages:
     def __init__(
         self, work: Workload, schedule: str, placement: Placement, layers: Sequence[int], weights: _Weights
     ) -> None:
@@ -71,9 +71,9 @@ class Cutter:
     def __init__(self, work: Workload) -> None:
         self.work = work
         self._layers: dict[tuple[Placement, float], Sequence[int]] = {}
-        self._stages: dict[tuple[str, int, int, float], Stages] = {}
+        self._stages: dict[tuple[str, int, int, float], PlannedStages] = {}
 
-    def __call__(self, layout: Layout) -> Stages:
+    def __call__(self, layout: Layout) -> PlannedStages:
         experts = self.work.shape.experts
         held = experts.total * layout.tp / (layout.ep * layout.expert_tp) if experts else 0.0
         if (key := (layout.schedule, layout.pp, layout.chunks, held)) not in self._stages:
@@ -81,7 +81,7 @@ class Cutter:
             if (placement, held) not in self._layers:
                 self._layers[placement, held] = self._cut(placement, weights)
             layers = self._layers[placement, held]
-            self._stages[key] = Stages(self.work, layout.schedule, placement, layers, weights)
+            self._stages[key] = PlannedStages(self.work, layout.schedule, placement, layers, weights)
         return self._stages[key]
 
     def _cut(self, placement: Placement, weights: _Weights) -> Sequence[int]:

@@ -8,7 +8,7 @@ from torch_5d.pipeline.costs import Costs
 from torch_5d.planner.cost import sizes
 from torch_5d.planner.cost.links import Group, Links
 from torch_5d.planner.cost.segments import ENTRY, HEAD, Segment, Segments
-from torch_5d.planner.cost.stages import Stages
+from torch_5d.planner.cost.stages import PlannedStages
 from torch_5d.planner.layout import Layout, Workload
 
 DIMENSIONS = ("dp", "tp", "cp", "ep", "pp")
@@ -35,14 +35,14 @@ def hop(work: Workload, layout: Layout, links: Links) -> tuple[float, float]:
     return seconds - own, own
 
 
-def simulated_counts(stages: Stages, microbatches: int) -> tuple[int, ...]:
+def simulated_counts(stages: PlannedStages, microbatches: int) -> tuple[int, ...]:
     """A long step is two short ones, and the line through them."""
     one = stages.round(microbatches)
     return (microbatches,) if microbatches <= _WHOLE * one else (2 * one, 3 * one)
 
 
-class Step:
-    def __init__(self, work: Workload, layout: Layout, segments: Segments, stages: Stages) -> None:
+class StepTime:
+    def __init__(self, work: Workload, layout: Layout, segments: Segments, stages: PlannedStages) -> None:
         self.work, self.layout, self.segments, self.stages = work, layout, segments, stages
         self.links = Links(work.hardware, work.gpus)
 

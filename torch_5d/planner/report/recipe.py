@@ -15,14 +15,14 @@ from torch_5d.planner.layout import Workload
 from torch_5d.planner.report import text
 from torch_5d.planner.report.files import as_toml, require_folder, save
 from torch_5d.planner.shape import ceil_div
-from torch_5d.planner.subject import Subject
+from torch_5d.planner.subject import PlanSubject
 from torch_5d.recipe.flavors import HUB_CONFIGS
 from torch_5d.recipe.keys import Recipe
 
 Values = dict[str, Any]  # by `section.key`
 
 
-def write(path: str | os.PathLike[str], subject: Subject, work: Workload, layout: Estimate) -> None:
+def write(path: str | os.PathLike[str], subject: PlanSubject, work: Workload, layout: Estimate) -> None:
     require_folder(path)
     if work.global_batch % layout.dp:
         raise PlanError(
@@ -69,7 +69,7 @@ def _changed(recipe: Recipe) -> Iterator[tuple[str, Any]]:
         )
 
 
-def _new(path: Path, subject: Subject) -> Values:
+def _new(path: Path, subject: PlanSubject) -> Values:
     """A config that lies in no folder of its own gets one beside the recipe, since TOML has no null."""
     values: Values = {"job.dump_folder": f"./outputs/{path.stem}", "training.dataset": "pydoc"}
     source = Path(subject.source).expanduser().resolve()
@@ -104,7 +104,7 @@ def _start(values: Values) -> Values:
     return {}
 
 
-def _gpu(path: Path, subject: Subject, work: Workload) -> str:
+def _gpu(path: Path, subject: PlanSubject, work: Workload) -> str:
     """A preset's name or a hardware file. Hardware that was made in Python gets a file beside the recipe."""
     hardware, own = work.hardware, subject.recipe.torch_5d.gpu if subject.recipe else ""
     for name in filter(None, (own, *presets(), subject.gpu)):

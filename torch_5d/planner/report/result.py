@@ -14,7 +14,7 @@ from torch_5d.planner.layout import Workload
 from torch_5d.planner.report import files, page, recipe, text
 from torch_5d.planner.search.best_first import Search, enough_gpus
 from torch_5d.planner.search.pins import Pins, require
-from torch_5d.planner.subject import Subject
+from torch_5d.planner.subject import PlanSubject
 
 MAX_TOP = 100
 MAX_TOKENS = 1e18
@@ -28,7 +28,7 @@ class Report:
     closest: Estimate | None  # if nothing fits, the layout that needs the least memory
     gpus_needed: int | None  # if nothing fits, a count on which something would
     warnings: list[str]
-    _subject: Subject = field(repr=False)
+    _subject: PlanSubject = field(repr=False)
     _work: Workload = field(repr=False)
     _pins: Pins = field(repr=False)
     _tokens: float | None = field(repr=False)

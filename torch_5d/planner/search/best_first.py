@@ -17,7 +17,7 @@ from torch_5d.planner.cost.estimate import Estimate, Estimator
 from torch_5d.planner.cost.memory_simulator import GIB
 from torch_5d.planner.cost.timing import simulated_counts
 from torch_5d.planner.layout import Layout, Workload
-from torch_5d.planner.search.lower_bounds import Screen
+from torch_5d.planner.search.lower_bounds import LowerBounds
 from torch_5d.planner.search.pins import MAX_GPUS, Pins
 from torch_5d.planner.search.space import Space
 
@@ -31,7 +31,7 @@ _MESH, _ZERO, _SCHEDULE = range(3)
 class Search:
     def __init__(self, work: Workload, pins: Pins) -> None:
         self.work, self.space, self.estimator = work, Space(work, pins), Estimator(work)
-        self.screen, self.limit = Screen(self.estimator.catalogue), self.estimator.limit
+        self.screen, self.limit = LowerBounds(self.estimator.catalogue), self.estimator.limit
 
     def batches(self) -> Iterator[Layout]:
         return (layout for mesh in self.space.meshes for layout in self.space.batches(mesh))

@@ -11,7 +11,7 @@ from torch_5d.planner.layout import Layout, Slice
 _UNEVEN = 0.8  # The rank that holds the most microbatches may have fewer blocks than the average.
 
 
-class Load(NamedTuple):
+class StageLoad(NamedTuple):
     """Seconds for a microbatch in the average block and at both ends, and a rank's for each step."""
 
     block: Passes
@@ -60,12 +60,12 @@ def _bubble(schedule: str, v: int, rounds: float, f: float, i: float, w: float) 
     }.get(schedule, max(f, (f + i) / 2 - w) / v)
 
 
-class Screen:
+class LowerBounds:
     def __init__(self, catalogue: Catalogue) -> None:
         self.catalogue, self.work = catalogue, catalogue.work
         self.counts = dict[Kind, int]([(ENTRY, 1), (HEAD, 1), *self.work.shape.kinds.items()])
         self.blocks = len(self.work.shape.blocks)
-        self._loads: dict[Slice, Load] = {}
+        self._loads: dict[Slice, StageLoad] = {}
 
     def state(self, layout: Layout) -> State:
         (w, c, r), zero, sizes = self.work.widths, layout.zero, self.catalogue.sizes(layout.slice)
@@ -100,7 +100,7 @@ class Screen:
             self._loads[part] = self._load({kind: added(passes) for kind, passes in kept.items()})
         return self._unscheduled(layout, self._loads[part])
 
-    def priced(self, layout: Layout) -> Load:
+    def priced(self, layout: Layout) -> StageLoad:
         segments = self.catalogue.segments(layout)
         once = sum(n * (segments[kind].once + segments[kind].update) for kind, n in self.counts.items())
         load = self._load({kind: segment.passes for kind, segment in segments.items()})
@@ -109,12 +109,12 @@ class Screen:
     def unscheduled_seconds(self, layout: Layout) -> float:
         return self._unscheduled(layout, self.priced(layout._replace(schedule="dualpipe-v", chunks=2)))
 
-    def _load(self, passes: Mapping[Kind, Passes]) -> Load:
+    def _load(self, passes: Mapping[Kind, Passes]) -> StageLoad:
         kinds = self.work.shape.kinds.items()
         block = Passes(*(sum(n * passes[kind][k] for kind, n in kinds) / self.blocks for k in range(3)))
-        return Load(block, sum(passes[ENTRY]), sum(passes[HEAD]))
+        return StageLoad(block, sum(passes[ENTRY]), sum(passes[HEAD]))
 
-    def _busiest(self, load: Load, ranks: int) -> float:
+    def _busiest(self, load: StageLoad, ranks: int) -> float:
         """Blocks are whole, and the head takes the place of some on its rank."""
         block, blocks = sum(load.block), self.blocks
         head = load.last / block
@@ -125,7 +125,7 @@ class Screen:
         )
         return block * min(roomy, default=even) + load.first * (ranks == 1)
 
-    def _unscheduled(self, layout: Layout, load: Load) -> float:
+    def _unscheduled(self, layout: Layout, load: StageLoad) -> float:
         p, block = layout.pp, load.block
         ranks = p if p % 2 else p // 2  # DualPipe's mirror halves the size of a block.
         idle = min(sum(block) / max((self.blocks + 2) // p, 1), block.forward / 2) * self.blocks * (p - 1) / p
@@ -133,7 +133,7 @@ class Screen:
         m, busiest = layout.microbatches, self._busiest(load, ranks) * ranks / p
         return max(m * average + idle, m * busiest + idle / 2) + load.once
 
-    def seconds(self, layout: Layout, load: Load) -> float:
+    def seconds(self, layout: Layout, load: StageLoad) -> float:
         p, v, m, block = layout.pp, layout.chunks, layout.microbatches, load.block
         if p == 1:
             return m * self._busiest(load, 1) + load.once

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch_5d.core.errors import PlanError, divisors, nearest, suggest
 from torch_5d.pipeline.schedules import registry
 from torch_5d.planner.layout import Workload
-from torch_5d.planner.shape import Shape, ceil_div
+from torch_5d.planner.shape import ModelShape, ceil_div
 
 RECOMPUTE = ("none", "selective", "full")
 MAX_GPUS, MAX_PP, MAX_STAGES = 2**20, 128, 1024
@@ -17,7 +17,7 @@ def require(name: str, value: object, least: int, most: int) -> None:
         raise PlanError(f"{name}={value!r:.60} is out of range. Use a whole number from {least} to {most:,}.")
 
 
-def tensor_fault(shape: Shape, tp: int) -> str | None:
+def tensor_fault(shape: ModelShape, tp: int) -> str | None:
     """Why the model cannot be cut over `tp` ranks."""
     widths = [shape.mlp_width(kind, 1) for kind in shape.kinds]
     if tp > shape.heads:

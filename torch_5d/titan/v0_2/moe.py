@@ -27,7 +27,7 @@ from torch_5d.core import collectives, mesh
 from torch_5d.expert.routing import Routing, Rule, step_bias
 from torch_5d.expert.token_copies import count
 from torch_5d.titan import release
-from torch_5d.titan.experts import Experts, Project
+from torch_5d.titan.experts import Project, TitanExperts
 from torch_5d.titan.settings import Settings
 from torch_5d.titan.v0_2.families import family_of, settings_of
 
@@ -47,7 +47,7 @@ def routing_of(args: Any, settings: Settings) -> tuple[Rule, Routing] | None:
     return rule, routing
 
 
-class _Gated(Experts):
+class _Gated(TitanExperts):
     module: Any
     weighs_inputs: bool
 
@@ -83,7 +83,7 @@ class CountsOnCpu(TorchFunctionMode):
 
 
 @dataclass
-class Mixture:
+class TitanMoE:
     module: Any
     ours: tuple[Rule, Routing] | None
     sequence: list[ProcessGroup]  # whose ranks share a row's tokens
@@ -154,7 +154,7 @@ def apply(models: list[Any], dims: Any, job: Any, rows: int) -> None:
         experts = _Gated(moe.experts.num_experts, group, width, node, device)
         experts.module, experts.weighs_inputs = moe.experts, moe.score_before_experts
         moe.experts.forward = experts
-        moe.forward = Mixture(moe, routing_of(args, settings), sequence, rows, rate)
+        moe.forward = TitanMoE(moe, routing_of(args, settings), sequence, rows, rate)
 
 
 def _cut_experts(experts: nn.Module, where: DeviceMesh) -> None:
@@ -174,8 +174,8 @@ def _cut_the_rest(moe: Any, tp: DeviceMesh) -> None:
         parallelize_module(moe, tp, plan)
 
 
-def _balanced(model: nn.Module) -> list[Mixture]:
-    return [m.forward for m in model.modules() if isinstance(m.forward, Mixture) and m.forward.bias_rate]
+def _balanced(model: nn.Module) -> list[TitanMoE]:
+    return [m.forward for m in model.modules() if isinstance(m.forward, TitanMoE) and m.forward.bias_rate]
 
 
 def loads(model: nn.Module) -> list[Tensor]:

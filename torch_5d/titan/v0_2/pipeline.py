@@ -34,7 +34,7 @@ def plan(args: Any, job: Any) -> tuple[Table, stages.Names]:
     return stages.plan(wish, settings_of(job), generate_llm_fqn_per_model_part)
 
 
-class Schedule(Pipeline):
+class ScalingSchedule(Pipeline):
     """Divides gradients by the step's tokens, which torchtitan leaves undone under a pipeline."""
 
     def configure(self, args: Any, dims: Any, job: Any) -> None:
@@ -85,15 +85,15 @@ class Schedule(Pipeline):
             compat.local(grad).detach().mul_(self.expected / max(tokens, 1))
 
 
-class Parts(list[nn.Module]):
+class StageParts(list[nn.Module]):
     """The trainer's `model_parts`. Through them, `build_optimizers_fn` reaches the schedule."""
 
-    schedule: Schedule
+    schedule: ScalingSchedule
 
 
 def pipeline(
     model: Any, dims: Any, job: Any, device: torch.device, args: Any, parallelize_fn: Any, loss_fn: Any
-) -> tuple[Schedule, Parts, bool, bool]:
+) -> tuple[ScalingSchedule, StageParts, bool, bool]:
     """Every rank claims the first and the last stage, and so has the inputs, the labels and the loss."""
     table, names = plan(args, job)
     group = dims.get_mesh("pp").get_group()
@@ -101,13 +101,13 @@ def pipeline(
     held = [s for s, ranks in enumerate(table.placement) if group.rank() in ranks]
     parts: dict[int, Any] = {s: stages.cut(model, names[s]) for s in held}
     transform(list(parts.values()), dims, job)
-    schedule = Schedule(table, parts, loss_fn, group, device)
+    schedule = ScalingSchedule(table, parts, loss_fn, group, device)
     schedule.configure(args, dims, job)
     first, last = table.placement[0][0], table.placement[-1][0]
     if tied and group.rank() == first:
         schedule.ties.owners = [(last, parts[0].tok_embeddings)]
     if tied and group.rank() == last:
         schedule.ties.shadows = [(first, parts[table.stages - 1].output)]
-    owned = Parts(schedule.owns)
+    owned = StageParts(schedule.owns)
     owned.schedule = schedule
     return schedule, owned, True, True

@@ -56,7 +56,7 @@ def masks_of(args: Any, dims: Any, job: Any) -> Masks | None:
     return Masks(dims.get_mesh("cp").get_group() if dims.cp_enabled else None, options, end)
 
 
-class Ring(nn.Module):
+class RingForward(nn.Module):
     tokens: Tokens
 
     def forward(
@@ -77,5 +77,5 @@ def _take_masks(attention: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def apply(model: Any) -> None:
     for block in model.layers.values():
-        block.attention.inner_attention = Ring()
+        block.attention.inner_attention = RingForward()
         block.attention.register_forward_pre_hook(_take_masks)

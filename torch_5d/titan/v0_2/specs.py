@@ -48,7 +48,7 @@ class Flavors(Mapping[str, Any]):
 
 
 def _optimizers(parts: Any, config: Any, dims: Any) -> Any:
-    ties = parts.schedule.ties if isinstance(parts, pipeline.Parts) else None
+    ties = parts.schedule.ties if isinstance(parts, pipeline.StageParts) else None
     hidden = [weight for _, head in ties.shadows for weight in head.parameters()] if ties else []
     for weight in hidden:
         weight.requires_grad_(False)

@@ -16,10 +16,10 @@ from torchtitan.models.common.moe.token_dispatcher import AllToAllTokenDispatche
 from torch_5d.core import mesh
 from torch_5d.core.errors import PlanError
 from torch_5d.titan import release
-from torch_5d.titan.experts import Experts, Project
+from torch_5d.titan.experts import Project, TitanExperts
 
 
-class _Gated(Experts):
+class _Gated(TitanExperts):
     module: Any
 
     def expert(self, rows: Tensor, weights: Tensor, project: Project) -> Tensor:

@@ -31,7 +31,7 @@ def _tokens(positions: Tensor, settings: Settings) -> Tokens:
     )
 
 
-class Attention(FlexInnerAttention):
+class InnerAttentionBase(FlexInnerAttention):
     @dataclass(kw_only=True, slots=True)
     class Config(FlexInnerAttention.Config):
         settings: Settings = field(default_factory=Settings)
@@ -65,12 +65,12 @@ class Ring(AllGatherKVFlexInnerAttention):
         def build_attention_metadata(self, positions: Tensor, **_: Any) -> Tokens:
             return _tokens(positions, self.settings)
 
-    forward = Attention.forward
+    forward = InnerAttentionBase.forward
     prepare_cp_metadata = staticmethod(_whole)
 
 
 class LatentRing(AllGatherKVMLAFlexAttention):
-    """Expands this rank's latents to keys and values, which an inner `Attention` passes round."""
+    """Expands this rank's latents to keys and values, which an inner `InnerAttentionBase` passes round."""
 
     @dataclass(kw_only=True, slots=True)
     class Config(AllGatherKVMLAFlexAttention.Config):
@@ -95,4 +95,6 @@ def replacing(own: Any, settings: Settings, sharded: bool) -> Any:
             f"The ring replaces plain causal flex or varlen attention, not {type(own).__qualname__}. "
             "Leave out torchtitan's ContextParallelTransform."
         )
-    return (Ring if sharded else Attention).Config(settings=settings, sharding_config=own.sharding_config)
+    return (Ring if sharded else InnerAttentionBase).Config(
+        settings=settings, sharding_config=own.sharding_config
+    )

@@ -17,7 +17,7 @@ _ANCHOR = re.compile(r"7q5d(\d+)z9x", re.IGNORECASE)  # Letters and digits pass 
 _OPEN, _CLOSE = "<think>", "</think>"
 
 
-class Piece(NamedTuple):
+class ConversationPiece(NamedTuple):
     message: int  # -1 for a tool.
     kind: str
     text: str
@@ -31,7 +31,7 @@ class Anchored:
         # A template may ask what a message ends with, or whether the system's is exactly some switch.
         for midway, in_system in ((False, True), (True, True), (False, False)):
             self._midway, self._in_system = midway, in_system
-            self.pieces: list[Piece] = []
+            self.pieces: list[ConversationPiece] = []
             self.messages = [self._message(*entry) for entry in enumerate(conversation.messages)]
             tools = [self._function(-1, TOOL, tool) for tool in conversation.tools]
             self._variables = conversation.variables | {"tools": tools or None}
@@ -53,7 +53,7 @@ class Anchored:
             places.setdefault(int(number), offset)
         return "".join(parts[::2]), places
 
-    def dropped(self) -> list[tuple[int, Piece]]:
+    def dropped(self) -> list[tuple[int, ConversationPiece]]:
         return [(number, piece) for number, piece in enumerate(self.pieces) if number not in self.places]
 
     def _message(self, index: int, message: Message) -> Message:
@@ -81,5 +81,5 @@ class Anchored:
         end = len(text.rstrip())
         if midway:
             end -= len(text.strip()) // 2
-        self.pieces.append(Piece(index, kind, text[:end].lstrip()))
+        self.pieces.append(ConversationPiece(index, kind, text[:end].lstrip()))
         return f"{text[:end]}7q5d{len(self.pieces) - 1}z9x{text[end:]}"

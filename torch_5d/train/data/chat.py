@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torch_5d.train.data import anchors
-from torch_5d.train.data.anchors import Anchored, Piece
+from torch_5d.train.data.anchors import Anchored, ConversationPiece
 from torch_5d.train.data.messages import Conversation
 from torch_5d.train.data.sources import BadRecord
 from torch_5d.train.data.sources.lines import is_unicode
@@ -94,7 +94,7 @@ def _check_drops(conversation: Conversation, anchored: Anchored) -> bool:
     return bool(dropped)
 
 
-def _named(piece: Piece, role: str) -> str:
+def _named(piece: ConversationPiece, role: str) -> str:
     return f"{piece.kind} of message {piece.message + 1} ({role})"
 
 

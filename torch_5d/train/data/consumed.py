@@ -12,7 +12,7 @@ from typing import Any
 from torch_5d.train.data.messages import present
 from torch_5d.train.data.order import Place
 from torch_5d.train.data.sources import START, BadRecord, Record, Text
-from torch_5d.train.data.sources.arrays import Stored
+from torch_5d.train.data.sources.arrays import TokenFile
 
 CHECKED_BYTES = 2**25  # Of an epoch, in equal shares from the start of each checked shard.
 CHECKED_SHARDS = 256
@@ -74,7 +74,7 @@ class Consumed:
 
     def _content(self, record: Record) -> bytes:
         value: Any = record.value()
-        if isinstance(value, Stored):
+        if isinstance(value, TokenFile):
             return value.ids.tobytes()
         if isinstance(value, Mapping):
             read = {name: x for name, x in present(value).items() if name in self._fields}

@@ -14,7 +14,7 @@ from torch_5d.recipe.keys import Torch5D
 from torch_5d.train.data import chat, messages
 from torch_5d.train.data.messages import parsed, present, shown, text_of, truth_of
 from torch_5d.train.data.sources import CONTEXT, BadRecord, Part, Record, Text, lines
-from torch_5d.train.data.sources.arrays import Stored
+from torch_5d.train.data.sources.arrays import TokenFile
 from torch_5d.train.data.tokenizer import Tokenizer
 
 IGNORED = -100
@@ -24,7 +24,7 @@ _GIVEN = ("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths"
 _FORMS = ("input_ids", "instruction", "completion", "output", "response", *messages.CONVERSATIONS)
 
 
-class Tokens(NamedTuple):
+class EncodedRecord(NamedTuple):
     ids: np.ndarray
     labels: np.ndarray
     ends: np.ndarray  # Whether a document ends with this token.
@@ -51,7 +51,7 @@ class Encoder:
     needs_tokenizer: bool = True  # If not, the data is all tokens, and `tokenizer` is not theirs.
     day: date = field(default_factory=date.today)  # For a chat template that writes the date.
 
-    def __call__(self, record: Record, alone: bool = False) -> Tokens:
+    def __call__(self, record: Record, alone: bool = False) -> EncodedRecord:
         """With `alone`, the record that follows is not the one that followed it in its file."""
         try:
             value = record.value()
@@ -86,17 +86,17 @@ class Encoder:
         """Not "", which is the name of the index in a CSV file from pandas."""
         return self.keys.messages_key or None
 
-    def _encoded(self, value: Any, alone: bool) -> Tokens:
-        if isinstance(value, Stored):
+    def _encoded(self, value: Any, alone: bool) -> EncodedRecord:
+        if isinstance(value, TokenFile):
             ids = self._within(value.ids, "Check torch_5d.token_dtype, and the model's vocab_size.")
             ends = value.ends if value.indexed else value.ends | np.isin(ids, self.separators)
-            return Tokens(ids, ids, ends, whole=alone)
+            return EncodedRecord(ids, ids, ends, whole=alone)
         if isinstance(value, Mapping):
             return self._fields(value)
         text = value if isinstance(value, Text) else Text(value)
         return self._text(text._replace(before="", after="") if alone else text)
 
-    def _fields(self, stored: Mapping[str, Any]) -> Tokens:
+    def _fields(self, stored: Mapping[str, Any]) -> EncodedRecord:
         """A key that the recipe names wins, and then the form that says most about what counts."""
         fields = messages.with_completion(present(stored))
         text_key, messages_key = self.keys.text_key, self._messages_key
@@ -138,7 +138,7 @@ class Encoder:
             way_out = "To learn answers, name the two fields 'prompt' and 'completion'."
         raise BadRecord(f"no {text_key!r} among {names}. {way_out}")
 
-    def _plain(self, fields: Mapping[str, Any], key: str) -> Tokens:
+    def _plain(self, fields: Mapping[str, Any], key: str) -> EncodedRecord:
         tokens = self._text(Text(text_of(fields[key], repr(key))))
         labels = parsed(fields.get("labels"))
         masks = [name for name in _MASKS if name in fields]
@@ -146,13 +146,13 @@ class Encoder:
             raise BadRecord(f"{masks[0]!r} is about tokens, and the record has no 'input_ids'. Add them.")
         return tokens
 
-    def _text(self, text: Text) -> Tokens:
+    def _text(self, text: Text) -> EncodedRecord:
         ids = self.tokenizer.encode(text.text, text.before, text.after)
         if text.text:
             ids = [*self._begin(ids) * text.first, *ids, *self._end(text.before + text.text) * text.last]
         return self._document(ids, last=text.last)
 
-    def _completion(self, fields: Mapping[str, Any]) -> Tokens:
+    def _completion(self, fields: Mapping[str, Any]) -> EncodedRecord:
         asked = [text_of(fields[name], repr(name)) for name in ("context", "prompt") if name in fields]
         prompt = "\n\n".join(asked[-1:] if asked and asked[0] in asked[-1] else asked)
         text = prompt + text_of(fields["completion"], "'completion'")
@@ -169,15 +169,17 @@ class Encoder:
     def _end(self, text: str) -> tuple[int, ...]:
         return () if text[-256:].rstrip().endswith(self.tokenizer.stop_texts) else self.tokenizer.end
 
-    def _document(self, given: list[int], counted: np.ndarray | None = None, last: bool = True) -> Tokens:
+    def _document(
+        self, given: list[int], counted: np.ndarray | None = None, last: bool = True
+    ) -> EncodedRecord:
         ids = np.array(given, np.int64)
         if ids.max(initial=0) >= self.vocab_size:
             size = self.tokenizer.backend.get_vocab_size()
             self._within(ids, f"Set torch_5d.config.vocab_size = {size}, which grows the embedding.")
         labels = ids if counted is None else np.where(counted, ids, IGNORED)
-        return Tokens(ids, labels, _last_of(ids) & last, whole=counted is not None)
+        return EncodedRecord(ids, labels, _last_of(ids) & last, whole=counted is not None)
 
-    def _given(self, fields: Mapping[str, Any]) -> Tokens:
+    def _given(self, fields: Mapping[str, Any]) -> EncodedRecord:
         ids = _integers(fields, "input_ids")
         each = {
             name: _integers(fields, name)
@@ -198,7 +200,7 @@ class Encoder:
         ids, labels = self._within(ids[real], way_out), labels[real]
         self._within(labels[labels != IGNORED], way_out)
         ends = np.diff(documents, append=-1) != 0
-        return Tokens(ids, labels, ends, whole=bool(each.keys() & {"labels", *_MASKS}))
+        return EncodedRecord(ids, labels, ends, whole=bool(each.keys() & {"labels", *_MASKS}))
 
     def _within(self, ids: np.ndarray, way_out: str) -> np.ndarray:
         if len(outside := ids[(ids < 0) | (ids >= self.vocab_size)]):

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 
 from torch_5d.core.shard_spec import even
 from torch_5d.recipe.errors import InputError, Interruption
-from torch_5d.train.data.encoder import IGNORED, Tokens
+from torch_5d.train.data.encoder import IGNORED, EncodedRecord
 from torch_5d.train.data.order import Place
 from torch_5d.train.data.sources import Record, held
 
 _AHEAD_RECORDS = 2**16
 
 
-class Team(NamedTuple):
+class Readers(NamedTuple):
     """The processes that follow a stream together."""
 
     rank: int = 0
@@ -41,7 +41,7 @@ class Team(NamedTuple):
         return outcome
 
 
-ALONE = Team()
+ALONE = Readers()
 
 
 class Kind(enum.IntFlag):
@@ -60,10 +60,10 @@ class Item:
     length: int = 0  # The tokens that go into rows.
     lost: int = 0  # And those that do not.
     kind: int = 0
-    tokens: Tokens | None = None
+    tokens: EncodedRecord | None = None
     checksum: int | None = None
 
-    def measure(self, tokens: Tokens, row: int) -> None:
+    def measure(self, tokens: EncodedRecord, row: int) -> None:
         """A record with a prompt keeps its beginning, or is left out if nothing there counts."""
         self.length, prompted = len(tokens.ids), tokens.prompted
         if prompted:
@@ -85,9 +85,9 @@ class Feed:
     def __init__(
         self,
         records: Iterator[tuple[Record, Place]],
-        encode: Callable[[Record], Tokens],
+        encode: Callable[[Record], EncodedRecord],
         row: int,
-        team: Team,
+        team: Readers,
         streamed: bool,
     ) -> None:
         """If the `records` are `streamed`, only the first rank's are read."""
@@ -111,7 +111,7 @@ class Feed:
         """Items that were `read`."""
         self._ahead.extend(self._measured(items))
 
-    def tokens(self, item: Item) -> Tokens:
+    def tokens(self, item: Item) -> EncodedRecord:
         if item.tokens is None:
             item.tokens = self._encode(item.record)
         return item.tokens

@@ -132,7 +132,7 @@ def notes(corpus: Corpus, encoder: Encoder, place: Sequence[Record], start: Iter
 def _differs(record: Record, encoder: Encoder) -> bool:
     try:
         value, tokens = record.value(), encoder(record)
-        if isinstance(value, arrays.Stored):
+        if isinstance(value, arrays.TokenFile):
             return value.indexed and bool((tokens.ends != np.isin(tokens.ids, encoder.separators))[:-1].any())
         same = np.array_equal(tokens.ids, _old_ids(value, encoder, encoder.day))
     except (BadRecord, InputError):
@@ -141,7 +141,7 @@ def _differs(record: Record, encoder: Encoder) -> bool:
 
 
 def _old_ids(value: Any, encoder: Encoder, day: date) -> np.ndarray:
-    if isinstance(value, arrays.Stored):
+    if isinstance(value, arrays.TokenFile):
         return value.ids
     keys, tokenizer = encoder.keys, encoder.tokenizer
 

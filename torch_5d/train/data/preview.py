@@ -7,10 +7,10 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from torch_5d._parallelize import vet
+from torch_5d._parallelize import validate
 from torch_5d.core.errors import PlanError
 from torch_5d.models.hf.shrink import shrink
-from torch_5d.runtime.batch import Limits
+from torch_5d.runtime.batch import InputSpec
 from torch_5d.testing.subjects import build
 from torch_5d.train.data.corpus import Files
 from torch_5d.train.data.encoder import IGNORED
@@ -24,10 +24,10 @@ def fitted(data: Data, config: PreTrainedConfig) -> Data:
     if data.packing is False:
         return data
     try:
-        parts, found, *_ = vet(build(shrink(config), "cpu"), {}, None)
+        parts, found, *_ = validate(build(shrink(config), "cpu"), {}, None)
     except PlanError:  # `torch-5d check` tells why. The rows are then shown packed.
         return data
-    return data.within(Limits.of(parts, found.adapter, found.wiring, found.maskable))
+    return data.within(InputSpec.of(parts, found.adapter, found.wiring, found.maskable))
 
 
 def preview(data: Data, rows_a_step: int, shown: int, most_tokens: int | None) -> dict[str, Any]:

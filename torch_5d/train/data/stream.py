@@ -20,16 +20,16 @@ from torch import Tensor
 
 from torch_5d.core.shard_spec import even
 from torch_5d.recipe.errors import InputError
-from torch_5d.runtime.batch import Limits
+from torch_5d.runtime.batch import InputSpec
 from torch_5d.train.data import migration, order
 from torch_5d.train.data.consumed import Consumed
 from torch_5d.train.data.corpus import Corpus, Files
-from torch_5d.train.data.encoder import IGNORED, Encoder, Tokens, fields_of
-from torch_5d.train.data.feed import ALONE, Feed, Item, Kind, Team
+from torch_5d.train.data.encoder import IGNORED, EncodedRecord, Encoder, fields_of
+from torch_5d.train.data.feed import ALONE, Feed, Item, Kind, Readers
 from torch_5d.train.data.files import few
 from torch_5d.train.data.order import Place
 from torch_5d.train.data.sources import BadRecord, Record
-from torch_5d.train.data.tally import Tally
+from torch_5d.train.data.tally import DataStatistics
 from torch_5d.train.data.tokenizer import Tokenizer
 
 Batch = dict[str, Tensor]
@@ -79,7 +79,7 @@ class Data:
         """For what `parallelize` returned."""
         return self.within(model._program.limits)
 
-    def within(self, limits: Limits) -> "Data":
+    def within(self, limits: InputSpec) -> "Data":
         if limits.takes_documents and limits.takes_positions:
             return self
         if self.packing:
@@ -104,7 +104,7 @@ class Data:
             line += f". Left out: {few([f'{path} ({reason})' for path, reason in corpus.left_out], 8)}"
         return line
 
-    def batches(self, rows: int, rank: int = 0, size: int = 1, team: Team = ALONE) -> Iterator[Batch]:
+    def batches(self, rows: int, rank: int = 0, size: int = 1, team: Readers = ALONE) -> Iterator[Batch]:
         """Batches of `rows` rows for one of `size` data ranks. The last may have fewer, or none."""
         stream = Stream(self, team)
         return iter(lambda: stream.take(rows * size, rank, size), None)
@@ -144,13 +144,13 @@ class _Span(NamedTuple):
 class Stream:
     """The rows of some data, from its start or from a `state()`. All of the team make the same calls."""
 
-    def __init__(self, data: Data, team: Team = ALONE, state: dict[str, Any] | None = None) -> None:
+    def __init__(self, data: Data, team: Readers = ALONE, state: dict[str, Any] | None = None) -> None:
         self.team, place = team, _place_of(state)
         self._notes = ["Each document has a row of its own."] * (data.packing is False)
         self._item: Item | None = None
         self._taken = 0  # Of the item's tokens.
         self._fruitful = place.epoch  # The last epoch that gave a token.
-        self.tally = Tally(**state.get("tally", {})) if state else Tally()
+        self.tally = DataStatistics(**state.get("tally", {})) if state else DataStatistics()
         # The ranks' clocks may lie on either side of midnight.
         day = date.fromordinal(team.total([data.encoder.day.toordinal() * (team.rank == 0)])[0])
         self.data = data.dated(date.fromisoformat(state["date"]) if state and "date" in state else day)
@@ -237,7 +237,7 @@ class Stream:
         self._shards = self.team.from_first(count) if corpus.streamed else count()
         self._feed = Feed(records, self._encode, data.length, self.team, corpus.streamed)
 
-    def _encode(self, record: Record) -> Tokens:
+    def _encode(self, record: Record) -> EncodedRecord:
         return self.data.encoder(record, alone=self.data.seed is not None)
 
     def _order(self, epoch: int) -> list[int] | None:

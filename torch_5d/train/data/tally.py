@@ -6,7 +6,7 @@ from torch_5d.train.data.feed import Item, Kind
 
 
 @dataclass
-class Tally:
+class DataStatistics:
     """Since the start of the run, over all epochs."""
 
     records: int = 0

@@ -81,7 +81,7 @@ class Compute(NamedTuple):
 class Operand:
     """A view of another tensor, as it was when it was read."""
 
-    recipe: "Recipe"
+    recipe: "DeferredTensor"
     window: Window
     shape: tuple[int, ...]
 
@@ -95,7 +95,7 @@ def _cut(x: Any, part: Box) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class DeferredTensor:
     shape: tuple[int, ...]
     dtype: torch.dtype
     blank: tuple[Box, ...]  # where the writes give no value
@@ -103,26 +103,26 @@ class Recipe:
     writes: tuple[Draw | Compute, ...] = field(default=(), repr=False)
 
     @staticmethod
-    def empty(like: Tensor) -> "Recipe":
-        return Recipe(tuple(like.shape), like.dtype, (corner(like.shape),) if like.numel() else ())
+    def empty(like: Tensor) -> "DeferredTensor":
+        return DeferredTensor(tuple(like.shape), like.dtype, (corner(like.shape),) if like.numel() else ())
 
     @staticmethod
-    def holding(values: Tensor) -> "Recipe":
+    def holding(values: Tensor) -> "DeferredTensor":
         window = Window(corner(values.shape), tuple(range(values.ndim)))
-        return Recipe.empty(values).overwritten(Compute(window, Tensor.copy_, (values,), {}))
+        return DeferredTensor.empty(values).overwritten(Compute(window, Tensor.copy_, (values,), {}))
 
-    def overwritten(self, write: Draw | Compute) -> "Recipe":
+    def overwritten(self, write: Draw | Compute) -> "DeferredTensor":
         """After a write that does not read the old values."""
         if extent(write.window.box) == self.shape:
-            return Recipe(self.shape, self.dtype, (), "only a part of it is initialised", (write,))
+            return DeferredTensor(self.shape, self.dtype, (), "only a part of it is initialised", (write,))
         blank = tuple(part for box in self.blank for part in subtract(box, write.window.box))
         why = self.why if self.writes else "only a part of it is initialised"
         return replace(self, blank=blank, why=why, writes=(*self.writes, write))
 
-    def updated(self, write: Compute) -> "Recipe":
+    def updated(self, write: Compute) -> "DeferredTensor":
         return replace(self, writes=(*self.writes, write))
 
-    def spoiled(self, box: Box, why: str) -> "Recipe":
+    def spoiled(self, box: Box, why: str) -> "DeferredTensor":
         write = Compute(Window(box, tuple(range(len(box)))), Tensor.fill_, (self._unknown,), {})
         return replace(self.updated(write), blank=(*self.blank, box), why=why)
 

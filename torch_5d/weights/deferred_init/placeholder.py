@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_5d.core import compat
 from torch_5d.core.shard_spec import corner
 from torch_5d.weights.boxes import Window, overlap
-from torch_5d.weights.deferred_init.deferred_tensor import Recipe
+from torch_5d.weights.deferred_init.deferred_tensor import DeferredTensor
 
 
 @dataclass
@@ -17,17 +17,17 @@ class Cell:
     """What a tensor shares with its views."""
 
     name: str
-    recipe: Recipe
+    recipe: DeferredTensor
     draws: int = 0
 
 
-class StandIn(Tensor):
+class Placeholder(Tensor):
     """Claims to be on the CPU, because several of `nn.init`'s functions silently skip meta tensors."""
 
     cell: Cell
     meta: Tensor  # where this view lies in the cell's tensor
 
-    def __new__(cls, cell: Cell, meta: Tensor | None = None) -> "StandIn":
+    def __new__(cls, cell: Cell, meta: Tensor | None = None) -> "Placeholder":
         if meta is None:
             meta = torch.empty(cell.recipe.shape, dtype=cell.recipe.dtype, device="meta")
         self = compat.tensor_without_data(cls, meta)

@@ -13,17 +13,17 @@ from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
 from torch_5d.models.hf import peft_files, tensor_names
 from torch_5d.weights.deferred_init.constructors import Constructors, constructor_writes
-from torch_5d.weights.deferred_init.deferred_tensor import Recipe, seeds
-from torch_5d.weights.deferred_init.placeholder import Cell, StandIn
-from torch_5d.weights.deferred_init.recorder import Recorder
+from torch_5d.weights.deferred_init.deferred_tensor import DeferredTensor, seeds
+from torch_5d.weights.deferred_init.placeholder import Cell, Placeholder
+from torch_5d.weights.deferred_init.recorder import InitRecorder
 
 _WAY_OUT = "build it on a real device, or pass weights= that hold it"
 _MOVE = "Move that into the model's _init_weights(module), or its init_weights() if that is your own"
 
 
-def record(model: nn.Module, names: Collection[str], seed: int) -> dict[str, Recipe]:
+def record(model: nn.Module, names: Collection[str], seed: int) -> dict[str, DeferredTensor]:
     """A recipe for each of `names`. The model and the global generator are left as they were."""
-    recorder, constructors = Recorder(seed), Constructors(model, names)
+    recorder, constructors = InitRecorder(seed), Constructors(model, names)
     with (
         _restored(model),
         torch.random.fork_rng(devices=[]),
@@ -68,8 +68,8 @@ def record(model: nn.Module, names: Collection[str], seed: int) -> dict[str, Rec
     return recipes
 
 
-def _truncated_normal(recorder: Recorder, x: Tensor, sample: Callable[..., object]) -> bool:
-    if not isinstance(x, StandIn):
+def _truncated_normal(recorder: InitRecorder, x: Tensor, sample: Callable[..., object]) -> bool:
+    if not isinstance(x, Placeholder):
         return False
     # It counts as the writes that it makes on the meta device, which differ between releases of torch.
     sample(meta := x.meta.clone(), generator=None)
@@ -91,7 +91,7 @@ def _written_again(model: nn.Module, stand_ins: dict[str, Tensor], repeated: Cou
     return [name for name, x in parameters.items() if left[id(x)] > 0]
 
 
-def _rehearse(name: str, recipe: Recipe) -> None:
+def _rehearse(name: str, recipe: DeferredTensor) -> None:
     """Recording does not check arguments, and a failure in `fill` would reach only some ranks."""
     corners = {tuple(s.start for s in write.window.box) for write in recipe.writes[:1] + recipe.writes[-1:]}
     try:
@@ -121,7 +121,7 @@ def _restored(model: nn.Module) -> Iterator[None]:
             state.update(old)
 
 
-def _install_stand_ins(model: nn.Module, recorder: Recorder) -> dict[str, Any]:
+def _install_stand_ins(model: nn.Module, recorder: InitRecorder) -> dict[str, Any]:
     # transformers ties after it initialises, so the head must not overwrite the embedding's padding row.
     followers = tensor_names.tied_followers(model)
     made: dict[object, Tensor] = {}
@@ -129,8 +129,10 @@ def _install_stand_ins(model: nn.Module, recorder: Recorder) -> dict[str, Any]:
     for name, tensor in tensors.items():
         key = name if name in followers else id(tensor)
         if key not in made:
-            recipe = Recipe.empty(tensor) if tensor.is_meta else Recipe.holding(tensor.detach())
-            made[key] = StandIn(Cell(name, recipe))
+            recipe = (
+                DeferredTensor.empty(tensor) if tensor.is_meta else DeferredTensor.holding(tensor.detach())
+            )
+            made[key] = Placeholder(Cell(name, recipe))
             if isinstance(tensor, nn.Parameter):
                 with recorder:
                     made[key] = nn.Parameter(made[key], tensor.requires_grad)

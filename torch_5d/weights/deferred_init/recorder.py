@@ -12,8 +12,8 @@ from torch import Tensor
 
 from torch_5d.core import compat
 from torch_5d.core.shard_spec import corner
-from torch_5d.weights.deferred_init.deferred_tensor import Compute, Draw, Operand, Recipe
-from torch_5d.weights.deferred_init.placeholder import Cell, StandIn
+from torch_5d.weights.deferred_init.deferred_tensor import Compute, DeferredTensor, Draw, Operand
+from torch_5d.weights.deferred_init.placeholder import Cell, Placeholder
 
 # New tensors up to this size are simply made.
 SMALL_ELEMENTS = 2**16
@@ -27,7 +27,7 @@ _REARRANGEMENTS = {"t_", "transpose_", "squeeze_", "unsqueeze_"}
 _FACTORIES = {"empty", "empty_strided", "zeros", "ones", "full", "rand", "randn", "normal"}
 
 
-class Recorder(compat.TorchDispatchMode):
+class InitRecorder(compat.TorchDispatchMode):
     """What cannot be recorded spoils the tensor it reaches, which is an error only if that is needed."""
 
     def __init__(self, seed: int) -> None:
@@ -43,7 +43,7 @@ class Recorder(compat.TorchDispatchMode):
         tensors = _tensors((args, kwargs))
         if kind in _FACTORIES and "out" not in kwargs and not (kind == "normal" and tensors):
             return self._create(kind, func, args, kwargs)
-        if not any(isinstance(x, StandIn) for x in tensors):
+        if not any(isinstance(x, Placeholder) for x in tensors):
             return func(*args, **kwargs)
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return self._view(func, args, kwargs)
@@ -67,13 +67,13 @@ class Recorder(compat.TorchDispatchMode):
 
     def _in_place(self, name: str, pointwise: bool, func: Any, args: Any, kwargs: Any) -> bool:
         out, rest, overwrites = args[0], args[1:], name in _OVERWRITES
-        if not isinstance(out, StandIn):
+        if not isinstance(out, Placeholder):
             return False
         if name in _DRAWS:
             return not _tensors((rest, kwargs)) and self.draw(out, partial(_sample, func, rest, kwargs))
         return (pointwise or overwrites) and self._compute(out, func, rest, kwargs, overwrites=overwrites)
 
-    def draw(self, out: StandIn, sample: Callable[..., object]) -> bool:
+    def draw(self, out: Placeholder, sample: Callable[..., object]) -> bool:
         """Records random numbers, unless `out` is no box."""
         if not out.numel():
             return True
@@ -84,8 +84,8 @@ class Recorder(compat.TorchDispatchMode):
         cell.draws += 1
         return True
 
-    def _temporary(self, like: Tensor) -> StandIn:
-        return StandIn(Cell(f"temporary {next(self._temporaries)}", Recipe.empty(like)))
+    def _temporary(self, like: Tensor) -> Placeholder:
+        return Placeholder(Cell(f"temporary {next(self._temporaries)}", DeferredTensor.empty(like)))
 
     def _create(self, kind: str, func: Any, args: Any, kwargs: Any) -> Tensor:
         meta = _on_meta(func, args, kwargs | {"device": torch.device("meta")})
@@ -101,10 +101,10 @@ class Recorder(compat.TorchDispatchMode):
             return out.fill_(args[-1] if kind == "full" else kind == "ones")
 
     def _view(self, func: Any, args: Any, kwargs: Any) -> Any:
-        def wrap(meta: Tensor) -> StandIn:
+        def wrap(meta: Tensor) -> Placeholder:
             if meta.dtype != args[0].dtype:
                 raise NotImplementedError(f"{func} on {args[0].cell.name} cannot be recorded")
-            return StandIn(args[0].cell, meta)
+            return Placeholder(args[0].cell, meta)
 
         if func.overloadpacket.__name__ in _REARRANGEMENTS:
             _on_meta(func, args, kwargs)
@@ -113,12 +113,12 @@ class Recorder(compat.TorchDispatchMode):
             raise NotImplementedError(f"{func} changes the layout of {args[0].cell.name} in place")
         return compat.tree_map_only(Tensor, wrap, _on_meta(func, args, kwargs))
 
-    def _compute(self, out: StandIn, run: Any, args: Any, kwargs: Any, *, overwrites: bool) -> bool:
+    def _compute(self, out: Placeholder, run: Any, args: Any, kwargs: Any, *, overwrites: bool) -> bool:
         """Records an element-wise write, unless it or an operand is no box."""
         operands = _tensors((args, kwargs))
         if not out.numel():
             return True
-        if not all(x.window() for x in operands if isinstance(x, StandIn)):
+        if not all(x.window() for x in operands if isinstance(x, Placeholder)):
             return False
         if (window := out.window(any_shape=not any(x.ndim for x in operands))) is None:
             return False
@@ -127,7 +127,7 @@ class Recorder(compat.TorchDispatchMode):
         for x in operands:
             _meta(x).expand(out.shape)  # raises on a wrong shape, as the real operation would
         cell = out.cell
-        if why := self._fault(operands, sum(x.nbytes for x in operands if not isinstance(x, StandIn))):
+        if why := self._fault(operands, sum(x.nbytes for x in operands if not isinstance(x, Placeholder))):
             cell.recipe = cell.recipe.spoiled(window.box, why)
         else:
             write = Compute(window, run, *compat.tree_map_only(Tensor, _freeze, (args, kwargs)))
@@ -137,7 +137,7 @@ class Recorder(compat.TorchDispatchMode):
     def _fault(self, operands: list[Tensor], nbytes: int) -> str | None:
         """Why a result of `operands` that takes `nbytes` to remember is unknown, if it is."""
         for x in operands:
-            if isinstance(x, StandIn):
+            if isinstance(x, Placeholder):
                 if why := x.fault():
                     return why
             elif x.is_meta or x.isnan().any():
@@ -148,7 +148,7 @@ class Recorder(compat.TorchDispatchMode):
         return None
 
     def _run_whole(self, func: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
-        stand_ins = [x for x in _tensors((args, kwargs)) if isinstance(x, StandIn)]
+        stand_ins = [x for x in _tensors((args, kwargs)) if isinstance(x, Placeholder)]
         cells = {id(x.cell): x.cell for x in stand_ins}
         sizes = [(math.prod(cell.recipe.shape), cell.recipe.dtype.itemsize) for cell in cells.values()]
         largest = max(n for n, _ in sizes)
@@ -162,18 +162,20 @@ class Recorder(compat.TorchDispatchMode):
         if why:
             return self._spoil(func, args, kwargs, written, why)
         bases = {key: cell.recipe.compute(corner(cell.recipe.shape)) for key, cell in cells.items()}
-        real = compat.tree_map_only(StandIn, lambda x: x.view_of(bases[id(x.cell)]), (args, kwargs))
+        real = compat.tree_map_only(Placeholder, lambda x: x.view_of(bases[id(x.cell)]), (args, kwargs))
         result = func(*real[0], **real[1])
         for x in written:
-            if isinstance(x, StandIn):
+            if isinstance(x, Placeholder):
                 base, old = bases[id(x.cell)], x.cell.recipe
                 filled = base.is_floating_point() and not base.isnan().any()
-                x.cell.recipe = replace(Recipe.holding(base), blank=() if filled else old.blank, why=old.why)
+                x.cell.recipe = replace(
+                    DeferredTensor.holding(base), blank=() if filled else old.blank, why=old.why
+                )
         return written[0] if len(written) == 1 and isinstance(result, Tensor) else result
 
     def _spoil(self, func: Any, args: Any, kwargs: Any, written: list[Tensor], why: str) -> Any:
-        def spoil(x: Tensor) -> StandIn:
-            if not isinstance(x, StandIn):
+        def spoil(x: Tensor) -> Placeholder:
+            if not isinstance(x, Placeholder):
                 raise NotImplementedError(why)
             x.cell.recipe = x.cell.recipe.spoiled(corner(x.cell.recipe.shape), why)
             return x
@@ -191,7 +193,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 def _meta(x: Tensor) -> Tensor:
-    return x.meta if isinstance(x, StandIn) else x.to("meta")
+    return x.meta if isinstance(x, Placeholder) else x.to("meta")
 
 
 def _on_meta(func: Any, args: Any, kwargs: Any) -> Any:
@@ -203,7 +205,7 @@ def _on_meta(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _freeze(x: Tensor) -> Tensor | Operand:
     """`x` as it is now, whatever the initialiser does to it later."""
-    if not isinstance(x, StandIn):
+    if not isinstance(x, Placeholder):
         return x.detach().to("cpu", copy=True)
     window = x.window()
     assert window is not None

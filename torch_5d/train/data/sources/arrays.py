@@ -22,7 +22,7 @@ _MEGATRON_TYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8:
 _LLM_C_TYPES = {20240520: "uint16", 20240801: "uint32"}  # By the first number of a header of 1,024 bytes.
 
 
-class Stored(NamedTuple):
+class TokenFile(NamedTuple):
     ids: np.ndarray
     ends: np.ndarray  # Where the file, a row of it, or a document of its index ends.
     indexed: bool  # Whether those are all the ends, whatever the tokens are.
@@ -87,7 +87,7 @@ class _Array:
             where = partial("{}, from token {}".format, self.path, first)
             yield Record(partial(self._mapped, first, count), 4 * count, where), (first + count, 0)
 
-    def _mapped(self, first: int, count: int) -> Stored:
+    def _mapped(self, first: int, count: int) -> TokenFile:
         try:
             ids = np.memmap(self.path, self.dtype, "r", self.offset + first * self.dtype.itemsize, (count,))
         except (OSError, ValueError) as error:
@@ -95,7 +95,7 @@ class _Array:
         ends = np.arange(first + 1, first + count + 1) % self.width == 0
         if self.index:
             ends[self.index.starts(first + 1, first + count + 1) - first - 1] = True
-        return Stored(np.array(ids, np.int64), ends, indexed=self.index is not None)
+        return TokenFile(np.array(ids, np.int64), ends, indexed=self.index is not None)
 
 
 def _described(path: Path, given: str | None, vocab_size: int) -> _Array:

@@ -30,11 +30,11 @@ def format_of(path: Path) -> str:
     return (name.with_suffix("") if name.suffix in COMPRESSED else name).suffix
 
 
-def ranges(path: Path, part: int | None) -> list["Range"]:
+def ranges(path: Path, part: int | None) -> list["LineRange"]:
     """The file whole, or in parts of about `part` bytes. A compressed one cannot be entered midway."""
     whole = part is None or path.suffix.lower() in COMPRESSED
     starts = [0] if part is None or whole else list(range(0, path.stat().st_size, part))
-    return [Range(path, *ends) for ends in zip(starts, [*starts[1:], None], strict=False)]
+    return [LineRange(path, *ends) for ends in zip(starts, [*starts[1:], None], strict=False)]
 
 
 def is_unicode(text: str) -> bool:
@@ -56,7 +56,7 @@ def plain(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class Range:
+class LineRange:
     """The lines that begin from byte `start` and before byte `stop`."""
 
     path: Path

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch_5d.recipe.errors import RecordError
 from torch_5d.train.data.sources import START, BadRecord, Mark, Record, Shard, held, lines
-from torch_5d.train.data.sources.lines import Range, plain, stored_size
+from torch_5d.train.data.sources.lines import LineRange, plain, stored_size
 
 JSON = (".jsonl", ".ndjson", ".json")
 CSV = (".csv", ".tsv")
@@ -25,14 +25,14 @@ _ONE_OBJECT = 'each record must be one object, such as {"text": "..."}.'
 def json_shards(path: Path, part: int | None) -> list[Shard]:
     """Only a record on each line can be entered midway."""
     with contextlib.suppress(RecordError):  # Whoever reads the line will meet it.
-        starts = (plain(line).strip() for line, _ in Range(path).fragments(START, 2**10))
+        starts = (plain(line).strip() for line, _ in LineRange(path).fragments(START, 2**10))
         first = next(filter(None, starts), "")
         if first.startswith("[") or first == "{":
             return [partial(_values, path, first.startswith("["))]
     return [partial(_json_lines, each) for each in lines.ranges(path, part)]
 
 
-def _json_lines(source: Range, mark: Mark) -> Iterator[tuple[Record, Mark]]:
+def _json_lines(source: LineRange, mark: Mark) -> Iterator[tuple[Record, Mark]]:
     for stored, after in source.lines(mark):
         if (line := plain(stored)).strip():
             yield Record(partial(_parsed, line), len(line), partial(source.where, after[1])), after
@@ -53,7 +53,7 @@ class _Window:
     """The part of a file that is being parsed."""
 
     def __init__(self, path: Path, mark: Mark) -> None:
-        self._fragments = Range(path).fragments(mark, lines.PIECE)
+        self._fragments = LineRange(path).fragments(mark, lines.PIECE)
         self.text, self.at, self.mark = "", 0, mark
 
     def extend(self) -> bool:
@@ -129,7 +129,7 @@ def csv_rows(path: Path, fields: Collection[str], mark: Mark) -> Iterator[tuple[
 
     def stored() -> Iterator[str]:
         nonlocal after
-        for line, after in Range(path).lines(mark):  # noqa: B007
+        for line, after in LineRange(path).lines(mark):  # noqa: B007
             yield line
 
     csv.field_size_limit(max(csv.field_size_limit(), lines.MAX_LINE))
@@ -155,7 +155,7 @@ def _header(path: Path, fields: Collection[str]) -> _Header | None:
     known = {name.lower(): name for name in fields}
     delimiters = "\t,;|" if lines.format_of(path) == ".tsv" else ",;\t|"
     first = None
-    for line, after in itertools.islice(Range(path).lines(START), _TITLE_LINES):
+    for line, after in itertools.islice(LineRange(path).lines(START), _TITLE_LINES):
         if not (line := plain(line).strip("\n")).strip() or len(line) > csv.field_size_limit():
             continue
         headers = [
