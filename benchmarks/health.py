@@ -15,7 +15,6 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import torch_5d as t5
 from benchmarks.timing import race, show, start
-from torch_5d.health import replica_check
 
 CASES = {"zero0": ({}, {"zero": 0}), "zero3": ({}, {}), "tp": ({"tp": 2}, {}), "pp": ({"pp": 2}, {})}
 SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4, "num_attention_heads": 4}
@@ -43,7 +42,7 @@ def compare(case, rounds):
     low, middle, high = statistics.quantiles(ratios)
     dist.barrier()
     began = time.perf_counter()
-    replica_check.compare(monitor.program)
+    monitor.compare_replicas()
     comparing = time.perf_counter() - began
     cells = f"{1000 * statistics.median(times['without']):.0f} | {middle:.3f} ({low:.3f} to {high:.3f})"
     return f"| {case} | {cells} | {1000 * comparing:.0f} |"

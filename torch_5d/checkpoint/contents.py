@@ -13,10 +13,10 @@ from torch import Tensor
 from torch_5d.checkpoint import optimizers, origin, rng_state, values
 from torch_5d.checkpoint.local_state import LocalState
 from torch_5d.checkpoint.manifest import Manifest
-from torch_5d.checkpoint.writer import Tiled
 from torch_5d.weights import carried, safetensors_io
 from torch_5d.weights.boxes import extent
 from torch_5d.weights.errors import CheckpointError
+from torch_5d.weights.tiled import Tiled, as_tensor
 
 
 class Contents:
@@ -37,7 +37,7 @@ class Contents:
         self.tensors |= carries.file_tensors() if rank == 0 else {}
 
         states = rng_state.states(own.device)
-        self.tensors |= {f"random.{k}": Tiled.whole(rng_state.as_tensor(x), True) for k, x in states.items()}
+        self.tensors |= {f"random.{k}": Tiled.whole(as_tensor(x), True) for k, x in states.items()}
         self._own = {"stage": own.stage, "data_rank": own.data_rank, "random": rng_state.marks(states)}
         self._leads, program = own.leads, own.program
         self._dropout = program and {"seed": program.plan.seed, "calls": program.calls}

@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from torch_5d.checkpoint.rng_state import as_tensor
 from torch_5d.core import mesh
 from torch_5d.core.rank_errors import raise_on_all_ranks
 from torch_5d.model import ParallelModel, program_of, watched
 from torch_5d.weights.errors import CheckpointError, DamageError
 from torch_5d.weights.safetensors_io import raw
+from torch_5d.weights.tiled import as_tensor
 
 _KINDS: tuple[type[Exception], ...] = (DamageError, CheckpointError, ValueError)
 _PATIENCE = 600, 7 * 86400  # seconds, at least and at most: one rank's disk may be far slower than another's

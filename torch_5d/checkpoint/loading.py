@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_5d.checkpoint import optimizers, origin, rng_state, values
+from torch_5d.checkpoint import carried_state, optimizers, origin, rng_state, values
 from torch_5d.checkpoint.coordinator import as_path, begin
 from torch_5d.checkpoint.local_state import LocalState, as_module, local_state_of
 from torch_5d.checkpoint.reader import Order, Reader
 from torch_5d.core import compat
 from torch_5d.expert.routing import BIAS
-from torch_5d.weights import carried
 from torch_5d.weights.errors import CheckpointError, some
 
 
@@ -33,7 +32,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
         saved, order = reader.manifest, Order(reader)
         steps, dropped = _weights(own, order)
         steps += [] if optimizer is None else optimizers.restore(optimizer, own, order)
-        steps.append(partial(carried.ordered(order, team.rank, team.size), own.module))
+        steps.append(partial(carried_state.ordered(order, team.rank, team.size), own.module))
         extra, save_id = values.decode(saved.extra, order.whole), int(saved.id, 16)
     highest, lowest = team.agree(save_id, -save_id)
     if highest != -lowest:

@@ -10,12 +10,12 @@ from torch.distributed.tensor import DTensor
 
 from torch_5d.checkpoint import values
 from torch_5d.checkpoint.reader import Order
-from torch_5d.checkpoint.writer import Tiled
 from torch_5d.core import compat
 from torch_5d.core.shard_spec import ShardLayout, ShardPiece, corner
 from torch_5d.model import ParallelModel, program_of
 from torch_5d.models import inventory
 from torch_5d.runtime.program import Program
+from torch_5d.weights.tiled import Tiled
 from torch_5d.zero.weight import Weight
 
 

@@ -16,10 +16,10 @@ from torch.distributed.tensor import DTensor
 from torch_5d.checkpoint import values
 from torch_5d.checkpoint.local_state import LocalState, LocalTensor
 from torch_5d.checkpoint.reader import Order
-from torch_5d.checkpoint.writer import Tiled
 from torch_5d.core import compat
 from torch_5d.optim.offloaded import OffloadedAdamW
 from torch_5d.weights.errors import CheckpointError, some
+from torch_5d.weights.tiled import Tiled
 
 # These choose a kernel for this machine, and are no part of a run's state.
 _KERNELS = ("foreach", "fused", "capturable", "differentiable")

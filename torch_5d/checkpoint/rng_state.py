@@ -11,6 +11,7 @@ import torch
 
 from torch_5d.checkpoint.reader import Reader
 from torch_5d.weights.safetensors_io import raw
+from torch_5d.weights.tiled import as_tensor
 
 
 def states(device: torch.device) -> dict[str, bytes]:
@@ -60,7 +61,3 @@ def restore(saved: Mapping[str, bytes], device: torch.device) -> None:
             random.setstate((version, tuple(words), gauss))
         elif name == "numpy" and "numpy" in sys.modules:
             sys.modules["numpy"].random.set_state(json.loads(state))
-
-
-def as_tensor(state: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(state), dtype=torch.uint8)

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from torch_5d.checkpoint.writer import Tiled
 from torch_5d.core import memory
+from torch_5d.weights.tiled import Tiled
 
 _SLAB = 2**28  # a power of two, which pinned memory is rounded up to
 _ALIGNMENT = 64

@@ -6,7 +6,6 @@ to write. Upstream's global plan would bring every tile's description to one ran
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,22 +17,10 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from torch.distributed.checkpoint.storage import WriteResult
 
 from torch_5d.core import compat
-from torch_5d.core.shard_spec import Box, corner
+from torch_5d.core.shard_spec import Box
 from torch_5d.weights import safetensors_io
 from torch_5d.weights.boxes import extent
-
-
-@dataclass
-class Tiled:
-    """A tensor of the checkpoint, with those of its tiles that this rank writes."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    tiles: list[tuple[Box, Tensor]]
-
-    @staticmethod
-    def whole(x: Tensor, writes: bool) -> "Tiled":
-        return Tiled(x.dtype, tuple(x.shape), [(corner(x.shape), x)] if writes and x.numel() else [])
+from torch_5d.weights.tiled import Tiled
 
 
 def tile_key(key: str, start: Sequence[int]) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_5d.checkpoint import manifest, origin, saving
+from torch_5d.checkpoint import carried_state, manifest, origin, saving
 from torch_5d.checkpoint.atomic_folder import Staging
 from torch_5d.checkpoint.contents import Contents
 from torch_5d.checkpoint.coordinator import Coordinator, as_path, begin
@@ -133,7 +133,7 @@ def _in_checkpoint(reader: Reader) -> Trained:
         lambda name: reader.form(keys[name]),
         read,
         unused,
-        lambda: carried.files_in(reader),
+        lambda: carried_state.files_in(reader),
     )
 
 

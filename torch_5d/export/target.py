@@ -1,11 +1,8 @@
 """What an export may replace in its folder. Its safetensors headers say which run wrote it, and what else."""
 
 import contextlib
-import hashlib
 import json
-import multiprocessing
 import re
-import sys
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -20,18 +17,6 @@ _MARK = "torch_5d"
 _MODEL = re.compile(r"(pytorch_)?model([.-].*)?\.(safetensors|bin)(\.index\.json)?")
 _ADAPTER = re.compile(r"adapter_(model\.(safetensors|bin)|config\.json)")
 _UNREADABLE = (PlanError, OSError, KeyError, TypeError, ValueError)
-
-
-def script_of(**model: Any) -> list[str] | None:
-    """A hash of the command line with this JSON about its model, and one of this start of that command.
-
-    A script that is started again makes the same run anew. Two models of one start are two runs.
-    """
-    if not (script := getattr(sys.modules.get("__main__"), "__file__", None)):
-        return None
-    command = json.dumps([str(Path(script).resolve()), sys.argv[1:], model]).encode()
-    start = multiprocessing.current_process().authkey  # Random, and inherited by workers. A pid may recur.
-    return [hashlib.sha256(x).hexdigest()[:16] for x in (command, start)]
 
 
 def mark(

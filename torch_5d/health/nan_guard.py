@@ -9,6 +9,7 @@ import contextlib
 import math
 import warnings
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,25 +17,26 @@ from torch import Tensor
 
 from torch_5d.core import collectives, compat, mesh
 from torch_5d.core.collectives import Pending
+from torch_5d.expert.balance import Routed
 from torch_5d.expert.routing import BIAS
-from torch_5d.runtime.program import Program
+from torch_5d.zero.weight import Weight
 
 
 class NaNGuard:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    def __init__(self, weights: Sequence[Weight], routers: Sequence[Routed], device: torch.device) -> None:
+        self.weights, self.routers, self.device = weights, routers, device
         self._sum: Tensor | None = None
         self._flying: list[Pending] = []
         self._biases: list[tuple[Tensor, Tensor]] = []  # with their values before the last call
         weakref.finalize(self, _land, self._flying)
 
     def _grads(self) -> list[Tensor]:
-        found = (w.parameter.grad for w in self.program.zero.weights if w.parameter is not None)
+        found = (w.parameter.grad for w in self.weights if w.parameter is not None)
         return [compat.local(grad) for grad in found if grad is not None]
 
     def start(self) -> None:
         """After a backward pass. It looks at `.grad`, so the earlier calls of a step count too."""
-        device, grads = self.program.axes.device, [grad for grad in self._grads() if grad.numel()]
+        device, grads = self.device, [grad for grad in self._grads() if grad.numel()]
         wide = torch.float64 if any(x.dtype == torch.float64 for x in grads) else torch.float32
         # A CPU sums much faster than it takes a norm, and an accelerator takes all norms in one kernel.
         on_cpu = device.type == "cpu" or not grads
@@ -54,25 +56,25 @@ class NaNGuard:
 
     def may_move_biases(self) -> bool:
         """A step that will be skipped must not move the balancing bias either."""
-        routers = [routed for routed in self.program.routers if routed.routing.bias_rate]
+        routers = [routed for routed in self.routers if routed.routing.bias_rate]
         held = (getattr(routed.module, BIAS) for routed in routers)
         self._biases = [(bias, bias.clone()) for bias in held if bias is not None]
         return bool(routers) and not self.spoilt()
 
-    def settle(self, skip: bool, metrics: dict[str, Any]) -> None:
+    def settle(self, skip: bool, calls: int, metrics: dict[str, Any]) -> None:
         """Ends a step."""
         self._wait()
         biases, self._biases, self._sum = self._biases, [], None
         metrics["skipped"] = skip
         if not skip:
             return
-        for weight in self.program.zero.weights:
+        for weight in self.weights:
             if weight.parameter is not None:
                 weight.parameter.grad = None
         for bias, before in biases:
             bias.copy_(before)
         warnings.warn(
-            f"The gradient is not finite after call {self.program.calls}, so all ranks skip this step. "
+            f"The gradient is not finite after call {calls}, so all ranks skip this step. "
             "If that recurs, lower the learning rate or look at the batch.",
             stacklevel=4,
         )

@@ -6,7 +6,7 @@ once for each other holder, so one small all-reduce gives zeros unless copies di
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,6 @@ from torch_5d.core.shard_spec import ShardPiece
 from torch_5d.expert.routing import BIAS
 from torch_5d.health.fingerprint import fingerprint
 from torch_5d.models import inventory
-from torch_5d.runtime.program import Program
 from torch_5d.zero.weight import Weight
 
 
@@ -43,26 +42,29 @@ def _holders(weight: Weight, piece: ShardPiece) -> int:
     return math.prod(counts)
 
 
-def _copies(program: Program) -> Iterator[_Copy]:
+def _copies(
+    weights: Sequence[Weight], buffers: Sequence[inventory.Buffer], axes: mesh.Axes
+) -> Iterator[_Copy]:
     """Shadows are left out, since each call overwrites them. So are buffers that a model may change."""
-    axes, weights = program.axes, program.zero.everything
     for index, weight in enumerate(weights):
         for piece in weight.layout.pieces if weight.parameter is not None else ():
             if (holders := _holders(weight, piece)) > 1:
                 first = piece in weight.canonical_pieces
                 yield _Copy(index, str(piece.original), weight.shard[piece.local], holders, first)
-    for index, buffer in enumerate(program.buffers, len(weights)):
+    for index, buffer in enumerate(buffers, len(weights)):
         if buffer.slots[0][1] == BIAS and axes.pp.rank in buffer.holders:
             first = buffer.holders[0] == axes.pp.rank and axes.stage.rank == 0
             yield _Copy(index, "", inventory.value(buffer), len(buffer.holders) * axes.stage.size, first)
 
 
 @torch.no_grad()
-def compare(program: Program) -> None:
+def compare(
+    weights: Sequence[Weight], buffers: Sequence[inventory.Buffer], axes: mesh.Axes, calls: int
+) -> None:
     """Raises `RankError` on all ranks if any copies differ."""
-    names = [one.names[0] for one in program.zero.everything] + [one.names[0] for one in program.buffers]
-    totals = torch.zeros(len(names), dtype=torch.long, device=program.axes.device)
-    marks = [(copy, fingerprint(copy.values)) for copy in _copies(program)]
+    names = [one.names[0] for one in weights] + [one.names[0] for one in buffers]
+    totals = torch.zeros(len(names), dtype=torch.long, device=axes.device)
+    marks = [(copy, fingerprint(copy.values)) for copy in _copies(weights, buffers, axes)]
     for copy, mark in marks:
         totals[copy.number] += mark * (1 - copy.holders if copy.first else 1)
     damaged = collectives.all_reduce(totals, mesh.world()).nonzero().flatten().tolist()
@@ -72,7 +74,7 @@ def compare(program: Program) -> None:
     dist.all_gather_object(everyone, {copy.where: int(x) for copy, x in marks if copy.number == damaged[0]})
     more = f" So do those of {len(damaged) - 1} more." if len(damaged) > 1 else ""
     raise RankError(
-        f"The copies of {names[damaged[0]]} differ after {program.calls} calls: {_odd_ones(everyone)}.{more} "
+        f"The copies of {names[damaged[0]]} differ after {calls} calls: {_odd_ones(everyone)}.{more} "
         "Memory was corrupted, or the ranks changed the weight differently, as with different optimizer "
         "settings. Resume from an earlier checkpoint."
     )

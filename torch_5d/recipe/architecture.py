@@ -151,14 +151,13 @@ class _Names:
 
     def _in_checkpoint(self, assets: Repository | None) -> Repository | None:
         """The tokenizer of the checkpoint that the run starts from, or the assets' with its chat template."""
-        from torch_5d.checkpoint import reader
-        from torch_5d.weights import carried
+        from torch_5d.checkpoint import carried_state, reader
 
         path, name = initial_checkpoint(self.recipe), self.recipe.checkpoint.initial_load_path
         if path is None or not (record := _origin(path).get("source")):
             return None
         texts = {key: record[key].encode() for key in (CONFIG, GENERATION) if key in record}
-        found = _temporary(name, carried.files_in(reader.Reader(path)) | texts)
+        found = _temporary(name, carried_state.files_in(reader.Reader(path)) | texts)
         if assets:
             template = found.chat_template()
             if not isinstance(template, str) or template == assets.chat_template():

@@ -35,7 +35,10 @@ class Monitor:
         self.timeout = _timeout(program, self.watchdog)
         self.stragglers = StragglerDetector(self.watchdog.waits, _costs(program)) if self.watchdog else None
         # A fake group leaves whatever was in memory where its messages should have come.
-        self.nan_guard = NaNGuard(program) if plan.skip_nonfinite and dist.get_backend() != "fake" else None
+        guarded = plan.skip_nonfinite and dist.get_backend() != "fake"
+        self.nan_guard = (
+            NaNGuard(program.zero.weights, program.routers, program.axes.device) if guarded else None
+        )
         self.weights = {id(w.parameter): w for w in program.zero.weights if w.parameter is not None}
         self._compared = 0
         _MONITORS.add(self)
@@ -48,12 +51,16 @@ class Monitor:
     def compare_if_due(self) -> None:
         every, calls = self.program.plan.compare_every, self.program.calls
         if every and calls % every == 0 and calls != self._compared and has_peers():
-            replica_check.compare(self.program)
+            self.compare_replicas()
             self._compared = calls
+
+    def compare_replicas(self) -> None:
+        program = self.program
+        replica_check.compare(program.zero.everything, program.buffers, program.axes, program.calls)
 
     def clipped(self, norm: Tensor) -> None:
         if self.nan_guard:
-            self.nan_guard.settle(not math.isfinite(float(norm)), self.metrics)
+            self.nan_guard.settle(not math.isfinite(float(norm)), self.program.calls, self.metrics)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """It starts no collective, since ranks may have different optimizers."""
@@ -66,7 +73,7 @@ class Monitor:
         )
         if self.nan_guard and self.nan_guard.open and (own or stand_in):
             with self.during("optimizer.step"):
-                self.nan_guard.settle(self.nan_guard.spoilt(), self.metrics)
+                self.nan_guard.settle(self.nan_guard.spoilt(), self.program.calls, self.metrics)
 
 
 def owner_of(parameter: Tensor) -> tuple[Monitor, Weight] | None:

@@ -18,6 +18,7 @@ from torch_5d.checkpoint.lineage import Lineage
 from torch_5d.core.rank_errors import has_peers
 from torch_5d.model import watched
 from torch_5d.recipe import resuming
+from torch_5d.recipe.described import initial_checkpoint
 from torch_5d.recipe.errors import InputError, Interruption
 from torch_5d.recipe.identity import RunIdentity
 from torch_5d.recipe.keys import Recipe
@@ -111,7 +112,7 @@ class Checkpoints:
         )
 
     def _start(self, open_data: Opener[T]) -> tuple[Progress, T]:
-        if path := resuming.initial_checkpoint(self.recipe):
+        if path := initial_checkpoint(self.recipe):
             if not self.keys.initial_load_model_only:
                 return self._go_on_from(from_coordinator(partial(Saved.read, path)), (), open_data)
             load(path, self.model)

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from torch_5d.config.source import ModelSource
 from torch_5d.export.folder import EXPORT
 from torch_5d.recipe import architecture, resuming, unhonoured
-from torch_5d.recipe.described import stored_sources, weights_name
+from torch_5d.recipe.described import initial_checkpoint, stored_sources, weights_name
 from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.identity import RANDOM, RunIdentity
 from torch_5d.recipe.keys import Recipe
@@ -67,7 +67,7 @@ class Job:
         weights: str | None = None
         if pretrained and pretrained.has_weights:
             weights = known["weights"]
-        elif path := resuming.initial_checkpoint(self.recipe):
+        elif path := initial_checkpoint(self.recipe):
             saved = resuming.Saved.if_readable(path)
             start, weights = self.recipe.checkpoint.initial_load_path, saved.id if saved else None
         return RunIdentity(
@@ -155,7 +155,7 @@ def _board(recipe: Recipe) -> Path | None:
 
 
 def _initial_checkpoint(recipe: Recipe) -> resuming.Saved | None:
-    if (start := resuming.initial_checkpoint(recipe)) is None:
+    if (start := initial_checkpoint(recipe)) is None:
         return None
     saved = resuming.Saved.if_readable(start)
     if saved is None and ((start / "config.json").is_file() or not start.is_dir()):

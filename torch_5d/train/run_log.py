@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from torch_5d.recipe import resuming
+from torch_5d.recipe.described import initial_checkpoint
 from torch_5d.recipe.identity import RANDOM, RunIdentity
 from torch_5d.recipe.progress import Progress
 from torch_5d.train import metrics
@@ -101,7 +101,7 @@ class RunLog:
         if job.checkpoints and not recipe.checkpoint.load_only:
             keeps = f"{job.checkpoints}, every {recipe.checkpoint.interval} steps and at the end"
         return [
-            f"Starting weights: {resuming.initial_checkpoint(recipe) or weights}",
+            f"Starting weights: {initial_checkpoint(recipe) or weights}",
             f"Tokenizer: {tokenizer}",
             *(data.describe() for data in (job.training, job.validation) if data),
             f"Checkpoints: {keeps}",

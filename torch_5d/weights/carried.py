@@ -11,7 +11,7 @@ import secrets
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -19,18 +19,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_5d.checkpoint.reader import Order, Reader
-from torch_5d.checkpoint.rng_state import as_tensor
-from torch_5d.checkpoint.writer import Tiled
 from torch_5d.config.repository import CONFIG, GENERATION, TOKENIZER, parse_json
 from torch_5d.core.shard_spec import corner
-from torch_5d.export import target
 from torch_5d.models.hf import peft_files, provenance, tensor_names
 from torch_5d.weights import loaded_from, pretrained
 from torch_5d.weights.safetensors_io import DTYPES
+from torch_5d.weights.script_identity import script_of
 from torch_5d.weights.stored_tensor import StoredTensor
+from torch_5d.weights.tiled import Tiled, as_tensor
 
-UNUSED, _SIDE = "unused.", "side."
+UNUSED, SIDE = "unused.", "side."
 _NUMBERED = re.compile(r"(.*?\.)(\d+)(\..*)")
 
 _CARRIED: weakref.WeakKeyDictionary[nn.Module, "CarriedState"] = weakref.WeakKeyDictionary()
@@ -44,7 +42,7 @@ class CarriedState:
     record: dict[str, Any] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
     unused: dict[str, Tiled] = field(default_factory=dict)
-    script: list[str] | None = None  # See `export_target.script_of`.
+    script: list[str] | None = None  # See `script_of`.
     unmarked: bool = False  # Whether the run is older than its id, so that its earlier export lacks it.
 
     def add_files(self, new: Mapping[str, bytes]) -> None:
@@ -73,7 +71,7 @@ class CarriedState:
 
     def file_tensors(self) -> dict[str, Tiled]:
         contents = enumerate(self.files.values())
-        return {f"{_SIDE}{number}": Tiled.whole(as_tensor(x), True) for number, x in contents if x}
+        return {f"{SIDE}{number}": Tiled.whole(as_tensor(x), True) for number, x in contents if x}
 
 
 def of(model: nn.Module) -> CarriedState:
@@ -102,7 +100,7 @@ def take(
     if config is not None and stored is None:
         stored, side_files = loaded_from.find(base)
     paths = sorted(map(Path, {piece.file for x in (stored or {}).values() for piece in x.pieces}))
-    carried.script = target.script_of(
+    carried.script = script_of(
         weights=[str(path.resolve()) for path in paths],
         shapes={name: x.shape for name, x in model.named_parameters()},
         config=config and provenance.digest(config.to_dict()),
@@ -163,30 +161,6 @@ def _read(stored: StoredTensor, old_vocabulary: int | None, vocabulary: int | No
         return Tiled(dtype, values.shape, [])
     values.fill(corner(values.shape), out := torch.empty(values.shape, dtype=dtype, device="cpu"))
     return Tiled.whole(out, True)
-
-
-def ordered(order: Order, rank: int, size: int) -> Callable[[nn.Module], None]:
-    """Orders this rank's share of a checkpoint's. The result gives it to a model, once `order` is filled."""
-    reader, origin = order.reader, order.reader.manifest.origin
-    if "run" not in origin:  # It is from before models carried anything, so the model keeps what it has.
-        return lambda model: attach(model, replace(of(model), run=reader.manifest.id, unmarked=True))
-    carried = CarriedState(origin["run"], dict(origin.get("source", {})))
-    carried.script, carried.unmarked = origin.get("script"), origin.get("unmarked", False)
-    carried.files = files_in(reader) if rank == 0 else {}
-    for number, key in enumerate(key for key in reader.manifest.tensors if key.startswith(UNUSED)):
-        dtype, shape = reader.form(key)
-        own = Tiled.whole(order.whole(key), True) if number % size == rank else Tiled(dtype, tuple(shape), [])
-        carried.unused[key.removeprefix(UNUSED)] = own
-    return lambda model: attach(model, carried)
-
-
-def files_in(reader: Reader) -> dict[str, bytes]:
-    names = reader.manifest.origin.get("source", {}).get("files", {})
-    contents = reader.own(0, _SIDE) if names else {}
-    for name in names:
-        if Path(name).anchor or ".." in Path(name).parts:
-            raise ValueError(f"{reader.folder} has a side file {name!r}, outside its folder.")
-    return {name: contents.get(str(number), b"") for number, name in enumerate(names)}
 
 
 def main_dtype(record: Mapping[str, Any]) -> torch.dtype | None:
