@@ -30,6 +30,20 @@ def patched(changes: Iterable[Change]) -> Iterator[None]:
                 table[key] = value
 
 
+@contextlib.contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """An attribute of a module, a class or an instance, which it may inherit or lack."""
+    before = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+
 def commit(changes: Iterable[Change]) -> None:
     """Makes the changes for good."""
     for table, key, value in changes:

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from torch_5d.core import compat
+from torch_5d.core import compat, patch
 from torch_5d.dry_run.kernels import Kernels
 from torch_5d.dry_run.meter import Meter
 from torch_5d.dry_run.values import Values
@@ -32,16 +31,16 @@ def fake_rank(rank: int, world_size: int) -> Iterator[Meter]:
         )
     kernels = Kernels()
     changes: list[Any] = [
-        mock.patch.object(torch, "meta", _module(), create=True),
-        mock.patch.object(torch, "tensor", partial(_tensor, torch.tensor, kernels.values)),
-        mock.patch.object(torch, "is_autocast_enabled", _nothing),
-        mock.patch.object(torch.random, "fork_rng", partial(_fork_rng, torch.random.fork_rng)),
-        mock.patch.object(
+        patch.replaced(torch, "meta", _module()),
+        patch.replaced(torch, "tensor", partial(_tensor, torch.tensor, kernels.values)),
+        patch.replaced(torch, "is_autocast_enabled", _nothing),
+        patch.replaced(torch.random, "fork_rng", partial(_fork_rng, torch.random.fork_rng)),
+        patch.replaced(
             F, "scaled_dot_product_attention", partial(_attention, F.scaled_dot_product_attention)
         ),
-        mock.patch.object(F, "dropout", partial(_dropout, F.dropout)),
-        mock.patch.dict(dist.Backend.backend_capability, fake=["cpu", "meta"]),
-        *(mock.patch.object(owner, name, _nothing) for owner, name in compat.meta_refusals()),
+        patch.replaced(F, "dropout", partial(_dropout, F.dropout)),
+        patch.patched([(dist.Backend.backend_capability, "fake", ["cpu", "meta"])]),
+        *(patch.replaced(owner, name, _nothing) for owner, name in compat.meta_refusals()),
     ]
     with contextlib.ExitStack() as stack:
         for change in changes:

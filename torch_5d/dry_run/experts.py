@@ -3,11 +3,11 @@
 import contextlib
 from functools import cache
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
+from torch_5d.core import patch
 from torch_5d.core.shard_spec import chunk
 from torch_5d.expert.dispatch import AllToAll
 from torch_5d.expert.even_load import EvenLoad, share_reaching
@@ -22,7 +22,7 @@ def evenly_loaded(groups: int, reach: int) -> contextlib.AbstractContextManager[
         load = EvenLoad(len(self.owner) - 1, experts.size(1), groups, reach)
         return _counts(load, len(experts), self.size, self.width, self.per_node, self.group.rank())
 
-    return mock.patch.object(AllToAll, "exchange_counts", exchange_counts)
+    return patch.replaced(AllToAll, "exchange_counts", exchange_counts)
 
 
 @cache

@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from torch_5d.core import compat
+from torch_5d.core import compat, patch
 from torch_5d.core.gradients import Accumulator
 from torch_5d.dry_run import memory
 from torch_5d.dry_run.memory import StorageTracker
@@ -123,7 +122,7 @@ def _itemising(ledger: StorageTracker) -> Iterator[None]:
             note(self)
             return result
 
-        return mock.patch.object(owner, name, noted)
+        return patch.replaced(owner, name, noted)
 
     def gradient(x: Tensor | None) -> None:
         if x is not None:
@@ -138,7 +137,7 @@ def _itemising(ledger: StorageTracker) -> Iterator[None]:
     ]
     for name in ("prefetch", "gather", "reduce"):
         staged = ledger.making(memory.STAGING)(getattr(ShardedUnit, name))
-        changes.append(mock.patch.object(ShardedUnit, name, staged))
+        changes.append(patch.replaced(ShardedUnit, name, staged))
     with contextlib.ExitStack() as stack:
         for change in changes:
             stack.enter_context(change)

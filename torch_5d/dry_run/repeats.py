@@ -7,14 +7,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from torch_5d.context import all_gather, ring
 from torch_5d.context.online_softmax import Kernel
-from torch_5d.core import compat
+from torch_5d.core import compat, patch
 from torch_5d.dry_run.meter import Meter
 from torch_5d.dry_run.traffic import Line, Traffic
 
@@ -71,5 +70,5 @@ def repeating_attention(meter: Meter) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for module in (ring, all_gather):
             for name in ("forward", "backward"):
-                stack.enter_context(mock.patch.object(module, name, repeating(getattr(module, name))))
+                stack.enter_context(patch.replaced(module, name, repeating(getattr(module, name))))
         yield

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Replicate
 
 from torch_5d._parallelize import parallelize
+from torch_5d.core import patch
 from torch_5d.core.mesh import init_mesh
 from torch_5d.models.hf.precision import kept_in_fp32
 from torch_5d.models.spec import ModelSpec
@@ -90,7 +90,7 @@ def plain_steps(
 
 def laid_out(model: nn.Module, layout: CheckedLayout, spec: ModelSpec | None) -> Any:
     # Inductor would take minutes, on kernels that no GPU runs. Tracing is what meets the layout.
-    with mock.patch.object(torch, "compile", functools.partial(torch.compile, backend="aot_eager")):
+    with patch.replaced(torch, "compile", functools.partial(torch.compile, backend="aot_eager")):
         return parallelize(model, init_mesh(**layout.mesh, device="cpu"), layout.plan, spec=spec)
 
 
@@ -155,5 +155,5 @@ def choices_held(hold: bool) -> Iterator[list[bool]]:
 
     with contextlib.ExitStack() as stack:
         for owner in (torch, Tensor) if hold else ():
-            stack.enter_context(mock.patch.object(owner, "topk", topk))
+            stack.enter_context(patch.replaced(owner, "topk", topk))
         yield calls
