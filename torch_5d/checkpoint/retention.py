@@ -31,7 +31,7 @@ Where = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class Header:
+class ManifestSummary:
     """What places a checkpoint in a series, out of a manifest that may be large."""
 
     id: str
@@ -46,7 +46,7 @@ class StepFolder:
 
     step: int
     path: Path
-    header: Header | None  # None where the manifest cannot be read.
+    header: ManifestSummary | None  # None where the manifest cannot be read.
     damaged: bool = False  # The manifest is ours, and lost or corrupt.
 
     def is_whole(self) -> bool:
@@ -179,9 +179,11 @@ def _version(path: Path) -> tuple[int, ...]:
 
 
 @functools.lru_cache(4096)
-def _header(path: Path, version: tuple[int, ...]) -> Header:
+def _header(path: Path, version: tuple[int, ...]) -> ManifestSummary:
     record = Manifest.read(path)
-    return Header(record.id, record.time, tuple(size for size, _ in record.files), Lineage.of(record))
+    return ManifestSummary(
+        record.id, record.time, tuple(size for size, _ in record.files), Lineage.of(record)
+    )
 
 
 def _reads_back(entry: StepFolder) -> bool:

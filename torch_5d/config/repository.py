@@ -158,7 +158,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return values
 
 
-class Header(NamedTuple):
+class SafetensorsHeader(NamedTuple):
     """Of a safetensors file."""
 
     size: int
@@ -166,14 +166,14 @@ class Header(NamedTuple):
     tensors: dict[str, Any]  # in the file's order
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> SafetensorsHeader:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         try:
             tensors = dict(json.loads(file.read(min(length, MAX_JSON_BYTES))))
         except (ValueError, TypeError):
             raise PlanError(f"{path} is truncated or no safetensors file. Copy it again.") from None
-    return Header(8 + length, tensors.pop("__metadata__", None) or {}, tensors)
+    return SafetensorsHeader(8 + length, tensors.pop("__metadata__", None) or {}, tensors)
 
 
 def parse_json(text: bytes) -> Any:
