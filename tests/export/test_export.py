@@ -293,7 +293,7 @@ class TestSmolLM2(InvariantTest):
     def setUpClass(cls):
         try:
             AutoConfig.from_pretrained(SMOL)
-            stored_files.list_tensors(SMOL)
+            stored_files.tensors_of(stored_files.open_weights(SMOL))
         except (OSError, t5.PlanError) as error:
             pytest.skip(f"SmolLM2-135M cannot be downloaded: {error}")
         super().setUpClass()
@@ -306,7 +306,8 @@ class TestSmolLM2(InvariantTest):
         with self.folder() as folder:
             t5.export_hf(folder, model, dtype=torch.bfloat16, max_shard_bytes=10**8)
             if self.rank == 0:
-                (original,) = {x.pieces[0].file for x in stored_files.list_tensors(SMOL).values()}
+                tensors = stored_files.tensors_of(stored_files.open_weights(SMOL))
+                (original,) = {x.pieces[0].file for x in tensors.values()}
                 ours, theirs = on_disk(folder), load_file(original)
                 assert ours.keys() == theirs.keys()
                 assert all(

@@ -114,14 +114,6 @@ def set_aside(folder: Where) -> list[Path]:
     return moved
 
 
-def prune(folder: Where, keep: int, sound_step: int | None = None) -> None:
-    """Sets abandoned checkpoints aside, and removes those older than the newest `keep` good ones."""
-    if type(keep) is not int or keep < 0:
-        raise ValueError(f"keep={keep!r} is no number of checkpoints. Use a whole number, or 0 to keep all.")
-    set_aside(folder)
-    remove_old(folder, keep, sound_step)
-
-
 def remove_old(folder: Where, keep: int, sound_step: int | None = None) -> None:
     """Removes what is older than the newest `keep` good checkpoints of the history. 0 keeps all.
 

@@ -1,12 +1,9 @@
 """Errors that only some ranks can see, raised on all of them so that none is left waiting."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch.distributed as dist
-
-from torch_5d.core.errors import PlanError
 
 
 class RankError(RuntimeError):
@@ -39,17 +36,3 @@ def raise_on_all_ranks(fault: Exception | None, kind: type[Exception] = ValueErr
     for rank, text in enumerate(texts):
         if text is not None:
             raise kind(text if texts.count(text) == len(texts) else f"On rank {rank}: {text}") from fault
-
-
-@contextlib.contextmanager
-def errors_on_all_ranks(needed: bool = True) -> Iterator[None]:
-    """A `PlanError` inside it on any rank is one on all."""
-    fault = None
-    try:
-        yield
-    except PlanError as error:
-        if not needed:
-            raise
-        fault = error
-    if needed:
-        raise_on_all_ranks(fault, PlanError)

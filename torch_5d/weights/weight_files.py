@@ -28,11 +28,6 @@ def open_weights(weights: str | os.PathLike[str]) -> Repository:
     return Repository.open(weights, job_store())
 
 
-def list_tensors(weights: str | os.PathLike[str]) -> dict[str, StoredTensor]:
-    """Every stored tensor by its key. Only headers are read."""
-    return tensors_of(open_weights(weights))
-
-
 def tensors_of(model: Repository) -> dict[str, StoredTensor]:
     if model.folder.is_file():
         return _header(model.folder)
