@@ -10,6 +10,7 @@ import json
 import multiprocessing
 import os
 import queue
+import re
 import sys
 import tempfile
 import time
@@ -98,13 +99,24 @@ def kind(verdicts: Verdicts) -> str:
     return next(x for x in (FAILED, NO_REFERENCE, REFUSED, REPEATED, EXACT) if x in seen)
 
 
+def _note(verdict: str, reason: str) -> str:
+    """A reason in a few words, with no other library's error in them."""
+    if verdict == REPEATED:
+        return f"repeats {reason}"
+    if verdict != NO_REFERENCE:
+        return re.split(r"\. |: (?=[A-Z])" if verdict == REFUSED else r"\. ", reason)[0][:200]
+    if reason.startswith("ImportError"):
+        return "It needs a library that the tests do not install"
+    if "Cannot shrink" in reason or "validation error" in reason:
+        return "Its config rejects our tiny sizes or settings"
+    return "The tiny plain model fails in transformers alone"
+
+
 def _notes(verdicts: Verdicts) -> str:
     alike = defaultdict(list)
     for dimension, (verdict, reason) in verdicts.items():
         if reason:
-            alike[f"repeats {reason}" if verdict == REPEATED else reason.split(". ")[0][:200]].append(
-                dimension
-            )
+            alike[_note(verdict, reason)].append(dimension)
     text = "; ".join(
         x if len(where) == len(LAYOUTS) else f"{', '.join(where)}: {x}" for x, where in alike.items()
     )
@@ -130,7 +142,8 @@ def main() -> int:
     results = json.loads(args.results.read_text()) if args.results and args.results.exists() else {}
     for name, verdicts in sweep(args.types or [name for name in zoo.TYPES if name not in results]):
         results[name] = verdicts
-        print(f"{name}: {kind(results[name])} {_notes(results[name])}", flush=True)
+        cause = verdicts["dp"][1] if kind(verdicts) == NO_REFERENCE else _notes(verdicts)
+        print(f"{name}: {kind(verdicts)} {cause}", flush=True)
         if args.results:
             args.results.write_text(json.dumps(results, indent=1))
     counts = Counter(map(kind, results.values()))
