@@ -15,9 +15,10 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorPr
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from torch_5d.checkpoint.manifest import Manifest
-from torch_5d.checkpoint.writer import as_chunk, tile_key
+from torch_5d.checkpoint.writer import tile_key
 from torch_5d.core import compat
 from torch_5d.core.shard_spec import Box, corner
+from torch_5d.weights.boxes import extent
 from torch_5d.weights.errors import DamageError
 from torch_5d.weights.safetensors_io import DTYPES, Form, Shard, raw
 
@@ -170,7 +171,7 @@ class _Planner(dcp.LoadPlanner):
     def create_local_plan(self) -> dcp.LoadPlan:
         items = []
         for key, boxes in self.wanted.items():
-            found = create_read_items_for_chunk_list(key, self.stored[key], [as_chunk(b) for b, _ in boxes])
+            found = create_read_items_for_chunk_list(key, self.stored[key], [_as_chunk(b) for b, _ in boxes])
             if sum(item.lengths.numel() for item in found) != sum(out.numel() for _, out in boxes):
                 raise DamageError.of(f"the tiles of {key} do not cover it")
             items += found
@@ -200,3 +201,7 @@ def _box(starts: Sequence[int], lengths: Sequence[int]) -> Box:
 def _open(folder: Path, manifest: Manifest, rank: int) -> Shard:
     size, seal = manifest.files[rank]
     return Shard(manifest.checked_file(folder, rank), size, seal, manifest.block)
+
+
+def _as_chunk(box: Box) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size(s.start for s in box), torch.Size(extent(box)))

@@ -319,10 +319,6 @@ def trunc_normal_seen_by(take: Callable[[Tensor, Callable[..., object]], bool]) 
         torch.nn.init._no_grad_trunc_normal_ = original
 
 
-def is_fake(x: Tensor) -> bool:
-    return isinstance(x, torch._subclasses.FakeTensor)
-
-
 def pipeline_action(text: str) -> Any:
     """An entry of upstream's `pipeline_order`, from its CSV notation."""
     from torch.distributed.pipelining.schedules import _Action  # slow to import
@@ -364,16 +360,9 @@ def forget_process_groups() -> None:
     torch._C._distributed_c10d._unregister_all_process_groups()
 
 
-# The public `save` and `load` warn whenever they run without a group, and a thread cannot silence that.
-def save_alone(writer: Any, planner: Any) -> None:
-    """This rank's part of `torch.distributed.checkpoint.save`, with no collective."""
-    from torch.distributed.checkpoint import state_dict_saver  # slow to import
-
-    state_dict_saver._save_state_dict({}, writer, no_dist=True, planner=planner, use_collectives=False)
-
-
+# The public `load` warns whenever it runs without a group, and a thread cannot silence that.
 def load_alone(reader: Any, planner: Any) -> None:
-    from torch.distributed.checkpoint import state_dict_loader
+    from torch.distributed.checkpoint import state_dict_loader  # slow to import
 
     state_dict_loader._load_state_dict({}, reader, no_dist=True, planner=planner)
 
