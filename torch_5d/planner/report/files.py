@@ -1,6 +1,5 @@
-"""Writes files: any text, and TOML, for which the standard library has only a reader."""
+"""Writes the planner's files: pages, recipes and hardware."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,29 +22,12 @@ def save(path: str | os.PathLike[str], content: str) -> None:
 
 def as_toml(notes: Sequence[str], table: Mapping[str, Any]) -> str:
     """Values of `None` are left out."""
-    return "".join(f"{line}\n" for line in [*(f"# {note}" for note in notes), *_lines(table, "")])
+    import tomlkit  # slow to import
+
+    return "".join(f"# {note}\n" for note in notes) + "\n" * bool(notes) + tomlkit.dumps(_without_none(table))
 
 
-def _lines(table: Mapping[str, Any], prefix: str) -> list[str]:
-    plain, tables = [], []
-    for key, value in table.items():
-        name = prefix + _key(key)
-        if isinstance(value, Mapping):
-            tables += ["", f"[{name}]", *_lines(value, f"{name}.")]
-        elif isinstance(value, list) and value and all(isinstance(x, Mapping) for x in value):
-            tables += [line for x in value for line in ("", f"[[{name}]]", *_lines(x, f"{name}."))]
-        elif value is not None:
-            plain.append(f"{_key(key)} = {_literal(value)}")
-    return plain + tables
-
-
-def _key(key: Any) -> str:
-    return key if str(key).isidentifier() and key.isascii() else _literal(str(key))
-
-
-def _literal(value: Any) -> str:
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_literal, value))}]"
-    # JSON's strings and numbers are TOML's, but for DEL and the infinities.
-    text = repr(value) if isinstance(value, float) else json.dumps(value, ensure_ascii=False, default=str)
-    return text.replace("\x7f", "\\u007f")
+def _without_none(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_none(x) for key, x in value.items() if x is not None}
+    return [_without_none(x) for x in value] if isinstance(value, list | tuple) else value
