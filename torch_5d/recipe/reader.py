@@ -1,12 +1,12 @@
 """Reads a recipe: a TOML file or a shipped name, then the command line's overrides."""
 
-import difflib
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+from torch_5d.core.errors import suggest_key
 from torch_5d.recipe import unhonoured
 from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.keys import Recipe
@@ -60,7 +60,7 @@ def _laid_over(sections: dict[str, dict[str, Any]], given: dict[str, Any]) -> tu
         elif key in unhonoured.KEYS:
             left[key] = value
         else:
-            raise InputError(f"Unknown key {key!r}. Did you mean {_nearest_key(key)!r}?")
+            raise InputError(f"Unknown key {key!r}. {suggest_key(key, KEYS, unhonoured.KEYS)}")
     return Recipe(**{name: _SECTIONS[name](**values) for name, values in sections.items()}), left
 
 
@@ -99,10 +99,3 @@ def _insert(table: dict[str, Any], key: str, value: Any) -> None:
             table[parent] = {}
         table = table[parent]
     table[name] = value
-
-
-def _nearest_key(key: str) -> str:
-    """The same name in another section, else the nearest spelling."""
-    known = [*KEYS, *unhonoured.KEYS]
-    moved = [other for other in known if other.rpartition(".")[2] == key.lower().rpartition(".")[2]]
-    return difflib.get_close_matches(key.lower(), moved or known, n=1, cutoff=0)[0]

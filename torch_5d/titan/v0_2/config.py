@@ -1,7 +1,6 @@
 """A recipe as torchtitan's `JobConfig`, read as our own trainer reads it, and checked up front."""
 
 import dataclasses
-import difflib
 import importlib
 import os
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from torchtitan.config import ConfigManager, JobConfig
 
+from torch_5d.core.errors import suggest_key
 from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.keys import Torch5D
 from torch_5d.recipe.reader import KEYS, read_keys
@@ -45,8 +45,7 @@ def read(path: Path, overrides: dict[str, str]) -> tuple[Any, list[str]]:
         elif key in KEYS or key.startswith("torch_5d.config."):
             warnings += _not_honoured(key, value)
         else:
-            (near,) = difflib.get_close_matches(key.lower(), slots, n=1, cutoff=0)
-            raise InputError(f"Unknown key {key!r}. Did you mean {near!r}?")
+            raise InputError(f"Unknown key {key!r}. {suggest_key(key, slots)}")
     if (zero := given.get("torch_5d.zero")) is not None:
         reshard = _RESHARD.get(checked("torch_5d.zero", zero, KEYS["torch_5d.zero"]))
         job.parallelism.fsdp_reshard_after_forward = reshard or job.parallelism.fsdp_reshard_after_forward
