@@ -27,9 +27,10 @@ def test_a_supported_torch_is_silent(monkeypatch, version):
     require(monkeypatch, "torch", version)
 
 
-def test_a_newer_torch_gets_a_warning(monkeypatch):
-    with pytest.warns(UserWarning, match="torch-5d check"):
-        require(monkeypatch, "torch", "2.99.0.dev1")
+@pytest.mark.parametrize("package,version", [("torch", "2.99.0.dev1"), ("transformers", "5.99.0")])
+def test_a_newer_release_gets_a_warning(monkeypatch, package, version):
+    with pytest.warns(UserWarning, match=f"tested with {package} .* {version} is installed.*torch-5d check"):
+        require(monkeypatch, package, version)
 
 
 def test_the_package_declares_the_same_releases():

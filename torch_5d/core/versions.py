@@ -17,7 +17,7 @@ class VersionError(ImportError):
 
 
 def require(package: str) -> None:
-    """Refuses an unsupported release, and warns of a torch newer than the tested ones.
+    """Refuses an unsupported release, and warns of one newer than the tested ones.
 
     A package that is not installed is left to its import, which says so.
     """
@@ -33,9 +33,9 @@ def require(package: str) -> None:
             f"torch-5d needs {package} {first} or a later {oldest[0]}.x, and {found} is installed. "
             f'Run: pip install "{package}>={first},<{beyond}"'
         )
-    if package == "torch" and release > tested:  # Only of torch does the package use private names.
+    if release > tested:
         warnings.warn(
-            f"torch-5d is tested with torch {first} to {last}, and {found} is installed. "
+            f"torch-5d is tested with {package} {first} to {last}, and {found} is installed. "
             "Run `torch-5d check` on your layout before you train.",
             stacklevel=1,
         )
