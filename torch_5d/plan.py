@@ -104,7 +104,8 @@ def resolve(plan: Plan, sizes: dict[str, int], ranks_per_node: int) -> Plan:
             f"ep x expert_tp = {plan.ep} x {plan.expert_tp} does not divide {room}. Use {working}."
         )
     pipelined, chunks = sizes["pp"] > 1, plan.chunks
-    if chunks is None and plan.stage_layers and plan.schedule in (None, "interleaved", "auto"):
+    any_chunks = plan.schedule is None or registry.entry(plan.schedule).any_chunks
+    if chunks is None and plan.stage_layers and any_chunks:
         chunks = max(1, len(plan.stage_layers) // sizes["pp"])
     ours: dict[str, Any] = {
         "zero": 1 if pipelined else 3,

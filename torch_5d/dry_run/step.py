@@ -25,7 +25,7 @@ from torch_5d.tensor.loss import LossFn
 MAX_RANKS = 2**17
 # Passes of a microbatch through a block, on one rank: the most that are all run, and that may have to be.
 WHOLE_PASSES, MAX_PASSES = 2**10, 2**13
-_PERIODIC = {None, *registry.NAMES} - {"gpipe", "auto"}
+_PERIODIC = {None, *(name for name, entry in registry.SCHEDULES.items() if entry.periodic)}
 NODE = 8  # ranks, unless the plan says otherwise
 _TRIES, _MARGIN = 3, 0.005
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch_5d.config.hardware import DTYPE_BYTES, Hardware
+from torch_5d.pipeline.schedules import registry
+from torch_5d.pipeline.schedules.entry import ScheduleEntry
 from torch_5d.planner.cost.links import Group
 from torch_5d.planner.shape import ModelShape, ceil_div
 
@@ -109,9 +111,14 @@ class Layout(NamedTuple):
         return self.dp * self.cp * self.tp
 
     @property
+    def traits(self) -> ScheduleEntry:
+        """Of its schedule."""
+        return registry.entry(self.schedule)
+
+    @property
     def joins_ends(self) -> bool:
         """Whether the embedding and the head are on the same ranks."""
-        return self.pp == 1 or (self.chunks % 2 == 0 and self.schedule != "interleaved")
+        return self.pp == 1 or self.traits.joins_ends(self.pp, self.chunks or 2)
 
     def copies(self, expert: bool) -> tuple[Group, Group]:
         """For dense or expert weights: the ranks that ZeRO shards over, and those with the same shard."""

@@ -100,7 +100,7 @@ def _pipeline(plan: Values, pp: int, given: Values) -> Values:
     if schedule not in registry.NAMES:
         raise PlanError(f"The planner takes a schedule by name, not {schedule}. Use --schedule, or --search.")
     chunks = plan.get("chunks") or (
-        len(layers) // pp if layers and schedule in ("interleaved", "auto") else None
+        len(layers) // pp if layers and registry.SCHEDULES[schedule].any_chunks else None
     )
     chunks = sum(0 in holders for holders in registry.layout(schedule, pp, chunks))
     if given.get("chunks", chunks) != chunks:

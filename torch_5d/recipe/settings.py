@@ -13,12 +13,11 @@ from torch_5d.recipe.values import chosen
 
 MAX_STEP_TOKENS = 2**28
 NODE = 8  # ranks, as torchtitan's launcher has it
+# In the order that messages list them: ours, then torchtitan's looped schedules, then its V-shaped ones.
 SCHEDULES = {name: name for name in registry.NAMES} | {
-    "Interleaved1F1B": "interleaved",
-    "LoopedBFS": "interleaved",
-    "InterleavedZeroBubble": "auto",
-    "ZBVZeroBubble": "zb-v",
-    "DualPipeV": "dualpipe-v",
+    theirs: name
+    for name, entry in sorted(registry.SCHEDULES.items(), key=lambda item: not item[1].any_chunks)
+    for theirs in entry.titan_names
 }
 _ZERO_OF_RESHARD = {"default": None, "always": 3, "never": 2}
 

@@ -87,7 +87,7 @@ def _table(wish: Wish, settings: Settings, stages: int | None) -> Table:
     if (given := wish.schedule.strip().lower()) not in known:
         raise PlanError(f"There is no schedule {wish.schedule!r}. {suggest(given, known)}")
     name, chunks = known[given], settings.chunks
-    if stages and not chunks and name in ("interleaved", "auto"):
+    if stages and not chunks and registry.SCHEDULES[name].any_chunks:
         chunks = math.ceil(stages / wish.ranks)
     depth = settings.schedule_depth or (wish.microbatches if given == "loopedbfs" else None)
     return registry.build(

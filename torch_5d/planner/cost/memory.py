@@ -27,7 +27,7 @@ def worst(
         key = tuple(tuple(stages.kinds[stage]) for stage in stages.of_rank(rank))
         alike.setdefault(key if layout.pp > _ALL_RANKS else rank, []).append(rank)
     ranks = {rank for same in alike.values() for rank in (same[0], same[-1])}
-    ranks |= {layout.pp // 2 - 1, layout.pp // 2} if layout.schedule == "dualpipe" else set()
+    ranks |= {layout.pp // 2 - 1, layout.pp // 2} if layout.traits.mirrored else set()
     found = []
     for rank in sorted(ranks, key=lambda rank: min(rank, layout.pp - 1 - rank)):
         found.append((rank, of_rank(work, layout, segments, stages, rank)))

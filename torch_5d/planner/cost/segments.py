@@ -160,8 +160,8 @@ class Catalogue:
     def _dispatch(self, layout: Layout, sending: Passes, compute: Passes) -> Passes:
         """A pair hides it under the other microbatch. A whole backward pass has its weight gradients."""
         unhidden = self.links.unhidden
-        if layout.schedule.startswith("dualpipe"):
+        if layout.traits.paired:
             left = unhidden(sum(sending), sum(compute)) / sum(sending)
             return Passes(sending.forward * left, sending.input * left)
-        whole = layout.schedule in ("gpipe", "1f1b", "interleaved")
+        whole = layout.traits.whole_backward
         return Passes(sending.forward, unhidden(sending.input, compute.weight * whole))

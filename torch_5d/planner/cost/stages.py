@@ -8,6 +8,7 @@ from torch_5d.pipeline.costs import Costs
 from torch_5d.pipeline.expert_cost import expert_overhead, rates_of
 from torch_5d.pipeline.partition import balance
 from torch_5d.pipeline.schedules import registry
+from torch_5d.pipeline.schedules.entry import ScheduleSizes
 from torch_5d.pipeline.table import Cell, Placement, Table
 from torch_5d.planner.cost.segments import ENTRY, HEAD, Kind
 from torch_5d.planner.layout import Layout, Workload
@@ -31,7 +32,8 @@ class PlannedStages:
         self.kinds[0].insert(0, ENTRY)
         self.kinds[-1].append(HEAD)
         load = tuple(_LEAST + sum(body[a:b]) for a, b in spans)
-        ordered_by_cost = schedule in ("v-half", "v-min", "auto")
+        self._entry = registry.SCHEDULES[schedule]
+        ordered_by_cost = self._entry.ordered_by_cost
         self._costs = Costs(load, (*load[:-1], load[-1] + 3 * head), load) if ordered_by_cost else Costs()
         self._rows: dict[int, Sequence[Sequence[Cell]]] = {}
 
@@ -40,12 +42,10 @@ class PlannedStages:
 
     def round(self, microbatches: int) -> int:
         """The microbatches after which the schedule repeats itself: all of them, if it does not."""
-        if self.schedule in ("gpipe", "auto"):
+        if not self._entry.periodic:
             return microbatches
         depth = self.work.schedule_depth or self.ranks
-        return (
-            ceil_div(microbatches, max(microbatches // depth, 1)) if self.schedule == "interleaved" else depth
-        )
+        return ceil_div(microbatches, max(microbatches // depth, 1)) if self._entry.takes_depth else depth
 
     def table(self, microbatches: int) -> Table:
         memory, depth = self.work.schedule_memory, self.work.schedule_depth
@@ -56,11 +56,11 @@ class PlannedStages:
         """Each rank's actions in a step that is long enough to hold the most, without a table's checks."""
         count = min(microbatches, 3 * self.round(microbatches))
         if count not in self._rows:
-            if self.schedule == "auto":
+            if self._entry.rows is None:
                 rows = self.table(count).rows
             else:
                 depth = self.work.schedule_depth or self.ranks
-                rows = registry.rows_of(self.schedule, self.ranks, count, self.chunks, depth, self._costs)
+                rows = self._entry.rows(ScheduleSizes(self.ranks, count, self.chunks, depth, self._costs))
             self._rows[count] = rows
         return self._rows[count]
 

@@ -107,7 +107,7 @@ class StepTime:
         once = sum(segment.once for _, segment, _ in held) + self.segments[ENTRY].edge * (rank == 0)
         update = sum(segment.update for stage, segment, _ in held if self.stages.placement[stage][0] == rank)
         shadows = self.links.seconds("send", self._shadows(rank), group)
-        return once, shadows * (1 + (self.layout.schedule != "dualpipe")), update
+        return once, shadows * (1 + (not self.layout.traits.mirrored)), update
 
     def busiest(self) -> int:
         return max(range(self.layout.pp), key=lambda rank: sum(self.working(rank).values()))

@@ -1,12 +1,16 @@
 """Closed forms that err low, by which a search orders layouts before it walks and simulates the first."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import NamedTuple
 
+from torch_5d.pipeline.schedules import registry
+from torch_5d.pipeline.schedules.entry import PassTimes
 from torch_5d.planner.cost import timing
 from torch_5d.planner.cost.compute import Passes, added
 from torch_5d.planner.cost.segments import ENTRY, HEAD, Catalogue, Kind, units_of
 from torch_5d.planner.layout import Layout, Slice
+from torch_5d.planner.search.space import SEARCHED
 
 _UNEVEN = 0.8  # The rank that holds the most microbatches may have fewer blocks than the average.
 
@@ -29,35 +33,12 @@ class State(NamedTuple):
     optimizer: float
 
 
+@cache
 def _in_flight(schedule: str, p: int, v: int) -> tuple[float, float]:
-    """The most microbatches that a rank holds, and that wait for their W, each of 1/p of the model."""
-    return {
-        "gpipe": (p, 0),
-        "1f1b": (p, 0),
-        "interleaved": (p + (p - 1) / v, 0),
-        "zb-h1": (p, p - 1),
-        "zb-h2": (2 * p - 1, 2 * p - 2),
-        "zb-v": (p, p - 1),
-        "v-half": (p / 2, 0.5),
-        "dualpipe": (p, p / 2 - 1),
-        "dualpipe-v": (p, p / 2),
-        "auto": (1 / v, 0),
-    }.get(schedule, (max(p / 3, 1), 0))
-
-
-def _bubble(schedule: str, v: int, rounds: float, f: float, i: float, w: float) -> float:
-    """The idle time for each rank past the first, if all take f, i and w for a microbatch."""
-    whole = f + i + w
-    return {
-        "gpipe": whole,
-        "1f1b": whole,
-        "interleaved": whole / v,
-        "zb-h1": max(f + i - w, f),
-        "zb-h2": max(f + i - 2 * w, f),
-        "v-half": max(whole / 2 - w / 2, f / 2),
-        "v-min": whole / 2,
-        "dualpipe-v": f / 2 if rounds >= 2 else (f + i) / 2,
-    }.get(schedule, max(f, (f + i) / 2 - w) / v)
+    """With no schedule, the fewest of any that a search tries. No rank gets by with less than one."""
+    if schedule:
+        return registry.SCHEDULES[schedule].in_flight(p, v)
+    return max(min(registry.SCHEDULES[name].in_flight(p, v)[0] for name in SEARCHED), 1), 0
 
 
 class LowerBounds:
@@ -83,7 +64,7 @@ class LowerBounds:
         held, waiting = _in_flight(layout.schedule, p, layout.chunks or self.blocks)
         kinds, share = self.work.shape.kinds.items(), (1 if p == 1 else _UNEVEN) / p
         activations = share * min(held, m) * sum(n * sizes[kind].held for kind, n in kinds)
-        copies = 1 + (layout.schedule == "dualpipe")
+        copies = 1 + layout.traits.mirrored
         if m >= 2 * max(held, p) and (layout.schedule or p == 1):
             deferred = share * waiting * sum(n * sizes[kind].deferred for kind, n in kinds)
             changing = copies * state.gradients + max(activations, deferred)
@@ -138,12 +119,12 @@ class LowerBounds:
         if p == 1:
             return m * self._busiest(load, 1) + load.once
         hop, own = timing.hop(self.work, layout, self.catalogue.links)
-        ranks = p // 2 if layout.schedule == "dualpipe" else p
+        ranks = p // 2 if layout.traits.mirrored else p
         busiest = self._busiest(load, ranks) * ranks / p
         average = (self.blocks * sum(block) + load.last) / p
-        idle = self.blocks * (p - 1) / p * _bubble(layout.schedule, v, m / p, *block) + (p - 1) * (hop + own)
-        if layout.schedule in ("v-half", "v-min") and p > 2:
-            # Their order is made for equal F, I and W, and has no slack for one that takes longer.
+        bubble = layout.traits.bubble(PassTimes(*block, v, m / p))
+        idle = self.blocks * (p - 1) / p * bubble + (p - 1) * (hop + own)
+        if layout.traits.assumes_equal_passes and p > 2:
             idle += max(m - p, 0) * average * (3 * max(block) / sum(block) - 1) / 3
         alone = self.blocks * (block.forward + block.input) + load.last
         return max(m * (average + own * v) + idle, m * busiest + idle / 2, alone) + load.once

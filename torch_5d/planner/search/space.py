@@ -16,8 +16,8 @@ _CP_TOKENS = 256  # the fewest of a row that it leaves a rank
 _CHUNKS = (2, 3, 4, 6, 8, 12, 16)
 _MICRO_BATCH, _MICRO_TOKENS = 1024, 2**18  # the most rows of a microbatch, and tokens of it on a rank
 _MANY = 8  # sizes of tp or cp, past which it tries only some
-# 1F1B is as fast as GPipe in less memory, and `auto` is itself a search of seconds.
-_SEARCHED = tuple(name for name in registry.NAMES if name not in ("gpipe", "auto"))
+# The others must be simulated whole, which is too slow for a search.
+SEARCHED = tuple(name for name, entry in registry.SCHEDULES.items() if entry.periodic)
 
 
 def _thinned(sizes: list[int], ratio: float) -> list[int]:
@@ -103,17 +103,19 @@ class Space:
         """Each with its chunks."""
         if pp not in self._schedules:
             pinned = self.pins.schedule
-            names = [pinned] if pinned else _SEARCHED if pp > 1 or (self.pins.chunks or 1) > 1 else ["1f1b"]
+            names = [pinned] if pinned else SEARCHED if pp > 1 or (self.pins.chunks or 1) > 1 else ["1f1b"]
             self._schedules[pp] = [(name, chunks) for name in names for chunks in self._chunks(name, pp)]
         return self._schedules[pp]
 
     def _chunks(self, name: str, pp: int) -> list[int]:
         """Unless the pins ask for them, the stages are no more than the blocks and the two ends."""
         pins, most = self.pins, (len(self.shape.blocks) + 2) // pp
-        if name == "interleaved" and pins.chunks is None:
+        entry = registry.entry(name)
+        tries_chunks = entry.any_chunks and entry.periodic
+        if tries_chunks and pins.chunks is None:
             counts = sorted({v for v in (*_CHUNKS, most) if 2 <= v <= min(most, _CHUNKS[-1]) and pp > 1})
             return counts or [2] * bool(pins.schedule)
-        if name == "interleaved" and pins.chunks == 1 and not pins.schedule:
+        if tries_chunks and pins.chunks == 1 and not pins.schedule:
             return []
         try:
             placement = registry.layout(name, pp, pins.chunks)
