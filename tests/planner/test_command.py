@@ -26,16 +26,16 @@ def test_the_table(capsys, tmp_path, monkeypatch):
 . on 8 x A100: 8.03B parameters, 16 sequences of 2,048 tokens a step. All figures are predicted.
 
 pp  dp  cp  tp  ep  zero  schedule  chunks  micro_batch  recompute   GiB  fits  step s    MFU  tokens/s  days
- 1   4   1   2   1     3      1f1b       1            4       none  34.6   yes   1.157  54.7%    28.32K   0.6
- 1   8   1   1   1     3      1f1b       1            2       none  36.6   yes   1.168  54.2%    28.05K   0.6
- 1   2   2   2   1     3      1f1b       1            8       none  34.6   yes   1.170  54.1%       28K   0.6
+ 1   4   1   2   1     3      1f1b       1            4       none  32.6   yes   1.154  54.9%     28.4K   0.6
+ 1   8   1   1   1     3      1f1b       1            2       none  32.7   yes   1.164  54.4%    28.14K   0.6
+ 1   2   2   2   1     3      1f1b       1            8       none  32.6   yes   1.167  54.3%    28.08K   0.6
 
 Best:    dp 4 x tp 2, ZeRO-3, 1 microbatch of 4, recompute none.
-Memory:  34.6 GiB of 77 GiB: activations 19.2 GiB, optimizer 7.5 GiB, parameters 4.2 GiB, logits 2.4 GiB, gradients 1002.0 MiB, buffers 208.0 MiB.
-Step:    1.157 s: compute 94%, waiting for tp 3%, optimizer 2%, waiting for dp 1%.
+Memory:  32.6 GiB of 77 GiB: activations 19.2 GiB, optimizer 7.5 GiB, parameters 4.2 GiB, gradients 1002.0 MiB, logits 501.0 MiB, buffers 208.0 MiB.
+Step:    1.154 s: compute 94%, waiting for tp 3%, optimizer 2%, waiting for dp 1%.
 Traffic: dp 21.7 GiB, tp 8.1 GiB from a rank in a step.
 Budget:  1.5B tokens take 0.6 days.
-Next:    dp 8, ZeRO-3, 1 microbatch of 2, recompute none, is 1.0% slower: compute takes 1.12 s, against 1.08.
+Next:    dp 8, ZeRO-3, 1 microbatch of 2, recompute none, is 0.9% slower: compute takes 1.12 s, against 1.08.
 """,
     )
 
