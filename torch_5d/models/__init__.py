@@ -1,1 +1,1 @@
-"""What a model is. The only place that knows a model family."""
+"""What a model is."""
