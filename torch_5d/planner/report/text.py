@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from torch_5d.pipeline.schedules import registry
 from torch_5d.planner.cost.estimate import Estimate
 from torch_5d.planner.layout import Workload
 
@@ -43,7 +44,7 @@ def mesh(layout: Estimate) -> str:
 
 
 def described(layout: Estimate) -> str:
-    chunks = f" with {layout.chunks} chunks" * (layout.schedule in ("interleaved", "auto"))
+    chunks = f" with {layout.chunks} chunks" * registry.entry(layout.schedule).any_chunks
     schedule = f"{layout.schedule}{chunks}, " * (layout.pp > 1)
     batch = f"{layout.microbatches:,} microbatch{'es' * (layout.microbatches > 1)} of {layout.micro_batch}"
     return f"{mesh(layout)}, ZeRO-{layout.zero}, {schedule}{batch}, recompute {layout.recompute}"
