@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any
 
+from torch_5d.config.options import HELP, KINDS
 from torch_5d.recipe import command
 from torch_5d.recipe.errors import InputError
 
@@ -32,17 +33,10 @@ def _switch(text: str) -> bool:
     return text.lower() in ("true", "1", "on", "yes")
 
 
-# Spelled out, so that `--help` needs no torch. A test compares them with Plan's and Routing's fields.
+# Spelled out, so that `--help` needs no torch. A test compares them with the mesh's and Routing's fields.
 MESH: dict[str, Any] = dict.fromkeys(("pp", "dp_replicate", "dp", "cp", "tp"), int)
-PLAN: dict[str, Any] = {
-    **dict.fromkeys(("zero", "microbatches", "chunks", "schedule_depth", "ep", "expert_tp"), int),
-    **dict.fromkeys(("ranks_per_node", "seed", "compare_every"), int),
-    **dict.fromkeys(("schedule", "context", "recompute"), str),
-    **dict.fromkeys(("schedule_memory", "timeout"), float),
-    **dict.fromkeys(("param_dtype", "master_dtype", "reduce_dtype"), _dtype),
-    **dict.fromkeys(("sequence_parallel", "compile", "skip_nonfinite", "fp8"), _switch),
-    "stage_layers": _counts,
-}
+_READERS = {"int": int, "float": float, "str": str, "bool": _switch, "list": _counts, "dtype": _dtype}
+PLAN: dict[str, Any] = {name: _READERS[kind.reads] for name, kind in KINDS.items() if kind.reads}
 ROUTING: dict[str, Any] = {
     **dict.fromkeys(("nodes", "max_nodes"), int),
     **dict.fromkeys(("balance_loss", "bias_rate", "capacity_factor"), float),
@@ -81,7 +75,7 @@ def add_parser(subparsers: Any) -> None:
         group = parser.add_argument_group(title)
         for name, kind in flags.items():
             word = name.replace("_", "-")
-            options = {"nargs": "?", "const": True} if kind is _switch else {}
+            options = {"help": HELP.get(name)} | ({"nargs": "?", "const": True} if kind is _switch else {})
             group.add_argument(f"--{word}", *_ALSO.get(name, ()), type=kind, metavar=_VALUES[kind], **options)
             if kind is _switch:
                 group.add_argument(f"--no-{word}", dest=name, action="store_const", const=False)
@@ -147,7 +141,7 @@ def _layout(args: argparse.Namespace, recipe: Any) -> tuple[dict[str, Any], Any]
     mesh = fit(mesh | sizes, args.world_size) if args.world_size else mesh | sizes
     fields = _given(args, PLAN)
     fields |= {name: getattr(torch, value) for name, value in fields.items() if PLAN[name] is _dtype}
-    fields |= {name: fields[name].lower() for name in ("context", "recompute") if name in fields}
+    fields |= {name: fields[name].lower() for name in fields if KINDS[name].choices}
     if (schedule := fields.get("schedule")) and not schedule.lower().endswith(".csv"):
         fields["schedule"] = schedule.lower()
     if routing := _given(args, ROUTING):

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from torch_5d.config.options import HELP, KINDS
 from torch_5d.core.errors import PlanError
 from torch_5d.recipe import command
 
@@ -15,20 +16,17 @@ _PINS = {
     "dp": "data ranks",
     "cp": "context ranks",
     "tp": "tensor ranks",
-    "ep": "ranks that the experts are spread over",
-    "zero": "ZeRO stage, 0 to 3",
-    "schedule": "a pipeline schedule's name",
-    "chunks": "stages on each pipeline rank",
+    **{name: HELP[name] for name in ("ep", "zero", "schedule", "chunks")},
     "micro_batch": "sequences in a microbatch",
-    "recompute": "none, selective or full",
+    "recompute": HELP["recompute"],
 }
 _FIXED = {
     "dp_replicate": "a factor of dp over which ZeRO does not shard (default: 1)",
-    "expert_tp": "ranks that each expert is cut over (default: 1)",
-    "context": "ring (default), all-gather, ulysses or ulysses-ring",
-    "param_dtype": "what blocks compute in (default: the hardware's, bfloat16 on a GPU)",
+    "expert_tp": f"{HELP['expert_tp']} (default: 1)",
+    "context": HELP["context"],
+    "param_dtype": f"{HELP['param_dtype']} (default: the hardware's, bfloat16 on a GPU)",
 }
-_WORDS = ("schedule", "recompute", "context", "param_dtype")
+_WORDS = [name for name, kind in KINDS.items() if kind.reads in ("str", "dtype")]
 _SUFFIXES = {"k": "e3", "m": "e6", "b": "e9", "t": "e12"}
 
 

@@ -6,14 +6,13 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from torch_5d.config.options import TRANSPORTS
 from torch_5d.context import buffers, zigzag
 from torch_5d.core.errors import divisors, suggest
 from torch_5d.core.operators import handle
 from torch_5d.kernels.attention.backends import Backend, Planner
 from torch_5d.kernels.attention.call import KernelCall
 from torch_5d.kernels.attention.masks import Band, Documents, hull, overlap
-
-TRANSPORTS = ("ring", "all-gather", "ulysses", "ulysses-ring")
 
 
 class RingStep(NamedTuple):

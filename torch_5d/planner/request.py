@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch_5d.config.hardware import DTYPE_BYTES, Hardware
+from torch_5d.config.options import TRANSPORTS
 from torch_5d.core.errors import PlanError, suggest
 from torch_5d.pipeline.schedules import registry
 from torch_5d.planner import families
@@ -19,7 +20,6 @@ from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.keys import Recipe
 
 DEFAULT_GPU = "h100"
-CONTEXTS = ("ring", "all-gather", "ulysses", "ulysses-ring")
 _LIMITS = {"gpus": MAX_GPUS, "seq_len": 2**24, "global_batch": 2**24}
 _CUTS = ("stage_layers", "schedule_depth", "schedule_memory")
 
@@ -59,7 +59,7 @@ def _resolve(subject: PlanSubject, given: Mapping[str, Any], search: bool) -> tu
     gpu = values.get("gpu") or DEFAULT_GPU
     hardware = gpu if isinstance(gpu, Hardware) else Hardware.load(gpu)
     values["param_dtype"] = str(values.get("param_dtype", hardware.dtype)).removeprefix("torch.")
-    for key, choices in (("param_dtype", tuple(DTYPE_BYTES)), ("context", CONTEXTS)):
+    for key, choices in (("param_dtype", tuple(DTYPE_BYTES)), ("context", TRANSPORTS)):
         if values.get(key, choices[0]) not in choices:
             raise PlanError(f"There is no {key}={values[key]!r:.60}. {suggest(str(values[key]), choices)}")
     return Workload(shape=shape, hardware=hardware, **_only(values, Workload)), Pins(**_only(values, Pins))

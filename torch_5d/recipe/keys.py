@@ -8,6 +8,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
+from torch_5d.config.options import Transport
+
 
 class NumberRange(NamedTuple):
     """The values that a number may take: both ends, and `also`."""
@@ -199,7 +201,7 @@ class Torch5D:
     sequence_parallel: bool = True
     fp8: bool = False
     offload_optimizer: bool = False
-    context: Literal["ring", "all-gather", "ulysses", "ulysses-ring"] = "ring"
+    context: Transport = "ring"
     routing_nodes: Count | None = None
     routing_max_nodes: Count | None = None
     balance_loss: Amount | None = None

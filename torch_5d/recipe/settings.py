@@ -2,8 +2,10 @@
 
 import math
 import os
+from operator import attrgetter
 from typing import Any
 
+from torch_5d.config.options import RECIPE_KEYS
 from torch_5d.core.errors import nearest
 from torch_5d.pipeline.schedules import registry
 from torch_5d.recipe import stages
@@ -20,6 +22,7 @@ SCHEDULES = {name: name for name in registry.NAMES} | {
     for theirs in entry.titan_names
 }
 _ZERO_OF_RESHARD = {"default": None, "always": 3, "never": 2}
+_PIPED = ("schedule_depth", "schedule_memory", "chunks", "stage_layers")  # Read only under a pipeline.
 
 
 def degrees_of(recipe: Recipe) -> dict[str, int]:
@@ -113,23 +116,12 @@ def plan_fields(recipe: Recipe, rows: int) -> dict[str, Any]:
     piped = degrees.pipeline_parallel_degree > 1
     microbatch = degrees.pipeline_parallel_microbatch_size if piped else training.local_batch_size
     microbatches = math.ceil(rows / microbatch)
-    return dict(
+    plain = {name: attrgetter(key)(recipe) for name, key in RECIPE_KEYS.items() if name not in _PIPED}
+    return plain | dict(
         zero=_ZERO_OF_RESHARD[degrees.fsdp_reshard_after_forward] if ours.zero is None else ours.zero,
         microbatches=microbatches,
         **_pipeline(recipe, microbatches),
         routing=_routing(recipe),
-        ranks_per_node=ours.ranks_per_node,
-        timeout=recipe.comm.train_timeout_seconds,
-        compare_every=ours.compare_every,
-        ep=degrees.expert_parallel_degree,
-        expert_tp=degrees.expert_tensor_parallel_degree,
-        sequence_parallel=ours.sequence_parallel,
-        context=ours.context,
-        recompute=recipe.activation_checkpoint.mode,
-        param_dtype=training.mixed_precision_param,
         master_dtype=None if training.dtype == "float32" else training.dtype,
-        reduce_dtype=training.mixed_precision_reduce,
         compile=recipe.compile.enable and "model" in recipe.compile.components,
-        fp8=ours.fp8,
-        seed=recipe.debug.seed,
     )

@@ -1,8 +1,8 @@
 """The keys of `[torch_5d]` that the plug-in honours."""
 
 from dataclasses import dataclass, fields
-from typing import Literal
 
+from torch_5d.config.options import Transport
 from torch_5d.core.errors import PlanError
 from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.reader import KEYS
@@ -13,7 +13,7 @@ from torch_5d.recipe.values import checked
 class Settings:
     """torch-5d's ring, dispatch and schedules."""
 
-    context: Literal["ring", "all-gather", "ulysses", "ulysses-ring"] = "ring"
+    context: Transport = "ring"
     """How keys and values travel under context parallelism."""
     ranks_per_node: int | None = None
     """For dispatch and ulysses-ring. By default torchrun's."""

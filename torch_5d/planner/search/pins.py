@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
+from torch_5d.config.options import RECOMPUTE
 from torch_5d.core.errors import PlanError, divisors, nearest, suggest
 from torch_5d.pipeline.schedules import registry
 from torch_5d.planner.layout import Workload
 from torch_5d.planner.shape import ModelShape, ceil_div
 
-RECOMPUTE = ("none", "selective", "full")
 MAX_GPUS, MAX_PP, MAX_STAGES = 2**20, 128, 1024
 
 

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator
 from itertools import product
 
+from torch_5d.config.options import RECOMPUTE
 from torch_5d.core.errors import PlanError, divisors
 from torch_5d.pipeline.schedules import registry
 from torch_5d.pipeline.table import MAX_FORWARDS
 from torch_5d.planner.layout import Layout, Workload
-from torch_5d.planner.search.pins import MAX_PP, MAX_STAGES, RECOMPUTE, Pins, tensor_fault
+from torch_5d.planner.search.pins import MAX_PP, MAX_STAGES, Pins, tensor_fault
 from torch_5d.planner.shape import ceil_div
 
 _TP_NODES = 4  # the most that a search lets tp span
