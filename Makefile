@@ -8,7 +8,12 @@ INSTALLED := .venv/.installed
 export OMP_NUM_THREADS := 1
 export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
 
-.PHONY: demo test test-slow test-long lint bench bench-overhead gpu-check gpu-wheels bench-saving bench-health bench-planner sweep soak dry-runs versions test-install test-titan-newest
+# Each dimension against one process, and the quickest tests of the parts.
+QUICK := tests/test_invariant.py::TestOneDimension tests/test_structure.py tests/test_plan.py tests/core tests/kernels \
+	tests/pipeline/test_schedules.py tests/pipeline/test_table.py tests/checkpoint/test_saving.py \
+	tests/config/test_source.py tests/train/test_records.py tests/docs/test_pages.py
+
+.PHONY: demo test test-quick test-slow test-long lint bench bench-overhead gpu-check gpu-wheels bench-saving bench-health bench-planner sweep soak dry-runs versions test-install test-titan-newest
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -23,6 +28,9 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q -m "not slow and not long" $(ARGS)
+
+test-quick: $(INSTALLED)
+	$(BIN)/pytest -q -m "not slow and not long" $(QUICK) $(ARGS)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -q -m "slow and not long" $(ARGS)

@@ -123,7 +123,10 @@ class TestTwoRanks(InvariantTest):
     @layouts(Layout(), Layout(recompute="selective"), Layout(recompute="full"))
     def test_w_makes_the_matmuls_of_the_weights(self, layout):
         layout = Layout(pp=2, schedule="zb-v", stage_layers=[1] * 4, **layout.settings)
-        self.assertEqual(matmuls_in_w(layout.apply(tiny("mixtral", num_hidden_layers=4))), {4 + 2})
+        model = tiny("mixtral", num_hidden_layers=4)
+        # A CPU groups the first microbatch's, and then adds each expert's to its sum in place.
+        expected = {4 + 2, 4 + 2 * model.config.num_local_experts}
+        self.assertEqual(matmuls_in_w(layout.apply(model)), expected)
 
     def test_a_stage_with_only_the_embedding_or_the_head(self):
         for layers in ([0, 3], [3, 0]):
