@@ -13,6 +13,7 @@ from typing import Any
 
 from torch_5d.config.overrides import flattened, one_line
 from torch_5d.config.repository import CONFIG, GENERATION, TOKENIZER, Repository, read_header
+from torch_5d.core import hf_compat
 from torch_5d.core.errors import PlanError
 
 RECORD = "source.json"
@@ -94,9 +95,8 @@ class ModelSource:
 def model_class(config: Any) -> Any:
     """The class that a checkpoint's config names, if it generates text. Else None, for the causal one."""
     import transformers
-    from transformers.models.auto import modeling_auto as auto
 
-    generating = (auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES)
+    generating = hf_compat.multimodal_classes()
     name = (config.architectures or [None])[0]
     named = name and any(names.get(config.model_type) == name for names in generating)
     return getattr(transformers, name) if named and not config.is_encoder_decoder else None
@@ -108,7 +108,7 @@ def build_model(config: Any, dtype: Any) -> Any:
     config = copy.deepcopy(config)  # transformers writes its choices into it.
     try:
         if named := model_class(config):
-            return named._from_config(config, dtype=dtype)
+            return hf_compat.from_config(named, config, dtype=dtype)
         return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
     except Exception as error:  # Each class fails in its own way.
         raise PlanError(f"transformers cannot build this {config.model_type}: {one_line(error)}") from None

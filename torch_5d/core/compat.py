@@ -451,6 +451,11 @@ def tracing_errors() -> tuple[type[Exception], ...]:
 
 # What a dry run needs.
 READ, COPY_TO = torch.ops.aten._local_scalar_dense.default, torch.ops.aten._to_copy.default
+ALL_GATHER_BASE, REDUCE_SCATTER_BASE = "_allgather_base_", "_reduce_scatter_base_"  # c10d's operators
+TO_COPY = "_to_copy"
+RESET_PARAMETERS = "_reset_parameters"  # as MultiheadAttention and Transformer spell it
+WRAPPED_MODULES = "_checkpoint_wrapped_module", "_orig_mod"  # what checkpointing and compilation add to names
+INDUCTOR = "torch._inductor.compile_fx"
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 
 

@@ -118,7 +118,7 @@ class Kernels:
 
     def _collective(self, op: Any, args: Arguments, kwargs: dict[str, Any]) -> Any:
         """Every peer is as this rank. A sum or a receive leaves its tensor as it is."""
-        if op.overloadpacket.__name__ == "_allgather_base_":
+        if op.overloadpacket.__name__ == compat.ALL_GATHER_BASE:
             out, own = args[:2]
             if not own.is_meta or own.numel() <= TINY or self.values.known(own):
                 self.values.set(

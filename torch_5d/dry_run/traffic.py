@@ -9,9 +9,9 @@ from torch_5d.core import compat
 _OPERATORS = {
     "allreduce_": ("all_reduce", 0),
     "allreduce_coalesced_": ("all_reduce", 0),
-    "_allgather_base_": ("all_gather", 1),
+    compat.ALL_GATHER_BASE: ("all_gather", 1),
     "allgather_": ("all_gather", 1),
-    "_reduce_scatter_base_": ("reduce_scatter", 1),
+    compat.REDUCE_SCATTER_BASE: ("reduce_scatter", 1),
     "reduce_scatter_": ("reduce_scatter", 1),
     "alltoall_base_": ("all_to_all", 1),
     "broadcast_": ("broadcast", 0),

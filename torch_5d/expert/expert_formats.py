@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torch_5d.core import hf_compat
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Slot, parameter_slots
 from torch_5d.core.shard_spec import ShardSpec, chunk
@@ -25,10 +26,10 @@ class Form:
 
     @classmethod
     def of(cls, module: Any) -> "Form":
-        gate, declared = getattr(module, "_apply_gate", None), vars(module)
+        declared = vars(module)
         return cls(
             gated=declared.get("has_gate", True),
-            own_gate=gate is not None and gate.__name__ != "_default_apply_gate",
+            own_gate=hf_compat.has_own_gate(module),
             transposed=declared.get("is_transposed", False),
             biased=declared.get("has_bias", False),
             normed=declared.get("has_post_expert_norm", False),
@@ -47,7 +48,7 @@ class Form:
         if not self.gated:
             return module.act_fn(x)
         if self.own_gate:
-            return module._apply_gate(x)
+            return hf_compat.apply_gate(module, x)
         if name := activation_name(module.act_fn):
             return gated_halves(x, name)
         gate, up = x.chunk(2, dim=-1)

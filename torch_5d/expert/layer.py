@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from torch_5d.core import autograd_collectives, operators
+from torch_5d.core import autograd_collectives, hf_compat, operators
 from torch_5d.core.gradients import Accumulator, accumulator_of
 from torch_5d.core.mesh import Axis
 from torch_5d.core.operators import Operator, Options
@@ -112,7 +112,7 @@ class StackedExperts(RoutedExperts):
         if by_expert is not None:
             y = y + by_expert.copy(module.down_proj_bias)
         if form.normed:
-            y = module._apply_post_expert_norm(y, experts)
+            y = hf_compat.apply_post_expert_norm(module, y, experts)
         return tokens.sum(scale_rows(y, weights).to(rows.dtype))
 
     def _linear(self, x: Tensor, name: str, ends: Tensor, summed: RowMap | None = None) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch_5d.config.repository import CONFIG, GENERATION
+from torch_5d.core import hf_compat
 from torch_5d.models.hf import provenance, saved_layout
 
 
@@ -79,5 +80,5 @@ def generation_text(
         values["eos_token_id"] = known + new
     if values == json.loads(text):
         return text
-    values.pop("_from_model_config", None)  # Or transformers would derive it from config.json again.
+    values.pop(hf_compat.FROM_MODEL_CONFIG, None)  # Or it would be derived from config.json again.
     return as_json(values)

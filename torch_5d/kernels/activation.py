@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_5d.core import hf_compat
 from torch_5d.core.operators import applying
 from torch_5d.core.patch import home
 from torch_5d.kernels import forms
@@ -23,13 +24,7 @@ _DERIVATIVES: dict[str, Callable[..., Tensor]] = {  # each is times its first ar
     "gelu": _aten.gelu_backward,
     "gelu_tanh": partial(_aten.gelu_backward, approximate="tanh"),
 }
-_MODULES = {
-    ("torch.nn.modules.activation", "SiLU"): "silu",
-    ("transformers.activations", "SiLUActivation"): "silu",
-    ("transformers.activations", "GELUActivation"): "gelu",
-    ("transformers.activations", "GELUTanh"): "gelu_tanh",
-    ("transformers.activations", "NewGELUActivation"): "gelu_tanh",
-}
+_MODULES = {("torch.nn.modules.activation", "SiLU"): "silu", **hf_compat.ACTIVATIONS}
 
 
 def activation_name(module: object) -> str | None:

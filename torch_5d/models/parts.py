@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from torch_5d.core import compat, linear, versions
+from torch_5d.core import compat, hf_compat, linear, versions
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside, matching
 from torch_5d.core.patch import Slot, is_from, parameter_slots, patched
@@ -134,9 +134,7 @@ class ModelParts:
 
     def adapter(self, attention: str | None = OURS) -> ModelAdapter:
         """`attention` names an implementation for a model in transformers. None leaves it its own."""
-        seam = families.is_transformers(self.core) and getattr(
-            self.core, "_supports_attention_backend", False
-        )
+        seam = families.is_transformers(self.core) and hf_compat.supports_attention_backend(self.core)
         if not (seam or self.derived):
             return ModelAdapter(self.core)
         adapter = TransformersAdapter(self.core, attention, self.task, self.embedding)

@@ -17,7 +17,7 @@ from torch_5d.models.verify.alterations import Hook
 
 # Besides those that torch tags as pointwise.
 _ELEMENTWISE = {
-    "_to_copy",
+    compat.TO_COPY,
     "alias",
     "clone",
     "copy_",

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from torch_5d.core import collectives, compat, mesh
+from torch_5d.core import collectives, compat, hf_compat, mesh
 from torch_5d.models.hf import families
 from torch_5d.models.verify import alterations, own_loss
 from torch_5d.runtime.hooks import CheckedHook, HookState
@@ -18,7 +18,7 @@ from torch_5d.runtime.program import Program
 from torch_5d.zero.weight import Weight
 
 _SAMPLED = 64  # numbers of each shard
-_METHODS = "forward", "_loss_function"
+_METHODS = "forward", hf_compat.LOSS_FUNCTION
 _OF_THE_LOSS = re.compile("loss|logit|smoothing")  # keys of a config
 _IN_PLACE = "Change it in place, as with copy_, or before parallelize."
 

@@ -54,8 +54,10 @@ def binding(name: str | None = None) -> ModuleType:
 
 def _import_without_triton() -> None:
     """torchtitan defines a triton kernel as it is imported. Our dispatch replaces its only caller."""
+    from torch_5d.core import compat
+
     # torch must have seen that there is no triton before one seems to appear.
-    importlib.import_module("torch._inductor.compile_fx")
+    importlib.import_module(compat.INDUCTOR)
     language: Any = SimpleNamespace(constexpr=int)
     triton: Any = SimpleNamespace(jit=lambda kernel: kernel, language=language)
     sys.modules.update({"triton": triton, "triton.language": language})

@@ -6,12 +6,12 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-_WRAPPERS = ("_checkpoint_wrapped_module", "_orig_mod")
+from torch_5d.core import compat
 
 
 def plain_name(name: str) -> str:
     """Without what recomputation and compilation add."""
-    return ".".join(word for word in name.split(".") if word not in _WRAPPERS)
+    return ".".join(word for word in name.split(".") if word not in compat.WRAPPED_MODULES)
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_5d.core import compat
+from torch_5d.core import compat, hf_compat
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change, patched
 from torch_5d.models.adapter import Inputs, ModelAdapter
@@ -107,11 +107,11 @@ class TransformersAdapter(ModelAdapter):
         for module in self.model.modules():
             if vars(module).get("gradient_checkpointing"):
                 changes.append((vars(module), "gradient_checkpointing", False))
-            if hasattr(config := vars(module).get("config"), "_attn_implementation"):
+            if hf_compat.names_attention(config := vars(module).get("config")):
                 if id(config) not in copies:
                     copies[id(config)] = copy.deepcopy(config)
                     if self.attention:
-                        copies[id(config)]._attn_implementation = self.attention
+                        hf_compat.set_attention(copies[id(config)], self.attention)
                     if getattr(config, "output_router_logits", False):
                         copies[id(config)].output_router_logits = False
                 changes.append((vars(module), "config", copies[id(config)]))

@@ -1,24 +1,19 @@
 """Models with PEFT's LoRA layers: each is described as the model without them, and then mapped."""
 
 import dataclasses
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from torch_5d.core import compat
+from torch_5d.core import compat, hf_compat
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change
 from torch_5d.models.hf import peft_files
 from torch_5d.tensor import Column, Row
 
 Factors = Callable[[str], list[tuple[Tensor, Tensor, float]]]
-
-
-def _is(module: nn.Module, place: str, name: str) -> bool:
-    return isinstance(module, getattr(sys.modules.get(place), name, ()))
 
 
 def core(model: nn.Module) -> tuple[str, Any]:
@@ -35,18 +30,18 @@ def core(model: nn.Module) -> tuple[str, Any]:
 
 def _inward(module: Any) -> str | None:
     """The name of the layer that a wrapper of PEFT's runs in place of the model's own."""
-    if _is(module, "peft.tuners.tuners_utils", "BaseTunerLayer"):
+    if hf_compat.is_a(module, "BaseTunerLayer"):
         return "base_layer"
-    if _is(module, "peft.utils.other", "TrainableTokensWrapper"):
+    if hf_compat.is_a(module, "TrainableTokensWrapper"):
         return "token_adapter"
-    if _is(module, "peft.utils.other", "ModulesToSaveWrapper"):
+    if hf_compat.is_a(module, "ModulesToSaveWrapper"):
         saved = [name for name in module.active_adapters if name in module.modules_to_save]
         return f"modules_to_save.{saved[0]}" if saved else "original_module"
     return None
 
 
 def trains_tokens(module: nn.Module) -> bool:
-    return _is(module, "peft.tuners.trainable_tokens", "TrainableTokensLayer")
+    return hf_compat.is_a(module, "TrainableTokensLayer")
 
 
 def inner_name(model: nn.Module, name: str) -> str:
@@ -108,7 +103,7 @@ def is_plain(model: nn.Module) -> bool:
     """Whether its wrappers, if any, only add B(A(x)) to linear layers. Others need a trial run."""
     tuners = [module for module in model.modules() if _inward(module) == "base_layer"]
     tuners = [module for module in tuners if not trains_tokens(module)]
-    return all(_is(m, "peft.tuners.lora", "Linear") and not m.lora_variant for m in tuners)
+    return all(hf_compat.is_a(m, "LoraLinear") and not m.lora_variant for m in tuners)
 
 
 def styles(model: nn.Module, name: str, style: Column | Row) -> dict[str, Column | Row]:

@@ -3,20 +3,20 @@
 import copy
 import json
 import re
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from torch_5d.core import hf_compat
+
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save\.[^.]+)(?=\.)")
 _PREFIX = "base_model.model."
 
 
 def is_peft(model: nn.Module) -> bool:
-    library = sys.modules.get("peft.peft_model")
-    return library is not None and isinstance(model, library.PeftModel)
+    return hf_compat.is_a(model, "PeftModel")
 
 
 def base(model: Any) -> Any:

@@ -5,6 +5,7 @@ import re
 import torch
 from torch import nn
 
+from torch_5d.core import hf_compat
 from torch_5d.core.patch import Slot, parameter_slots
 from torch_5d.expert.routing import Router
 from torch_5d.models.hf import lora
@@ -17,9 +18,9 @@ def kept_in_fp32(model: nn.Module, dtype: torch.dtype | None) -> set[Slot]:
     if dtype is None or dtype.itemsize >= 4:
         return set()
     prefix, core = lora.core(model)
-    patterns = [*(getattr(core, "_keep_in_fp32_modules_strict", None) or ())]
+    patterns = hf_compat.always_fp32(core)
     if dtype == torch.float16:
-        patterns += getattr(core, "_keep_in_fp32_modules", None) or ()
+        patterns += hf_compat.fp32_beside_fp16(core)
     patterns = [pattern.replace("*", ".*") for pattern in patterns]
     return {
         slot

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch_5d.config.overrides import flattened
+from torch_5d.core import hf_compat
 from torch_5d.models.hf import saved_layout
 
 
 def loaded_from(model: Any) -> str:
     """The name given to `from_pretrained`. A model built from that name's config alone has none."""
-    return str(model.name_or_path) if hasattr(model, "_weight_conversions") else ""
+    return str(model.name_or_path) if hf_compat.was_loaded(model) else ""
 
 
 def is_text_part(model_type: Any, values: Mapping[str, Any]) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from torch_5d.core import hf_compat
 from torch_5d.core.patch import Change
 
 
@@ -24,4 +25,4 @@ def _note_mode(module: Any) -> None:
 def changes(model: nn.Module) -> list[Change]:
     """Spares the blocks those divisions by 1, since a stage may not hold their weights."""
     shallow = [module for module in model.modules() if _is_rwkv(module) and not rescales(module)]
-    return [(vars(module), "_rescale_layers", partial(_note_mode, module)) for module in shallow]
+    return [(vars(module), hf_compat.RWKV_RESCALE, partial(_note_mode, module)) for module in shallow]

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from torch_5d.core import hf_compat
+
 # transformers acts on these while it builds a model, and may then download code.
 _ACTIVE = ("attn_implementation", "experts_implementation", "quantization_config", "distributed_config")
 
@@ -39,7 +41,9 @@ def skeleton(model_class: Any, config_class: Any, settings: dict[str, Any]) -> A
     if any(p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters):
         return None
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
-        return model_class._from_config(config_of(config_class, settings), attn_implementation="eager")
+        return hf_compat.from_config(
+            model_class, config_of(config_class, settings), attn_implementation="eager"
+        )
 
 
 def generation_json(settings: dict[str, Any]) -> str:
@@ -49,19 +53,17 @@ def generation_json(settings: dict[str, Any]) -> str:
 
 
 def stays_in_fp32(model: Any, name: str) -> bool:
-    return any(re.search(key, name) for key in getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    return any(re.search(key, name) for key in hf_compat.always_fp32(model))
 
 
 def is_saved(model: Any, name: str) -> bool:
-    return name not in (getattr(model, "_keys_to_ignore_on_save", None) or ())
+    return name not in hf_compat.never_saved(model)
 
 
 def conversion_groups(model: Any, names: Iterable[str]) -> list[list[str]]:
     """The names that must be converted together. The first group needs only renaming."""
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    mapping = get_model_conversion_mapping(model, add_legacy=False)[::-1]
+    loading = hf_compat.model_loading()
+    mapping = hf_compat.conversion_mapping(model, add_legacy=False)[::-1]
     converters: list[Any] = [x.reverse_transform() for x in mapping if isinstance(x, loading.WeightConverter)]
     groups: dict[str | None, list[str]] = defaultdict(list, {None: []})
     for name in names:
@@ -72,9 +74,7 @@ def conversion_groups(model: Any, names: Iterable[str]) -> list[list[str]]:
 
 def revert(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
     """As `save_pretrained` writes them. The values need only act like tensors."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    return revert_weight_conversion(model, tensors)
+    return hf_compat.model_loading().revert_weight_conversion(model, tensors)
 
 
 def limit_nodes(config: Any, nodes: int, reach: int, top_k: int, has_bias: bool) -> bool:

@@ -1,7 +1,6 @@
 """How transformers initialises, ties and names its tensors."""
 
 import re
-import sys
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from types import SimpleNamespace
@@ -9,14 +8,14 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from torch_5d.core import hf_compat
 from torch_5d.core.errors import PlanError
 
 T = TypeVar("T")
 
 
 def is_transformers(module: nn.Module) -> bool:
-    library = sys.modules.get("transformers.modeling_utils")
-    return library is not None and isinstance(module, library.PreTrainedModel)
+    return hf_compat.is_a(module, "PreTrainedModel")
 
 
 def _outermost(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -43,14 +42,14 @@ def ties(model: Any) -> dict[str, str]:
 
 
 def is_initialised(module: nn.Module) -> bool:
-    return "_is_hf_initialized" in vars(module)
+    return hf_compat.INITIALISED in vars(module)
 
 
 def initialise(model: nn.Module) -> None:
     """Runs transformers' initialisers, even on modules that they have already seen."""
     for _, part in _outermost(model):
         for module in part.modules():
-            vars(module).pop("_is_hf_initialized", None)
+            vars(module).pop(hf_compat.INITIALISED, None)
         part.initialize_weights()
 
 
@@ -59,8 +58,7 @@ def convert(model: Any, stored: dict[str, T], state: dict[str, Any]) -> dict[str
 
     The values need only act like tensors in the operations that the mapping uses.
     """
-    from transformers import core_model_loading as loading
-
+    loading = hf_compat.model_loading()
     renamings, converters = _mapping(model)
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     prefix = model.base_model_prefix
@@ -86,8 +84,7 @@ def convert(model: Any, stored: dict[str, T], state: dict[str, Any]) -> dict[str
 
 def unused_keys(model: Any, keys: Iterable[str], state: dict[str, Any]) -> list[str]:
     """The stored `keys` of which `convert` makes nothing in `state`."""
-    from transformers import core_model_loading as loading
-
+    loading = hf_compat.model_loading()
     renamings, converters = _mapping(model)
     prefix = model.base_model_prefix
     names = {key: loading.rename_source_key(key, renamings, converters, prefix, state)[0] for key in keys}
@@ -95,10 +92,8 @@ def unused_keys(model: Any, keys: Iterable[str], state: dict[str, Any]) -> list[
 
 
 def _mapping(model: Any) -> tuple[list[Any], list[Any]]:
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
-
-    mapping = get_model_conversion_mapping(model)
+    loading = hf_compat.model_loading()
+    mapping = hf_compat.conversion_mapping(model)
     renamings = [entry for entry in mapping if isinstance(entry, loading.WeightRenaming)]
     return renamings, [entry for entry in mapping if isinstance(entry, loading.WeightConverter)]
 
@@ -126,7 +121,7 @@ def _run(converter: Any, name: str, model: Any) -> dict[str, Any]:
 
 
 def may_be_missing(model: nn.Module, name: str) -> bool:
-    patterns = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    patterns = hf_compat.optional_keys(model)
     return any(re.search(pattern, name) for pattern in patterns)
 
 
@@ -134,5 +129,5 @@ def unexpected(model: Any, keys: list[str]) -> list[str]:
     """The unused `keys` that `from_pretrained` would report."""
     report = SimpleNamespace(missing_keys=set(), unexpected_keys=set(keys))
     if is_transformers(model):
-        model._adjust_missing_and_unexpected_keys(report)
+        hf_compat.drop_ignored_keys(model, report)
     return [key for key in keys if key in report.unexpected_keys]

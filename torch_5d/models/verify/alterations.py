@@ -5,15 +5,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torch_5d.core import compat
+from torch_5d.core import compat, hf_compat
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside
 from torch_5d.core.patch import parameter_slots
 from torch_5d.models.parts import ModelParts
 from torch_5d.plan import Plan
 
-# These collect outputs only when asked, or make the embeddings require a gradient.
-_IDLE = "transformers.utils.", "transformers.modeling_utils", "peft.peft_model", "peft.utils."
 _COMPUTES_WEIGHT = "torch.nn.utils."
 
 
@@ -29,7 +27,7 @@ def hooks(model: nn.Module) -> Iterator[Hook]:
     for name, module in model.named_modules():
         for kind, table in compat.hook_tables(module).items():
             for key, function in table.items():
-                if not _defined_in(function, *_IDLE, _COMPUTES_WEIGHT):
+                if not _defined_in(function, *hf_compat.IDLE_HOOKS, _COMPUTES_WEIGHT):
                     yield Hook(name, kind, table, key)
 
 

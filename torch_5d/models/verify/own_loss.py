@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_5d.core import compat, graphs
+from torch_5d.core import compat, graphs, hf_compat
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import is_from, patched
 from torch_5d.models.adapter import Inputs
@@ -28,14 +28,12 @@ _TOLERANCE = 1e-5
 
 def is_stock(model: Any) -> bool:
     """Whether transformers' own code computes its loss, as its class has it."""
-    if not families.is_transformers(model) or {"forward", "_loss_function"} & vars(model).keys():
+    if not families.is_transformers(model) or {"forward", hf_compat.LOSS_FUNCTION} & vars(model).keys():
         return False
-    from transformers.loss.loss_utils import LOSS_MAPPING
-
     chooser = getattr(type(model).loss_function, "fget", type(model).loss_function)
     named = getattr(model, "loss_type", None) or ""
     fitting = named in type(model).__name__ or named == "ForCausalLM" or not named.startswith("For")
-    functions = type(model).forward, chooser, LOSS_MAPPING.get(named, LOSS_MAPPING["ForCausalLM"])
+    functions = type(model).forward, chooser, hf_compat.stock_loss(named)
     return fitting and all(is_from(x, ("transformers.", "torch.")) for x in functions)
 
 

@@ -8,12 +8,12 @@ from datetime import date
 from functools import cached_property, lru_cache
 from typing import Any
 
-from transformers.utils.chat_template_utils import render_jinja_template
-
+from torch_5d.core import hf_compat
 from torch_5d.train.data.messages import REASONING, Message
 from torch_5d.train.data.sources import BadRecord
 
 Span = tuple[int, int]
+_render = hf_compat.chat_template_renderer()
 TAG = re.compile(r"\s*(<[^<>\s]+>|\[[^\[\]\s]+\])")  # As templates write their tokens.
 _UNFINISHED_TAG = re.compile(r"(<[^<>\s]*|\[[^\[\]\s]*)\Z")
 _MARKS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
@@ -161,7 +161,7 @@ class Template:
         """As `render`, for messages that are in this template's own form."""
         try:
             # What `apply_chat_template` calls, which gives the marks only as a mask over its own tokens.
-            rendered: Any = render_jinja_template(
+            rendered: Any = _render(
                 [messages],
                 chat_template=self.source,
                 return_assistant_tokens_mask=self.has_marks,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_5d.core import compat
+from torch_5d.core import compat, hf_compat
 from torch_5d.core.errors import PlanError
 from torch_5d.models.hf import peft_files, tensor_names
 from torch_5d.weights.deferred_init.constructors import Constructors, constructor_writes
@@ -145,7 +145,7 @@ def _initialise(model: nn.Module, tensors: dict[str, Tensor]) -> Counter[int]:
     """Does what constructors do, as far as they can be asked to again, and counts their writes."""
 
     def reset(module: nn.Module) -> None:
-        if method := _method(module, "reset_parameters") or _method(module, "_reset_parameters"):
+        if method := _method(module, "reset_parameters") or _method(module, compat.RESET_PARAMETERS):
             method()
 
     model.apply(reset)
@@ -162,7 +162,7 @@ def _initialise(model: nn.Module, tensors: dict[str, Tensor]) -> Counter[int]:
     if not tensor_names.is_transformers(base := peft_files.base(model)):
         if init_weights := _method(base, "init_weights"):
             init_weights()
-        elif init_module := _method(base, "_init_weights"):
+        elif init_module := _method(base, hf_compat.INIT_WEIGHTS):
             base.apply(init_module)
     peft_files.initialise(model)
     own = Counter(id(tensors[name]) for name, module in owners.items() if constructor_writes(module))

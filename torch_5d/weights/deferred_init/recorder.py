@@ -48,7 +48,7 @@ class InitRecorder(compat.TorchDispatchMode):
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return self._view(func, args, kwargs)
         written = compat.written_arguments(func, args, kwargs)
-        pointwise = torch.Tag.pointwise in func.tags or name == "_to_copy"
+        pointwise = torch.Tag.pointwise in func.tags or name == compat.TO_COPY
         if not written:
             out = self._out_of_place(func, args, kwargs) if pointwise else None
         elif len(written) == 1 and "out" not in kwargs and written[0] is args[0]:

@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from torch_5d.core import hf_compat
 from torch_5d.recipe.errors import InputError, Interruption
 from torch_5d.train.data.sources import Mark, Record, Shard, held
 
@@ -188,9 +189,7 @@ class Dataset:
 
     def _parquet(self, url: str, where: str, mark: Mark) -> Rows:
         """Seeks to the mark's row group. `datasets`, given its `state_dict`, reads the file up to there."""
-        from datasets.utils.file_utils import xopen  # With the hub's token, and its retries.
-
-        with xopen(url, "rb") as source, _parquet(source) as file:
+        with hf_compat.open_dataset_file(url) as source, _parquet(source) as file:
             yield from _groups(file, where, self.fields, None, mark)
 
     def _streamed(self, stream: Any, index: int, where: str, mark: Mark) -> Rows:
