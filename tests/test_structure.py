@@ -1,6 +1,7 @@
-"""Imports run one way between folders, and a class name means one thing."""
+"""Imports run one way between folders, a class name means one thing, and private names have two homes."""
 
 import ast
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -58,3 +59,63 @@ def test_a_class_name_means_one_thing():
     # The manual shows both, each under its own subpackage.
     expected = {"Report": ["planner/report/result.py", "testing/report.py"]}
     assert {name: paths for name, paths in homes.items() if len(paths) > 1} == expected
+
+
+COMPAT = Path("core/compat.py"), Path("core/hf_compat.py")
+PRIVATE = re.compile(r"_[a-z]\w*")
+INTERNAL = re.compile(r"(transformers|peft|datasets)\.[a-z_]\w*|torch(\.\w+)*\._[A-Za-z]")
+DOCUMENTED = {"peft.get_peft_model_state_dict"}
+STANDARD = {"_replace", "_asdict", "_fields", "_make", "_exit", "_current_frames"}
+# Our own attributes that are set through `vars`, our own module, and the ends of keys.
+NOT_NAMES = re.compile(
+    "_(stands_for|handler|block_index|reads|like|tflops|gb_per_s|us|gib|microbatches|experts|dtype|ft"
+    "|(flex|varlen)(_attn)?|(per_)?layer|parallelize|backward|bias|latency_us|irope|validation)"
+)
+
+
+def private_names(tree):
+    """Underscore attributes, also as strings, and the libraries' inner modules."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and re.match(r"_[A-Za-z]", node.attr):
+            if not (isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")):
+                yield node.attr
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            if PRIVATE.fullmatch(node.value) or INTERNAL.match(node.value):
+                yield node.value
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                path = f"{getattr(node, 'module', '')}.{alias.name}".strip(".")
+                if INTERNAL.match(path) and path not in DOCUMENTED:
+                    yield path
+
+
+def test_private_names_of_libraries_stay_in_the_compat_modules():
+    ours = {
+        node.attr
+        for path, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        if isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
+    }
+    strays = [
+        f"{path}: {name}"
+        for path, tree in TREES.items()
+        # Each of these folders is written for one release of torchtitan, and uses its private names.
+        if path not in COMPAT and not path.parent.match("titan/v*")
+        for name in private_names(tree)
+        if name not in ours | STANDARD and not NOT_NAMES.fullmatch(name)
+    ]
+    assert not strays, "\n".join(strays)
+
+
+def test_each_way_to_reach_a_private_name_is_seen():
+    for line in (
+        "model._from_config(config)",
+        "getattr(model, '_tp_plan')",
+        "from transformers import core_model_loading",
+        "from datasets.utils.file_utils import xopen",
+        "sys.modules.get('peft.tuners.lora')",
+        "import torch._dynamo",
+        "from torch.utils import _pytree",
+    ):
+        assert list(private_names(ast.parse(line))), line

@@ -4,8 +4,9 @@ import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from torch_5d.core import linear
+from torch_5d.core import hf_compat, linear
 from torch_5d.core.patch import Change, is_from
+from torch_5d.models.hf import fused_kernels
 from torch_5d.models.hf.adapter import OURS, unexpanded
 from torch_5d.models.parts import ModelParts
 from torch_5d.plan import Plan
@@ -15,6 +16,12 @@ def changes(parts: ModelParts, plan: Plan, sizes: Mapping[str, int], in_fp8: Col
     """For the layers whose expansion is one plain matmul, which attention can do for any rank's tokens."""
     if sizes["cp"] == 1 or plan.context not in ("ring", "all-gather"):
         return []
+    latent = [module for module in parts.model.modules() if hasattr(module, "kv_b_proj")]
+    stock = [module for module in latent if fused_kernels.is_unchanged(module, "forward", "expand_kv")]
+    fused_kernels.warn_of_unrecognised(
+        [module for module in stock if not _expands_as_deepseek(type(module))],
+        "context parallelism sends its keys and values in place of the smaller latents",
+    )
     return [
         (vars(module), "expand_kv", unexpanded)
         for name, module in parts.model.named_modules()
@@ -28,19 +35,22 @@ def changes(parts: ModelParts, plan: Plan, sizes: Mapping[str, int], in_fp8: Col
 
 def _expands_for_attention_alone(module: Any) -> bool:
     """Whether it expands as DeepSeek-V3 does, and hands the results to our attention and nothing else."""
-    kind = type(module)
+    return (
+        _expands_as_deepseek(type(module))
+        and not vars(module).keys() & {"forward", "expand_kv"}
+        and hf_compat.attention(module.config) == OURS
+    )
+
+
+def _expands_as_deepseek(kind: Any) -> bool:
     if not hasattr(kind, "expand_kv") or not is_from(kind.forward, ("transformers.", "kernels.")):
         return False
-    from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
-
-    own, known = kind.expand_kv.__code__, DeepseekV3Attention.expand_kv.__code__
+    if (expansion := hf_compat.deepseek_expansion()) is None:
+        return False
+    own, known = kind.expand_kv.__code__, expansion.__code__
     source = inspect.getsource(kind.forward)
-    return (
-        (own.co_code, own.co_names) == (known.co_code, known.co_names)
-        and not vars(module).keys() & {"forward", "expand_kv"}
-        and source.count("key_states") == source.count("value_states") == 2
-        and module.config._attn_implementation == OURS
-    )
+    same = (own.co_code, own.co_names) == (known.co_code, known.co_names)
+    return same and source.count("key_states") == source.count("value_states") == 2
 
 
 def _is_plain(up: Any, tp: int) -> bool:
