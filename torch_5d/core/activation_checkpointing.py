@@ -1,7 +1,7 @@
-"""Selective recomputation: a tape of the results that are dear to compute again.
+"""Selective activation checkpointing: saves the results that are expensive to compute again.
 
 A recomputed block runs twice, first without a graph and then with one. Matmuls, attention and
-reductions pass through `save_or_reuse`, so under a tape the second run takes their results from the first,
+reductions pass through `save_or_reuse`, so under `using_saved` the second run reuses the first's results,
 and only the cheap element-wise work is done again.
 """
 
@@ -21,22 +21,22 @@ T = TypeVar("T", bound=Tensor | tuple[Tensor, ...])
 class SavedResults:
     def __init__(self) -> None:
         self.results: deque[tuple[Any, list[int]]] = deque()
-        self.replaying = False
+        self.recomputing = False
 
 
-_SAVED: ContextVar[SavedResults | None] = ContextVar("tape", default=None)
+_SAVED: ContextVar[SavedResults | None] = ContextVar("saved_results", default=None)
 
 
 @contextlib.contextmanager
-def using_saved(tape: SavedResults | None) -> Iterator[None]:
-    """Records on `tape` the first time, and replays it the second."""
-    token = _SAVED.set(tape)
+def using_saved(saved: SavedResults | None) -> Iterator[None]:
+    """Fills `saved` in the forward pass, and reads from it in the recomputation."""
+    token = _SAVED.set(saved)
     try:
         yield
     finally:
         _SAVED.reset(token)
-        if tape is not None:
-            tape.replaying = True
+        if saved is not None:
+            saved.recomputing = True
 
 
 def is_using_saved() -> bool:
@@ -48,14 +48,14 @@ def _versions(result: Tensor | tuple[Tensor, ...]) -> list[int]:
 
 
 def save_or_reuse(compute: Callable[[], T]) -> T:
-    """`compute()`, or its result on the tape. For use in the forward of an `autograd.Function`."""
-    tape = _SAVED.get()
-    if tape is None:
+    """`compute()`, or its saved result. For use in the forward of an `autograd.Function`."""
+    saved = _SAVED.get()
+    if saved is None:
         return compute()
-    if tape.replaying:
-        result, versions = tape.results.popleft()
+    if saved.recomputing:
+        result, versions = saved.results.popleft()
         # The model may have changed the result in place, as `relu_` does.
         return result if _versions(result) == versions else compute()
     result = compute()
-    tape.results.append((result, _versions(result)))
+    saved.results.append((result, _versions(result)))
     return result

@@ -45,19 +45,19 @@ def assert_same_on_all_ranks(function: str, facts: Facts, timeout: float | None 
         return
     world: Any = dist.group.WORLD
     timeout = timeout or (limit.total_seconds() if (limit := compat.timeout(world)) else float("inf"))
-    meeting = ConsistencyCheck(store, function, world.rank(), world.size(), facts)
+    check = ConsistencyCheck(store, function, world.rank(), world.size(), facts)
     try:
         yield
     except Exception as error:
         fault = str(error) if isinstance(error, PlanError) else f"{type(error).__name__}: {error}"
         verdict = ""
         with contextlib.suppress(dist.DistError):
-            verdict = meeting.attend(fault, PATIENCE)
+            verdict = check.attend(fault, PATIENCE)
         if verdict in ("", fault):
             raise
         raise PlanError(verdict) from error
     try:
-        verdict = meeting.attend("", timeout)
+        verdict = check.attend("", timeout)
     except dist.DistError as error:
         raise RankError(
             f"The job's store went away during {function}. Its host, rank 0 or torchrun, has ended."

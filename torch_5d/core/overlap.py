@@ -1,6 +1,6 @@
 """Two pieces of work that take turns, so that one computes while the other's messages travel.
 
-`run_overlapped` runs them as two threads with one baton. Only its holder runs, and it changes hands only in
+`run_overlapped` runs them as two threads, of which one runs at a time. They switch only in
 `yield_to_peer`, so the order of all operations, collectives included, is the same on every rank and run.
 """
 
@@ -14,30 +14,30 @@ import torch
 
 from torch_5d.core import compat
 
-_thread = threading.local()  # .turn is (baton, side) while this thread runs one side of a pair
+_thread = threading.local()  # .turn is (turns, side) while this thread runs one side of a pair
 
 
 def run_overlapped(first: Callable[[], object], second: Callable[[], object]) -> None:
     """Runs both to their ends, `first` first, and raises the error of whichever fails.
 
-    `first` runs on this thread. `second` gets a thread only if `first` hands over, with this thread's grad
+    `first` runs on this thread. `second` gets a thread only if `first` yields, with this thread's grad
     mode, autocast, device, stream and dispatch modes. Neither sees the other draw or seed random numbers
     between its turns, and the generators are then left as `first` left them.
     """
-    baton = _Turns(second)
+    turns = _Turns(second)
     try:
-        with baton.held_by(0):
+        with turns.running(0):
             first()
     except BaseException as error:
-        baton.error = baton.error or error
-    baton.finish()
+        turns.error = turns.error or error
+    turns.finish()
 
 
 def yield_to_peer() -> None:
-    """Lets the other side of the pair run until it hands back or ends. Outside a pair it does nothing."""
+    """Lets the other side of the pair run until it yields back or ends. Outside a pair it does nothing."""
     if turn := getattr(_thread, "turn", None):
-        baton, side = turn
-        baton.hand_over(side)
+        turns, side = turn
+        turns.switch(side)
 
 
 def accelerator() -> Any:
@@ -54,7 +54,7 @@ class _Abandoned(BaseException):
 class _Turns:
     def __init__(self, second: Callable[[], object]) -> None:
         self.second = second
-        # Read now: a handover comes from inside autograd functions, where grad mode is off.
+        # Read now: a switch comes from inside autograd functions, where grad mode is off.
         self.settings = _Settings()
         self.thread: threading.Thread | None = None
         self.turns: list[threading.Semaphore] = []
@@ -62,7 +62,7 @@ class _Turns:
         self.error: BaseException | None = None
 
     @contextlib.contextmanager
-    def held_by(self, side: int) -> Iterator[None]:
+    def running(self, side: int) -> Iterator[None]:
         outer, _thread.turn = getattr(_thread, "turn", None), (self, side)
         try:
             # Else an accelerator's backward runs on autograd's own thread, which both sides would share.
@@ -71,7 +71,7 @@ class _Turns:
         finally:
             _thread.turn = outer
 
-    def hand_over(self, side: int) -> None:
+    def switch(self, side: int) -> None:
         if self.ended:
             return
         with self.settings.own_generators():
@@ -89,7 +89,7 @@ class _Turns:
 
     def run_second(self) -> None:
         try:
-            with self.settings.applied(), self.held_by(1):
+            with self.settings.applied(), self.running(1):
                 self.second()
         except BaseException as error:
             self.error = self.error or error

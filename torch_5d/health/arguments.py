@@ -60,7 +60,7 @@ def _of_model(model: Any, loaded: bool) -> dict[str, str]:
             with contextlib.suppress(TypeError, ValueError):
                 facts[f"config.{key}"] = json.dumps(value)[:200]
     for name, p in model.named_parameters():
-        notes = [str(list(p.shape)), str(p.dtype).removeprefix("torch.")]
-        notes += ["frozen"] * (not p.requires_grad) + ["meta"] * (p.is_meta and not loaded)
-        facts[name] = " ".join(notes)
+        traits = [str(list(p.shape)), str(p.dtype).removeprefix("torch.")]
+        traits += ["frozen"] * (not p.requires_grad) + ["meta"] * (p.is_meta and not loaded)
+        facts[name] = " ".join(traits)
     return facts

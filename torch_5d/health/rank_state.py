@@ -21,7 +21,7 @@ _PASSES = {"F": "forward", "B": "backward", "I": "backward", "W": "weight gradie
 
 @dataclass
 class RankState:
-    """A rank's answer to a roll call."""
+    """Where a rank is, as it tells the watchdog that asks."""
 
     rank: int
     place: str  # the call, stage and microbatch
@@ -36,7 +36,7 @@ class RankState:
 
 
 def stack(thread: int) -> list[FrameType]:
-    """Innermost first. While `thread` has handed on the baton, that of the thread which holds it."""
+    """Innermost first. While `thread` has yielded to its overlapped peer, that of the peer."""
     stacks = {ident: _walk(frame) for ident, frame in sys._current_frames().items()}
     found = stacks.get(thread, [])
     if any(_in(frame, overlap) for frame in found[:4]):

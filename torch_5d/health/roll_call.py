@@ -1,6 +1,6 @@
-"""The roll call: through the job's store, one rank asks all where they are, and publishes what it finds.
+"""The watchdogs' exchange: through the job's store, one rank asks for all states and publishes a verdict.
 
-The store holds a numbered list of news, and a rank polls only for the next item. An item opens a roll call,
+The store holds a numbered list of news, and a rank polls only for the next item. An item opens a request,
 or closes one: with a verdict, or with the seconds to wait before asking again.
 """
 
@@ -40,8 +40,8 @@ class RollCall:
         self.store.set(f"process/{rank}", json.dumps([*_family(), os.getpid()]))
         self._next, self._open, self._quiet_until = 0, False, 0.0
 
-    def listen(self, note: Callable[[], RankState]) -> dict[str, Any] | None:
-        """Answers roll calls. Returns the verdict, once there is one."""
+    def listen(self, state: Callable[[], RankState]) -> dict[str, Any] | None:
+        """Answers requests for this rank's state. Returns the verdict, once there is one."""
         if self._line and _closed(self._line):
             raise ConnectionError("The store's host has closed it.")
         while self.store.check([key := f"news/{self._next}"]):
@@ -49,31 +49,31 @@ class RollCall:
             if "text" in news:
                 return news
             if "asker" in news:
-                self.store.append(f"notes/{self._next}", json.dumps(dataclasses.astuple(note())) + "\n")
+                self.store.append(f"states/{self._next}", json.dumps(dataclasses.astuple(state())) + "\n")
                 self.store.add(f"answers/{self._next}", 1)
             # If the asker dies, another may ask.
             self._quiet_until = time.monotonic() + news.get("again", 2 * self.grace)
             self._next, self._open = self._next + 1, "asker" in news
         return None
 
-    def ask(self, note: Callable[[], RankState], cause: str, idle: float) -> None:
-        """Calls the roll, unless another rank does. It is no fault if any has advanced within `idle` s."""
+    def ask(self, state: Callable[[], RankState], cause: str, idle: float) -> None:
+        """Asks for all states, unless another rank does. No fault if any has advanced within `idle` s."""
         number, opening = self._next, json.dumps({"asker": self.rank})
         if time.monotonic() < self._quiet_until and (idle or self._open):
             return
         if self.store.compare_set(f"news/{number}", "", opening) != opening.encode():
             return
-        self.listen(note)
+        self.listen(state)
         for _ in range(int(self.grace / 0.05)):  # Counted, since the whole job may be suspended meanwhile.
             if self.store.add(f"answers/{number}", 0) == self.size:
                 break
             time.sleep(0.05)
-        notes = [RankState(*json.loads(line)) for line in self.store.get(f"notes/{number}").splitlines()]
-        early = idle - min(one.idle for one in (*notes, note()))
+        states = [RankState(*json.loads(line)) for line in self.store.get(f"states/{number}").splitlines()]
+        early = idle - min(one.idle for one in (*states, state()))
         news: dict[str, Any] = {"again": min(early, 10 * self.grace)}
         if early <= 0:
-            text, gone = verdict(notes, self.size, cause), silent(notes, self.size)
-            news = {"text": text, "judge": self.rank, "present": len(notes), "silent": gone[:16]}
+            text, gone = verdict(states, self.size, cause), silent(states, self.size)
+            news = {"text": text, "judge": self.rank, "present": len(states), "silent": gone[:16]}
         self.store.compare_set(f"news/{number + 1}", "", json.dumps(news))
 
     def leave(self, news: dict[str, Any]) -> None:

@@ -48,8 +48,8 @@ def watchdog_of_world(device: torch.device) -> "Watchdog | None":
 
 
 class Watchdog:
-    def __init__(self, roll: RollCall, device: torch.device) -> None:
-        self.roll, self.waits, self._world = roll, Waits(device), weakref.ref(world())
+    def __init__(self, exchange: RollCall, device: torch.device) -> None:
+        self.roll, self.waits, self._world = exchange, Waits(device), weakref.ref(world())
         self._call, self._inside, self._timeout = "parallelize", False, float("inf")
         self._thread, self._ended = threading.get_ident(), 0
         self._device_work: Any = None  # an accelerator's stream during a call, and an event after it
@@ -111,7 +111,7 @@ class Watchdog:
             while trace:
                 frames.insert(0, trace.tb_frame)
                 trace = trace.tb_next
-            failure = self._note_at(frames, self.waits.failed)
+            failure = self._state_at(frames, self.waits.failed)
             failure.wait, failure.line = failure.wait or "a collective", ""
             self._failure = failure
             # At once, because a launcher that has seen a rank die ends the others within moments.
@@ -121,20 +121,20 @@ class Watchdog:
         return self._verdict or self._without_store("A collective has failed.")
 
     def _note(self) -> RankState:
-        note = self._failure or self._note_at(rank_state.stack(self._thread), self.waits.now)
-        note.idle = self._clock - self._since
-        return note
+        state = self._failure or self._state_at(rank_state.stack(self._thread), self.waits.now)
+        state.idle = self._clock - self._since
+        return state
 
-    def _note_at(self, frames: list[FrameType], mark: Wait | None) -> RankState:
+    def _state_at(self, frames: list[FrameType], mark: Wait | None) -> RankState:
         place = f"in {self._call}{rank_state.action(frames)}" if self._inside else f"after {self._call}"
         wait, peers = rank_state.marked(mark) if mark else (rank_state.raw_collective(frames), [])
         if not self._device_waits():
             return RankState(self.roll.rank, place, wait, peers, "" if wait else rank_state.line(frames))
         seen = flight_recorder.progress()
-        note = RankState(self.roll.rank, place, wait or seen.unfinished or "a kernel", peers)
-        note.in_kernel = not self.waits.holds_device()
-        note.completed, note.next_group = seen.completed, seen.next_group
-        return note
+        state = RankState(self.roll.rank, place, wait or seen.unfinished or "a kernel", peers)
+        state.in_kernel = not self.waits.holds_device()
+        state.completed, state.next_group = seen.completed, seen.next_group
+        return state
 
     def _device_waits(self) -> bool:
         work = self._device_work

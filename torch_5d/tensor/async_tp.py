@@ -33,7 +33,7 @@ class _Thread(threading.local):
     """Not a ContextVar, which Dynamo cannot trace."""
 
     def __init__(self) -> None:
-        self.ready: Any = ()  # inside a `Door`: (tokens, layer, their product) for each layer to come
+        self.ready: Any = ()  # in an `AllGatherMatmul`: (tokens, layer, product) for each layer to come
 
 
 _thread = _Thread()
@@ -153,22 +153,22 @@ class _Columns(Operator):
 
     @staticmethod
     def forward(
-        ctx: Any, door: "AllGatherMatmul", options: Options, x: Tensor, *weights: Tensor
+        ctx: Any, matmul: "AllGatherMatmul", options: Options, x: Tensor, *weights: Tensor
     ) -> tuple[Tensor, ...]:
-        group, ctx.regather = door.group, options[2]
+        group, ctx.regather = matmul.group, options[2]
         whole, arriving = collectives.start_gather(x, group)
-        matrices = [weight if door.transposed else weight.t() for weight in weights]
+        matrices = [weight if matmul.transposed else weight.t() for weight in weights]
         results = save_or_reuse(lambda: tuple(_products(x, whole, arriving, matrices, group)))
         arriving.wait()
         ctx.save_for_backward(x if ctx.regather else whole, *weights)
         ctx.set_materialize_grads(False)
-        ctx.door = door
-        ctx.accumulators = [accumulator_of(linear.parameter(column, "weight")) for column in door.columns]
+        ctx.matmul = matmul
+        ctx.accumulators = [accumulator_of(linear.parameter(column, "weight")) for column in matmul.columns]
         return whole, *results
 
     @staticmethod
     def backward(ctx: Any, dwhole: Tensor | None, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
-        (whole, *weights), group, transposed = ctx.saved_tensors, ctx.door.group, ctx.door.transposed
+        (whole, *weights), group, transposed = ctx.saved_tensors, ctx.matmul.group, ctx.matmul.transposed
         grads = {i: dy for i, dy in enumerate(dys) if dy is not None}
         trained, arriving = [i for i in grads if ctx.needs_input_grad[3 + i]], Pending()
         if ctx.regather and trained:
