@@ -51,7 +51,7 @@ def test_a_rank_stuck_in_its_data_loader(tmp_path):
     statuses, logs = run(functools.partial(between_steps, load_data, 1, {"timeout": 2}), 2, tmp_path)
     assert statuses == [1, 1], logs
     assert re.sub(r":\d+", ":N", logs[0]) == (
-        "torch-5d: Rank 1 is stuck after clip_grad_norm_ (call 1), at test_watch.py:N in load_data > "
+        "torch-5d: Rank 1 is stuck after clip_grad_norm_ (call 1), at test_watchdog.py:N in load_data > "
         "threading.py:N in wait. No rank has advanced for 2 s (Plan.timeout).\n"
         "  rank 0 in forward_backward (call 2): all-gather over stage, waiting for rank 1\n"
     )
@@ -64,7 +64,7 @@ def test_a_rank_stuck_in_a_block(tmp_path):
     statuses, logs = run(functools.partial(in_microbatch_2, load_data, 3, layout, 2, "llama"), 4, tmp_path)
     assert statuses == [1] * 4, logs
     place = "in forward_backward (call 2), stage 1, microbatch 2 (forward)"
-    assert all(f"Rank 3 is stuck {place}, at test_watch.py" in log for log in logs), logs
+    assert all(f"Rank 3 is stuck {place}, at test_watchdog.py" in log for log in logs), logs
     assert f"rank 2 {place}: all-gather over tp, waiting for rank 3" in "".join(logs), logs
     assert "stage 0, microbatch 2 (backward): receive over pp, waiting for ranks 2-3" in "".join(logs), logs
 
@@ -202,4 +202,4 @@ def test_torchruns_summary_has_the_verdict(tmp_path):
     process.join(60)
     process.terminate()
     cause = (tmp_path / "summary").read_text().partition("Root Cause")[2]
-    assert "RankError: Rank 1 is stuck after clip_grad_norm_ (call 1), at test_watch.py" in cause
+    assert "RankError: Rank 1 is stuck after clip_grad_norm_ (call 1), at test_watchdog.py" in cause

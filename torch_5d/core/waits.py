@@ -34,18 +34,22 @@ class Waits:
     def holds_device(self) -> bool:
         """Whether an accelerator's stream has come to the start of a wait, and not to its end."""
         opened = self.opened
-        inside = (start.query() and not end.query() for start, end in list(self.spans))
-        return any(inside) or (opened is not None and opened.query())
+        inside = (_is_reached(start) and not _is_reached(end) for start, end in list(self.spans))
+        return any(inside) or (opened is not None and _is_reached(opened))
 
     def seconds(self) -> float:
         """Spent waiting so far. A wait that the device has not come through yet counts later."""
         spans, self.spans = self.spans, []
         for start, end in spans:
-            if isinstance(end, float) or end.query():
+            if _is_reached(end):
                 self._seconds += between(start, end)
             else:
                 self.spans.append((start, end))
         return self._seconds
+
+
+def _is_reached(stamp: Any) -> bool:
+    return isinstance(stamp, float) or bool(stamp.query())
 
 
 def between(start: Any, end: Any) -> float:
