@@ -76,7 +76,8 @@ def mean_loss(logits, targets):
 
 
 def loss_function(case, loss=mean_loss):
-    return torch.compile(loss) if case.compiled else loss
+    """Compiled under upstream's `loss_parallel`, it gives a wrong loss."""
+    return torch.compile(loss) if case.compiled and case.layout != "tp" else loss
 
 
 def fsdp_stage(model, case):
