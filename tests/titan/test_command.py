@@ -100,6 +100,15 @@ def test_every_default_is_torchtitans_or_listed_as_a_difference():
     assert differing - unset - {"job.description", *listed} == set()
 
 
+def test_a_run_keeps_its_result_and_resumes_only_when_told_to():
+    path = recipe(keys_of("llama3/tiny"))
+    assert train(path)[0] == 0
+    assert [x.name for x in (path.parent / "checkpoint").iterdir()] == ["step-2"]
+    status, _, err = train(path)
+    assert status == 2 and "Set checkpoint.enable = true to resume" in err
+    assert train(path, "--checkpoint.enable", "false")[0] == 0
+
+
 def test_a_diverging_run_fails():
     status, out, _ = train(recipe(keys_of("llama3/tiny", optimizer__lr=1e30)), "--json")
     assert status == 1
@@ -137,7 +146,7 @@ def test_refusals():
         refusal("llama3/tiny", routing_nodes=2),
         refusal("llama3/tiny", model__hf_assets_path=str(assets() / "none")),
         refusal("llama3/tiny", training__dataset_path=str(assets() / "none")),
-        refusal("llama3/tiny", checkpoint__initial_load_path=str(assets())),
+        refusal("llama3/tiny", checkpoint__enable=False, checkpoint__initial_load_path=str(assets())),
         refusal("llama3/tiny", "--nproc", 3, tp=2),
         refusal("llama3/tiny", "--nproc", 4, tp=4),
         refusal("llama3/tiny", "--nproc", 3, cp=3),

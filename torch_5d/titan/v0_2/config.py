@@ -35,7 +35,7 @@ def read(path: Path, overrides: dict[str, str]) -> tuple[Any, list[str]]:
             raise InputError(f"job.custom_config_module: {module.__name__} has no dataclass JobConfig.")
         kind = ConfigManager._merge_configs(kind, module.JobConfig)
     job, warnings = kind(), []
-    slots = dict(_slots(job))
+    slots, job.checkpoint.enable = dict(_slots(job)), True
     for key, value in given.items():
         if key not in slots and (plain := key.replace(".no_", ".")) in slots and value == "true":
             key, value = plain, False
@@ -52,6 +52,17 @@ def read(path: Path, overrides: dict[str, str]) -> tuple[Any, list[str]]:
     job.job.config_file = str(path)
     job.model.hf_assets_path = job.model.tokenizer_path or job.model.hf_assets_path
     return job, warnings
+
+
+def check_resuming(job: Any, path: Path, overrides: dict[str, str]) -> None:
+    """torchtitan's checkpoints do not say whose they are, so a run resumes one only if it is told to."""
+    folder = Path(job.job.dump_folder, job.checkpoint.folder)
+    told = "checkpoint.enable" in read_keys(path) | overrides
+    if job.checkpoint.enable and not told and any(folder.glob("step-*")):
+        raise InputError(
+            f"{folder} holds checkpoints, and torchtitan cannot tell whether they are this run's. "
+            "Set checkpoint.enable = true to resume from them, or name another job.dump_folder."
+        )
 
 
 def _import(given: dict[str, Any], key: str) -> Any:
