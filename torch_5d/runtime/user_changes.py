@@ -36,8 +36,8 @@ class UserChanges:
         self._contents = self._flat()
         self._attributes = {name: vars(module) for name, module in modules.items()}
         self._methods = self._own_methods()
-        core: Any = program.parts.core
-        settings = vars(core.config.get_text_config()) if families.is_transformers(core) else {}
+        config: Any = program.adapter.config
+        settings = vars(config.get_text_config()) if families.is_transformers(program.parts.core) else {}
         self._config = [(settings, key, x) for key, x in settings.items() if _OF_THE_LOSS.search(key)]
         self._owned = [(w, w.parameter) for w in program.zero.weights if w.parameter is not None]
         # Assigning to `.data` swaps a DTensor's empty storage, and leaves its shard as it was.
