@@ -9,7 +9,7 @@ from expecttest import assert_expected_inline
 
 from tests.planner.support import LLAMA_8B, LLAMA_70B, SMALL, command, saved
 from torch_5d import planner
-from torch_5d.planner.report.text import CHOICES
+from torch_5d.config.options import PINS
 from torch_5d.recipe.reader import read_recipe, shipped
 
 JOB = ("--gpus", 8, "--seq-len", 2048, "--global-batch", 16)
@@ -46,7 +46,7 @@ def test_json_needs_neither_torch_nor_transformers(tmp_path):
     )
     words = ["plan", saved(tmp_path, SMALL), *JOB, "--json"]
     done = subprocess.run([sys.executable, "-c", program, *map(str, words)], capture_output=True, check=True)
-    keys = [*CHOICES, "microbatches", "memory_gib", "fits", "step_seconds", "mfu"]
+    keys = [*PINS, "microbatches", "memory_gib", "fits", "step_seconds", "mfu"]
     assert list(json.loads(done.stdout)["layouts"][0])[:15] == keys
 
 

@@ -5,10 +5,10 @@ import pytest
 
 from tests.planner.support import LLAMA_8B, LLAMA_70B, PLAIN, SMALL
 from torch_5d import PlanError, planner
+from torch_5d.config.options import PINS
 from torch_5d.pipeline import simulator
 from torch_5d.planner.families import shape_of
 from torch_5d.planner.layout import Workload
-from torch_5d.planner.report.text import CHOICES
 from torch_5d.planner.search.best_first import Search
 from torch_5d.planner.search.pins import Pins
 
@@ -45,7 +45,7 @@ def test_it_leaves_room_for_fragmentation_unless_nothing_else_fits():
     free = fastest(80)
     tight = 1.01 * free.memory_gib
     assert fastest(tight).memory_gib <= 0.95 * tight
-    pinned = fastest(tight, **{key: getattr(free, key) for key in CHOICES})
+    pinned = fastest(tight, **{key: getattr(free, key) for key in PINS})
     assert pinned.fits
     assert "fragmentation" in pinned.warnings[0]
     assert not free.warnings
@@ -82,7 +82,7 @@ def test_the_screen_errs_low(config):
     for least, layout in random.Random(0).sample(every(found), 80):
         exact = found.estimator.estimate(layout)
         assert least <= exact.memory_gib * 2**30, layout
-        assert found.screen.seconds(layout, found.screen.priced(layout)) <= 1.05 * exact.step_seconds, layout
+        assert found.bounds.seconds(layout, found.bounds.priced(layout)) <= 1.05 * exact.step_seconds, layout
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_layouts_fit_reach_the_batch_and_come_fastest_first():
         assert x.memory_gib == pytest.approx(sum(x.memory.values()))
         assert x.step_seconds == pytest.approx(sum(x.seconds.values()))
         assert (x.pp * x.dp * x.cp * x.tp, x.dp * x.micro_batch * x.microbatches) == (16, 32)
-        (pinned,) = planner.plan(LLAMA_8B, **JOB, **{key: getattr(x, key) for key in CHOICES}).layouts
+        (pinned,) = planner.plan(LLAMA_8B, **JOB, **{key: getattr(x, key) for key in PINS}).layouts
         assert pinned.as_dict() == x.as_dict()
 
 

@@ -7,19 +7,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from torch_5d.config.options import HELP, KINDS
+from torch_5d.config.options import HELP, KINDS, PINS
 from torch_5d.core.errors import PlanError
 from torch_5d.recipe import command
 
-_PINS = {
-    "pp": "pipeline ranks",
-    "dp": "data ranks",
-    "cp": "context ranks",
-    "tp": "tensor ranks",
-    **{name: HELP[name] for name in ("ep", "zero", "schedule", "chunks")},
-    "micro_batch": "sequences in a microbatch",
-    "recompute": HELP["recompute"],
-}
 _FIXED = {
     "dp_replicate": "a factor of dp over which ZeRO does not shard (default: 1)",
     "expert_tp": f"{HELP['expert_tp']} (default: 1)",
@@ -51,7 +42,7 @@ def add_parser(subparsers: Any) -> None:
     add("--json", action="store_true", help="print one JSON document")
     add("--recipe", type=Path, metavar="FILE", help="write the best layout as a recipe")
     add("--html", type=Path, metavar="FILE", help="write a page with a heatmap, memory bars and the schedule")
-    for title, flags in (("choices to pin", _PINS), ("settings that are not searched", _FIXED)):
+    for title, flags in (("choices to pin", PINS), ("settings that are not searched", _FIXED)):
         group = parser.add_argument_group(title)
         for name, meaning in flags.items():
             kind: Any = str.lower if name in _WORDS else int
@@ -72,18 +63,7 @@ def count(word: str) -> float:
 def run(args: argparse.Namespace) -> int:
     from torch_5d import planner
 
-    names = (
-        "gpus",
-        "gpu",
-        "seq_len",
-        "global_batch",
-        "tokens",
-        "top",
-        "search",
-        "overrides",
-        *_PINS,
-        *_FIXED,
-    )
+    names = ("gpus", "gpu", "seq_len", "global_batch", "tokens", "top", "search", "overrides", *PINS, *_FIXED)
     collecting = gc.isenabled()
     gc.disable()  # A search makes millions of tuples and few cycles, and collecting costs a quarter of it.
     try:

@@ -77,6 +77,16 @@ class PlanOptions:
 
 KINDS: dict[str, OptionKind] = {x.name: x.metadata["kind"] for x in fields(PlanOptions)}
 HELP: dict[str, str] = {x.name: x.metadata["help"] for x in fields(PlanOptions)}
+# What the planner chooses, unless it is pinned.
+PINS = {
+    "pp": "pipeline ranks",
+    "dp": "data ranks",
+    "cp": "context ranks",
+    "tp": "tensor ranks",
+    **{name: HELP[name] for name in ("ep", "zero", "schedule", "chunks")},
+    "micro_batch": "sequences in a microbatch",
+    "recompute": HELP["recompute"],
+}
 RECIPE_KEYS: dict[str, str] = {
     x.name: key or f"torch_5d.{x.name}" for x in fields(PlanOptions) if (key := x.metadata["key"]) is not None
 }

@@ -1,4 +1,4 @@
-"""A ledger of live storages, which can say what the peak was made of."""
+"""Tracks live storages, and can say what the peak was made of."""
 
 import contextlib
 import weakref

@@ -46,7 +46,7 @@ class Meter(compat.DispatchMode):
     def __init__(self, run: Run | None = None) -> None:
         super().__init__()
         self.run = run or (lambda op, args, kwargs: op(*args, **kwargs))
-        self.ledger: StorageTracker | None = None
+        self.tracker: StorageTracker | None = None
         self.traffic, self.device = Traffic(), torch.device("cpu")
         self._makes: dict[Any, bool] = {}
 
@@ -54,7 +54,7 @@ class Meter(compat.DispatchMode):
         if types:  # A DTensor comes back as its shards. Others, as its shape checks, hold no memory.
             return NotImplemented if DTensor in types else op(*args, **kwargs or {})
         result = self.run(op, args, kwargs or {})
-        if (ledger := self.ledger) is None:
+        if (tracker := self.tracker) is None:
             return result
         if (makes := self._makes.get(op)) is None:
             aliases = any(x.alias_info for x in compat.schema(op).returns)
@@ -62,7 +62,7 @@ class Meter(compat.DispatchMode):
         if makes:
             for x in result if isinstance(result, tuple | list) else (result,):
                 if type(x) in _PLAIN and x.device == self.device:
-                    ledger.add(x)
+                    tracker.add(x)
         elif op.namespace == "c10d":
             self.traffic.add(op, args)
         return result
@@ -70,19 +70,19 @@ class Meter(compat.DispatchMode):
     @contextlib.contextmanager
     def measuring(self, model: Any, optimizer: torch.optim.Optimizer | None) -> Iterator[Measurement]:
         """The result is filled in when the block ends."""
-        self.ledger = ledger = StorageTracker()
+        self.tracker = tracker = StorageTracker()
         self.traffic, self.device = Traffic(), program_of(model).axes.device
         measured = Measurement(0, {}, [])
-        _add_state(ledger, model, optimizer)
+        _add_state(tracker, model, optimizer)
         try:
-            with _itemising(ledger):
+            with _itemising(tracker):
                 yield measured
         finally:
-            self.ledger = None
-        _add_state(ledger, model, optimizer)
+            self.tracker = None
+        _add_state(tracker, model, optimizer)
         measured.memory, measured.items, measured.collectives = (
-            ledger.peak,
-            ledger.at_peak(),
+            tracker.peak,
+            tracker.at_peak(),
             self.traffic.lines(),
         )
 
@@ -94,25 +94,25 @@ def measure(model: Any, optimizer: torch.optim.Optimizer | None = None) -> Itera
         yield measured
 
 
-def _add_state(ledger: StorageTracker, model: Any, optimizer: torch.optim.Optimizer | None) -> None:
+def _add_state(tracker: StorageTracker, model: Any, optimizer: torch.optim.Optimizer | None) -> None:
     program = program_of(model)
     for weight in program.zero.weights:
         if weight.unsharded is not None:
-            ledger.add(weight.unsharded, memory.COMPUTE)
-        ledger.add(weight.shard, memory.WEIGHTS)  # last, since the part may be the shard itself
+            tracker.add(weight.unsharded, memory.COMPUTE)
+        tracker.add(weight.shard, memory.WEIGHTS)  # last, since the part may be the shard itself
         if weight.parameter is not None and weight.parameter.grad is not None:
-            ledger.add(weight.parameter.grad, memory.GRADIENTS)
+            tracker.add(weight.parameter.grad, memory.GRADIENTS)
     for buffer in program.buffers:
         if (value := inventory.value(buffer)) is not None:
-            ledger.add(value, memory.WEIGHTS)
+            tracker.add(value, memory.WEIGHTS)
     for x in compat.tree_leaves(list(optimizer.state.values()) if optimizer else []):
         if isinstance(x, Tensor) and x.device == program.axes.device:
-            ledger.add(x, memory.OPTIMIZER)
+            tracker.add(x, memory.OPTIMIZER)
 
 
 @contextlib.contextmanager
-def _itemising(ledger: StorageTracker) -> Iterator[None]:
-    """Tells the ledger what no operator shows: what a storage is for, and that FSDP2 has resized one."""
+def _itemising(tracker: StorageTracker) -> Iterator[None]:
+    """Tells the tracker what no operator shows: what a storage is for, and that FSDP2 has resized one."""
 
     def after(owner: type, name: str, note: Callable[[Any], object]) -> Any:
         inner = getattr(owner, name)
@@ -126,17 +126,17 @@ def _itemising(ledger: StorageTracker) -> Iterator[None]:
 
     def gradient(x: Tensor | None) -> None:
         if x is not None:
-            ledger.add(x, memory.GRADIENTS)
+            tracker.add(x, memory.GRADIENTS)
 
     changes = [
-        after(torch.UntypedStorage, "resize_", ledger.resized),
+        after(torch.UntypedStorage, "resize_", tracker.resized),
         after(Accumulator, "view", lambda self: gradient(self.total)),
         after(Accumulator, "add", lambda self: gradient(self.total)),
         after(Weight, "add_reduced", lambda self: gradient(self.reduced)),
         after(Weight, "deliver", lambda self: gradient(getattr(self.parameter, "grad", None))),
     ]
     for name in ("prefetch", "gather", "reduce"):
-        staged = ledger.making(memory.STAGING)(getattr(ShardedUnit, name))
+        staged = tracker.making(memory.STAGING)(getattr(ShardedUnit, name))
         changes.append(patch.replaced(ShardedUnit, name, staged))
     with contextlib.ExitStack() as stack:
         for change in changes:

@@ -34,10 +34,10 @@ class _Effect:
 
 
 def _observed(meter: Meter, run: Callable[[], tuple[Tensor, ...]]) -> tuple[tuple[Tensor, ...], _Effect]:
-    ledger = meter.ledger
-    assert ledger is not None
+    tracker = meter.tracker
+    assert tracker is not None
     traffic, meter.traffic = meter.traffic, Traffic()
-    ledger.high = before = ledger.now
+    tracker.high = before = tracker.now
     results = run()
     lines, meter.traffic = meter.traffic.lines(), traffic
     for line in lines:
@@ -47,7 +47,7 @@ def _observed(meter: Meter, run: Callable[[], tuple[Tensor, ...]]) -> tuple[tupl
         (list(distinct).index(compat.storage_id(x)), (x.shape, x.stride(), x.storage_offset()))
         for x in results
     ]
-    return results, _Effect(ledger.high - before, lines, list(distinct.values()), views)
+    return results, _Effect(tracker.high - before, lines, list(distinct.values()), views)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 from torch_5d.core.errors import PlanError
 from torch_5d.planner.shape import Block, ExpertShape, Latent, ModelShape
 
-MAX_LAYERS = 1024
+MAX_BLOCKS = 1024
 MAX_EXPERTS = 4096
 MAX_SIZE = 2**24
 
@@ -91,18 +91,6 @@ class _Config:
         return value
 
 
-def require_sane(values: Mapping[str, Any]) -> None:
-    """Refuses sizes with which transformers would build a model for minutes."""
-    config = _Config(values, "")
-    for key, value in values.items():
-        if isinstance(value, Mapping) and key.endswith("config"):
-            require_sane(value)
-        elif key in ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers"):
-            config.size(key, 1, most=MAX_LAYERS)
-    if type(config.get(_EXPERTS)) is int:
-        config.size(_EXPERTS, least=0, most=MAX_EXPERTS)
-
-
 def shape_of(values: Mapping[str, Any], name: str, **traits: Any) -> ModelShape:
     """A family that is not among `FAMILIES` is read like Llama, but for its `traits`."""
     config = _Config(values, str(values.get("model_type")))
@@ -113,7 +101,7 @@ def shape_of(values: Mapping[str, Any], name: str, **traits: Any) -> ModelShape:
         raise PlanError(f"The config's {heads} heads do not divide its hidden size, {hidden}.")
     size, experts = config.size("head_dim", hidden // heads), _experts(config)
     biases = ("qkv", "out") * bool(config.get("attention_bias")) + ("mlp",) * bool(config.get("mlp_bias"))
-    layers = config.size("num_hidden_layers", most=MAX_LAYERS)
+    layers = config.size("num_hidden_layers", most=MAX_BLOCKS)
     fields: dict[str, Any] = {
         "blocks": tuple(
             Block(bool(experts) and _sparse(config, i), _window(config, i)) for i in range(layers)
@@ -125,7 +113,7 @@ def shape_of(values: Mapping[str, Any], name: str, **traits: Any) -> ModelShape:
         "tied": bool(config.get("tie_word_embeddings")),
         "positions": config.size("max_position_embeddings") if config.family == "gpt2" else 0,
         "biases": biases,
-        "shortcuts": config.family in _FAMILIES and config.family not in ("olmo", "nemotron"),
+        "fused_kernels": config.family in _FAMILIES and config.family not in ("olmo", "nemotron"),
         "activation": str(config.get("hidden_act") or "silu"),
         "dropout": bool(config.get("resid_pdrop")),
         "dropped_scores": bool(config.get("attention_dropout")),

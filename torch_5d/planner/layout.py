@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch_5d.config.hardware import DTYPE_BYTES, Hardware
+from torch_5d.config.options import PlanOptions
 from torch_5d.pipeline.schedules import registry
 from torch_5d.pipeline.schedules.entry import ScheduleEntry
 from torch_5d.planner.cost.links import Group
@@ -12,8 +13,8 @@ from torch_5d.planner.shape import ModelShape, ceil_div
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workload:
-    """All that a search leaves as it is."""
+class Workload(PlanOptions):
+    """All that a search leaves as it is, with dtypes by name. What it chooses is in a `Layout`."""
 
     shape: ModelShape
     hardware: Hardware
@@ -22,14 +23,8 @@ class Workload:
     global_batch: int
     dtype: str = "float32"  # of the weights that the optimizer sees
     param_dtype: str = "bfloat16"
-    reduce_dtype: str = "float32"
-    sequence_parallel: bool = True
-    context: str = "ring"
     whole_logits: bool = False  # whether a `loss_fn` gets each chunk's logits for the whole vocabulary
     packed: bool = False  # whether rows hold several documents
-    stage_layers: tuple[int, ...] | None = None
-    schedule_depth: int | None = None
-    schedule_memory: float | None = None
 
     @property
     def widths(self) -> tuple[int, int, int]:

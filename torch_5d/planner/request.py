@@ -77,9 +77,7 @@ def _of_recipe(recipe: Recipe, given: Values, search: bool) -> Values:
     batch = training.local_batch_size * dp if training.global_batch_size == -1 else training.global_batch_size
     rows = -(-given.get("global_batch", batch) // dp)
     plan = settings.plan_fields(recipe, rows)
-    values = {
-        key: plan[key] for key in ("routing", "sequence_parallel", "context", "param_dtype", "reduce_dtype")
-    }
+    values = {key: value for key, value in plan.items() if key not in (*vars(Pins()), *_CUTS)}
     values |= {"gpus": gpus, "gpu": recipe.torch_5d.gpu, "seq_len": training.seq_len, "global_batch": batch}
     values |= {"dtype": training.dtype, "whole_logits": recipe.torch_5d.z_loss > 0}
     values["packed"] = recipe.torch_5d.packing is not False

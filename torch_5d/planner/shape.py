@@ -62,7 +62,7 @@ class ModelShape:
     biases: tuple[str, ...] = ()  # of "qkv", "out" and "mlp"
     fused: bool = False  # whether queries, keys and values come from one layer
     activation: str = "silu"
-    shortcuts: bool = False  # whether its RMS norms and SwiGLU run on our fused functions
+    fused_kernels: bool = False  # whether its RMS norms and SwiGLU run on our fused functions
     dropout: bool = False  # on a block's two residuals
     dropped_scores: bool = False  # dropout keeps attention off the fused kernels
     capped_scores: bool = False  # so does a soft cap, except in 16 bits on a GPU
@@ -70,9 +70,8 @@ class ModelShape:
     experts: ExpertShape | None = None
     latent: Latent | None = None
     other: int = 0  # a block's parameters beyond those described here
-    refused: tuple[
-        tuple[str, str], ...
-    ] = ()  # dimensions that a search leaves at 1, and why. "dp" is any layout
+    # Dimensions that a search leaves at 1, and why. "dp" stands for any layout.
+    refused: tuple[tuple[str, str], ...] = ()
 
     @cached_property
     def kinds(self) -> Counter[Block]:

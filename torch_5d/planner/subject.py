@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch_5d.config.limits import check_sizes
 from torch_5d.config.repository import is_local
 from torch_5d.core.errors import PlanError
 from torch_5d.planner import families
@@ -96,7 +97,7 @@ def _shape(values: Mapping[str, Any], name: str) -> ModelShape:
         )
     if values.get("model_type") in families.FAMILIES:
         return families.shape_of(values, name)
-    families.require_sane(values)
+    check_sizes(values)
     from torch_5d.planner import meta
 
     return meta.shape_of(values, name)

@@ -65,12 +65,12 @@ def calibrate(
     bench = Bench(grid.device, getattr(torch, dtype), sizes or (CPU if device == "cpu" else GPU), repeats)
     lines, (facts, base) = _lines(grid, ep, local), _device(grid.device, local, base)
     # Compute is timed before, between and after the links, so that one slow moment does not count.
-    specimen = CalibrationModel(bench)
-    rounds, steps, measured = [bench.rates()], [specimen.seconds()], []
+    model = CalibrationModel(bench)
+    rounds, steps, measured = [bench.rates()], [model.seconds()], []
     for some in (COLLECTIVES[:2], COLLECTIVES[2:]):
         measured += [bench.collective(collective, axis) for axis in lines for collective in some]
         rounds.append(bench.rates())
-        steps.append(specimen.seconds())
+        steps.append(model.seconds())
     rates: dict[str, Any] = {key: statistics.median(one[key] for one in rounds) for key in rounds[0]}
     slowest = min((m.link_gb_per_s for m in measured), default=rates["memory_gb_per_s"])
     links = {key: getattr(base, key, slowest) for key in ("node_gb_per_s", "network_gb_per_s")}
@@ -85,7 +85,7 @@ def calibrate(
         overlap=bench.overlap(lines[-1]) if lines else 0.0,
         measured=tuple(measured),
     )
-    return _corrected(hardware, statistics.median(steps), *specimen.predicted(hardware))
+    return _corrected(hardware, statistics.median(steps), *model.predicted(hardware))
 
 
 def _corrected(hardware: Hardware, seconds: float, computing: float, sending: float) -> Hardware:

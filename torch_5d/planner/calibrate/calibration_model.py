@@ -83,9 +83,7 @@ class CalibrationModel:
         config = {"model_type": "llama", "num_hidden_layers": layers, "hidden_size": h}
         config |= {"num_attention_heads": h // head, "intermediate_size": ffn, "vocab_size": ffn}
         job: dict[str, Any] = {"gpus": ranks, "seq_len": length, "global_batch": rows * ranks}
-        work = Workload(
-            shape=shape_of(config, "specimen"), hardware=hardware, param_dtype=hardware.dtype, **job
-        )
+        work = Workload(shape=shape_of(config, "model"), hardware=hardware, param_dtype=hardware.dtype, **job)
         pins = Pins(
             pp=1, dp=ranks, cp=1, tp=1, ep=1, zero=1, schedule="1f1b", micro_batch=rows, recompute="none"
         )

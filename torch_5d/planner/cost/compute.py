@@ -116,7 +116,7 @@ class Pricer:
         )
         slowest = self.hardware.slowest(self.work.gpus)
         compute = Passes(*(slowest * x for x in (forward, backward - weights + redone, weights)))
-        # A tape holds a region's summed result, and not its gathered input.
+        # Selective checkpointing saves a region's summed result, and not its gathered input.
         count, rejoined = 2 + 2 * bool(mlp), int(kind.sparse and not gathers)
         again = {"none": 0, "selective": count // 2 * gathers + rejoined, "full": count + rejoined}
         parts = {"tp": self._tensor(count + rejoined, count + rejoined + again[part.recompute], matmuls)}
@@ -192,9 +192,7 @@ class Pricer:
         merging = self._memory((turns + bool(turns)) * self.tokens * heads * shape.value_size * (self.c + 8))
         forward = trade + merging + links.unhidden(ring, attention)
         backward = trade + merging + links.unhidden(2 * ring, ATTENTION_BACKWARD * attention)
-        if (
-            turns and self.hardware.backend == "gloo"
-        ):  # A turn's tiles take half as many operators as a block.
+        if turns and self.hardware.backend == "gloo":  # A turn takes half as many operators as a block.
             forward, backward = (
                 x + self._launched(0, n * (turns + 1)) / 2 for x, n in ((forward, 1), (backward, 2))
             )

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from torch_5d.config.options import DTYPE, KINDS
 from torch_5d.planner.cost import memory
 from torch_5d.planner.cost.memory_simulator import GIB, Memory
 from torch_5d.planner.cost.segments import Catalogue
@@ -57,20 +58,13 @@ class Estimate:
     def plan(self) -> "Plan":
         import torch
 
+        from torch_5d.expert.routing import Routing
         from torch_5d.plan import Plan
 
-        work, ours = (
-            self._work,
-            ("zero", "microbatches", "schedule", "chunks", "ep", "expert_tp", "recompute"),
-        )
-        kept = ("sequence_parallel", "context", "schedule_depth", "schedule_memory")
-        return Plan(
-            **{name: getattr(self, name) for name in (*ours, "stage_layers")},
-            **{name: getattr(work, name) for name in kept},
-            param_dtype=getattr(torch, work.param_dtype),
-            master_dtype=None if work.dtype == "float32" else getattr(torch, work.dtype),
-            reduce_dtype=getattr(torch, work.reduce_dtype),
-        )
+        work = self._work
+        values = {name: getattr(self if name in vars(self) else work, name) for name in KINDS}
+        values |= {name: getattr(torch, x) for name, x in values.items() if x and KINDS[name] is DTYPE}
+        return Plan(**values | {"routing": work.routing and Routing(**work.routing)})
 
     def days(self, tokens: float) -> float:
         return tokens / self.tokens_per_second / 86400

@@ -39,7 +39,7 @@ def worst(
 def of_rank(work: Workload, layout: Layout, segments: Segments, stages: PlannedStages, rank: int) -> Memory:
     walk = _Walk(work, layout, segments, stages, rank)
     walk.through(stages.rows(layout.microbatches)[rank])
-    return walk.ledger.peak
+    return walk.simulator.peak
 
 
 class _Held(NamedTuple):
@@ -55,7 +55,7 @@ class _Walk:
         self, work: Workload, layout: Layout, segments: Segments, stages: PlannedStages, rank: int
     ) -> None:
         (_, c, r), shape, part = work.widths, work.shape, layout.slice
-        self.layout, self.edge, self.ledger = (
+        self.layout, self.edge, self.simulator = (
             layout,
             sizes.boundary(work, part),
             MemorySimulator(work, layout.zero),
@@ -71,7 +71,7 @@ class _Walk:
                 for index, unit in enumerate(segment.units):
                     tied = shape.tied and not layout.joins_ends and index == 0 and not isinstance(kind, Block)
                     owned = holders[0] == rank and not (tied and kind == HEAD)
-                    weights.append(self.ledger.store(unit, owned))
+                    weights.append(self.simulator.add(unit, owned))
                     self.returned += r * unit.shard * (owned and (tied or len(holders) > 1))
                 if segment.borrows:
                     weights.insert(0, self.stages[0][0].weights[0])
@@ -80,7 +80,7 @@ class _Walk:
                 held.append(_Held(kind, segment.sizes, weights))
 
     def through(self, row: Sequence[Cell]) -> None:
-        ledger, actions = self.ledger, [action for cell in row for action in parts(cell)]
+        simulator, actions = self.simulator, [action for cell in row for action in parts(cell)]
         for stage, count in Counter(action.stage for action in actions if action.kind == "F").items():
             for weights in (weights for held in self.stages[stage] for weights in held.weights):
                 weights.left += count
@@ -89,10 +89,10 @@ class _Walk:
             # The parts of a pair take turns where tokens travel, so one frees blocks as the other adds them.
             for _ in (zip_longest if self.lags else chain)(*map(self._action, parts(cell))):
                 pass
-        ledger.settle()
-        ledger.forget_buffers()
-        ledger.messages = max(self.returned, self.spread)
-        ledger.mark()
+        simulator.settle()
+        simulator.forget_buffers()
+        simulator.messages = max(self.returned, self.spread)
+        simulator.mark()
 
     def _action(self, action: Action) -> Iterator[None]:
         """Pauses after each segment."""
@@ -101,65 +101,65 @@ class _Walk:
         elif action.kind == "W":
             for held in reversed(self.stages[action.stage]):
                 self._weigh(held, held.size.deferred)
-                self.ledger.finished(held.weights)
+                self.simulator.finished(held.weights)
         else:
             yield from self._backward(action.stage, split=action.kind == "I")
 
     def _sent(self, more: bool) -> None:
         """A result is kept until a few more have been sent, and one receive is posted ahead."""
         self.sends = min(self.sends + more, SENDS_IN_FLIGHT - 1)
-        self.ledger.messages = self.edge * (self.sends + 1) * (self.layout.pp > 1)
+        self.simulator.messages = self.edge * (self.sends + 1) * (self.layout.pp > 1)
 
     def _handed_on(self, stage: int) -> float:
         """What a stage holds for a microbatch besides its segments' own: rotary tables, and its result."""
         return self.rotary + self.edge * (stage != self.last_stage and self.layout.recompute == "none")
 
     def _forward(self, stage: int) -> Iterator[None]:
-        segments, ledger = self.stages[stage], self.ledger
-        ledger.activations += self._handed_on(stage)
+        segments, simulator = self.stages[stage], self.simulator
+        simulator.activations += self._handed_on(stage)
         for index, (kind, size, weights) in enumerate(segments, start=1):
             if kind != HEAD:
-                ledger.gather(weights, then=segments[index].weights if index < len(segments) else ())
-                ledger.release(weights)
-            ledger.activations += size.held
+                simulator.gather(weights, then=segments[index].weights if index < len(segments) else ())
+                simulator.release(weights)
+            simulator.activations += size.held
             yield
         self._sent(stage != self.last_stage and self.layout.recompute != "none")
 
     def _backward(self, stage: int, split: bool) -> Iterator[None]:
-        segments, ledger, behind = self.stages[stage], self.ledger, None
+        segments, simulator, behind = self.stages[stage], self.simulator, None
         incoming, lags = self.edge * (stage != self.last_stage), self.lags and not split
-        ledger.activations += incoming
+        simulator.activations += incoming
         for index, held in reversed(list(enumerate(segments))):
             then = segments[index - 1].weights if index and segments[index - 1].kind != ENTRY else ()
-            ledger.gather(() if held.kind == ENTRY else held.weights, then)
-            ledger.activations -= held.size.held
+            simulator.gather(() if held.kind == ENTRY else held.weights, then)
+            simulator.activations -= held.size.held
             if behind and isinstance(held.kind, Block):
                 self._catch_up(behind, beside=held.size.graph)
             self._run(held, split, lags)
-            ledger.release(held.weights)
+            simulator.release(held.weights)
             if behind:
                 if held.kind == ENTRY:
                     self._catch_up(behind)
-                ledger.finished(behind.weights)
+                simulator.finished(behind.weights)
             behind = held if lags else None
             if not split and not lags:
-                ledger.finished(held.weights)
+                simulator.finished(held.weights)
             yield
         if behind:
             self._catch_up(behind)
-            ledger.finished(behind.weights)
-        ledger.activations -= incoming + self._handed_on(stage)
+            simulator.finished(behind.weights)
+        simulator.activations -= incoming + self._handed_on(stage)
         self._sent(stage > 0)
 
     def _run(self, held: _Held, split: bool, lags: bool) -> None:
         """A segment's backward pass. If it `lags`, only its experts' weight gradients are made at once."""
-        (kind, size, weights), ledger = held, self.ledger
+        (kind, size, weights), simulator = held, self.simulator
         if not isinstance(kind, Block):
-            ledger.accumulate(weights)
-            ledger.mark(size.running, logits=size.logits)
+            simulator.accumulate(weights)
+            simulator.mark(size.running, logits=size.logits)
         elif split or lags:
-            ledger.mark(size.running)
-            ledger.activations += size.deferred
+            simulator.mark(size.running)
+            simulator.activations += size.deferred
             if lags and kind.sparse:
                 self._weigh(
                     held._replace(weights=weights[-1:]),
@@ -167,10 +167,10 @@ class _Walk:
                     size.returning + size.by_experts - size.deferred,
                 )
         else:
-            fresh = ledger.unaccumulated(weights)
+            fresh = simulator.unaccumulated(weights)
             for running, share in size.moments:
-                ledger.mark(running, fresh * share)
-            ledger.accumulate(weights)
+                simulator.mark(running, fresh * share)
+            simulator.accumulate(weights)
 
     def _catch_up(self, held: _Held, beside: float = 0.0) -> None:
         size = held.size._replace(product=held.size.product * (not held.size.expert))
@@ -179,8 +179,10 @@ class _Walk:
     def _weigh(self, held: _Held, operands: float, beside: float = 0.0) -> None:
         """A block's deferred weight gradients, the smaller first. The operands of each go as it is made."""
         if isinstance(held.kind, Block):
-            ledger, product = self.ledger, held.size.product
-            ledger.mark(beside + product / (1 + held.kind.sparse), ledger.unaccumulated(held.weights) / 3)
-            ledger.accumulate(held.weights)
-            ledger.mark(beside + product - operands / 2)
-            ledger.activations -= operands
+            simulator, product = self.simulator, held.size.product
+            simulator.mark(
+                beside + product / (1 + held.kind.sparse), simulator.unaccumulated(held.weights) / 3
+            )
+            simulator.accumulate(held.weights)
+            simulator.mark(beside + product - operands / 2)
+            simulator.activations -= operands

@@ -1,4 +1,4 @@
-"""The bytes that a rank holds, as ZeRO's store gathers, accumulates and reduces its weights."""
+"""The bytes that a rank holds, as ZeRO gathers, accumulates and reduces its weights."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -43,7 +43,7 @@ class MemorySimulator:
         self._reducing = False
         self._addends = 0.0  # their results, where one is to be added to an earlier one
 
-    def store(self, unit: UnitSize, owned: bool) -> Weights:
+    def add(self, unit: UnitSize, owned: bool) -> Weights:
         """Adam has two moments for each weight, and none for a shadow."""
         cast = unit.shards.ranks == 1 and self.c != self.w
         self.parameters += unit.shard * (self.w + self.c * cast)

@@ -8,7 +8,7 @@ from torch_5d.planner.shape import Block, Linear, ModelShape, ceil_div
 
 # Tensors of an MLP's width that its activation function saves, its result included.
 _SAVED = {"gelu_new": 5, "gelu_fast": 8, "gelu_python": 4, "quick_gelu": 3, "relu": 1}
-_FUSED = ("silu", "gelu", "gelu_new", "gelu_pytorch_tanh")  # in a family with shortcuts
+_FUSED = ("silu", "gelu", "gelu_new", "gelu_pytorch_tanh")  # in a family with fused kernels
 _NORM_BACKWARD = {"rms": 12, "rms-fp32": 12, "layer": 4, "layer-fp32": 8}  # bytes a number, at the most
 _CUSTOM = 4  # tensors as large as the logits that cross-entropy with a z-loss needs under autograd
 _SMALL_LOGITS = 2**20  # as in the fused loss
@@ -38,7 +38,7 @@ class _Routed(NamedTuple):
 
     parameters: int = 0
     graph: float = 0.0
-    taped: float = 0.0
+    selective: float = 0.0
     deferred: float = 0.0
     product: float = 0.0
     working: float = 0.0  # beside `graph`, in the activation function's backward pass
@@ -91,7 +91,7 @@ def block(work: Workload, part: Slice, kind: Block) -> SegmentSizes:
         x.dense,
         x.routed.parameters,
         *_copied(work.shape, kind, x.attention + x.mlp, part.tp),
-        held={"none": x.graph, "selective": x.taped(), "full": x.edge}[part.recompute],
+        held={"none": x.graph, "selective": x.selective(), "full": x.edge}[part.recompute],
         graph=alive + x.graph,
         running=alive + x.split_peak(),
         moments=tuple((alive + size, share) for size, share in x.moments()),
@@ -115,14 +115,14 @@ class _Block:
         self.edge, self.row = edge, row = own * shape.hidden * c, tokens * shape.hidden * c
         self.wide, self.gathered = tokens * shape.mlp_width(kind, part.tp) * c, row * (own < tokens)
         # Where a region's Columns run as one, their input's gradient is one tensor, and no row is reordered.
-        self.doors = bool(self.gathered) and shape.shortcuts and not shape.latent
-        self.regrouped = self.gathered * (1 + (part.micro_batch > 1 and not self.doors))
+        self.joint_columns = bool(self.gathered) and shape.fused_kernels and not shape.latent
+        self.regrouped = self.gathered * (1 + (part.micro_batch > 1 and not self.joint_columns))
         self.unnorming = own * shape.hidden * (2 * c if _lean_norms(shape) else _NORM_BACKWARD[shape.norm])
         # What the graph holds up to the first norm, attention, the MLP's norm, the MLP, and the end.
         norm, first_norm = (own * shape.hidden * _norm(shape, c, alias) for alias in (False, True))
         mask = shape.dropout * (edge if work.hardware.backend == "gloo" else edge // c)
-        self.swiglu = shape.shortcuts and shape.gated and shape.activation in _FUSED
-        unfused = {} if shape.shortcuts and shape.activation in _FUSED else _SAVED
+        self.swiglu = shape.fused_kernels and shape.gated and shape.activation in _FUSED
+        unfused = {} if shape.fused_kernels and shape.activation in _FUSED else _SAVED
         saved = unfused.get(shape.activation, 2) + 2 * shape.gated - self.swiglu
         self.in_place = self.swiglu and not (
             work.fuses or shape.fused
@@ -134,10 +134,10 @@ class _Block:
         self.graph = self.mixed + max(shape.norms - 1 - shape.norms // 2, 0) * norm + mask
         self.returning = self.mixed - self.routed.graph + self.routed.rows
 
-    def taped(self) -> float:
+    def selective(self) -> float:
         (tokens, own), c = self.part.tokens(self.work), self.work.widths[1]
         results = c * sum(x.outputs * (own if x.cut == "row" else tokens) for x in self.attention + self.mlp)
-        return self.edge + results + tokens * _attention_results(self.work, self.part) + self.routed.taped
+        return self.edge + results + tokens * _attention_results(self.work, self.part) + self.routed.selective
 
     def operands(self) -> tuple[float, float]:
         """Of attention's W and the MLP's. Columns share their input, and a Row's gradient is gathered."""
@@ -156,7 +156,7 @@ class _Block:
             self.graph + max(self.unnorming * (self.shape.norms > 2), self.regrouped * bool(self.mlp)),
             self.edge + self.normed + self.unnorming,
             self.edge + self.attended + max(inside, self.regrouped - self.gathered),
-            2 * self.edge + self.entered + max(self.unnorming, (2 - self.doors) * self.gathered),
+            2 * self.edge + self.entered + max(self.unnorming, (2 - self.joint_columns) * self.gathered),
         )
 
     def moments(self) -> list[tuple[float, float]]:
@@ -165,7 +165,11 @@ class _Block:
         # A CPU's SwiGLU needs most in the forward pass, when the block has no result or gradient yet.
         activating = 2 * self.wide - 2 * self.edge * self.in_place
         down = max(self.gathered + self.wide + self.product, activating, routed.working - routed.freed)
-        up = self.row * 2 + self.wide * (1 + gated) if self.doors else self.row * (2 + gated) + self.wide
+        up = (
+            self.row * 2 + self.wide * (1 + gated)
+            if self.joint_columns
+            else self.row * (2 + gated) + self.wide
+        )
         up = bool(self.mlp) * (up + self.product)
         return [
             (start, 0.0),
@@ -180,7 +184,7 @@ class _Block:
         """In an I, which keeps each layer's operands as it passes."""
         (start, norming, attending, end), routed = self._outside_mlp(), self.routed
         by_attention, by_mlp = self.operands()
-        addends = 0 if self.doors else 2  # of the input's gradient
+        addends = 0 if self.joint_columns else 2  # of the input's gradient
         summing = self.normed + self.row * (1 + addends * self.shape.gated) * bool(self.mlp)
         return max(
             start,
@@ -191,7 +195,7 @@ class _Block:
             by_mlp + max(summing, norming, attending + self.gathered),
             by_mlp
             + by_attention
-            + max(end, self.entered + (1 + addends) * self.row + self.gathered * (not self.doors)),
+            + max(end, self.entered + (1 + addends) * self.row + self.gathered * (not self.joint_columns)),
         )
 
 
@@ -204,7 +208,7 @@ def _copied(shape: ModelShape, kind: Block, linears: list[Linear], tp: int) -> t
 
 
 def _lean_norms(shape: ModelShape) -> bool:
-    return shape.shortcuts and shape.norm in ("rms", "rms-fp32")
+    return shape.fused_kernels and shape.norm in ("rms", "rms-fp32")
 
 
 def _norm(shape: ModelShape, c: int, alias: bool) -> int:
@@ -239,7 +243,7 @@ def _expanded(work: Workload, part: Slice) -> int:
 
 
 def _attention_results(work: Workload, part: Slice) -> int:
-    """Bytes for a token on the tape of selective recomputation."""
+    """Bytes for a token that selective activation checkpointing saves."""
     shape, c = work.shape, work.widths[1]
     heads, kv_heads = shape.local_heads(part.tp)
     traded = (heads + kv_heads) * (shape.key_size + shape.value_size) * _trades(work, part)
@@ -277,11 +281,11 @@ def _routed(work: Workload, part: Slice) -> _Routed:
     held = router + own * (4 * experts.total + 24 * experts.chosen) + flow.pairs * (c * saved + 36)
     rows = flow.hops[-1] if flow.hops else flow.tokens
     ways = sum(flow.hops) + sum(flow.hops[:-1]) + flow.tokens * bool(flow.hops)
-    taped = c * (flow.pairs * 2 * width + h * (rows + ways)) + 8 * experts.chosen * sum(flow.hops)
+    selective = c * (flow.pairs * 2 * width + h * (rows + ways)) + 8 * experts.chosen * sum(flow.hops)
     return _Routed(
         flow.experts * 3 * h * width,
         held,
-        taped,
+        selective,
         deferred=flow.pairs * c * (2 * h + 3 * width),
         product=flow.experts * 2 * width * h * c,
         working=flow.pairs * c * (h + 3 * width),

@@ -92,13 +92,9 @@ def _start(values: Values) -> Values:
     assets, said = values.get("model.hf_assets_path"), ("initial_load_in_hf", "initial_load_path")
     if not assets or values.get("model.flavor") or any(f"checkpoint.{key}" in values for key in said):
         return {}
-    if "model_type" in values.get(
-        "torch_5d.config", {}
-    ):  # Its assets may well be there for the tokenizer alone.
+    if "model_type" in values.get("torch_5d.config", {}):  # The assets may be there for the tokenizer alone.
         return {}
-    with contextlib.suppress(
-        PlanError
-    ):  # Planning may not have needed the hub. Training will ask for the key.
+    with contextlib.suppress(PlanError):  # The hub may be out of reach. Training will then ask for the key.
         if assets in HUB_CONFIGS or Repository.open(assets).has_weights:
             return {"checkpoint.initial_load_in_hf": True}
     return {}

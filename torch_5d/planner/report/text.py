@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from torch_5d.config.options import PINS
 from torch_5d.pipeline.schedules import registry
 from torch_5d.planner.cost.estimate import Estimate
 from torch_5d.planner.layout import Workload
 
-CHOICES = ("pp", "dp", "cp", "tp", "ep", "zero", "schedule", "chunks", "micro_batch", "recompute")
 _CAUSES = {"compute": "compute", "bubble": "pipeline bubble", "optimizer": "optimizer"}
 
 
@@ -52,7 +52,7 @@ def described(layout: Estimate) -> str:
 
 def cells(layouts: Sequence[Estimate], tokens: float | None) -> list[list[str]]:
     """The table's heading, and then its rows."""
-    rows = [[*CHOICES, "GiB", "fits", "step s", "MFU", "tokens/s"] + ["days"] * bool(tokens)]
+    rows = [[*PINS, "GiB", "fits", "step s", "MFU", "tokens/s"] + ["days"] * bool(tokens)]
     for x in layouts:
         figures = [
             f"{x.memory_gib:.1f}",
@@ -61,7 +61,7 @@ def cells(layouts: Sequence[Estimate], tokens: float | None) -> list[list[str]]:
             f"{x.mfu:.1%}",
         ]
         days = [f"{x.days(tokens):,.1f}"] if tokens else []
-        rows.append([*(str(getattr(x, key)) for key in CHOICES), *figures, count(x.tokens_per_second), *days])
+        rows.append([*(str(getattr(x, key)) for key in PINS), *figures, count(x.tokens_per_second), *days])
     return rows
 
 

@@ -31,33 +31,33 @@ _MESH, _ZERO, _SCHEDULE = range(3)
 class Search:
     def __init__(self, work: Workload, pins: Pins) -> None:
         self.work, self.space, self.estimator = work, Space(work, pins), Estimator(work)
-        self.screen, self.limit = LowerBounds(self.estimator.catalogue), self.estimator.limit
+        self.bounds, self.limit = LowerBounds(self.estimator.catalogue), self.estimator.limit
 
     def batches(self) -> Iterator[Layout]:
         return (layout for mesh in self.space.meshes for layout in self.space.batches(mesh))
 
     def scheduled(self, layout: Layout) -> Iterator[tuple[float, Layout]]:
         """With each schedule, and the least memory that it could need."""
-        state = self.screen.state(layout)
+        state = self.bounds.state(layout)
         for schedule, chunks in self.space.schedules(layout.pp):
             if layout.pp * chunks * layout.microbatches <= MAX_FORWARDS:
                 whole = layout._replace(schedule=schedule, chunks=chunks)
-                yield self.screen.memory(whole, state), whole
+                yield self.bounds.memory(whole, state), whole
 
     def _refined(self, turn: int, layout: Layout, limit: float) -> Iterator[tuple[float, Layout]]:
         if turn == _MESH:
             for zero in self.space.zeros(layout):
                 sharded = layout._replace(zero=zero)
-                if self.screen.memory(sharded, self.screen.state(sharded)) <= limit:
-                    yield self.screen.unscheduled_seconds(sharded), sharded
+                if self.bounds.memory(sharded, self.bounds.state(sharded)) <= limit:
+                    yield self.bounds.unscheduled_seconds(sharded), sharded
             return
         priced = {}
         for least, whole in self.scheduled(layout):
             if least <= limit:
                 key = whole.schedule if layout.ep > 1 or self.work.shape.tied else ""
                 if key not in priced:
-                    priced[key] = self.screen.priced(whole)
-                yield self.screen.seconds(whole, priced[key]), whole
+                    priced[key] = self.bounds.priced(whole)
+                yield self.bounds.seconds(whole, priced[key]), whole
 
     def best(self, top: int, effort: int = EFFORT) -> list[Estimate]:
         """The fastest layouts that leave room for fragmentation, or if there is none, that fit at all."""
@@ -66,7 +66,7 @@ class Search:
 
     def _fastest(self, top: int, effort: int, limit: float) -> list[Estimate]:
         """One for each mesh, unless there are too few meshes."""
-        heap = [(self.screen.unsharded_seconds(layout), _MESH, layout) for layout in self.batches()]
+        heap = [(self.bounds.unsharded_seconds(layout), _MESH, layout) for layout in self.batches()]
         heapq.heapify(heap)
         each, tried = -(-top // len(self.space.meshes)), Counter[tuple[int, ...]]()
         found: dict[tuple[int, ...], list[Estimate]] = defaultdict(list)
