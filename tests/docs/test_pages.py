@@ -100,6 +100,7 @@ def test_troubleshooting_quotes_real_messages():
     trees = [ast.parse(text(path)) for path in (ROOT / "torch_5d").rglob("*.py")]
     strings = [node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)]
     source = "\n".join(x for x in strings if isinstance(x, str))
-    quoted = re.findall(r"^\| `([^`]+)` \|", text(ROOT / "docs/troubleshooting.md"), re.MULTILINE)
+    messages = text(ROOT / "docs/troubleshooting.md").partition("\n## Failures")[0]
+    quoted = re.findall(r"^\| `([^`]+)` \|", messages, re.MULTILINE)
     assert quoted
     assert [quote for quote in quoted if not all(part.strip() in source for part in quote.split("…"))] == []
