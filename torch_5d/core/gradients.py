@@ -1,7 +1,7 @@
 """Weight gradients that are summed in place, at once or later.
 
 Splitting a backward pass into I (inputs) and W (weights) needs no second walk of the graph: a layer
-hands its weight's gradient to `Accumulator.later`, which queues it while the stage runs I.
+hands its weight's gradient to `later`, which queues it while the stage runs I.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,19 +16,24 @@ from torch_5d.core.shard_spec import corner
 Queue = list[Callable[[], None]]
 
 
-class Accumulator:
-    """The gradient of this rank's part of a weight, padded as the part is stored, not yet reduced."""
+class Deferrer:
+    """Makes weight gradients at once, or leaves them on `queue` while a stage has set one."""
 
-    def __init__(self, shape: Sequence[int], padded: Sequence[int], dtype: torch.dtype, device: torch.device):
-        self.shape, self.padded, self.dtype, self.device = tuple(shape), tuple(padded), dtype, device
-        self.total: Tensor | None = None
-        self.queue: Queue | None = None
+    queue: Queue | None = None
 
     def later(self, work: Callable[[], None]) -> None:
         if self.queue is None:
             work()
         else:
             self.queue.append(work)
+
+
+class Accumulator(Deferrer):
+    """The gradient of this rank's part of a weight, padded as the part is stored, not yet reduced."""
+
+    def __init__(self, shape: Sequence[int], padded: Sequence[int], dtype: torch.dtype, device: torch.device):
+        self.shape, self.padded, self.dtype, self.device = tuple(shape), tuple(padded), dtype, device
+        self.total: Tensor | None = None
 
     def view(self) -> Tensor:
         if self.total is None:
@@ -64,6 +69,31 @@ class Accumulator:
         total, self.total = self.total, None
         assert total is not None
         return total
+
+
+class ToAutograd(Accumulator):
+    """For a weight that upstream's FSDP2 or DDP holds: autograd gets each gradient, when `deferrer` says."""
+
+    def __init__(self, weight: Tensor, deferrer: Deferrer) -> None:
+        self.weight, self.deferrer, self.total = weight, deferrer, None
+
+    def accumulator(self) -> Accumulator:
+        return self
+
+    def later(self, work: Callable[[], None]) -> None:
+        self.deferrer.later(work)
+
+    def add(self, grad: Tensor) -> None:
+        self.weight.backward(grad.to(self.weight.dtype))
+
+    def add_product(self, a: Tensor, b: Tensor) -> None:
+        self.add(a @ b.to(a.dtype))
+
+
+def run_deferred(queue: Queue) -> None:
+    """Lets go of each piece's tensors as soon as it is done."""
+    while queue:
+        queue.pop(0)()
 
 
 def attach(weight: Tensor, accumulator: Accumulator) -> None:

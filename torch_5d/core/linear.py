@@ -17,10 +17,8 @@ from torch_5d.core.operators import chain
 def accumulate(accumulator: Accumulator, x: Tensor, dy: Tensor, transposed: bool) -> None:
     """Both are [tokens, features]."""
     a, b = (x.t(), dy) if transposed else (dy.t(), x)
-    if accumulator.queue is None:
-        accumulator.add_product(a, b)
-    else:  # A view of a saved tensor would keep the graph alive.
-        accumulator.later(partial(accumulator.add_product, a.detach(), b.detach()))
+    # A view of a saved tensor would keep the graph alive.
+    accumulator.later(partial(accumulator.add_product, a.detach(), b.detach()))
 
 
 def parameter(module: nn.Module, name: str) -> Any:
@@ -57,6 +55,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), layer, needs = ctx.saved_tensors, ctx.layer, ctx.needs_input_grad
         dy = _rows(layer.then.backward(dy) if layer.then else dy)
+        weight = weight if weight.dtype == dy.dtype else weight.to(dy.dtype)  # under autocast
         dx = dy.mm(weight.t() if layer.transposed else weight).view_as(x) if needs[0] else None
         if needs[1]:
             accumulate(ctx.accumulator, _rows(x), dy, layer.transposed)

@@ -68,16 +68,5 @@ class OffloadedAdamW(torch.optim.Optimizer):
 def _adamw(weight: Tensor, grad: Tensor, moments: list[Tensor], steps: float, group: dict[str, Any]) -> None:
     count = torch.full((), steps, dtype=torch.float32, device=weight.device)
     options = {key: group[key] for key in ("lr", "eps", "weight_decay", "amsgrad", "maximize")}
-    beta1, beta2 = group["betas"]
-    adamw(
-        [weight],
-        [grad],
-        moments[:1],
-        moments[1:],
-        [],
-        [count],
-        fused=True,
-        beta1=beta1,
-        beta2=beta2,
-        **options,
-    )
+    options["beta1"], options["beta2"] = group["betas"]
+    adamw([weight], [grad], moments[:1], moments[1:], [], [count], fused=True, **options)

@@ -1,14 +1,73 @@
-"""How many blocks each stage gets."""
+"""Cuts a model's blocks into stages, for `parallelize`, the planner, recipes and the torchtitan plug-in."""
 
 import math
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import accumulate, combinations_with_replacement, pairwise
 
+from torch_5d.core.errors import PlanError
+from torch_5d.pipeline.costs import Costs
 from torch_5d.pipeline.table import Placement
 
+_LEAST = 0.01  # of a block: what any stage costs, so that an empty one still takes time
 _EXHAUSTIVE = 100_000  # cuts x stages, up to which every cut is tried
 _MOVES = 400_000  # moves x stages, after which improving a cut stops
+
+
+@dataclass(frozen=True, eq=False)
+class Partition:
+    placement: Placement
+    layers: tuple[int, ...]  # the number of blocks in each stage
+    costs: Costs  # of each stage, in forward passes of the average block
+
+    @cached_property
+    def ranks(self) -> int:
+        return 1 + max(map(max, self.placement))
+
+    @cached_property
+    def chunks(self) -> int:
+        return len(self.of_rank(0))
+
+    def of_rank(self, rank: int) -> list[int]:
+        return [stage for stage, holders in enumerate(self.placement) if rank in holders]
+
+    def blocks(self, stage: int) -> range:
+        return range(sum(self.layers[:stage]), sum(self.layers[: stage + 1]))
+
+
+@lru_cache(maxsize=1024)
+def partition(costs: tuple[float, ...], placement: Placement, layers: tuple[int, ...] | None) -> Partition:
+    """`costs` are those of the embedding, each block and the head. With `layers=None` they are balanced."""
+    blocks = len(costs) - 2
+    unit = sum(costs[1:-1]) / blocks or 1.0
+    entry, *body, head = (cost / unit for cost in costs)
+    layers = layers or tuple(balance(body, entry, head, placement))
+    if len(layers) != len(placement) or sum(layers) != blocks:
+        raise PlanError(
+            f"stage_layers={list(layers)} has {sum(layers)} blocks in {len(layers)} stages, but the model "
+            f"has {blocks} and the schedule {len(placement)}. "
+            f"{balance(body, entry, head, placement)} would work."
+        )
+    work = [_LEAST + sum(body[a:b]) for a, b in pairwise(accumulate(layers, initial=0))]
+    work[0] += entry
+    # The fused loss makes all three of the head's matmuls in the last stage's I.
+    return Partition(placement, layers, Costs(tuple(work), (*work[:-1], work[-1] + 3 * head), tuple(work)))
+
+
+def spread_evenly(blocks: int, stages: int, first: int, last: int) -> tuple[int, ...]:
+    """torchtitan's cut, in which the embedding counts as `first` blocks and the head as `last`."""
+    total = first + blocks + last
+    layers = [total // stages + (stage < total % stages) for stage in range(stages)]
+    layers[0] -= first
+    layers[-1] -= last
+    if min(layers) < 0:
+        raise PlanError(
+            f"The first and last stage cannot have {first} and {last} layers less than {total // stages}. "
+            "Lower parallelism.pipeline_parallel_first_stage_less_layers or its twin, or use fewer stages."
+        )
+    return tuple(layers)
 
 
 def balance(

@@ -2,6 +2,8 @@
 
 import math
 
+from torch_5d.core.errors import PlanError
+from torch_5d.pipeline.partition import spread_evenly
 from torch_5d.pipeline.schedules import registry
 from torch_5d.pipeline.table import Table
 from torch_5d.recipe.described import config_values, stored_sources
@@ -34,15 +36,10 @@ def stage_layers(recipe: Recipe, schedule: str) -> tuple[int, ...] | None:
             f"parallelism.pipeline_parallel_layers_per_stage = {each} makes {stages} stages, which {ranks} "
             f"ranks cannot share. {way_out}."
         )
-    layers = [total // stages + (stage < total % stages) for stage in range(stages)]
-    layers[0] -= first
-    layers[-1] -= last
-    if min(layers) < 0:
-        raise InputError(
-            f"The first and last stage cannot have {first} and {last} layers less than {total // stages}. "
-            "Lower parallelism.pipeline_parallel_first_stage_less_layers or its twin, or use fewer stages."
-        )
-    return tuple(layers)
+    try:
+        return spread_evenly(total - first - last, stages, first, last)
+    except PlanError as error:
+        raise InputError(str(error)) from None
 
 
 def _blocks(recipe: Recipe) -> int:

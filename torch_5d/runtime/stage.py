@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torch_5d.core import activation_checkpointing, compat
-from torch_5d.core.gradients import Queue
+from torch_5d.core.gradients import Queue, run_deferred
 from torch_5d.core.segments import ENTRY
 from torch_5d.expert.moe_context import MoEContext, moe_pass
 from torch_5d.models.trace.stubs import Arguments
@@ -201,5 +201,4 @@ class Stage:
 @torch.no_grad()
 def _work_off(backlog: Sequence[tuple[int, Queue]]) -> None:
     for _, queue in backlog:
-        while queue:
-            queue.pop(0)()
+        run_deferred(queue)

@@ -87,7 +87,7 @@ def shrunk(
     least = min((n for n in layers if n), default=0)
     layers = [min(n, 1 + (n > least)) for n in layers]
     uneven = layout.mesh["pp"] * (stages.plan.chunks or 1) + 1
-    blocks = sum(layers) or min(uneven, MAX_BLOCKS, stages.edges[-1])
+    blocks = sum(layers) or min(uneven, MAX_BLOCKS, sum(stages.layers))
     vocabulary = 96 + (getattr(config.get_text_config(), "vocab_size", 0) or 0) % tp
     routing = plan.routing or Routing()  # Its nodes must divide the experts, and leave a token two.
     nodes = routing.nodes or 1

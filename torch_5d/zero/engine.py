@@ -1,6 +1,6 @@
 """This rank's weights through a call.
 
-    ZeRO    parts are gathered       gradients are reduced
+    ZeRO    weights are gathered     gradients are reduced
     0       never                    once a call
     1       once a call              once a call
     2       once a call              after each microbatch
@@ -48,7 +48,7 @@ class ZeroEngine:
             for segment in unit.weights[0].segments:
                 self._of_segment[segment].append(unit)
                 self._weights_of[segment] += unit.weights
-        self._shown: set[Unit] = set()  # those whose parts the model has in this call
+        self._bound: set[Unit] = set()  # those whose unsharded weights the model has in this call
         for weight in weights:
             if weight.holders[0] == axes.pp.rank:
                 weight.parameter = nn.Parameter(weight.as_dtensor(weight.shard), weight.trainable)
@@ -101,11 +101,11 @@ class ZeroEngine:
                 weight.reduced = weight.accumulator.total = None
                 if weight.unsharded is not None:
                     weight.unsharded.grad = None
-            for state in (self._holds, self._shown, self._reducing, self._sums, self._buffers):
+            for state in (self._holds, self._bound, self._reducing, self._sums, self._buffers):
                 state.clear()
 
     def gather_early(self, segments: Sequence[int]) -> None:
-        """Under ZeRO-1 and 2 parts stay until the call ends, so a rank fetches them while it has no input."""
+        """Under ZeRO-1 and 2 weights stay for the call, so a rank gathers them while it has no input."""
         units = (
             [unit for segment in segments for unit in self._needed(segment, False)] if self.zero < 3 else []
         )
@@ -125,8 +125,8 @@ class ZeroEngine:
         for unit in units:
             unit.gather()
             self._holds[unit] += 1
-            if unit not in self._shown:
-                self._shown.add(unit)
+            if unit not in self._bound:
+                self._bound.add(unit)
                 for weight in unit.weights:
                     weight.bind(weight.unsharded)
                     if weight.unsharded is not None:

@@ -9,17 +9,17 @@ from torch_5d.zero.engine import ZeroEngine
 _RUN = 2**16  # The CPU kernel sums in one fp32 pass, and is 0.1% off on a tensor of some millions.
 
 
-def clip_(store: ZeroEngine, max_norm: float) -> Tensor:
+def clip_(zero: ZeroEngine, max_norm: float) -> Tensor:
     """Scales the gradients as `torch.nn.utils.clip_grad_norm_` does, and returns their norm before that."""
     grads, counted = [], []
-    dtype = torch.float64 if any(w.dtype == torch.float64 for w in store.everything) else torch.float32
-    for weight in store.weights:
+    dtype = torch.float64 if any(w.dtype == torch.float64 for w in zero.everything) else torch.float32
+    for weight in zero.weights:
         if weight.parameter is not None and weight.parameter.grad is not None:
             grads.append(grad := compat.local(weight.parameter.grad))
             counted += [grad[piece.local] for piece in weight.canonical_pieces]
-    if store.axes.device.type == "cpu":
+    if zero.axes.device.type == "cpu":
         counted = [run for x in counted for run in x.reshape(-1).split(_RUN)]
-    total = torch.zeros((), dtype=torch.float64, device=store.axes.device)
+    total = torch.zeros((), dtype=torch.float64, device=zero.axes.device)
     if counted:
         total += torch.stack(compat.norms(counted, dtype)).double().square().sum()
     collectives.start_sum([total], mesh.world()).wait()

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_5d.core import collectives
+from torch_5d.core import collectives, shadows
+from torch_5d.core.collectives import Message
 from torch_5d.core.mesh import Axis
 from torch_5d.zero.weight import Weight
 
@@ -61,20 +62,15 @@ def sum_over_tensor_ranks(weights: Sequence[Weight], copies: Axis) -> None:
         grad.copy_(total)
 
 
+def _both_ends(weights: Sequence[Weight], pp: Axis, field: str) -> tuple[list[Message], list[Message]]:
+    owned = [(peer, getattr(w, field)) for w in weights if w.holders[0] == pp.rank for peer in w.holders[1:]]
+    return owned, [(w.holders[0], getattr(w, field).data) for w in weights if w.holders[0] != pp.rank]
+
+
 def refresh_shadows(weights: Sequence[Weight], pp: Axis) -> None:
-    sends = [(peer, w.shard) for w in weights if w.holders[0] == pp.rank for peer in w.holders[1:]]
-    receives = [(w.holders[0], w.shard.data) for w in weights if w.holders[0] != pp.rank]
-    collectives.exchange(sends, receives, pp.group).wait()
+    shadows.copy(*_both_ends(weights, pp, "shard"), pp.group)
 
 
 def return_shadow_gradients(weights: Sequence[Weight], pp: Axis) -> None:
-    sends, receives = [], []
-    for weight in weights:
-        assert weight.reduced is not None
-        if weight.holders[0] != pp.rank:
-            sends.append((weight.holders[0], weight.reduced))
-        else:
-            receives += [(weight, peer, torch.empty_like(weight.reduced)) for peer in weight.holders[1:]]
-    collectives.exchange(sends, [(peer, grad) for _, peer, grad in receives], pp.group).wait()
-    for weight, _, grad in receives:
-        weight.add_reduced(grad)
+    owned, copies = _both_ends(weights, pp, "reduced")
+    shadows.add(copies, owned, pp.group)

@@ -6,7 +6,7 @@ to come in a deferred W. The stage says when instead.
 """
 
 from collections.abc import Sequence
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -21,19 +21,21 @@ from torch_5d.zero.gloo_collectives import GatherByMessages, ReduceByMessages, S
 from torch_5d.zero.weight import Weight
 
 
-class Unit(Protocol):
+class Unit:
     weights: Sequence[Weight]
 
-    def prefetch(self) -> None: ...
+    def prefetch(self) -> None:
+        """Starts the all-gather."""
 
     def gather(self) -> None:
-        """Makes each weight's `part` current."""
+        """Makes each weight's `unsharded` current."""
 
     def release(self) -> None:
-        """Frees the parts, if there are shards to gather them from again."""
+        """Frees those, if there are shards to gather them from again."""
 
     def expire(self) -> None:
-        """Frees the parts after a call's last use of them. The optimizer may then change the shards."""
+        """Frees them after a call's last use. The optimizer may then change the shards."""
+        self.release()
 
     def reduce(self) -> None:
         """Starts to sum the accumulated gradients over the shards."""
@@ -42,7 +44,7 @@ class Unit(Protocol):
         """Waits for that, and adds the result to each weight's `reduced`."""
 
 
-class WholeUnit:
+class WholeUnit(Unit):
     """A shard group of one, for which FSDP2 would only copy weights and gradients."""
 
     def __init__(self, weights: Sequence[Weight], device: torch.device, param_dtype: torch.dtype | None):
@@ -52,9 +54,6 @@ class WholeUnit:
             # A weight with no elements is here whatever its shards, and its part has another shape.
             padded = weight.shard.view(weight.layout.padded_shape)
             weight.compute_with(padded.to(weight.compute_dtype(param_dtype)))
-
-    def prefetch(self) -> None:
-        pass
 
     def _casts(self) -> list[tuple[Weight, nn.Parameter]]:
         parts = ((weight, weight.unsharded) for weight in self.weights)
@@ -66,9 +65,6 @@ class WholeUnit:
             # Through `.data`, so that a graph from an earlier call stays usable.
             memory.prefer_huge_pages(part).data.copy_(weight.shard[corner(part.shape)])
         self.stale = False
-
-    def release(self) -> None:
-        pass
 
     def expire(self) -> None:
         for _, part in self._casts():
@@ -82,11 +78,8 @@ class WholeUnit:
                 scalar = weight.layout.shards < shards.size
                 weight.add_reduced(collectives.all_reduce(grad, shards.group) if scalar else grad)
 
-    def settle(self) -> None:
-        pass
 
-
-class ShardedUnit:
+class ShardedUnit(Unit):
     def __init__(
         self,
         weights: Sequence[Weight],
@@ -148,9 +141,6 @@ class ShardedUnit:
         if self.gathered:
             self.holder.reshard()
             self.gathered = False
-
-    def expire(self) -> None:
-        self.release()
 
     def reduce(self) -> None:
         compat.fsdp_reduce(self.holder, [w.accumulator.take() if w.trainable else None for w in self.weights])

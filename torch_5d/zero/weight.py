@@ -93,12 +93,7 @@ class Weight:
 
     def deliver(self) -> None:
         """Adds this call's gradient to `.grad`."""
-        if (
-            self.parameter is None
-            or self.reduced is None
-            or not self.parameter.requires_grad
-            or not self.used
-        ):
+        if self.parameter is None or self.reduced is None or not (self.parameter.requires_grad and self.used):
             return
         if self.parameter.grad is None:
             self.parameter.grad = compat.laid_out_like(self.reduced.to(self.dtype), self.parameter)

@@ -58,54 +58,38 @@ class ScheduleTable(PipelineScheduleMulti):
         self._adopt(table)
         self._group: Any = held[0].group or dist.group.WORLD
         self._device = torch.device(held[0].device)
-        self._criterion, self._chunk_specs, self._merge_spec = (
-            loss_fn,
-            (args_chunk_spec, kwargs_chunk_spec),
-            output_merge_spec,
-        )
+        self._criterion, self._merge_spec = loss_fn, output_merge_spec
+        self._chunk_specs = args_chunk_spec, kwargs_chunk_spec
         self._adapters = {stage.stage_index: StageAdapter(stage) for stage in held}
-        self._mirrors = {
-            s: sum(ranks) - self.rank for s in self._adapters if len(ranks := table.placement[s]) == 2
-        }
-        self._seen: dict[
-            bool, tuple[object, dict[tuple[int, int], list[TensorShape]]]
-        ] = {}  # by whether it trains
+        self._peers = {s: sum(at) - self.rank for s in self._adapters if len(at := table.placement[s]) == 2}
+        copies = [(table.placement[s][0], peer, self._adapters[s].module) for s, peer in self._peers.items()]
+        self.mirrors = mirror.Mirrors(
+            self._group,
+            owners=[(peer, module) for owner, peer, module in copies if owner != peer],
+            shadows=[(peer, module) for owner, peer, module in copies if owner == peer],
+        )
+        self._mirrors = self._peers
+        # The last call's inputs and each stage's shapes, for training and for evaluation.
+        self._seen: dict[bool, tuple[object, dict[tuple[int, int], list[TensorShape]]]] = {}
 
-    def step(
-        self,
-        *args: Any,
-        target: Tensor | None = None,
-        losses: list[Tensor] | None = None,
-        return_outputs: bool = True,
-        loss_kwargs: dict[str, Any] | None = None,
-        **kwargs: Any,
-    ) -> Any:
+    def step(self, *args: Any, **kwargs: Any) -> Any:
         """Adds a whole batch's gradients to `.grad`. Returns the outputs where the last stage is.
 
         Args:
             args: For the first stage, on the ranks that hold it.
-            kwargs: For every stage of this rank.
             target: For `loss_fn`, on the ranks that hold the last stage.
             losses: Filled there with each microbatch's loss.
+            return_outputs, loss_kwargs: As upstream's.
+            kwargs: All others are for every stage of this rank.
         """
         if self._criterion is not None and not torch.is_grad_enabled():
             raise RuntimeError("step() computes gradients, but they are disabled. Use eval().")
         table = self.table if self._criterion is not None else self.table.forward_only()
-        return self._run(table, args, kwargs, target, losses, return_outputs, loss_kwargs or {})
+        return self._run(table, *args, **kwargs)
 
-    def eval(
-        self,
-        *args: Any,
-        target: Tensor | None = None,
-        losses: list[Tensor] | None = None,
-        return_outputs: bool = True,
-        loss_kwargs: dict[str, Any] | None = None,
-        **kwargs: Any,
-    ) -> Any:
+    def eval(self, *args: Any, **kwargs: Any) -> Any:
         """As `step`, with no gradients."""
-        return self._run(
-            self.table.forward_only(), args, kwargs, target, losses, return_outputs, loss_kwargs or {}
-        )
+        return self._run(self.table.forward_only(), *args, **kwargs)
 
     def _adopt(self, table: Table) -> None:
         self.table = table
@@ -119,28 +103,32 @@ class ScheduleTable(PipelineScheduleMulti):
     def _run(
         self,
         table: Table,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        target: Tensor | None,
-        losses: list[Tensor] | None,
-        return_outputs: bool,
-        loss_kwargs: dict[str, Any],
+        /,
+        *args: Any,
+        target: Tensor | None = None,
+        losses: list[Tensor] | None = None,
+        return_outputs: bool = True,
+        loss_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
     ) -> Any:
         m, criterion = table.microbatches, self._criterion
-        self._prepare_mirrors(table.trains)
+        if not self._seen:
+            self.mirrors.copy_to_shadows(mirror.state)
+        for _, shadow in self.mirrors.shadows if table.trains else ():
+            shadow.zero_grad()  # The owner has the same gradients, and the sum must count them once.
         targets = [None] * m if target is None else target.tensor_split(m)
 
         def loss(output: Any, microbatch: int) -> Tensor:
             assert criterion is not None
-            return criterion(output, targets[microbatch], **loss_kwargs)
+            return criterion(output, targets[microbatch], **(loss_kwargs or {}))
 
         scored = criterion is not None and (table.trains or target is not None)
         scale = 1 / m if self.scale_grads else 1.0
         call = self._execute(
             table, *self._split(args, kwargs), loss if scored else None, scale, return_outputs
         )
-        for stage, peer in self._mirrors.items() if table.trains else ():
-            mirror.sum_gradients(self._adapters[stage].module, peer, self._group)
+        for stage, peer in self._peers.items() if table.trains else ():
+            mirror.sum_on_both(self._adapters[stage].module, peer, self._group)
         return self._results(call, losses) if table.stages - 1 in self._adapters else None
 
     def _execute(
@@ -164,14 +152,6 @@ class ScheduleTable(PipelineScheduleMulti):
         told.wait()
         return call
 
-    def _prepare_mirrors(self, trains: bool) -> None:
-        for stage, peer in self._mirrors.items():
-            module, owner = self._adapters[stage].module, self.table.placement[stage][0] == self.rank
-            if not self._seen:
-                mirror.copy_from_owner(module, owner, peer, self._group)
-            if trains and not owner:
-                module.zero_grad()  # The owner has the same gradients, and the sum must count them once.
-
     def _split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], list[Any]]:
         m = self.table.microbatches
         if not args and not kwargs:
@@ -187,13 +167,8 @@ class ScheduleTable(PipelineScheduleMulti):
         first = self.table.placement[0][0]
         place = (self.rank - first) % ranks
         leaves, structure = compat.flatten((args, kwargs) if place == 0 else ())
-        inputs = (
-            structure,
-            [
-                TensorShape.of(x) if isinstance(x, Tensor) else x if isinstance(x, int) else None
-                for x in leaves
-            ],
-        )
+        sizes = [x for x in leaves if isinstance(x, int)]
+        inputs = structure, sizes, [TensorShape.of(x) if isinstance(x, Tensor) else None for x in leaves]
         same = trains in self._seen and self._seen[trains][0] == inputs
         word = torch.tensor([_TOO_FEW if len(args) < m else _SAME if same else _NEW], device=self._device)
         if place > 0:
@@ -209,7 +184,7 @@ class ScheduleTable(PipelineScheduleMulti):
         return verdict == _NEW, told
 
     def _results(self, call: ScheduleCall, losses: list[Tensor] | None) -> Any:
-        if (peer := self._mirrors.get(self.table.stages - 1)) is not None:
+        if (peer := self._peers.get(self.table.stages - 1)) is not None:
             their_losses, their_outputs = mirror.swap(
                 (call.losses, call.outputs), peer, self._group, self._device
             )

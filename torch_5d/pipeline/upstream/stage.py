@@ -19,9 +19,11 @@ from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from torch_5d.core import compat
+from torch_5d.core import collectives, compat
+from torch_5d.core.gradients import Queue, run_deferred
 from torch_5d.pipeline.table import Action, Table
 from torch_5d.pipeline.upstream.deferral import Deferral
+from torch_5d.pipeline.upstream.mirror import gradient
 
 
 class TensorShape(NamedTuple):
@@ -67,7 +69,7 @@ class StageAdapter:
         defers = not stage.dw_builder and (not self.sharded or isinstance(self.module, FSDPModule))
         self.deferral = Deferral(self.module if defers else nn.Identity())
         self.saved: dict[int, tuple[list[Tensor], list[Tensor]]] = {}  # inputs and outputs with gradients
-        self.queues: dict[int, list[Callable[[], None]]] = {}
+        self.queues: dict[int, Queue] = {}
         self.ran = False
 
     @contextlib.contextmanager
@@ -122,9 +124,9 @@ class StageAdapter:
             # Scaling here, and not `.grad` afterwards, leaves earlier steps' gradients as they are.
             grads = [torch.full_like(loss, self.call.scale) for loss in outputs]
         queue = self.queues[microbatch] = []
-        self.deferral.queue = queue if split else None
         if outputs:
-            torch.autograd.backward(outputs, grads)
+            with self.deferral.onto(queue if split else None):
+                torch.autograd.backward(outputs, grads)
         if self.stage.dw_builder:
             queue.append(self.stage.dw_builder())
         if not split:
@@ -132,9 +134,7 @@ class StageAdapter:
         return [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
 
     def weights(self, microbatch: int) -> None:
-        queue = self.queues.pop(microbatch)
-        while queue:
-            queue.pop(0)()
+        run_deferred(self.queues.pop(microbatch))
 
     def _end(self, microbatch: int, result: Any) -> list[Tensor]:
         call = self.call
@@ -178,11 +178,5 @@ class StageAdapter:
 
     def _average(self) -> None:
         assert self.replicas is not None
-        works = []
-        for weight in (p for p in self.module.parameters() if p.requires_grad):
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            works.append(
-                dist.all_reduce(weight.grad.div_(self.replicas.size()), group=self.replicas, async_op=True)
-            )
-        for work in works:
-            work.wait()
+        grads = [gradient(weight) for weight in self.module.parameters() if weight.requires_grad]
+        collectives.start_sum([grad.div_(self.replicas.size()) for grad in grads], self.replicas).wait()
