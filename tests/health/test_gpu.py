@@ -16,7 +16,7 @@ from tests.tiny import batch, tiny
 from torch_5d.core import compat, waits
 from torch_5d.health import flight_recorder
 from torch_5d.health.hang_report import verdict
-from torch_5d.health.roll_call import RollCall
+from torch_5d.health.state_exchange import StateExchange
 from torch_5d.health.watchdog import Watchdog
 from torch_5d.model import program_of
 
@@ -50,7 +50,7 @@ def event(reached):
 def note(rank, in_a_wait, *entries):
     """Of a rank whose host has queued a wait. Its stream has come to that, or not."""
     with mock.patch("torch_5d.health.watchdog.world", lambda: note), mock.patch("threading.Thread"):
-        watch = Watchdog(RollCall(dist.HashStore(), rank, 4), torch.device("cpu"))
+        watch = Watchdog(StateExchange(dist.HashStore(), rank, 4), torch.device("cpu"))
     watch._call, watch._inside, watch._device_work = "forward_backward", True, event(False)
     watch.waits.spans = [(event(True), event(True)), (event(in_a_wait), event(False))]
     with recorder(*entries):

@@ -11,7 +11,7 @@ from expecttest import assert_expected_inline
 
 from torch_5d.core.consistency import ConsistencyCheck
 from torch_5d.health.rank_state import RankState
-from torch_5d.health.roll_call import RollCall
+from torch_5d.health.state_exchange import StateExchange
 from torch_5d.health.straggler import StageTimes, slowest
 
 
@@ -31,24 +31,24 @@ def note(rank):
     return RankState(rank, place.format(stage), "receive over pp", [(rank + 512) % 2048], idle=600)
 
 
-def test_a_roll_call_of_2048_ranks():
+def test_an_exchange_of_2048_ranks():
     store = dist.HashStore()
-    rolls = [RollCall(store, rank, 2048) for rank in range(2048) if rank != 2001]
-    for roll in rolls:
-        roll.store = Counting(roll.store)
-    assert 2048 / rolls[0].period <= 1000
+    exchanges = [StateExchange(store, rank, 2048) for rank in range(2048) if rank != 2001]
+    for exchange in exchanges:
+        exchange.store = Counting(exchange.store)
+    assert 2048 / exchanges[0].period <= 1000
     answered, sleep = threading.Event(), threading.Event().wait
     with mock.patch("time.sleep", lambda _: answered.wait()), ThreadPoolExecutor() as pool:
-        asking = pool.submit(rolls[0].ask, lambda: note(0), "Cause.", 600)
-        while not rolls[1].store.store.check(["news/0"]):
+        asking = pool.submit(exchanges[0].ask, lambda: note(0), "Cause.", 600)
+        while not exchanges[1].store.store.check(["news/0"]):
             sleep(0.01)
-        for roll in rolls[1:]:
-            roll.listen(lambda roll=roll: note(roll.rank))
-            roll.ask(lambda roll=roll: note(roll.rank), "Cause.", 600)
+        for exchange in exchanges[1:]:
+            exchange.listen(lambda exchange=exchange: note(exchange.rank))
+            exchange.ask(lambda exchange=exchange: note(exchange.rank), "Cause.", 600)
         answered.set()
         asking.result()
-    (text,) = {roll.listen(None)["text"] for roll in rolls}
-    assert max(roll.store.requests for roll in rolls[1:]) <= 7
+    (text,) = {exchange.listen(None)["text"] for exchange in exchanges}
+    assert max(exchange.store.requests for exchange in exchanges[1:]) <= 7
     assert_expected_inline(
         text,
         """\
@@ -61,7 +61,7 @@ Rank 2001 does not answer: dead, stopped by a signal, or cut off. Cause.
     )
 
 
-def test_a_meeting_of_300_ranks():
+def test_a_consistency_check_of_300_ranks():
     store = dist.HashStore()
 
     def attend(rank):

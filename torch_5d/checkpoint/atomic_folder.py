@@ -45,14 +45,14 @@ class Staging:
         self._owned.close()
 
     @staticmethod
-    def agreed(team: Coordinator, path: Any, *numbers: int) -> tuple["Staging", list[int]]:
-        """`team.agree`, which also gives every rank the folder that rank 0 makes for `path`."""
+    def agreed(ranks: Coordinator, path: Any, *numbers: int) -> tuple["Staging", list[int]]:
+        """`ranks.agree`, which also gives every rank the folder that rank 0 makes for `path`."""
         made = None
-        with team:
+        with ranks:
             target = as_path(path)
-            made = Staging.make(target) if team.rank == 0 and not team.fault else None
+            made = Staging.make(target) if ranks.rank == 0 and not ranks.fault else None
         try:
-            token, *largest = team.agree(made.token if made else 0, *numbers)
+            token, *largest = ranks.agree(made.token if made else 0, *numbers)
         except BaseException:
             if made:
                 made.close()

@@ -6,13 +6,14 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from torch_5d.checkpoint import optimizers, origin, rng_state, values
 from torch_5d.checkpoint.local_state import LocalState
-from torch_5d.checkpoint.manifest import Manifest
+from torch_5d.checkpoint.manifest import Manifest, tile_key
 from torch_5d.weights import carried, safetensors_io
 from torch_5d.weights.boxes import extent
 from torch_5d.weights.errors import CheckpointError
@@ -45,8 +46,11 @@ class Contents:
         self._buffers = {x.name: x.names[1:] for x in held if not x.is_parameter}
         self._origin = origin.describe(own) if rank == 0 else {}
 
-    def report(self, file: Sequence[Any]) -> dict[str, Any]:
-        """Small, since rank 0 gets all: one rank lists a stage's tensors, and the rest count along."""
+    def write(self, path: Path) -> dict[str, Any]:
+        """Returns a report that is small, since rank 0 gets all: only one rank lists a stage's tensors."""
+        held = ((key, *tile) for key, tensor in self.tensors.items() for tile in tensor.tiles)
+        tiles = {tile_key(key, (side.start for side in box)): values for key, box, values in held}
+        file = safetensors_io.write_shard(path, tiles)
         listed = [self.tensors[key] for key in self._listed]
         forms = [[safetensors_io.DTYPE_NAMES[x.dtype], x.shape] for x in listed]
         stage = {"tensors": dict(zip(self._listed, forms, strict=True)), "optimizer": self._optimizer}

@@ -1,10 +1,11 @@
 """The ranks that save or load together. A failure on one of them is an error on all."""
 
+import contextlib
 import json
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
@@ -15,13 +16,12 @@ import torch.distributed as dist
 from torch import nn
 
 from torch_5d.core import mesh
-from torch_5d.core.rank_errors import raise_on_all_ranks
+from torch_5d.core.rank_errors import Fault, any_failed, first_fault, raise_on_all_ranks
 from torch_5d.model import ParallelModel, program_of, watched
-from torch_5d.weights.errors import CheckpointError, DamageError
+from torch_5d.weights.errors import CheckpointError
 from torch_5d.weights.safetensors_io import raw
 from torch_5d.weights.tiled import as_tensor
 
-_KINDS: tuple[type[Exception], ...] = (DamageError, CheckpointError, ValueError)
 _PATIENCE = 600, 7 * 86400  # seconds, at least and at most: one rank's disk may be far slower than another's
 _CONNECTING = timedelta(seconds=120)  # All ranks start to connect together.
 
@@ -56,20 +56,17 @@ class Coordinator:
 
     def agree(self, *numbers: int) -> list[int]:
         """Raises any rank's fault, or returns the largest of each number. It starts every operation."""
-        kind = len(_KINDS) - _kind(self.fault) if self.fault else 0
         self._agreed = True
         if self.size == 1:
             if self.fault:
                 raise self.fault
             return list(numbers)
-        largest = torch.tensor([kind, *numbers], device=program_of(self._model).axes.device)
         with watched(self._model, self.doing[0].lower() + self.doing[1:]):
-            dist.all_reduce(largest, dist.ReduceOp.MAX)
-            kind, *found = largest.tolist()
-        if kind:
-            raise_on_all_ranks(self.fault, _KINDS[-kind])
+            failed, largest = any_failed(self.fault, program_of(self._model).axes.device, numbers)
+        if failed:
+            raise_on_all_ranks(self.fault)
         self._line = self._connect()
-        return found
+        return largest
 
     def _connect(self) -> Any:
         """Training never uses this backend, and `destroy_process_group` does not end a save that does."""
@@ -86,51 +83,43 @@ class Coordinator:
                     f"{self.doing} failed: the ranks cannot connect over gloo ({cause}). "
                     "Set GLOO_SOCKET_IFNAME to a network interface over which they reach each other."
                 )
-            raise_on_all_ranks(fault, CheckpointError)
+            raise_on_all_ranks(fault)
             _LINES[world] = line
         return _LINES[world]
 
     def decide(self, report: Any = None, act: Callable[[list[Any]], None] = lambda reports: None) -> None:
         """Rank 0 acts on all ranks' reports, which are JSON, unless one has a fault. Any thread may call."""
-        own = [_kind(self.fault), str(self.fault)] if self.fault else None
-        verdict = self._gather(own, report, act) if self.rank == 0 else self._ask(own, report)
-        if verdict and self.fault and verdict[1] == str(self.fault):
-            raise self.fault
-        if verdict:
-            raise _KINDS[verdict[0]](verdict[1]) from self.fault
+        own = self.fault and Fault.of(self.fault)
+        if verdict := self._gather(own, report, act) if self.rank == 0 else self._ask(own, report):
+            verdict.throw(self.fault)
 
-    def _ask(self, fault: Any, report: Any) -> Any:
+    def _ask(self, fault: Any, report: Any) -> Fault | None:
         try:
             self._send([fault, report], 0)
-            return self._receive(0)
+            return Fault(*verdict) if (verdict := self._receive(0)) else None
         except RuntimeError as error:
             return self._lost(0, error)
 
-    def _gather(self, fault: Any, report: Any, act: Callable[[list[Any]], None]) -> Any:
-        answers, alive = [[fault, report]], []
+    def _gather(self, fault: Any, report: Any, act: Callable[[list[Any]], None]) -> Fault | None:
+        faults, reports = {0: fault}, {0: report}
         for rank in range(1, self.size):
             try:
-                answers.append(self._receive(rank))
-                alive.append(rank)
+                fault, reports[rank] = self._receive(rank)
+                faults[rank] = fault and Fault(*fault)
             except RuntimeError as error:
-                answers.append([self._lost(rank, error), None])
-        if not (verdict := _first([fault for fault, _ in answers], alive)):
+                faults[rank] = self._lost(rank, error)
+        if not (verdict := first_fault(faults)):
             with self:
-                act([report for _, report in answers])
-            verdict = self.fault and [_kind(self.fault), str(self.fault)]
-        for rank in alive:
-            try:
+                act(list(reports.values()))
+            verdict = Fault.of(self.fault) if self.fault else None
+        for rank in list(reports)[1:]:
+            with contextlib.suppress(RuntimeError):  # The outcome stands, and the next collective misses it.
                 self._send(verdict, rank)
-            except RuntimeError:  # The outcome stands, and the next collective will miss that rank.
-                continue
         return verdict
 
-    def _lost(self, rank: int, error: Exception) -> list[Any]:
-        cause = str(error).splitlines()[0]
-        return [
-            _KINDS.index(CheckpointError),
-            f"{self.doing} failed: rank {rank} died or is stuck ({cause}).",
-        ]
+    def _lost(self, rank: int, error: Exception) -> Fault:
+        cause = f"rank {rank} died or is stuck ({str(error).splitlines()[0]})"
+        return Fault.of(CheckpointError(f"{self.doing} failed: {cause}."), located=True)
 
     def _send(self, message: Any, rank: int) -> None:
         data = as_tensor(json.dumps(message).encode())
@@ -143,19 +132,6 @@ class Coordinator:
         data = torch.empty(int(length), dtype=torch.uint8, device="cpu")
         self._line.recv([data], rank, 0).wait(self._timeout)
         return json.loads(bytes(raw(data)))
-
-
-def _kind(fault: Exception) -> int:
-    return next(number for number, kind in enumerate(_KINDS) if isinstance(fault, kind))
-
-
-def _first(faults: Sequence[Any], alive: Sequence[int]) -> Any:
-    """The lowest rank's fault, with its rank unless all have it."""
-    for rank, fault in enumerate(faults):
-        if fault:
-            plain = faults.count(fault) == len(faults) or (rank > 0 and rank not in alive)
-            return fault if plain else [fault[0], f"On rank {rank}: {fault[1]}"]
-    return None
 
 
 class Background(threading.Thread):

@@ -26,21 +26,21 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
     All ranks call it. If it raises `CheckpointError`, it does so on all of them, and has changed nothing.
     """
     model = as_module(model)
-    team, save_id = begin(model, "Loading", path), 0
-    with team:
+    ranks, save_id = begin(model, "Loading", path), 0
+    with ranks:
         reader, own = Reader(as_path(path)), local_state_of(model)
         saved, order = reader.manifest, Order(reader)
         steps, dropped = _weights(own, order)
         steps += [] if optimizer is None else optimizers.restore(optimizer, own, order)
-        steps.append(partial(carried_state.ordered(order, team.rank, team.size), own.module))
+        steps.append(partial(carried_state.ordered(order, ranks.rank, ranks.size), own.module))
         extra, save_id = values.decode(saved.extra, order.whole), int(saved.id, 16)
-    highest, lowest = team.agree(save_id, -save_id)
+    highest, lowest = ranks.agree(save_id, -save_id)
     if highest != -lowest:
         raise CheckpointError(
             f"The ranks see different checkpoints at {path}. Pass all of them the same one."
         )
-    with team:
-        for rank in range(team.rank, len(saved.files), team.size):
+    with ranks:
+        for rank in range(ranks.rank, len(saved.files), ranks.size):
             reader.check(rank)
         order.fill()
         if lost := [name for name, bias in dropped.items() if bias.any()]:
@@ -49,8 +49,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
                 "differently. Set Routing's bias_rate (torch_5d.bias_rate in a recipe) as when it was saved. "
                 "To drop them on purpose, start from what torch-5d export --force writes."
             )
-        states = rng_state.read(reader, team.rank, team.size, own.data_rank)
-    team.decide()
+        states = rng_state.read(reader, ranks.rank, ranks.size, own.data_rank)
+    ranks.decide()
 
     rng_state.restore(states, own.device)
     while steps:  # Each one's host memory is freed as it is done.

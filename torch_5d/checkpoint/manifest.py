@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,11 @@ _LARGEST = 2**30
 
 def shard_name(rank: int, save_id: str) -> str:
     return f"rank{rank:05d}-{save_id}.safetensors"
+
+
+def tile_key(key: str, start: Iterable[int]) -> str:
+    """A tile is a box of an original tensor."""
+    return f"{key}@{','.join(map(str, start))}"
 
 
 @dataclass(frozen=True)

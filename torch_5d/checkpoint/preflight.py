@@ -21,10 +21,10 @@ def check_storage(folder: str | os.PathLike[str], model: nn.Module, needed: int 
     It connects the saver's own backend, has every rank write a file, and renames a folder and a file.
     `hint` ends the message about too little room.
     """
-    team = begin(model, "A trial save to", folder)
+    ranks = begin(model, "A trial save to", folder)
     target = as_path(folder) / ".trial"
-    staging, (token,) = Staging.agreed(team, target, secrets.randbits(48))
-    names = [manifest.shard_name(rank, staging.id) for rank in range(team.size)]
+    staging, (token,) = Staging.agreed(ranks, target, secrets.randbits(48))
+    names = [manifest.shard_name(rank, staging.id) for rank in range(ranks.size)]
     content = str(token).encode()
 
     def commit(reports: list[Any]) -> None:
@@ -41,16 +41,16 @@ def check_storage(folder: str | os.PathLike[str], model: nn.Module, needed: int 
 
     def clear() -> None:
         staging.close()
-        if team.rank == 0 and target.exists():
+        if ranks.rank == 0 and target.exists():
             shutil.rmtree(target, ignore_errors=True)
 
     try:
-        with team:
-            if team.rank == 0:
+        with ranks:
+            if ranks.rank == 0:
                 staging.sweep()
             staging.check_seen()
-            safetensors_io.write_file(staging.folder / names[team.rank], [content])
-        team.decide(act=commit)
+            safetensors_io.write_file(staging.folder / names[ranks.rank], [content])
+        ranks.decide(act=commit)
     finally:
         clear()
 

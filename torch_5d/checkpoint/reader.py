@@ -4,7 +4,7 @@ import functools
 import math
 import os
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +14,13 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from torch_5d.checkpoint.manifest import Manifest
-from torch_5d.checkpoint.writer import tile_key
-from torch_5d.core import compat
+from torch_5d.checkpoint.manifest import Manifest, tile_key
 from torch_5d.core.shard_spec import Box, corner
 from torch_5d.weights.boxes import extent
 from torch_5d.weights.errors import DamageError
 from torch_5d.weights.safetensors_io import DTYPES, Form, Shard, raw
 
 SLAB = 2**25  # bytes read at a time, unless one row is larger
-
-Wanted = Mapping[str, Sequence[tuple[Box, Tensor]]]  # boxes of each tensor, and where they go
 
 
 class Reader(dcp.StorageReader):
@@ -37,7 +33,6 @@ class Reader(dcp.StorageReader):
             f"model.{name}": f"model.{first}" for name, first in self.manifest.first_names().items()
         }
         self._keys |= {key: key for key in self.manifest.tensors}
-        self._asked: Collection[str] = self._keys
         self._chunks: dict[int, list[ChunkStorageMetadata]] = {}
         self._shard = functools.lru_cache(4096)(functools.partial(_open, self.folder, self.manifest))
         self._recent: tuple[Shard | None, int, Tensor] = (None, 0, torch.empty(0, device="cpu"))
@@ -46,14 +41,17 @@ class Reader(dcp.StorageReader):
         entry = self._entry(key)
         return DTYPES[entry["dtype"]], tuple(entry["shape"])
 
-    def fill(self, wanted: Wanted) -> None:
-        self._asked = wanted
-        try:
-            compat.load_alone(self, _Planner(wanted))
-        except dcp.CheckpointException as error:  # It is no Exception.
-            raise error.failures[0][0] from None
-        finally:
-            self._asked = self._keys
+    def fill(self, wanted: Mapping[str, Sequence[tuple[Box, Tensor]]]) -> None:
+        """Reads these boxes of each tensor into the tensors beside them."""
+        items = []
+        for key, boxes in wanted.items():
+            found = create_read_items_for_chunk_list(key, self._stored(key), [_as_chunk(b) for b, _ in boxes])
+            if sum(item.lengths.numel() for item in found) != sum(out.numel() for _, out in boxes):
+                raise DamageError.of(f"the tiles of {key} do not cover it")
+            items += found
+        for item in self._in_file_order(items):
+            _, out = wanted[item.dest_index.fqn][item.dest_index.index or 0]
+            self._copy(item, out.detach()[_box(item.dest_offsets, item.lengths)])
 
     def own(self, rank: int, prefix: str) -> dict[str, bytes]:
         """The strings of bytes that a rank wrote for itself under this prefix."""
@@ -72,43 +70,44 @@ class Reader(dcp.StorageReader):
     def _entry(self, key: str) -> dict[str, Any]:
         return self.manifest.tensors[self._keys[key]]
 
-    def _tile(self, item: dcp.ReadItem) -> list[int]:
-        return self.manifest.tilings[self._entry(item.storage_index.fqn)["tiling"]][
-            item.storage_index.index or 0
-        ]
+    def _stored(self, key: str) -> dcp.TensorStorageMetadata:
+        (dtype, shape), tiling = self.form(key), self._entry(key)["tiling"]
+        if tiling not in self._chunks:
+            self._chunks[tiling] = [
+                ChunkStorageMetadata(torch.Size(tile[: len(shape)]), torch.Size(tile[len(shape) :]))
+                for _, *tile in self.manifest.tilings[tiling]
+            ]
+        return dcp.TensorStorageMetadata(TensorProperties(dtype), torch.Size(shape), self._chunks[tiling])
+
+    def _tile(self, item: dcp.ReadItem) -> tuple[str, list[int]]:
+        """The key of the tile that holds the item, and the tile's rank, corner and shape."""
+        index = item.storage_index
+        tiling = self.manifest.tilings[self._entry(index.fqn)["tiling"]]
+        return tile_key(self._keys[index.fqn], index.offset or ()), tiling[index.index or 0]
+
+    def _in_file_order(self, items: Iterable[dcp.ReadItem]) -> list[dcp.ReadItem]:
+        def place(item: dcp.ReadItem) -> tuple[int, Any]:
+            key, (rank, *_) = self._tile(item)
+            return rank, self._shard(rank).spans[key]
+
+        return sorted(items, key=place)
 
     def read_metadata(self, *args: Any) -> dcp.Metadata:
-        described: dict[str, Any] = {}
-        for key in self._asked:
-            (dtype, shape), tiling = self.form(key), self._entry(key)["tiling"]
-            if tiling not in self._chunks:
-                self._chunks[tiling] = [
-                    ChunkStorageMetadata(torch.Size(tile[: len(shape)]), torch.Size(tile[len(shape) :]))
-                    for _, *tile in self.manifest.tilings[tiling]
-                ]
-            described[key] = dcp.TensorStorageMetadata(
-                TensorProperties(dtype), torch.Size(shape), self._chunks[tiling]
-            )
-        return dcp.Metadata(described)
+        return dcp.Metadata({key: self._stored(key) for key in self._keys})
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> torch.futures.Future[None]:
-        by_rank = defaultdict(list)
-        for item in plan.items:
-            key = tile_key(self._keys[item.storage_index.fqn], item.storage_index.offset or ())
-            by_rank[self._tile(item)[0]].append((key, item))
-        for rank, items in sorted(by_rank.items()):
-            spans = self._shard(rank).spans
-            for key, item in sorted(items, key=lambda pair: spans[pair[0]]):
-                self._copy(rank, key, item, out := planner.resolve_tensor(item).detach())
-                planner.commit_tensor(item, out)
+        for item in self._in_file_order(plan.items):
+            self._copy(item, out := planner.resolve_tensor(item).detach())
+            planner.commit_tensor(item, out)
         done = torch.futures.Future[None]()
         done.set_result(None)
         return done
 
-    def _copy(self, rank: int, key: str, item: dcp.ReadItem, out: Tensor) -> None:
+    def _copy(self, item: dcp.ReadItem, out: Tensor) -> None:
         """Reads the tile's rows that the item needs, a slab at a time."""
         dtype, ndim = self.form(item.storage_index.fqn)[0], out.ndim
-        row_shape = self._tile(item)[2 + ndim :]
+        key, (rank, *tile) = self._tile(item)
+        row_shape = tile[1 + ndim :]
         first, *inner = _box(item.storage_offsets, item.lengths) or (slice(0, 1),)
         row = dtype.itemsize * math.prod(row_shape)
         step, at = max(SLAB // row, 1), first.start
@@ -159,39 +158,6 @@ class Order:
     def fill(self) -> None:
         self.reader.fill(self.wanted)
         self.wanted.clear()
-
-
-class _Planner(dcp.LoadPlanner):
-    def __init__(self, wanted: Wanted) -> None:
-        self.wanted = wanted
-
-    def set_up_planner(self, state_dict: Any, metadata: Any = None, is_coordinator: bool = False) -> None:
-        self.stored = metadata.state_dict_metadata
-
-    def create_local_plan(self) -> dcp.LoadPlan:
-        items = []
-        for key, boxes in self.wanted.items():
-            found = create_read_items_for_chunk_list(key, self.stored[key], [_as_chunk(b) for b, _ in boxes])
-            if sum(item.lengths.numel() for item in found) != sum(out.numel() for _, out in boxes):
-                raise DamageError.of(f"the tiles of {key} do not cover it")
-            items += found
-        return dcp.LoadPlan(items)
-
-    def create_global_plan(self, global_plan: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
-        return global_plan
-
-    def finish_plan(self, central_plan: dcp.LoadPlan) -> dcp.LoadPlan:
-        return central_plan
-
-    def resolve_tensor(self, read_item: dcp.ReadItem) -> Tensor:
-        _, out = self.wanted[read_item.dest_index.fqn][read_item.dest_index.index or 0]
-        return out[_box(read_item.dest_offsets, read_item.lengths)]
-
-    def load_bytes(self, read_item: dcp.ReadItem, value: Any) -> None:
-        raise AssertionError("a checkpoint has only tensors")
-
-    def commit_tensor(self, read_item: dcp.ReadItem, tensor: Tensor) -> None:
-        pass
 
 
 def _box(starts: Sequence[int], lengths: Sequence[int]) -> Box:

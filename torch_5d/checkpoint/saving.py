@@ -10,7 +10,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import nn
 
-from torch_5d.checkpoint import manifest, snapshot, writer
+from torch_5d.checkpoint import manifest, snapshot
 from torch_5d.checkpoint.atomic_folder import Staging
 from torch_5d.checkpoint.contents import Contents
 from torch_5d.checkpoint.coordinator import Background, Coordinator, begin
@@ -43,9 +43,9 @@ def save(
     `wait=False` copies the state to host memory, and returns a future of the write.
     """
     model = as_module(model)
-    team = begin(model, "Saving", path)
+    ranks = begin(model, "Saving", path)
     try:
-        work = _prepare(team, path, model, optimizer, extra, wait)
+        work = _prepare(ranks, path, model, optimizer, extra, wait)
     except CheckpointError as error:
         if wait:
             raise
@@ -53,59 +53,55 @@ def save(
     if wait:
         work()
         return None
-    thread = Background(partial(_logged, work, team.rank))
+    thread = Background(partial(_logged, work, ranks.rank))
     thread.start()
     return thread.future
 
 
 def _prepare(
-    team: Coordinator, path: Where, model: nn.Module, optimizer: Any, extra: Any, wait: bool
+    ranks: Coordinator, path: Where, model: nn.Module, optimizer: Any, extra: Any, wait: bool
 ) -> Callable[[], None]:
     """The part that training must wait for. Returns the rest."""
     mark = 0
-    with team, torch.inference_mode(False), torch.no_grad():
-        contents = Contents(own := local_state_of(model), optimizer, extra, team.rank)
+    with ranks, torch.inference_mode(False), torch.no_grad():
+        contents = Contents(own := local_state_of(model), optimizer, extra, ranks.rank)
         mark = contents.extra_mark
         if not wait:
             snapshot.take(contents.tensors, model, own.device)
-    staging, (highest, lowest) = Staging.agreed(team, path, mark, -mark)
+    staging, (highest, lowest) = Staging.agreed(ranks, path, mark, -mark)
     if highest != -lowest:
         staging.close()
         raise ValueError("extra differs between ranks. Pass the same on all, or gather their values first.")
-    return partial(_write_and_commit, team, staging, contents)
+    return partial(write, ranks, staging, contents, commit=True)
 
 
 def _raise(error: Exception) -> None:
     raise error
 
 
-def write(team: Coordinator, staging: Staging, contents: Contents, commit: bool) -> None:
+def write(ranks: Coordinator, staging: Staging, contents: Contents, commit: bool) -> None:
     """Makes the staging folder a whole checkpoint."""
     report = None
-    with team:
-        if team.rank == 0:
+    with ranks:
+        if ranks.rank == 0:
             staging.sweep()
         staging.check_seen()
-        path = staging.folder / manifest.shard_name(team.rank, staging.id)
-        report = contents.report(writer.write(path, contents.tensors))
+        report = contents.write(staging.folder / manifest.shard_name(ranks.rank, staging.id))
 
     def finish(reports: list[Any]) -> None:
         record = contents.manifest(staging.id, reports)
-        for rank in range(team.size):
+        for rank in range(ranks.size):
             record.checked_file(staging.folder, rank)
         safetensors_io.write_file(staging.folder / manifest.NAME, [record.encode()])
         if commit:
             staging.commit(manifest.NAME, lambda name: bool(manifest.SHARD.fullmatch(name)))
             staging.close()
 
-    team.decide(report, finish)
-
-
-def _write_and_commit(team: Coordinator, staging: Staging, contents: Contents) -> None:
     try:
-        write(team, staging, contents, commit=True)
+        ranks.decide(report, finish)
     finally:
-        staging.close()
+        if commit:
+            staging.close()
 
 
 def _logged(work: Callable[[], None], rank: int) -> None:

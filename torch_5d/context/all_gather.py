@@ -25,10 +25,8 @@ def backward(
     group, size = kernel.tokens.group, kernel.tokens.size
     assert group is not None
     block = _gather(k, v, kernel.tokens)  # [b, s, h, k + v]
-    sums, partial = (
-        OnlineSoftmaxBackward(kernel, grad, q, up, out, lse),
-        torch.zeros_like(block, dtype=wide(k)),
-    )  # +cp
+    sums = OnlineSoftmaxBackward(kernel, grad, q, up, out, lse)
+    partial = torch.zeros_like(block, dtype=wide(k))  # +cp
     dk, dv = map(PartialSum.into, split(partial, k))
     sums.add(kernel.route.calls, *split(block, k), dk, dv)
     del dk, dv

@@ -91,19 +91,11 @@ def attend(
     the length, gives zeros. Compiled code reads nothing of the batch in `tokens`.
     """
     # Autograd's own nodes cost the host least, where one kernel does it all and no tape wants its result.
-    direct = (
-        not torch.compiler.is_compiling()
-        and tokens.size == 1
-        and not activation_checkpointing.is_using_saved()
-    )
+    direct = not torch.compiler.is_compiling() and tokens.size == 1
+    direct = direct and not activation_checkpointing.is_using_saved()
     direct = direct and sinks is None and up is None and not dropout
-    if (
-        direct
-        and tokens.plain
-        and window is None
-        and not softcap
-        and _suits_torch(q, v, tokens.length, causal)
-    ):
+    plain = direct and tokens.plain and window is None and not softcap
+    if plain and _suits_torch(q, v, tokens.length, causal):
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
     if autocasts(q):
         dtype = q.dtype if q.dtype == torch.float64 else torch.get_autocast_dtype(q.device.type)

@@ -67,10 +67,7 @@ def _borrowed(kernel: Kernel, k: Tensor, v: Tensor) -> Iterator[tuple[RingStep, 
         return iter(())
 
     def start(step: RingStep) -> tuple[Tensor, Tensor, Pending]:
-        lent, arriving = (
-            _empty_block(kernel, step.lent_count, k, v),
-            _empty_block(kernel, step.borrowed, k, v),
-        )
+        lent, arriving = (_empty_block(kernel, n, k, v) for n in (step.lent_count, step.borrowed))
         for part, own in _lent_parts(step, lent, k, v):
             part.copy_(own)
         return lent, arriving, exchange([(step.borrower, lent)], [(step.owner, arriving)], group)

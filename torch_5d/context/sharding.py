@@ -21,7 +21,7 @@ def shard(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
     """
     if group.size() == 1:
         return x
-    return _Shard.apply(x, group, dim, zigzag.local_length(x.shape[dim], group.size()))
+    return _Move.apply(x, group, dim, _cut, zigzag.local_length(x.shape[dim], group.size()))
 
 
 def unshard(x: Tensor, group: ProcessGroup, dim: int, length: int | None = None) -> Tensor:
@@ -29,7 +29,7 @@ def unshard(x: Tensor, group: ProcessGroup, dim: int, length: int | None = None)
 
     Every rank computes the same loss from the result. Backward keeps this rank's share of the gradient.
     """
-    return _Unshard.apply(x, group, dim, true_length(x.shape[dim], group.size(), length))
+    return _Move.apply(x, group, dim, _gather, true_length(x.shape[dim], group.size(), length))
 
 
 def true_length(local: int, size: int, length: int | None) -> int:
@@ -62,23 +62,14 @@ def _gather(x: Tensor, group: ProcessGroup, dim: int, length: int) -> Tensor:
     return whole if length == whole.shape[dim] else whole.narrow(dim, 0, length).clone()
 
 
-class _Shard(torch.autograd.Function):
+class _Move(torch.autograd.Function):
+    """`_cut` or `_gather`, to `length` tokens. Backward is the other one."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: ProcessGroup, dim: int, local: int) -> Tensor:
-        ctx.undo = (group, dim, x.shape[dim])
-        return _cut(x, group, dim, local)
+    def forward(ctx: Any, x: Tensor, group: ProcessGroup, dim: int, move: Any, length: int) -> Tensor:
+        ctx.undo = (group, dim, _gather if move is _cut else _cut, x.shape[dim])
+        return move(x, group, dim, length)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Unshard.apply(grad, *ctx.undo), None, None, None
-
-
-class _Unshard(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: ProcessGroup, dim: int, length: int) -> Tensor:
-        ctx.undo = (group, dim, x.shape[dim])
-        return _gather(x, group, dim, length)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Shard.apply(grad, *ctx.undo), None, None, None
+        return _Move.apply(grad, *ctx.undo), None, None, None, None

@@ -32,9 +32,8 @@ class RingStep(NamedTuple):
 class RingRoute(NamedTuple):
     calls: list[KernelCall]  # On this rank's own keys, or on all of them after an all-gather.
     steps: list[RingStep]
-    halves: tuple[
-        list[KernelCall], list[KernelCall]
-    ]  # The work of `calls`, to go before the steps and after them.
+    # The work of `calls`, to go before the steps and after them.
+    halves: tuple[list[KernelCall], list[KernelCall]]
     only: KernelCall | None = None  # The one call, if it takes all tokens and none has to travel.
 
 

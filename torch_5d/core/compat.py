@@ -360,13 +360,6 @@ def forget_process_groups() -> None:
     torch._C._distributed_c10d._unregister_all_process_groups()
 
 
-# The public `load` warns whenever it runs without a group, and a thread cannot silence that.
-def load_alone(reader: Any, planner: Any) -> None:
-    from torch.distributed.checkpoint import state_dict_loader  # slow to import
-
-    state_dict_loader._load_state_dict({}, reader, no_dist=True, planner=planner)
-
-
 def uncompiled(model: nn.Module) -> nn.Module:
     return getattr(model, "_orig_mod", model)
 

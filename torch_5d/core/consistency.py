@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
-from torch_5d.core.rank_errors import RankError, describe_ranks, has_peers
+from torch_5d.core.rank_errors import Fault, RankError, describe_ranks, first_fault, has_peers
 
 Facts = Mapping[str, str]
 
@@ -153,19 +153,17 @@ class ConsistencyCheck:
         return [r for r in range(self.size) if not (check([f"says/{r}"]) or check([f"came/{r}"]))]
 
     def _verdict(self, says: Mapping[int, tuple[str, str]]) -> str:
-        holders, faults = defaultdict(list), defaultdict(list)
-        for rank, (digest, fault) in sorted(says.items()):
+        holders = defaultdict(list)
+        for rank, (digest, _) in sorted(says.items()):
             holders[digest].append(rank)
-            faults[fault].append(rank)
-        errors = [f"On {describe_ranks(ranks)}: {fault}" for fault, ranks in faults.items() if fault]
+        faults = {rank: Fault.of(PlanError(text)) if text else None for rank, (_, text) in says.items()}
+        error = fault.text if (fault := first_fault(faults)) else ""
         if len(holders) == 1:
-            return next(iter(faults)) if len(faults) == 1 else errors[0]
+            return error
         facts = {digest: facts for digest, _, facts in self._kinds()}
         found = differences([(facts[digest], ranks) for digest, ranks in holders.items()])
-        way = "Pass the same on all ranks."
-        return " ".join(
-            [f"Ranks called {self.function} with different arguments: {found}. {way}", *errors[:1]]
-        )
+        different = f"Ranks called {self.function} with different arguments: {found}."
+        return f"{different} Pass the same on all ranks. {error}".rstrip()
 
 
 def differences(kinds: list[tuple[Facts, list[int]]], most: int = 3) -> str:

@@ -45,44 +45,44 @@ def export_hf(
     model, or if transformers could not compute what `model` does, as when a `Routing` has added a bias.
     """
     model = as_module(model)
-    team = begin(model, "Exporting to", path)
-    with team:
+    ranks = begin(model, "Exporting to", path)
+    with ranks:
         _check(dtype, max_shard_bytes)
         own = local_state_of(model)
-        contents = Contents(own, None, None, team.rank, _needed(own)) if team.size > 1 else None
-    staging, _ = Staging.agreed(team, path)
+        contents = Contents(own, None, None, ranks.rank, _needed(own)) if ranks.size > 1 else None
+    staging, _ = Staging.agreed(ranks, path)
     try:
         if contents:
-            saving.write(team, staging, contents, commit=False)
-        with team:
+            saving.write(ranks, staging, contents, commit=False)
+        with ranks:
             trained = _in_checkpoint(Reader(staging.folder)) if contents else _in_memory(own)
             trained.classes = type(peft_files.base(own.module)), type(own.config)
             exported = Exported(trained, dtype, max_shard_bytes, force)
-        _write(team, staging, None if team.fault else exported)
+        _write(ranks, staging, None if ranks.fault else exported)
     finally:
         staging.close()
 
 
 def check_export(path: Path, model: nn.Module) -> None:
     """Raises what `export_hf` would once `model` has trained, and writes nothing. All ranks call it."""
-    team = begin(model, "Exporting to", path)
-    with team:
+    ranks = begin(model, "Exporting to", path)
+    with ranks:
         own = local_state_of(model)
         forms = {name: (held.dtype, held.layout.shape) for held in own.held for name in held.names}
-        if team.rank == 0:
+        if ranks.rank == 0:
             # Training will move every balancing bias from zero.
             trained = _described(own, forms, lambda name, box: torch.ones(extent(box), device="cpu"))
             trained.classes = type(peft_files.base(own.module)), type(own.config)
             _target(as_path(path), Exported(trained, None, SHARD_BYTES, force=False))
-    team.agree()
+    ranks.agree()
 
 
 def export_checkpoint(
     checkpoint: Path, path: Path, dtype: torch.dtype | None, max_shard_bytes: int, force: bool
 ) -> Exported:
     """The same from a checkpoint, in this process alone."""
-    team = Coordinator(nn.Module(), f"Exporting {checkpoint} to {path}")
-    with team:
+    ranks = Coordinator(nn.Module(), f"Exporting {checkpoint} to {path}")
+    with ranks:
         _check(dtype, max_shard_bytes)
         reader = Reader(as_path(checkpoint))
         for rank in range(len(reader.manifest.files)):
@@ -92,9 +92,9 @@ def export_checkpoint(
         own = as_path(path).resolve() == reader.folder.resolve().parent.parent / EXPORT
         trained.origin["unmarked"] &= own
         exported = Exported(trained, dtype, max_shard_bytes, force)
-    staging, _ = Staging.agreed(team, path)
+    staging, _ = Staging.agreed(ranks, path)
     try:
-        _write(team, staging, exported)
+        _write(ranks, staging, exported)
     finally:
         staging.close()
     return exported
@@ -173,18 +173,18 @@ def _target(folder: Path, exported: Exported) -> target.Target:
     return target.Target(folder, exported.model.origin, writes, shapes, exported.force)
 
 
-def _write(team: Coordinator, staging: Staging, exported: Exported | None) -> None:
+def _write(ranks: Coordinator, staging: Staging, exported: Exported | None) -> None:
     """`exported` is None on a rank with a fault."""
-    with team:
-        if exported and team.rank == 0:
+    with ranks:
+        if exported and ranks.rank == 0:
             _target(staging.target, exported)
-    team.decide()
+    ranks.decide()
     assert exported is not None
     files = list(exported.weights.items())
     mark = target.mark(exported.model.origin, [*exported.weights, *exported.texts], exported.side_files)
-    with team:
+    with ranks:
         for number, (name, outputs) in enumerate(files):
-            if number * team.size // len(files) == team.rank:  # spread out, over as many machines as can be
+            if number * ranks.size // len(files) == ranks.rank:  # spread out, over as many machines as can be
                 (staging.folder / name).parent.mkdir(exist_ok=True)
                 safetensors_io.write_file(staging.folder / name, _parts(outputs, mark))
 
@@ -206,7 +206,7 @@ def _write(team: Coordinator, staging: Staging, exported: Exported | None) -> No
         target.remove_stale([*exported.weights, *others])
         staging.close()
 
-    team.decide(None, commit)
+    ranks.decide(None, commit)
 
 
 def _parts(outputs: dict[str, Output], mark: dict[str, str]) -> Iterator[bytes | memoryview]:

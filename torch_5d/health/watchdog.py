@@ -30,7 +30,7 @@ from torch_5d.core.waits import RECORD, Wait, Waits
 from torch_5d.health import flight_recorder, rank_state
 from torch_5d.health.hang_report import where
 from torch_5d.health.rank_state import RankState
-from torch_5d.health.roll_call import RollCall
+from torch_5d.health.state_exchange import StateExchange
 
 TICK = 0.25
 _GLOO = re.compile(r"gloo[/\\]transport|pair closure")  # gloo raises plain RuntimeErrors
@@ -43,13 +43,13 @@ def watchdog_of_world(device: torch.device) -> "Watchdog | None":
     if (store := job_store()) is None:
         return None
     if world() not in _WATCHES:
-        _WATCHES[world()] = Watchdog(RollCall(store, dist.get_rank(), dist.get_world_size()), device)
+        _WATCHES[world()] = Watchdog(StateExchange(store, dist.get_rank(), dist.get_world_size()), device)
     return _WATCHES[world()]
 
 
 class Watchdog:
-    def __init__(self, exchange: RollCall, device: torch.device) -> None:
-        self.roll, self.waits, self._world = exchange, Waits(device), weakref.ref(world())
+    def __init__(self, exchange: StateExchange, device: torch.device) -> None:
+        self.exchange, self.waits, self._world = exchange, Waits(device), weakref.ref(world())
         self._call, self._inside, self._timeout = "parallelize", False, float("inf")
         self._thread, self._ended = threading.get_ident(), 0
         self._device_work: Any = None  # an accelerator's stream during a call, and an event after it
@@ -117,7 +117,7 @@ class Watchdog:
             # At once, because a launcher that has seen a rank die ends the others within moments.
             _say(f"A collective failed on {where([failure])}")
             self._wake.set()
-            self._judged.wait(4 * self.roll.grace)
+            self._judged.wait(4 * self.exchange.grace)
         return self._verdict or self._without_store("A collective has failed.")
 
     def _note(self) -> RankState:
@@ -129,9 +129,9 @@ class Watchdog:
         place = f"in {self._call}{rank_state.action(frames)}" if self._inside else f"after {self._call}"
         wait, peers = rank_state.marked(mark) if mark else (rank_state.raw_collective(frames), [])
         if not self._device_waits():
-            return RankState(self.roll.rank, place, wait, peers, "" if wait else rank_state.line(frames))
+            return RankState(self.exchange.rank, place, wait, peers, "" if wait else rank_state.line(frames))
         seen = flight_recorder.progress()
-        state = RankState(self.roll.rank, place, wait or seen.unfinished or "a kernel", peers)
+        state = RankState(self.exchange.rank, place, wait or seen.unfinished or "a kernel", peers)
         state.in_kernel = not self.waits.holds_device()
         state.completed, state.next_group = seen.completed, seen.next_group
         return state
@@ -161,7 +161,7 @@ class Watchdog:
                 waiting, self._since = not waiting, self._clock
             self._overdue = waiting and self._clock - self._since >= self._timeout
             asking = self._asking
-            blocked = asking is not None and self._clock - asking > 2.5 * self.roll.grace
+            blocked = asking is not None and self._clock - asking > 2.5 * self.exchange.grace
             if self._overdue and (self._store_gone or blocked) and self._failure is None:
                 _say(text := self._without_store(self._cause()))
                 _end(text)
@@ -172,13 +172,13 @@ class Watchdog:
         ended, last = self._ended, time.monotonic()
         try:
             while self._verdict is None:
-                self._wake.wait(self.roll.period)
+                self._wake.wait(self.exchange.period)
                 self._wake.clear()
                 if not self._running():
                     break
                 stalled, ended = ended == self._ended, self._ended
                 # A stopped rank wakes into its step, and must read the verdict before the rest end.
-                resumed, last = time.monotonic() - last > self.roll.period + 1, time.monotonic()
+                resumed, last = time.monotonic() - last > self.exchange.period + 1, time.monotonic()
                 if stalled or resumed or self._failure:
                     self._asking = self._clock
                     self._poll()
@@ -187,21 +187,21 @@ class Watchdog:
             self._store_gone = True
         finally:
             self._judged.set()
-            self.roll.close()
+            self.exchange.close()
 
     def _poll(self) -> None:
-        news = self.roll.listen(self._note)
+        news = self.exchange.listen(self._note)
         if news is None and (self._failure or self._overdue):
-            self.roll.ask(self._note, self._cause(), 0 if self._failure else self._timeout)
-            news = self.roll.listen(self._note)
+            self.exchange.ask(self._note, self._cause(), 0 if self._failure else self._timeout)
+            news = self.exchange.listen(self._note)
         if news is None:
             return
-        self._ending, judge = self._failure is None, news["judge"] == self.roll.rank
+        self._ending, judge = self._failure is None, news["judge"] == self.exchange.rank
         self._verdict = text = news["text"]
         if self._ending:  # Before any rank ends, and its launcher ends this one.
             _say(text if judge else text.partition("\n")[0])
         with contextlib.suppress(RuntimeError):
-            self.roll.leave(news)
+            self.exchange.leave(news)
         if self._ending:
             _end(text)
 
@@ -211,9 +211,8 @@ class Watchdog:
         return f"No rank has advanced for {self._timeout:g} s (Plan.timeout)."
 
     def _without_store(self, cause: str) -> str:
-        head = (
-            f"The job's store does not answer, so {self.roll.host} is dead, stopped by a signal, or cut off."
-        )
+        gone = f"{self.exchange.host} is dead, stopped by a signal, or cut off"
+        head = f"The job's store does not answer, so {gone}."
         return f"{head} {cause}\n  {where([self._note()])}"
 
 

@@ -104,7 +104,7 @@ def _timeout(program: Program, watchdog: Watchdog | None) -> float:
     """Ours must end well before NCCL's, which aborts the process. gloo's raises, and is then explained."""
     wanted, on_cpu = program.plan.timeout, program.axes.device.type == "cpu"
     seconds = (compat.timeout(mesh.world()) or dist.default_pg_timeout).total_seconds()
-    margin = max(4 * watchdog.roll.grace if watchdog else 0.0, 0.05 * (wanted or seconds))
+    margin = max(4 * watchdog.exchange.grace if watchdog else 0.0, 0.05 * (wanted or seconds))
     ours = wanted or (0.95 * seconds if on_cpu else max(seconds - margin, seconds / 2))
     # Stages compile in turn, forward and then backward, and the first one waits for them all.
     turns = 2 * program.axes.pp.size if program.plan.compile and program.axes.pp.size > 1 else 1

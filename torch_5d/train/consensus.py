@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from torch_5d.core import collectives
 from torch_5d.core.mesh import world
-from torch_5d.core.rank_errors import RankError, has_peers
+from torch_5d.core.rank_errors import RankError, any_failed, has_peers, raise_on_all_ranks
 from torch_5d.model import watched
 from torch_5d.recipe.errors import InputError, Interruption, RunError
 from torch_5d.weights.errors import CheckpointError
@@ -54,19 +54,18 @@ class Consensus:
 
     def total(self, numbers: list[int]) -> list[int]:
         """Each number's sum over the ranks."""
-        self._meet()
-        return self._sum(numbers)
+        self._check()
+        if not has_peers():
+            return numbers
+        with watched(self.model, "the training loop"):
+            own = torch.tensor(numbers, dtype=torch.long, device=self.device)
+            return collectives.all_reduce(own, world()).tolist()
 
     def share(self, value: T) -> T:
         """Rank 0's."""
-        self._meet()
+        self._check()
         with watched(self.model, "the training loop"):
             return from_coordinator(lambda: value)
-
-    def _meet(self) -> None:
-        """Comes before a collective, in which a rank that has failed would be missing."""
-        if self._sharing:
-            self._check(None)
 
     @contextlib.contextmanager
     def sharing_errors(self) -> Iterator[None]:
@@ -79,29 +78,24 @@ class Consensus:
                 raise
             except Exception as error:
                 self._check(_typed(error))
-            self._check(None)
+            self._check()
         except _Heard:
             assert self.error is not None
             raise self.error from None
         finally:
             self._sharing = False
 
-    def _check(self, fault: Exception | None) -> None:
-        if not self._sum([fault is not None])[0]:
+    def _check(self, error: Exception | None = None) -> None:
+        """Comes before each collective, in which a rank that has failed would be missing."""
+        if not self._sharing:
             return
-        faults: list[Any] = [fault] * dist.get_world_size()
-        if has_peers():
-            with watched(self.model, "the training loop"):
-                dist.all_gather_object(faults, fault)
-        self.error = next(filter(None, faults))
-        raise _Heard
-
-    def _sum(self, numbers: list[int]) -> list[int]:
-        if not has_peers():
-            return numbers
         with watched(self.model, "the training loop"):
-            own = torch.tensor(numbers, dtype=torch.long, device=self.device)
-            return collectives.all_reduce(own, world()).tolist()
+            if any_failed(error, self.device)[0]:
+                try:
+                    raise_on_all_ranks(error, located=True)
+                except (InputError, RunError) as heard:
+                    self.error = heard
+                    raise _Heard from None
 
 
 def _typed(error: Exception) -> Exception:

@@ -78,34 +78,19 @@ def backward(
             grad, q, k, v, out, lse.contiguous(), *lengths, 0.0, causal, *rng, scale=scale
         )
     else:
-        dq, dk, dv = _efficient_backward(grad, q, k, v, out, lse, _aligned(bias, q), causal, scale)
+        # The efficient kernel assumes the layouts that its own forward makes.
+        out = out.transpose(1, 2).contiguous().transpose(1, 2)
+        lse = F.pad(lse, (0, 0 if torch.version.hip else -lse.shape[-1] % 32), value=math.inf).contiguous()
+        seed, wanted = torch.zeros((), dtype=torch.long, device="cpu"), [True, True, True, False]
+        tensors = grad, q, _repeat(k, q), _repeat(v, q), _aligned(bias, q), out, lse
+        dq, dk, dv, _ = compat.efficient_attention_backward(
+            *tensors, seed, seed, 0.0, wanted, causal, scale=scale
+        )
+        if k.shape[1] != q.shape[1]:
+            dk, dv = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (dk, dv))
     return (
         (dq, dk, dv) if k_size == v_size == size else (dq[..., :k_size], dk[..., :k_size], dv[..., :v_size])
     )
-
-
-def _efficient_backward(
-    grad: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    bias: Tensor | None,
-    causal: bool,
-    scale: float,
-) -> Gradients:
-    # The kernel assumes the layouts that its own forward makes.
-    out = out.transpose(1, 2).contiguous().transpose(1, 2)
-    lse = F.pad(lse, (0, 0 if torch.version.hip else -lse.shape[-1] % 32), value=math.inf).contiguous()
-    rng = torch.zeros((), dtype=torch.long, device="cpu")
-    wanted = [True, True, True, False]
-    dq, dk, dv, _ = compat.efficient_attention_backward(
-        grad, q, _repeat(k, q), _repeat(v, q), bias, out, lse, rng, rng, 0.0, wanted, causal, scale=scale
-    )
-    if k.shape[1] != q.shape[1]:
-        dk, dv = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (dk, dv))
-    return dq, dk, dv
 
 
 def _common_size(q: Tensor, v: Tensor) -> int:

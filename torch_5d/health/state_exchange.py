@@ -22,7 +22,7 @@ from torch_5d.health.hang_report import silent, verdict
 from torch_5d.health.rank_state import RankState
 
 
-class RollCall:
+class StateExchange:
     def __init__(self, store: Any, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         self.period = max(0.25, size / REQUESTS)  # seconds between a rank's polls
@@ -36,7 +36,8 @@ class RollCall:
             if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
                 # torch logs a backtrace if it polls a store that is gone, as when rank 0 just ends first.
                 self.host, self._line = "rank 0", socket.create_connection((base.host, base.port))
-        self.store: Any = dist.PrefixStore(f"torch_5d/roll/{store.add(f'torch_5d/rolls/{rank}', 1)}", store)
+        number = store.add(f"torch_5d/watchdogs/{rank}", 1)
+        self.store: Any = dist.PrefixStore(f"torch_5d/watchdog/{number}", store)
         self.store.set(f"process/{rank}", json.dumps([*_family(), os.getpid()]))
         self._next, self._open, self._quiet_until = 0, False, 0.0
 
