@@ -7,32 +7,15 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from torch_5d.core import gradients
+from torch_5d.core.gradients import Deferrer, ToAutograd
 from torch_5d.expert.grouped import grouped_linear
 from torch_5d.expert.permute import Permutation
 from torch_5d.expert.routed import RoutedExperts
-from torch_5d.pipeline.upstream.deferral import Defers, Work
 
 Project = Callable[[Tensor, Tensor], Tensor]  # (rows sorted by expert, stacked weight) -> their product
 
 
-class _ToAutograd(gradients.Accumulator):
-    """Hands a weight's gradient to autograd when the schedule has time, for FSDP2 to reduce."""
-
-    def __init__(self, weight: Tensor, later: Callable[[Work], None]) -> None:
-        self.weight, self.put, self.total = weight, later, None
-
-    def accumulator(self) -> gradients.Accumulator:
-        return self
-
-    def later(self, work: Work) -> None:
-        self.put(work)
-
-    def add(self, grad: Tensor) -> None:
-        self.weight.backward(grad)
-
-
-class TitanExperts(RoutedExperts, Defers):
+class TitanExperts(RoutedExperts, Deferrer):
     """Takes the place of the `forward` of a layer's experts. A subclass says what an expert computes."""
 
     def expert(self, rows: Tensor, weights: Tensor, project: Project) -> Tensor:
@@ -58,4 +41,4 @@ class TitanExperts(RoutedExperts, Defers):
         if torch.is_autocast_enabled(rows.device.type):
             weight = weight.to(torch.get_autocast_dtype(rows.device.type))
         operand = weight.detach().requires_grad_(weight.requires_grad)
-        return grouped_linear(rows.to(weight.dtype), operand, ends, owner=_ToAutograd(weight, self.later))
+        return grouped_linear(rows.to(weight.dtype), operand, ends, owner=ToAutograd(weight, self))

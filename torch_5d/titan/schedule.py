@@ -11,12 +11,16 @@ from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import DTensor
 
 from torch_5d.pipeline.table import Table
+from torch_5d.pipeline.upstream import mirror
 from torch_5d.pipeline.upstream.base import ScheduleTable
-from torch_5d.titan.mirrored_weights import Twins
 
 
 class Pipeline(ScheduleTable):
-    """`parts` are this rank's stages, by number. The trainer is given only those that it `owns`."""
+    """`parts` are this rank's stages, by number. The trainer is given only those that it `owns`.
+
+    A shadow is hidden from torchtitan's optimizer and norm. It gets its owner's weights before a step, and
+    gives up its gradients after, so that each weight is stepped and counted once.
+    """
 
     def __init__(
         self,
@@ -29,28 +33,21 @@ class Pipeline(ScheduleTable):
         stages = [PipelineStage(part, s, table.stages, device, group=group) for s, part in parts.items()]
         super().__init__(stages, table.microbatches, loss_fn, scale_grads=False, table=table)
         self.owns = [part for s, part in parts.items() if table.placement[s][0] == self.rank]
-        twins = [(peer, parts[s]) for s, peer in self._mirrors.items()]
-        owners, shadows = ([t for t in twins if (t[1] in self.owns) == mine] for mine in (True, False))
-        self.mirrors, self.ties = Twins(group, owners, shadows), Twins(group)
-        self.lent = False
-        for _, shadow in shadows:
+        self.ties = mirror.Mirrors(group)
+        for _, shadow in self.mirrors.shadows:
             shadow.to_empty(device=device.type)
         # NCCL needs every rank in a group's first call, and copies travel between pairs.
         dist.all_reduce(torch.zeros(1, device=device), group=group)
 
-    def lend(self) -> None:
-        """Brings the shadows up to date."""
-        if not self.lent:
-            self.mirrors.lend_buffers()
-        self.lent = True
-        self.ties.lend()
-        self.mirrors.lend()
+    def refresh_shadows(self) -> None:
+        self.ties.copy_to_shadows()
+        self.mirrors.copy_to_shadows(mirror.persistent_state if self._seen else mirror.state)
         for _, shadow in self.mirrors.shadows:
             shadow.train(self.owns[0].training)
 
-    def collect(self, tallies: Callable[[nn.Module], list[Tensor]]) -> None:
-        self.mirrors.collect(tallies)
-        self.ties.collect(tallies)
+    def sum_shadows(self, counters: mirror.Select) -> None:
+        self.mirrors.sum_on_owners(counters)
+        self.ties.sum_on_owners(counters)
 
     def losses(
         self,

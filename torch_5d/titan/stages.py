@@ -3,12 +3,15 @@
 import copy
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
 
 from torch import nn
 
 from torch_5d.core.errors import PlanError, suggest
+from torch_5d.pipeline.partition import spread_evenly
 from torch_5d.pipeline.schedules import registry
 from torch_5d.pipeline.table import Cell, Pair, Table
 from torch_5d.recipe.settings import SCHEDULES
@@ -18,91 +21,93 @@ Names = list[list[str]]  # each stage's modules
 
 
 @dataclass(frozen=True)
-class Wish:
-    """What a config of either release says about its pipeline."""
+class PipelineRequest:
+    """What a config of either release says about its pipeline. `keys` is its `parallelism` section."""
 
+    keys: Any
     schedule: str
-    csv: str | None
-    ranks: int
     microbatches: int
     layers: int
-    ends: tuple[int, int]  # how many blocks the embedding and the head count as
-    layers_per_stage: int | None
     names: Names | None
     head: str
     overlap: bool = True
 
+    @property
+    def ranks(self) -> int:
+        return self.keys.pipeline_parallel_degree
 
-def plan(
-    wish: Wish, settings: Settings, spread: Callable[[int, int, int, int], Names]
-) -> tuple[Table, Names]:
-    """`spread` is torchtitan's way to deal blocks out to a number of stages."""
-    names = _given_names(wish, settings)
+
+def plan(request: PipelineRequest, settings: Settings) -> tuple[Table, Names]:
+    keys = request.keys
+    # The embedding and the head count as this many blocks each.
+    ends = keys.pipeline_parallel_first_stage_less_layers, keys.pipeline_parallel_last_stage_less_layers
+    names = _given_names(request, settings)
     count = len(names) if names else None
-    if not names and wish.layers_per_stage:
-        count = math.ceil((wish.layers + sum(wish.ends)) / wish.layers_per_stage)
-    table = _table(wish, settings, count)
+    if not names and (each := keys.pipeline_parallel_layers_per_stage):
+        count = math.ceil((request.layers + sum(ends)) / each)
+    table = _table(request, settings, count)
     if count not in (None, table.stages):
         raise PlanError(
-            f"The model is cut into {count} stages, and the schedule has {table.stages} on {wish.ranks} "
+            f"The model is cut into {count} stages, and the schedule has {table.stages} on {request.ranks} "
             "ranks. Change the schedule, or the key that cuts the stages."
         )
-    if wish.layers + sum(wish.ends) < table.stages and not names:
-        raise PlanError(f"{wish.layers} blocks cannot fill {table.stages} stages. Use fewer stages.")
-    try:
-        names = names or spread(table.stages, wish.layers, *wish.ends)
-    except ValueError as error:
-        raise PlanError(str(error)) from None
-    return _paired_as_allowed(table, wish.overlap), names
+    if request.layers + sum(ends) < table.stages and not names:
+        raise PlanError(f"{request.layers} blocks cannot fill {table.stages} stages. Use fewer stages.")
+    names = names or _names(spread_evenly(request.layers, table.stages, *ends), request.head)
+    return _paired_as_allowed(table, request.overlap), names
 
 
-def _given_names(wish: Wish, settings: Settings) -> Names | None:
-    blocks = [f"layers.{i}" for i in range(wish.layers)]
-    names = wish.names
+def _names(layers: Sequence[int], head: str) -> Names:
+    names = [[f"layers.{i}" for i in range(a, b)] for a, b in pairwise(accumulate(layers, initial=0))]
+    names[0].insert(0, "tok_embeddings")
+    names[-1] += ["norm", head]
+    return names
+
+
+def _given_names(request: PipelineRequest, settings: Settings) -> Names | None:
+    names = request.names
     if counts := settings.stage_layers:
-        if sum(counts) != wish.layers:
+        if sum(counts) != request.layers:
             raise PlanError(
-                f"stage_layers={list(counts)} has {sum(counts)} blocks, and the model {wish.layers}."
+                f"stage_layers={list(counts)} has {sum(counts)} blocks, and the model {request.layers}."
             )
-        names = [blocks[sum(counts[:i]) :][:n] for i, n in enumerate(counts)]
-        names[0].insert(0, "tok_embeddings")
-        names[-1] += ["norm", wish.head]
+        names = _names(counts, request.head)
     if names is None:
         return None
     # FSDP2 holds the norm and the head as one unit.
-    whole = ["tok_embeddings", *blocks, "norm", wish.head]
+    (whole,) = _names([request.layers], request.head)
     if [name for stage in names for name in stage] != whole or not all(names) or "norm" not in names[-1]:
         raise PlanError(
-            f"The stages must hold tok_embeddings, layers.0 to layers.{wish.layers - 1}, norm and "
-            f"{wish.head}, once each and in order, with no stage empty and the last two together. "
+            f"The stages must hold tok_embeddings, layers.0 to layers.{request.layers - 1}, norm and "
+            f"{request.head}, once each and in order, with no stage empty and the last two together. "
             f"They hold {names}."
         )
     return names
 
 
-def _table(wish: Wish, settings: Settings, stages: int | None) -> Table:
-    if wish.csv:
-        return _read(wish, os.path.expanduser(wish.csv))
+def _table(request: PipelineRequest, settings: Settings, stages: int | None) -> Table:
+    if path := request.keys.pipeline_parallel_schedule_csv:
+        return _read(request, os.path.expanduser(path))
     known = {name.lower(): ours for name, ours in SCHEDULES.items()}
-    if (given := wish.schedule.strip().lower()) not in known:
-        raise PlanError(f"There is no schedule {wish.schedule!r}. {suggest(given, known)}")
+    if (given := request.schedule.strip().lower()) not in known:
+        raise PlanError(f"There is no schedule {request.schedule!r}. {suggest(given, known)}")
     name, chunks = known[given], settings.chunks
     if stages and not chunks and registry.SCHEDULES[name].any_chunks:
-        chunks = math.ceil(stages / wish.ranks)
-    depth = settings.schedule_depth or (wish.microbatches if given == "loopedbfs" else None)
+        chunks = math.ceil(stages / request.ranks)
+    depth = settings.schedule_depth or (request.microbatches if given == "loopedbfs" else None)
     return registry.build(
-        name, wish.ranks, wish.microbatches, chunks, memory=settings.schedule_memory, depth=depth
+        name, request.ranks, request.microbatches, chunks, memory=settings.schedule_memory, depth=depth
     )
 
 
-def _read(wish: Wish, path: str) -> Table:
+def _read(request: PipelineRequest, path: str) -> Table:
     table = Table.from_file(path)
-    if (table.ranks, table.microbatches) != (wish.ranks, wish.microbatches) or not table.trains:
+    if (table.ranks, table.microbatches) != (request.ranks, request.microbatches) or not table.trains:
         raise PlanError(
             f"{path} has {table.ranks} rows and {table.microbatches} microbatches. The run needs forward and "
-            f"backward passes of {wish.microbatches} microbatches on {wish.ranks} ranks."
+            f"backward passes of {request.microbatches} microbatches on {request.ranks} ranks."
         )
-    if len({ranks[0] for ranks in table.placement}) < wish.ranks or max(map(len, table.placement)) > 2:
+    if len({ranks[0] for ranks in table.placement}) < request.ranks or max(map(len, table.placement)) > 2:
         raise PlanError(f"In {path}, microbatch 0 must pass every rank, and a stage may lie on two at most.")
     return table
 

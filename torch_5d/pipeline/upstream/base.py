@@ -68,7 +68,6 @@ class ScheduleTable(PipelineScheduleMulti):
             owners=[(peer, module) for owner, peer, module in copies if owner != peer],
             shadows=[(peer, module) for owner, peer, module in copies if owner == peer],
         )
-        self._mirrors = self._peers
         # The last call's inputs and each stage's shapes, for training and for evaluation.
         self._seen: dict[bool, tuple[object, dict[tuple[int, int], list[TensorShape]]]] = {}
 

@@ -1,6 +1,5 @@
 """The split of a backward pass for a module that we did not build: its linear layers' weights wait for W."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 
@@ -36,6 +35,3 @@ class Deferral(Deferrer):
         operand = weight.detach().requires_grad_()
         attach(operand, ToAutograd(weight, self))
         return layer.accumulating(input, operand, bias)
-
-
-Defers, Work = Deferrer, Callable[[], None]

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torchtitan.components.loss import IGNORE_INDEX
-from torchtitan.distributed.pipeline_parallel import generate_llm_fqn_per_model_part
 
 from torch_5d.core import collectives, compat
 from torch_5d.core.errors import PlanError
@@ -19,19 +18,11 @@ from torch_5d.titan.v0_2.parallelize import step_rows, transform
 
 def plan(args: Any, job: Any) -> tuple[Table, stages.Names]:
     keys = job.parallelism
-    wish = stages.Wish(
-        schedule=keys.pipeline_parallel_schedule,
-        csv=keys.pipeline_parallel_schedule_csv,
-        ranks=keys.pipeline_parallel_degree,
-        microbatches=job.training.local_batch_size // keys.pipeline_parallel_microbatch_size,
-        layers=args.n_layers,
-        ends=(keys.pipeline_parallel_first_stage_less_layers, keys.pipeline_parallel_last_stage_less_layers),
-        layers_per_stage=keys.pipeline_parallel_layers_per_stage,
-        names=keys.module_fqns_per_model_part,
-        head="output",
-        overlap=keys.pipeline_parallel_expert_parallel_overlap,
-    )
-    return stages.plan(wish, settings_of(job), generate_llm_fqn_per_model_part)
+    microbatches = job.training.local_batch_size // keys.pipeline_parallel_microbatch_size
+    schedule, names = keys.pipeline_parallel_schedule, keys.module_fqns_per_model_part
+    overlap = keys.pipeline_parallel_expert_parallel_overlap
+    request = stages.PipelineRequest(keys, schedule, microbatches, args.n_layers, names, "output", overlap)
+    return stages.plan(request, settings_of(job))
 
 
 class ScalingSchedule(Pipeline):
@@ -48,15 +39,15 @@ class ScalingSchedule(Pipeline):
 
     def step(self, *args: Any, target: Any = None, losses: Any = None, **kwargs: Any) -> None:
         if not self.counted:
-            self.lend()
+            self.refresh_shadows()
         losses[:] = self._call(True, args, kwargs, target)
         self.counted.append((target != IGNORE_INDEX).sum())
         if len(self.counted) == self.calls:
-            self.collect(moe.loads)
+            self.sum_shadows(moe.loads)
             self._correct_divisor()
 
     def eval(self, *args: Any, target: Any = None, losses: Any = None, **kwargs: Any) -> None:
-        self.lend()
+        self.refresh_shadows()
         losses[:] = self._call(False, args, kwargs, target)
 
     def _call(self, trains: bool, args: Any, kwargs: dict[str, Any], target: Tensor) -> list[Tensor]:

@@ -56,8 +56,8 @@ def _optimizers(parts: Any, config: Any, dims: Any) -> Any:
     for weight in hidden:
         weight.requires_grad_(True)
     if ties:
-        ties.adopt()  # A tied weight starts as the head's initialiser leaves it.
-        optimizers.register_step_post_hook(lambda *_: ties.lend())  # Checkpoints hold both names.
+        ties.copy_to_owners()  # A tied weight starts as the head's initialiser leaves it.
+        optimizers.register_step_post_hook(lambda *_: ties.copy_to_shadows())  # Both names are saved.
     optimizers.register_step_pre_hook(lambda *_: moe.update_biases(parts, dims))
     return optimizers
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 from torchtitan.components.loss import ChunkedLossWrapper
-from torchtitan.distributed.pipeline_parallel import _generate_llm_fqn_per_model_part
 
 from torch_5d.pipeline.table import Table
 from torch_5d.titan import stages
@@ -14,18 +13,10 @@ from torch_5d.titan.v0_4 import moe
 
 
 def plan(keys: Any, layers: int, schedule: str | None, settings: Settings) -> tuple[Table, stages.Names]:
-    wish = stages.Wish(
-        schedule=schedule or keys.pipeline_parallel_schedule,
-        csv=keys.pipeline_parallel_schedule_csv,
-        ranks=keys.pipeline_parallel_degree,
-        microbatches=keys.num_pp_microbatches,
-        layers=layers,
-        ends=(keys.pipeline_parallel_first_stage_less_layers, keys.pipeline_parallel_last_stage_less_layers),
-        layers_per_stage=keys.pipeline_parallel_layers_per_stage,
-        names=keys.pipeline_parallel_module_fqns_per_model_part,
-        head="lm_head",
-    )
-    return stages.plan(wish, settings, _generate_llm_fqn_per_model_part)
+    schedule = schedule or keys.pipeline_parallel_schedule
+    names = keys.pipeline_parallel_module_fqns_per_model_part
+    request = stages.PipelineRequest(keys, schedule, keys.num_pp_microbatches, layers, names, "lm_head")
+    return stages.plan(request, settings)
 
 
 class Schedule(Pipeline):
@@ -42,7 +33,7 @@ class Schedule(Pipeline):
 
     def step(self, *args: Any, losses: Any = None, **microbatches: Any) -> None:
         losses[:] = self._call(True, **microbatches)
-        self.collect(moe.tallies)
+        self.sum_shadows(moe.tallies)
 
     def eval(self, *args: Any, losses: Any = None, **microbatches: Any) -> None:
         losses[:] = self._call(False, **microbatches)
@@ -63,5 +54,5 @@ class Schedule(Pipeline):
             noted.update(metrics)
             return value
 
-        self.lend()
+        self.refresh_shadows()
         return self.losses(trains, arg_mbs, kwarg_mbs, loss)
