@@ -43,14 +43,10 @@ def rows(page):
     return found
 
 
-def test_a_new_option_takes_two_files_and_the_one_that_reads_it(tmp_path):
+def test_a_new_option_takes_the_schema_and_the_one_that_reads_it(tmp_path):
     package = Path(shutil.copytree(Path(t5.__file__).parent, tmp_path / "torch_5d"))
-    for name, line in {
-        "config/options.py": 'lookahead: int = _option(2, COUNT, "blocks gathered ahead")',
-        "recipe/keys.py": "lookahead: Count = 2",
-    }.items():
-        path = package / name
-        path.write_text(path.read_text().replace("    fp8: bool", f"    {line}\n    fp8: bool"))
+    path, line = package / "config/options.py", 'lookahead: int = _option(2, COUNT, "blocks gathered ahead")'
+    path.write_text(path.read_text().replace("    fp8: bool", f"    {line}\n    fp8: bool"))
     command = [sys.executable, "-c", USES_THE_NEW_OPTION]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.stdout == "2 3 4\nPlan cannot take lookahead=0. Use a whole number from 1.\n", done.stderr

@@ -177,7 +177,7 @@ def test_smollm2_starts_from_the_loss_of_plain_transformers(train):
         if "model.hf_assets_path" not in str(error):
             raise
         pytest.skip(f"SmolLM2-135M cannot be downloaded: {error}")
-    model = AutoModelForCausalLM.from_pretrained(job.weights, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(job.source.weights, dtype=torch.float32)
     with torch.no_grad():
         wanted = model(**next(job.training.batches(2)), use_cache=False).loss.item()
     summary = train(

@@ -66,7 +66,7 @@ def test_only_what_is_read_is_downloaded(shard, hub, tmp_path):
 
 def test_a_run_stays_at_its_commit(hub, tmp_path):
     first = hub.push(NAME, publish(tmp_path / "first"))
-    (source := from_hub(tmp_path)).store(tmp_path / "stored")
+    (source := from_hub(tmp_path)).save(tmp_path / "stored")
     assert (hub.api_calls(), source.origins["weights"]) == (1, f"{NAME}@{first}")
     second = hub.push(NAME, publish(tmp_path / "second", rms_norm_eps=0.5))
     hub.requests.clear()

@@ -173,7 +173,7 @@ def test_a_recipes_layout_gives_way_to_the_sizes_asked_for(batch, tmp_path):
 def test_a_run_that_was_stored_needs_none_of_its_folders(tmp_path):
     recipe = recipe_of(tmp_path, {})
     model = publish(tmp_path / "model")
-    (first := source_of(recipe)).store(tmp_path / "stored")
+    (first := source_of(recipe)).save(tmp_path / "stored")
     identity = first.identity()
     shutil.rmtree(model)
     again = source_of(recipe, stored=tmp_path / "stored", resumes=tmp_path / "step-1")

@@ -11,9 +11,8 @@ from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.keys import LRScheduler, Profiling, Torch5D
 from torch_5d.recipe.layout import lay_out
 from torch_5d.recipe.reader import KEYS, read_recipe, shipped
-from torch_5d.train.batch_size import rows_at
-from torch_5d.train.lr_schedule import rate_factor
 from torch_5d.train.profiling import action_at
+from torch_5d.train.schedules import rate_factor, rows_at
 
 ROOT = Path(__file__).parents[2]
 

@@ -302,7 +302,7 @@ Training data, in epoch 2: 5 records; 2 cut to seq_len, by 10 tokens in all; 1 l
     )
     assert stream.notes() == []
     resumed = Stream(dataclasses.replace(stream.data, length=8), state=stream.state())
-    assert resumed.tally == stream.tally
+    assert resumed.statistics == stream.statistics
     assert BYTES.decode(resumed.take(1)["input_ids"][0].tolist()) == "ab"
     with pytest.raises(
         InputError, match="No record of the training data has a token that counts within its first 2"

@@ -69,7 +69,7 @@ def job_of(recipe, overrides=None, world_size=1):
 def plain_run(recipe, rows=(4, 4, 4), z_loss=0.0, undecayed=()):
     """Each step's loss and gradient norm, then the held-out loss before and after."""
     job = job_of(recipe)
-    model = AutoModelForCausalLM.from_pretrained(job.weights)
+    model = AutoModelForCausalLM.from_pretrained(job.source.weights)
     groups = [
         {"params": [weight], "weight_decay": 0.0 if any(word in name for word in undecayed) else 0.1}
         for name, weight in model.named_parameters()

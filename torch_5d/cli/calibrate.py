@@ -20,32 +20,16 @@ def add_parser(subparsers: Any) -> None:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add(
-        "--output",
-        "-o",
-        type=Path,
-        default=Path("hardware.toml"),
-        metavar="FILE",
-        help="default: hardware.toml",
-    )
+    add("--output", "-o", type=Path, default="hardware.toml", metavar="FILE", help="default: hardware.toml")
     add("--nproc", type=int, metavar="N", help="local ranks to start (default: 1)")
     add("--device", choices=["cpu", "cuda"], type=str.lower, help="default: cuda if present")
     add(
         "--dtype", choices=["bfloat16", "float32"], type=str.lower, help="default: bfloat16, on a CPU float32"
     )
-    add(
-        "--gpu",
-        metavar="NAME",
-        help="a preset or file, for the peak and for links that these ranks do not cross",
-    )
+    add("--gpu", metavar="NAME", help="a preset or file, for the peak and the links that are not crossed")
     for name in (*_MESH, "ep"):
-        add(
-            f"--{name.replace('_', '-')}",
-            type=int,
-            default=1,
-            metavar="N",
-            help=f"the size of {name} (default: 1)",
-        )
+        flag = f"--{name.replace('_', '-')}"
+        add(flag, type=int, default=1, metavar="N", help=f"the size of {name} (default: 1)")
     add("--json", action="store_true", help="also print the file's values as one JSON document")
     parser.set_defaults(run=run)
 

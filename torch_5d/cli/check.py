@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import os
-import sys
 from typing import Any
 
 from torch_5d.config.options import HELP, KINDS
@@ -42,14 +41,8 @@ ROUTING: dict[str, Any] = {
     **dict.fromkeys(("balance_loss", "bias_rate", "capacity_factor"), float),
 }
 _ALSO = {"param_dtype": ["--dtype"], "dp": ["--dp-shard"]}
-_VALUES = {
-    int: "N",
-    float: "X",
-    str: "NAME",
-    _dtype: "fp32|bf16|fp16",
-    _counts: "N,N,...",
-    _switch: "true|false",
-}
+_VALUES: dict[Any, str] = {int: "N", float: "X", str: "NAME"}
+_VALUES |= {_dtype: "fp32|bf16|fp16", _counts: "N,N,...", _switch: "true|false"}
 
 
 def add_parser(subparsers: Any) -> None:
@@ -104,17 +97,14 @@ def _given(args: argparse.Namespace, names: dict[str, Any]) -> dict[str, Any]:
 def _check(args: argparse.Namespace) -> Any:
     if command.is_joined() and int(os.environ["WORLD_SIZE"]) > 1:
         raise InputError("The check starts its own ranks. Run it without torchrun.")
-    try:
+    with command.needing_an_extra():
         import transformers
-    except ModuleNotFoundError:
-        raise InputError("The check needs transformers. Install torch-5d with its extra, [train].") from None
     from torch_5d.recipe.subject import open_subject
     from torch_5d.testing import Mismatch, check
 
     transformers.logging.set_verbosity_error()  # Its remarks would be about the shrunk copy.
     subject = open_subject(args.source, args.overrides)
-    for warning in subject.warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+    command.warn(subject.warnings)
     mesh, plan = _layout(args, subject.recipe)
     try:
         return check(subject.config, plan, **mesh, loss_fn=_loss_fn(subject.recipe))
@@ -130,8 +120,7 @@ def _layout(args: argparse.Namespace, recipe: Any) -> tuple[dict[str, Any], Any]
     from torch_5d.plan import Plan
     from torch_5d.recipe.layout import degrees_of, lay_out, world_of
 
-    if args.world_size is not None and args.world_size < 1:
-        raise InputError(f"--world-size must be at least 1, not {args.world_size}.")
+    command.check_ranks("--world-size", args.world_size)
     mesh, plan, sizes = dict.fromkeys(MESH, 1) | {"dp": -1}, Plan(), _given(args, MESH)
     if recipe is not None:
         own = lay_out(recipe, (None if sizes else args.world_size) or world_of(recipe))

@@ -1,10 +1,8 @@
 """`torch-5d data`: shows what a run would train on."""
 
 import argparse
-import sys
 from typing import Any
 
-from torch_5d.cli.train import needing_an_extra
 from torch_5d.recipe import command
 from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.keys import Recipe
@@ -40,7 +38,7 @@ def _show(args: argparse.Namespace) -> dict[str, Any]:
     if args.rows < 0:
         raise InputError(f"--rows must be at least 0, not {args.rows}.")
     ranks = _data_ranks(recipe, args.nproc)
-    with needing_an_extra():
+    with command.needing_an_extra():
         from torch_5d.recipe import architecture, settings
         from torch_5d.train.data import open_data, preview
 
@@ -48,8 +46,7 @@ def _show(args: argparse.Namespace) -> dict[str, Any]:
         source = architecture.source_of(recipe, weights=False)
         training, validation, warnings = open_data(recipe, source.config, source.tokenizer)
         training, most = preview.fitted(training, source.config), None if args.all else MAX_TOKENS
-        for warning in warnings:
-            print(f"warning: {warning}", file=sys.stderr)
+        command.warn(warnings)
         summary: dict[str, Any] = preview.preview(training, rows, args.rows, most) | {"validation": None}
         lines = [training.describe(), *_lines(summary, recipe.training.steps)]
         if validation:

@@ -1,11 +1,9 @@
 """`torch-5d dry-run`."""
 
 import argparse
-import sys
 from typing import Any
 
 from torch_5d.recipe import command
-from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.reader import read_recipe, shipped
 
 
@@ -31,14 +29,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _dry_run(args: argparse.Namespace) -> dict[str, Any]:
     recipe, left = read_recipe(args.recipe, args.overrides)
-    if args.world_size is not None and args.world_size < 1:
-        raise InputError(f"--world-size must be at least 1, not {args.world_size}.")
-    try:  # torch is imported only now, so a misspelt key is reported at once.
+    command.check_ranks("--world-size", args.world_size)
+    with command.needing_an_extra():  # torch is imported only now, so a misspelt key is reported at once.
         from torch_5d.dry_run import recipes, summary
-    except ModuleNotFoundError as error:
-        raise InputError(f"A dry run needs {error.name}. Install torch-5d with its extra, [train].") from None
-    for warning in recipes.warnings_about(recipe, left):
-        print(f"warning: {warning}", file=sys.stderr, flush=True)
+    command.warn(recipes.warnings_about(recipe, left))
     document = recipes.dry_run_recipe(recipe, args.world_size, args.rank)
     if not args.json:
         print(summary.as_text(document))

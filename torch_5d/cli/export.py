@@ -3,11 +3,12 @@
 import argparse
 import json
 import math
-import sys
 from pathlib import Path
 from typing import Any
 
 from torch_5d.checkpoint import manifest
+from torch_5d.recipe import command
+from torch_5d.recipe.errors import RunError
 from torch_5d.weights.errors import CheckpointError
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -53,18 +54,13 @@ def _size(text: str) -> float:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        document, status = _export(args), 0
+        document = _export(args)
     except (CheckpointError, ValueError, OSError) as error:
-        document, status = {"error": str(error)}, 1 if isinstance(error.__cause__, OSError) else 2
-        print(f"error: {error}", file=sys.stderr)
-    if args.json:
-        print(json.dumps(document, indent=2))
-    elif status == 0:
-        size = f"{document['bytes'] / 1e6:,.1f} MB"
-        print(
-            f"Exported {document['checkpoint']} to {document['out']}: {document['tensors']} tensors, {size}."
-        )
-    return status
+        return command.failed(RunError(error) if isinstance(error.__cause__, OSError) else error, args.json)
+    size = f"{document['tensors']} tensors, {document['bytes'] / 1e6:,.1f} MB"
+    text = f"Exported {document['checkpoint']} to {document['out']}: {size}."
+    print(json.dumps(document, indent=2) if args.json else text)
+    return 0
 
 
 def _export(args: argparse.Namespace) -> dict[str, Any]:
@@ -99,6 +95,6 @@ def _newest(folder: Path) -> Path:
     for run in () if (folder / manifest.NAME).exists() else (folder, folder / "checkpoint"):
         if found := retention.whole(run):
             if (newest := retention.history(run)[0].path) != found[0][1]:
-                print(f"warning: {newest} is not whole, and is passed over.", file=sys.stderr)
+                command.warn([f"{newest} is not whole, and is passed over."])
             return found[0][1]
     return folder

@@ -3,7 +3,6 @@
 import argparse
 import gc
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +76,6 @@ def run(args: argparse.Namespace) -> int:
     finally:
         if collecting:
             gc.enable()
-    for warning in report.warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+    command.warn(report.warnings)
     print(json.dumps(report.as_dict(), indent=2) if args.json else report)
     return 0 if report.layouts else 1

@@ -13,6 +13,7 @@ from torch_5d.pipeline import picture, simulator
 from torch_5d.pipeline.costs import Costs
 from torch_5d.pipeline.schedules import auto, registry
 from torch_5d.pipeline.table import Table
+from torch_5d.recipe import command
 
 
 def add_parser(subparsers: Any) -> None:
@@ -42,10 +43,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         _show(args)
     except ValueError as error:
-        print(f"error: {error}", file=sys.stderr)
-        if args.json:
-            print(json.dumps({"error": str(error)}))
-        return 2
+        return command.failed(error, args.json)
     return 0
 
 

@@ -1,11 +1,9 @@
 """`torch-5d train`."""
 
 import argparse
-import contextlib
 import functools
 import os
-import sys
-from collections.abc import Iterator
+import re
 from typing import Any
 
 from torch_5d.recipe import command
@@ -14,19 +12,10 @@ from torch_5d.recipe.keys import Recipe
 from torch_5d.recipe.reader import found, overridden, read_recipe, shipped
 from torch_5d.train.lock import locked
 
-_EXTRAS = dict.fromkeys(("transformers", "tokenizers", "tqdm", "tensorboard", "numpy", "jinja2"), "train")
-_EXTRAS |= dict.fromkeys(("datasets", "pyarrow"), "datasets")
 # Overrides of the model and its layout say what is to be shrunk. Others hold for the shrunk run too.
-_SHRUNK = (
-    "model.",
-    "parallelism.",
-    "job.dump_folder",
-    "torch_5d.config.",
-    "torch_5d.world_size",
-    "torch_5d.chunks",
-    "torch_5d.stage_layers",
-    "torch_5d.routing_",
-    "torch_5d.ranks_per_node",
+_SHRUNK = re.compile(
+    r"model\.|parallelism\.|job\.dump_folder"
+    r"|torch_5d\.(config\.|world_size|chunks|stage_layers|routing_|ranks_per_node)"
 )
 
 
@@ -80,7 +69,7 @@ def _train(args: argparse.Namespace) -> dict[str, Any]:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if not joined and (world_size > 1 or args.shrink or recipe.torch_5d.max_restarts):
         os.environ.setdefault("OMP_NUM_THREADS", "1")
-    with needing_an_extra():  # torch is imported only now, so a misspelt key is reported at once.
+    with command.needing_an_extra():  # torch is imported only now, so a misspelt key is reported at once.
         from torch_5d.train import launch
         from torch_5d.train.job import prepare
         from torch_5d.train.loop import train
@@ -92,10 +81,9 @@ def _train(args: argparse.Namespace) -> dict[str, Any]:
 
     def attempt() -> dict[str, Any]:
         """Each prepares its own job, since a later one resumes what the first began."""
-        with needing_an_extra():
+        with command.needing_an_extra():
             job = prepare(recipe, left, world_size, device, local_ranks)
-        for warning in job.warnings if command.is_first_rank() else ():
-            print(f"warning: {warning}", file=sys.stderr)
+        command.warn(job.warnings)
         for folder in () if joined else job.locked:
             with locked(folder):  # Rank 0 will hold it. A second job's ranks must not touch the first's GPUs.
                 pass
@@ -110,16 +98,4 @@ def _shrunk(recipe: Recipe, overrides: dict[str, str], world_size: int | None) -
     from torch_5d.recipe.shrink import shrink
 
     recipe, world_size = shrink(recipe, world_size)
-    return overridden(recipe, {k: v for k, v in overrides.items() if not k.startswith(_SHRUNK)}), world_size
-
-
-@contextlib.contextmanager
-def needing_an_extra() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        if not (extra := _EXTRAS.get(error.name or "")):
-            raise
-        raise InputError(
-            f"This run needs {error.name}. Install torch-5d with its extra, [{extra}]."
-        ) from None
+    return overridden(recipe, {k: v for k, v in overrides.items() if not _SHRUNK.match(k)}), world_size

@@ -3,17 +3,16 @@
 import dataclasses
 import math
 import os
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch_5d.config.text_files import read_toml
 from torch_5d.core.errors import PlanError, suggest
 
 COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send")
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
-MAX_BYTES = 2**20
 _PRESETS = Path(__file__).parent / "presets"
 
 _RATE, _TIME, _SHARE = (1e-6, 1e9), (0.0, 1e9), (0.0, 1.0)
@@ -135,7 +134,7 @@ def _way_out(key: str, value: Any) -> str | None:
 
 
 def _fields(path: Path) -> dict[str, Any]:
-    values, known = _read(path), dataclasses.fields(Hardware)
+    values, known = read_toml(path, "It", "a hardware file", PlanError), dataclasses.fields(Hardware)
     values |= {key: str(values[key]).lower() for key in ("base", *_CHOICES) if key in values}
     values.setdefault("name", path.stem)
     if (base := values.pop("base", None)) is not None:
@@ -158,14 +157,3 @@ def _fields(path: Path) -> dict[str, Any]:
 def _check_keys(values: Mapping[str, Any], known: list[str]) -> None:
     if unknown := [key for key in values if key not in known]:
         raise PlanError(f"Unknown key {unknown[0]!r:.60}. {suggest(unknown[0], known)}")
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        if (size := path.stat().st_size) > MAX_BYTES:
-            raise PlanError(f"It has {size:,} bytes, and a hardware file has at most {MAX_BYTES:,}.")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise PlanError("It is not UTF-8. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, OSError, RecursionError) as error:
-        raise PlanError(f"It cannot be read as TOML: {error}.") from None

@@ -45,12 +45,8 @@ def config_from(stored: Mapping[str, Any], typed: Mapping[str, Any]) -> Any:
 
 def _known(config: Any) -> list[str]:
     rope = _ROPE if hasattr(config, "rope_parameters") else ()
-    return [
-        *config.to_dict(),
-        *config.attribute_map,
-        *rope,
-        "head_dim",
-    ]  # Many read it, and do not declare it.
+    # Many read head_dim, and do not declare it.
+    return [*config.to_dict(), *config.attribute_map, *rope, "head_dim"]
 
 
 def _laid_over(stored: Values, stock: Any, typed: Values, prefix: str = "") -> Values:

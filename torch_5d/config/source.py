@@ -25,12 +25,11 @@ class ModelSource:
     """A config, a tokenizer, weights and side files. Each name was resolved once, at one revision."""
 
     config: Any
-    config_origin: str
     pretrained: Repository | None = None  # The model that the run goes on from.
     vocabulary: Repository | None = None  # Where the tokenizer is.
     weights: str | None = None  # The folder to read them from, unless they are random or a checkpoint's.
     opened: tuple[Repository, ...] = ()
-    remembered: Mapping[str, Any] = field(default_factory=dict)  # What `store` wrote, if the run resumes.
+    remembered: Mapping[str, Any] = field(default_factory=dict)  # What `save` wrote, if the run resumes.
 
     @property
     def tokenizer(self) -> str:
@@ -41,16 +40,12 @@ class ModelSource:
     def origins(self) -> dict[str, str]:
         """For people."""
         return {
-            "config": self.config_origin,
             "weights": self._shown(self.pretrained) or "random",
             "tokenizer": self._shown(self.vocabulary),
         }
 
     def _shown(self, one: Repository | None) -> str:
         return self.remembered.get("shown", {}).get(one.name, str(one)) if one else ""
-
-    def build(self, dtype: str) -> Any:
-        return empty_model(self.config, dtype)
 
     def side_files(self) -> dict[str, Path]:
         """The pretrained model's, with the tokenizer of the run and the stop tokens that go with it."""
@@ -73,7 +68,7 @@ class ModelSource:
             return self.remembered.get("weights") if self.pretrained else None
         return fingerprint([self.pretrained.folder / name for name in self.pretrained.weight_files()])
 
-    def store(self, folder: str | os.PathLike[str]) -> None:
+    def save(self, folder: str | os.PathLike[str]) -> None:
         """Keeps all but the weights, so that the run resumes without the hub or the folders that it named."""
         folder, places = Path(folder), {one.name: str(number) for number, one in enumerate(self.opened)}
         (folder / RECORD).unlink(missing_ok=True)

@@ -60,8 +60,8 @@ def source_of(
 
     A run that `resumes` from a checkpoint needs neither the hub nor its first folders, if it `stored` them.
     """
-    names = _Names(recipe, stored if resumes else _stored(recipe))
-    config, origin = _config(recipe, names, download=True)
+    names = _Repositories(recipe, stored if resumes else _stored(recipe))
+    config = _config(recipe, names, download=True)
     pretrained, saved = names.pretrained(), _origin(resumes)
     wanted = weights and pretrained is not None
     if resumes:
@@ -74,9 +74,7 @@ def source_of(
         pretrained.weight_files()
     vocabulary = names.vocabulary() if recipe.torch_5d.tokenizer is None else None
     folder = str(pretrained.folder) if pretrained and wanted else None
-    found = ModelSource(
-        config, origin, pretrained, vocabulary, folder, tuple(names.opened.values()), names.record
-    )
+    found = ModelSource(config, pretrained, vocabulary, folder, tuple(names.opened.values()), names.record)
     found.side_files()
     return found
 
@@ -84,7 +82,7 @@ def source_of(
 @_as_input_error()
 def config_of(recipe: Recipe, *, download: bool = True) -> Any:
     """Without `download`, the hub is asked only for a model that the recipe describes in no other way."""
-    return _config(recipe, _Names(recipe, _stored(recipe)), download)[0]
+    return _config(recipe, _Repositories(recipe, _stored(recipe)), download)
 
 
 @_as_input_error()
@@ -102,7 +100,7 @@ def notes(recipe: Recipe, *, download: bool = True) -> list[str]:
     model = recipe.model
     if not (model.name or model.flavor):
         return []
-    names, assets = _Names(recipe, _stored(recipe)), model.hf_assets_path
+    names, assets = _Repositories(recipe, _stored(recipe)), model.hf_assets_path
     kept = names.assets() if names.is_stored(assets) else None
     if not uses_flavor(recipe, download) or (kept and CONFIG in kept.files):
         return ["The model is the one in config.json or [torch_5d.config], whatever its name and flavor."]
@@ -121,7 +119,7 @@ def _stored(recipe: Recipe) -> Path | None:
     return sources / saved.run.id if saved else None
 
 
-class _Names:
+class _Repositories:
     """Opens each of a recipe's folders and hub models once, when it is first needed."""
 
     def __init__(self, recipe: Recipe, stored: Path | None = None) -> None:
@@ -220,11 +218,11 @@ def _launchers_store() -> Any:
     return next(dist.rendezvous("env://"))[0]
 
 
-def _config(recipe: Recipe, names: _Names, download: bool) -> tuple[Any, str]:
-    """`[torch_5d.config]` over the weights' config, else the assets' or the flavor, and which it was."""
+def _config(recipe: Recipe, names: _Repositories, download: bool) -> Any:
+    """`[torch_5d.config]` over the weights' config, else the assets' or the flavor."""
     typed, start = recipe.torch_5d.config, weights_name(recipe)
     if isinstance(typed, WholeConfig):
-        return overrides.config_from(typed, {}), "[torch_5d.config]"
+        return overrides.config_from(typed, {})
     described, origin = _described(recipe, names, download)
     asks = download or described is None or os.path.isdir(os.path.expanduser(start))
     pretrained = names.pretrained() if start and asks else None
@@ -232,21 +230,21 @@ def _config(recipe: Recipe, names: _Names, download: bool) -> tuple[Any, str]:
     if pretrained is None or theirs is None or "model_type" not in theirs:
         if described is None:
             raise InputError(_no_config(recipe))
-        return overrides.config_from(described, typed), origin
+        return overrides.config_from(described, typed)
     ours = overrides.config_from(described, typed) if described not in (None, theirs) else None
     if ours is not None and _family(ours) != _family(stock := overrides.config_from(theirs, {})):
         _check_agrees(ours, origin, stock, pretrained.name)  # Its keys would be taken for misspelt ones.
     config = overrides.config_from(theirs, {key: x for key, x in typed.items() if key != "model_type"})
     if ours is not None:
         _check_agrees(ours, origin, config, pretrained.name)
-    return config, str(pretrained)
+    return config
 
 
 def _family(config: Any) -> str:
     return config.get_text_config().model_type
 
 
-def _described(recipe: Recipe, names: _Names, download: bool) -> tuple[Any, str]:
+def _described(recipe: Recipe, names: _Repositories, download: bool) -> tuple[Any, str]:
     """What the recipe says of the model apart from its weights, or None."""
     if "model_type" in recipe.torch_5d.config:
         return {}, "[torch_5d.config]"
@@ -286,7 +284,7 @@ def _check_agrees(ours: Any, origin: str, theirs: Any, name: str) -> None:
         )
 
 
-def _check_start(recipe: Recipe, names: _Names, config: Any) -> None:
+def _check_start(recipe: Recipe, names: _Repositories, config: Any) -> None:
     keys = recipe.checkpoint
     if (pretrained := names.pretrained()) and ADAPTER in pretrained.files:
         raise InputError(

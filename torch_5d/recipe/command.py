@@ -1,14 +1,17 @@
-"""What a command that trains does around its trainer: counting ranks, and reporting. It imports no torch."""
+"""What commands share: counting ranks, and reporting. It imports no torch."""
 
 import contextlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch_5d.core.errors import PlanError
 from torch_5d.recipe.errors import InputError, RunError
+
+_EXTRAS = dict.fromkeys(("transformers", "tokenizers", "tqdm", "tensorboard", "numpy", "jinja2"), "train")
+_EXTRAS |= dict.fromkeys(("datasets", "pyarrow"), "datasets")
 
 
 def reported(work: Callable[[], dict[str, Any]], as_json: bool) -> int:
@@ -30,6 +33,28 @@ def failed(error: Exception, as_json: bool) -> int:
     if as_json and is_first_rank() and not _has_restarts_left():
         print(json.dumps({"error": str(error)}, indent=2), flush=True)
     return 1 if isinstance(error, RunError) else 2
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings if is_first_rank() else ():
+        print(f"warning: {warning}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def needing_an_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if not (extra := _EXTRAS.get(error.name or "")):
+            raise
+        raise InputError(
+            f"This run needs {error.name}. Install torch-5d with its extra, [{extra}]."
+        ) from None
+
+
+def check_ranks(flag: str, count: int | None) -> None:
+    if count is not None and count < 1:
+        raise InputError(f"{flag} must be at least 1, not {count}.")
 
 
 def hide_gpus(device: str | None) -> None:
@@ -56,8 +81,7 @@ def world(nproc: int | None) -> tuple[int, int]:
                 f"torchrun has started {local} ranks here, not --nproc {nproc}. Leave --nproc out."
             )
         return int(os.environ["WORLD_SIZE"]), local
-    if nproc is not None and nproc < 1:
-        raise InputError(f"--nproc must be at least 1, not {nproc}.")
+    check_ranks("--nproc", nproc)
     return nproc or 1, nproc or 1
 
 

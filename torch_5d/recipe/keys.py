@@ -5,10 +5,10 @@ difference.
 """
 
 import math
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, NamedTuple
+from dataclasses import dataclass, field, fields, make_dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
-from torch_5d.config.options import Transport
+from torch_5d.config import options
 
 
 class NumberRange(NamedTuple):
@@ -166,8 +166,23 @@ class Debug:
     deterministic_warn_only: bool = False
 
 
+def _plan_key(option: Any) -> tuple[str, Any, Any]:
+    kind = options.KINDS[option.name]
+    ranged = {options.COUNT: Count, options.CALLS: Natural, options.STAGE: Annotated[int, NumberRange(0, 3)]}
+    plain = {"int": int, "float": Amount, "bool": bool, "str": str, "list": tuple[Natural, ...]}
+    declared = Literal[kind.choices] if kind.choices else ranged.get(kind, plain[kind.reads])
+    return option.name, declared, field(default=option.default)
+
+
+if TYPE_CHECKING:
+    _PlanKeys = options.PlanOptions
+else:  # The fields of `Plan` for which torchtitan has no key.
+    _own = [x for x in fields(options.PlanOptions) if x.metadata["key"] == ""]
+    _PlanKeys = make_dataclass("_PlanKeys", map(_plan_key, _own), frozen=True)
+
+
 @dataclass(frozen=True)
-class Torch5D:
+class Torch5D(_PlanKeys):
     config: dict[str, Any] = field(default_factory=dict)
     tokenizer: Literal["bytes", "bpe"] | None = None
     text_key: str = "text"
@@ -182,6 +197,7 @@ class Torch5D:
     chat_template: str = ""
     packing: bool | None = None
     # Training.
+    offload_optimizer: bool = False
     z_loss: Amount = 0.0
     no_weight_decay: tuple[str, ...] = ()
     batch_warmup_steps: Natural = 0
@@ -192,22 +208,11 @@ class Torch5D:
     # The published run, for `dry-run` and `plan`.
     gpu: str = ""
     world_size: Count | None = None
-    # Fields of `Plan` for which torchtitan has no key.
-    zero: Annotated[int, NumberRange(0, 3)] | None = None
-    schedule_depth: Count | None = None
-    schedule_memory: Amount | None = None
-    chunks: Count | None = None
-    stage_layers: tuple[Natural, ...] | None = None
-    sequence_parallel: bool = True
-    fp8: bool = False
-    offload_optimizer: bool = False
-    context: Transport = "ring"
+    # Fields of `Routing`.
     routing_nodes: Count | None = None
     routing_max_nodes: Count | None = None
     balance_loss: Amount | None = None
     bias_rate: Amount | None = None
-    ranks_per_node: Count | None = None
-    compare_every: Natural | None = None
 
 
 @dataclass(frozen=True)

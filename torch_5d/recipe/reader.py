@@ -1,18 +1,17 @@
 """Reads a recipe: a TOML file or a shipped name, then the command line's overrides."""
 
-import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+from torch_5d.config.text_files import read_toml
 from torch_5d.core.errors import suggest_key
 from torch_5d.recipe import unhonoured
 from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.keys import Recipe
 from torch_5d.recipe.values import Typed, checked
 
-MAX_BYTES = 2**20
 _SHIPPED = Path(__file__).parent / "recipes"
 _CONFIG = "torch_5d.config"  # The one table whose keys are transformers' and not ours.
 _SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Recipe)}
@@ -34,7 +33,7 @@ def overridden(recipe: Recipe, overrides: Mapping[str, str]) -> Recipe:
 
 def read_keys(path: Path) -> dict[str, Any]:
     """A file's values, unchecked, under names such as `training.steps`."""
-    return dict(_flattened(_parsed(path)))
+    return dict(_flattened(read_toml(path, str(path), "a recipe", InputError)))
 
 
 def _typed(overrides: Mapping[str, str]) -> dict[str, Typed]:
@@ -71,17 +70,6 @@ def found(source: str) -> Path:
     if source.lower() not in shipped():
         raise InputError(f"{source!r} is neither a file nor a shipped recipe ({', '.join(shipped())}).")
     return shipped()[source.lower()]
-
-
-def _parsed(path: Path) -> dict[str, Any]:
-    if (size := path.stat().st_size) > MAX_BYTES:
-        raise InputError(f"{path} has {size:,} bytes, and a recipe has at most {MAX_BYTES:,}.")
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8. Save it as UTF-8.") from None
-    except (ValueError, RecursionError, OSError) as error:
-        raise InputError(f"{path} cannot be read as TOML: {error}.") from None
 
 
 def _flattened(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

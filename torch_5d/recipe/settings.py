@@ -22,6 +22,7 @@ SCHEDULES = {name: name for name in registry.NAMES} | {
     for theirs in entry.titan_names
 }
 _ZERO_OF_RESHARD = {"default": None, "always": 3, "never": 2}
+_ROUTING = ("routing_nodes", "routing_max_nodes", "balance_loss", "bias_rate")
 _PIPED = ("schedule_depth", "schedule_memory", "chunks", "stage_layers")  # Read only under a pipeline.
 
 
@@ -86,13 +87,7 @@ def schedule_of(recipe: Recipe) -> str | None:
 
 
 def _routing(recipe: Recipe) -> dict[str, Any] | None:
-    ours = recipe.torch_5d
-    given: dict[str, Any] = {
-        "nodes": ours.routing_nodes,
-        "max_nodes": ours.routing_max_nodes,
-        "balance_loss": ours.balance_loss,
-        "bias_rate": ours.bias_rate,
-    }
+    given = {name.removeprefix("routing_"): getattr(recipe.torch_5d, name) for name in _ROUTING}
     return {name: value for name, value in given.items() if value is not None} or None
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -27,15 +27,11 @@ from torch_5d.recipe.resuming import Candidate, Saved, StartKeys
 from torch_5d.train import finished
 from torch_5d.train.consensus import from_coordinator, is_coordinator
 from torch_5d.train.data import DataChanged
+from torch_5d.train.run_log import RunLog
 from torch_5d.weights.errors import DamageError
 
 T = TypeVar("T")
 Opener = Callable[[dict[str, Any] | None], T]  # Opens the data at a saved place, or raises `DataChanged`.
-
-
-class Speaker(Protocol):
-    def say(self, *lines: str) -> None: ...
-    def warn(self, text: str) -> None: ...
 
 
 class Checkpoints:
@@ -48,7 +44,7 @@ class Checkpoints:
         run: RunIdentity,
         model: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
-        report: Speaker,
+        report: RunLog,
         data_checksum: int | None = None,
     ) -> None:
         self.recipe, self.keys, self.folder, self.run = recipe, recipe.checkpoint, folder, run
@@ -65,13 +61,13 @@ class Checkpoints:
     def resume(self, open_data: Opener[T]) -> tuple[Progress, T]:
         """Loads the newest sound checkpoint of the history, else the one that the recipe starts from."""
         try:
-            found, serial = from_coordinator(self._survey)
+            found, serial = from_coordinator(self._candidates)
             self._next = replace(self._next, serial=serial)
             return self._resume_own(found, open_data) if found else self._start(open_data)
         except CheckpointError as error:
             raise InputError(str(error)) from None
 
-    def _survey(self) -> tuple[list[Candidate], int]:
+    def _candidates(self) -> tuple[list[Candidate], int]:
         if self.folder is None:
             return [], 0
         if self.saves:
@@ -85,7 +81,7 @@ class Checkpoints:
                 resuming.check_same_run(self.recipe, self.run, saved)
                 anew = asked or not self.saves or self.run.has_other_data(saved.run)
                 applied = () if anew else saved.start_keys.excluded
-                progress, data = self._go_on_from(saved, applied, open_data)
+                progress, data = self._resume_from(saved, applied, open_data)
             except CheckpointError as error:
                 # Another model's checkpoint, or one of a newer format, must not be trained past.
                 if asked or (looks_whole and not isinstance(error, DamageError)):
@@ -114,11 +110,13 @@ class Checkpoints:
     def _start(self, open_data: Opener[T]) -> tuple[Progress, T]:
         if path := initial_checkpoint(self.recipe):
             if not self.keys.initial_load_model_only:
-                return self._go_on_from(from_coordinator(partial(Saved.read, path)), (), open_data)
+                return self._resume_from(from_coordinator(partial(Saved.read, path)), (), open_data)
             load(path, self.model)
         return Progress(), open_data(None)
 
-    def _go_on_from(self, saved: Saved, applied: tuple[str, ...], open_data: Opener[T]) -> tuple[Progress, T]:
+    def _resume_from(
+        self, saved: Saved, applied: tuple[str, ...], open_data: Opener[T]
+    ) -> tuple[Progress, T]:
         """Parts that were excluded on the way to this checkpoint are loaded, unless the data is new again."""
         named = self.keys.exclude_from_loading
         excluded = tuple(part for part in named if part not in applied)
@@ -133,7 +131,7 @@ class Checkpoints:
                 )
         except DataChanged:
             if "dataloader" in named and applied:
-                return self._go_on_from(saved, (), open_data)
+                return self._resume_from(saved, (), open_data)
             raise
         load(saved.path, self.model, None if "optimizer" in excluded else self.optimizer)
         if progress.step >= self.recipe.training.steps and not self.keys.load_only:
@@ -170,7 +168,7 @@ class Checkpoints:
 
     def save(self, progress: Progress) -> None:
         assert self.folder is not None
-        self.settle()
+        self.wait()
         path = self._watched(partial(retention.free_path, self.folder, progress.step))
         lineage, wait = self._next, self.keys.async_mode == "disabled"
         extra = progress.as_extra() | self.run.as_extra() | lineage.as_extra()
@@ -179,9 +177,9 @@ class Checkpoints:
             self._pending = progress.step, save(path, self.model, self.optimizer, extra, wait=wait)
         self._next = Lineage(lineage.serial + 1, lineage.serial, progress.step, lineage.sound_step)
         if wait:
-            self.settle()
+            self.wait()
 
-    def settle(self) -> None:
+    def wait(self) -> None:
         """Waits for the last save. Only once it is whole do other checkpoints move or go."""
         if self._pending is None:
             return

@@ -17,10 +17,10 @@ from torch_5d.recipe.identity import RANDOM, RunIdentity
 from torch_5d.recipe.keys import Recipe
 from torch_5d.recipe.layout import RecipeLayout, lay_out
 from torch_5d.train import optimizer
-from torch_5d.train.batch_size import check_warmup
 from torch_5d.train.data import Data, open_data, prompt_ids
 from torch_5d.train.metrics import flops_per_token
 from torch_5d.train.sample import MAX_PARAMETERS
+from torch_5d.train.schedules import check_warmup
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Job:
     prompt: list[int]  # Empty for no sample.
     undecayed: frozenset[str]
     # Folders, each None if the run has no use for it.
-    board: Path | None
+    tensorboard: Path | None
     checkpoints: Path | None
     export: Path | None
     traces: Path | None
@@ -46,10 +46,6 @@ class Job:
     @property
     def config(self) -> PreTrainedConfig:
         return self.source.config
-
-    @property
-    def weights(self) -> str | None:
-        return self.source.weights
 
     @property
     def locked(self) -> list[Path]:
@@ -121,7 +117,7 @@ def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str, 
         validation=validation,
         prompt=prompt,
         undecayed=optimizer.undecayed(model, recipe.torch_5d.no_weight_decay),
-        board=_board(recipe),
+        tensorboard=_tensorboard(recipe),
         checkpoints=checkpoints,
         export=_folder(recipe, EXPORT, "The export") if recipe.checkpoint.last_save_in_hf else None,
         traces=_folder(recipe, traced.save_traces_folder, "Traces") if traced.enable_profiling else None,
@@ -144,7 +140,7 @@ def _check_memory(model: PreTrainedModel, share: float) -> None:
         )
 
 
-def _board(recipe: Recipe) -> Path | None:
+def _tensorboard(recipe: Recipe) -> Path | None:
     if not recipe.metrics.enable_tensorboard:
         return None
     folder = _folder(recipe, recipe.metrics.save_tb_folder, "TensorBoard's files")

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch_5d import CheckpointError, full_state_dict, init_mesh, parallelize
 from torch_5d.checkpoint import retention
 from torch_5d.checkpoint.preflight import check_storage
+from torch_5d.config.source import empty_model
 from torch_5d.core import compat
 from torch_5d.core.rank_errors import RankError, has_peers
 from torch_5d.core.rendezvous import start_world
@@ -28,19 +29,18 @@ from torch_5d.recipe.identity import RunIdentity
 from torch_5d.tensor.loss import ZLoss
 from torch_5d.train import exporting
 from torch_5d.train import optimizer as optimizers
-from torch_5d.train.batch_size import rows_at
 from torch_5d.train.checkpoints import Checkpoints, writing
 from torch_5d.train.consensus import Consensus, from_coordinator
 from torch_5d.train.data import Batch, Readers, Stream
 from torch_5d.train.job import Job, source_folder
 from torch_5d.train.lock import check_held, locked
-from torch_5d.train.lr_schedule import rate_factor
 from torch_5d.train.profiling import profiled
 from torch_5d.train.run_log import RunLog
 from torch_5d.train.sample import sample
+from torch_5d.train.schedules import rate_factor, rows_at
 from torch_5d.train.stopping import deferring_sigterm
 
-_CALMER = "Try a lower optimizer.lr or a longer warm-up."
+_IF_DIVERGED = "Try a lower optimizer.lr or a longer warm-up."
 _LARGEST_WEIGHT = 2.0**50  # A sum of the squares of larger ones overflows fp32.
 _LEAVING_SECONDS = 3  # For which a run that fails or is stopped goes on removing old checkpoints.
 
@@ -61,15 +61,15 @@ def train(job: Job) -> dict[str, Any]:
     if dist.get_rank():
         warnings.filterwarnings("ignore", r"Rank \d+ is slow")
     with contextlib.ExitStack() as locks:
-        run = from_coordinator(functools.partial(_claim, job, locks))
+        run = from_coordinator(functools.partial(_lock_folders, job, locks))
         try:
-            empty = job.source.build(recipe.training.dtype)
+            empty = empty_model(job.config, recipe.training.dtype)
             return Trainer(job, parallelize(empty, mesh, job.layout.plan, weights=job.source), run).run()
         except RankError as error:
             raise Interruption(str(error)) from None
 
 
-def _claim(job: Job, locks: contextlib.ExitStack) -> RunIdentity:
+def _lock_folders(job: Job, locks: contextlib.ExitStack) -> RunIdentity:
     """Makes sure that no other job, and no other run, is in this one's folders."""
     for folder in job.locked:
         locks.enter_context(locked(folder))
@@ -78,7 +78,7 @@ def _claim(job: Job, locks: contextlib.ExitStack) -> RunIdentity:
     return resuming.identified(job.recipe, job.checkpoints, job.identity())
 
 
-class _Taken(NamedTuple):
+class _Prefetched(NamedTuple):
     rows: int  # Of all data ranks.
     batch: Any
     place: dict[str, Any] | None  # In the data, after it.
@@ -91,7 +91,7 @@ class Trainer:
         self.job, self.recipe, self.model = job, job.recipe, model
         device = torch.device(job.device)
         self.consensus = Consensus(model, device)
-        self.team = Readers(
+        self.readers = Readers(
             dist.get_rank(), dist.get_world_size(), self.consensus.total, self.consensus.share
         )
         self.report = RunLog(job, run, device)
@@ -109,10 +109,10 @@ class Trainer:
         self._check_storage(saving)
         exporting.prepare_export(job, model, run.id)
         if saving:  # Now, since the folders that the recipe names may be gone by the first save.
-            from_coordinator(lambda: job.source.store(source_folder(job.recipe, run)))
+            from_coordinator(lambda: job.source.save(source_folder(job.recipe, run)))
         self.signalled: Callable[[], bool] = lambda: False
         self.batch: Batch | None = None  # The last one.
-        self.ahead: _Taken | Exception | None = None  # For the next step.
+        self.prefetched: _Prefetched | Exception | None = None  # For the next step.
         self.skipped = 0  # Steps in a row.
         self.diverged = False  # Whether the last loss was not finite.
         self.updating = False  # Whether the weights may be ahead of `progress`.
@@ -120,7 +120,7 @@ class Trainer:
 
     def _open_data(self, state: dict[str, Any] | None) -> Stream:
         with self.consensus.sharing_errors():
-            return Stream(self.training, self.team, state)
+            return Stream(self.training, self.readers, state)
 
     def _check_storage(self, saving: bool) -> None:
         job = self.job
@@ -174,24 +174,22 @@ class Trainer:
         if steps:
             self._save_last()
 
-    def _take(self, step: int) -> _Taken | Exception:
+    def _take(self, step: int) -> _Prefetched | Exception:
         """An error that all ranks have heard of is returned, for that step to raise."""
         model = self.model
         rows = rows_at(step, self.job.layout.rows * model.data_size, self.recipe.torch_5d)
         try:
             with self.consensus.sharing_errors():
-                taken = _Taken(
-                    rows, self.stream.take(rows, model.data_rank, model.data_size), self.stream.state()
-                )
+                batch = self.stream.take(rows, model.data_rank, model.data_size)
+                return _Prefetched(rows, batch, self.stream.state())
         except Exception as error:
             if error is not self.consensus.error:
                 raise
             return error
-        return taken
 
     def _step(self) -> None:
         recipe, model, progress = self.recipe, self.model, self.progress
-        taken = self.ahead or self._take(progress.step + 1)
+        taken = self.prefetched or self._take(progress.step + 1)
         if isinstance(taken, Exception):
             raise taken
         rows, self.batch, place = taken
@@ -200,7 +198,7 @@ class Trainer:
         loss = model.forward_backward(self.batch, loss_fn=ZLoss(z_loss) if z_loss else None)
         self.report.count(taken.batch)
         if progress.step + 1 < recipe.training.steps:  # Before any result is read, so a GPU is still at work.
-            self.ahead = self._take(progress.step + 2)
+            self.prefetched = self._take(progress.step + 2)
         norm = float(model.clip_grad_norm_(recipe.training.max_norm))
         self.updating = True
         progress.advance(rows, place)
@@ -211,11 +209,11 @@ class Trainer:
             self.optimizer.step()
         self.optimizer.zero_grad()
         self.updating = False
-        self._judge(float(loss), norm)
+        self._check_finite(float(loss), norm)
         with watched(model, "the training loop"):
             self.report.step(progress.step, rows, {"loss": float(loss), "grad_norm": norm, "lr": lr})
 
-    def _judge(self, loss: float, norm: float) -> None:
+    def _check_finite(self, loss: float, norm: float) -> None:
         step, self.diverged = self.progress.step, not math.isfinite(loss)
         self.skipped = 0 if math.isfinite(norm) else self.skipped + 1
         problem = f"The loss is {loss}" if self.diverged else f"The gradient norm is {norm}"
@@ -231,12 +229,12 @@ class Trainer:
 
     def _divergence(self, problem: str) -> RunError:
         checkpoints, way_back = self.checkpoints, ""
-        checkpoints.settle()
+        checkpoints.wait()
         if checkpoints.folder and (step := checkpoints.sound_step) is not None:
             path = retention.path_of(checkpoints.folder, step)
             if path != checkpoints.newest:
                 way_back = f" The last sound checkpoint is {path}: use --checkpoint.load_step {step}."
-        return RunError(f"{problem} {_CALMER}{way_back}")
+        return RunError(f"{problem} {_IF_DIVERGED}{way_back}")
 
     def _save_if_due(self) -> None:
         checkpoints = self.checkpoints
@@ -264,7 +262,7 @@ class Trainer:
         checkpoints = self.checkpoints
         if not (self._save() if checkpoints.saves else not self._has_overflowed()):
             raise self._divergence(f"The weights have overflowed at step {self.progress.step}.")
-        checkpoints.settle()
+        checkpoints.wait()
         # No later step will show whether the checkpoint before this one is still needed.
         spare = checkpoints.saves and checkpoints.keys.keep_latest_k and checkpoints.sound_step is not None
         if spare and self.progress.is_sound(float(self.model.evaluate(self.batch))):
@@ -285,7 +283,7 @@ class Trainer:
         if stopping:
             self._save()
         if stopping or not still_writing:
-            checkpoints.settle()
+            checkpoints.wait()
         if stopping:
             kept = f"{checkpoints.newest} is saved" if checkpoints.newest else "Nothing is saved"
             raise RunError(f"Stopped by SIGTERM after step {step}. {kept}. The same command goes on.")
@@ -300,7 +298,7 @@ class Trainer:
             if self.checkpoints.saves and (alone or error is self.consensus.error):
                 try:
                     self._save()
-                    self.checkpoints.settle()
+                    self.checkpoints.wait()
                 except RunError as failure:
                     self.report.warn(f"Step {self.progress.step} could not be saved. {failure}")
             raise
@@ -312,7 +310,7 @@ class Trainer:
         settings, start = self.recipe.validation, time.perf_counter()
         with self.consensus.sharing_errors():
             data = self.job.validation.like(self.stream.data)
-            batches = data.batches(settings.local_batch_size, model.data_rank, model.data_size, self.team)
+            batches = data.batches(settings.local_batch_size, model.data_rank, model.data_size, self.readers)
         total, tokens = 0.0, 0
         for _ in itertools.count() if settings.steps == -1 else range(settings.steps):
             self._stop_if_signalled()

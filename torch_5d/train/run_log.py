@@ -35,11 +35,11 @@ _TAGS = {
 
 
 class RunLog:
-    """Every rank makes the same calls, and rank 0 speaks. No failure to tell something ends a run."""
+    """Every rank makes the same calls, and rank 0 writes. No failure to tell something ends a run."""
 
     def __init__(self, job: Job, run: RunIdentity, device: torch.device) -> None:
         self.job, self.run, self.device = job, run, device
-        self.speaks = dist.get_rank() == 0
+        self.is_first = dist.get_rank() == 0
         self.peak = metrics.peak(device, job.layout.plan.param_dtype or torch.float32)
         self.summary: dict[str, Any] = {
             "run": run.id,
@@ -69,13 +69,13 @@ class RunLog:
                 f"The run has had {first - 1} steps, so nothing is trained. Raise training.steps to go on."
             )
         self._show_keys()
-        if self.speaks and job.board:
+        if self.is_first and job.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
             with self._using_board():
-                self.board = SummaryWriter(str(job.board))
-                self.say(f"TensorBoard: {job.board}")
-        if self.speaks and sys.stdout.isatty():
+                self.board = SummaryWriter(str(job.tensorboard))
+                self.say(f"TensorBoard: {job.tensorboard}")
+        if self.is_first and sys.stdout.isatty():
             self.bar = tqdm(total=steps, initial=first - 1, unit="step", file=sys.stdout, dynamic_ncols=True)
         self.since = time.perf_counter()
         try:
@@ -116,7 +116,7 @@ class RunLog:
         text = json.dumps(dataclasses.asdict(self.job.recipe), indent=2, default=str)
         if keys.print_config:
             self.say(text)
-        if keys.save_config_file and self.speaks:
+        if keys.save_config_file and self.is_first:
             path = Path(keys.dump_folder, keys.save_config_file).expanduser()
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -131,7 +131,7 @@ class RunLog:
         self._write(f"warning: {text}", sys.stderr)
 
     def _write(self, text: str, file: TextIO) -> None:
-        if self.speaks and text:
+        if self.is_first and text:
             with contextlib.suppress(OSError):
                 tqdm.write(text, file=file)
                 file.flush()

@@ -25,7 +25,7 @@ class Readers(NamedTuple):
 
     rank: int = 0
     size: int = 1
-    total: Callable[[list[int]], list[int]] = list  # Each number's sum over the team.
+    total: Callable[[list[int]], list[int]] = list  # Each number's sum over the readers.
     share: Callable[[Any], Any] = lambda value: value  # The first rank's value.
 
     def from_first(self, work: Callable[[], Any]) -> Any:
@@ -80,19 +80,19 @@ class Item:
 
 
 class Feed:
-    """All of the team make the same calls, and get the same items."""
+    """All readers make the same calls, and get the same items."""
 
     def __init__(
         self,
         records: Iterator[tuple[Record, Place]],
         encode: Callable[[Record], EncodedRecord],
         row: int,
-        team: Readers,
+        readers: Readers,
         streamed: bool,
     ) -> None:
         """If the `records` are `streamed`, only the first rank's are read."""
         self._records, self._encode, self._row = records, encode, row
-        self._team, self._streamed = team, streamed and team.size > 1
+        self._readers, self._streamed = readers, streamed and readers.size > 1
         self._ahead: deque[Item] = deque()
 
     def next(self, ahead: int) -> Item | None:
@@ -119,7 +119,7 @@ class Feed:
     def read(self, size: int) -> list[Item]:
         if not self._streamed:
             return self._read(size)
-        sent = self._team.from_first(
+        sent = self._readers.from_first(
             lambda: [(x.record.value(), x.record.where(), x.place) for x in self._read(size)]
         )
         return [Item(held(value, where), place) for value, where, place in sent]
@@ -133,13 +133,13 @@ class Feed:
         return items
 
     def _measured(self, items: list[Item]) -> list[Item]:
-        for index in even(len(items), self._team.size, self._team.rank):
+        for index in even(len(items), self._readers.size, self._readers.rank):
             try:
                 items[index].measure(self.tokens(items[index]), self._row)
             except InputError:
                 items[index].kind = int(Kind.BAD)
         if items:
-            totals = self._team.total([n for item in items for n in (item.length, item.lost, item.kind)])
+            totals = self._readers.total([n for item in items for n in (item.length, item.lost, item.kind)])
             for index, item in enumerate(items):
                 item.length, item.lost, item.kind = totals[3 * index : 3 * index + 3]
         return items

@@ -28,6 +28,7 @@ _SPLITS |= dict.fromkeys(("validation", "valid", "val", "dev", "eval", "evaluati
 _SPLITS |= dict.fromkeys(("heldout", "holdout"), "validation")
 _SPLITS |= {word + ending: split for word, split in _SPLITS.items() for ending in ("set", "data")}
 _ARCHIVES = (".lz4", ".br", ".snappy", ".sz", ".z", ".lzma", ".zip", ".7z", ".rar", ".tar")
+_SYSTEM_FILES = ("makefile", "thumbs.db", "desktop.ini")
 _BESIDE_DATA = (".idx", ".py", ".sh", ".ipynb", ".toml", ".yaml", ".yml", ".log", ".pdf", ".html", ".model")
 
 
@@ -82,20 +83,13 @@ def _matches(key: str, pattern: str, outputs: set[Path]) -> list[_Found]:
     matches = [root] if root.exists() else [Path(name) for name in glob.glob(str(root), recursive=True)]
     if not matches:
         raise InputError(f"{key} = {pattern!r} matches no file (looked from {Path.cwd()}).")
-    fixed = (
-        len(root.parts)
-        if root.exists()
-        else next(i for i, x in enumerate(root.parts) if re.search(r"[*?[]", x))
-    )
+    wild = [index for index, part in enumerate(root.parts) if re.search(r"[*?[]", part)]
+    fixed = len(root.parts) if root.exists() else min(wild)
     spelt = {word for part in root.parts[fixed:] for word in _words(part)}
     base = Path(*root.parts[:fixed]).resolve()
     ours = {folder for folder in outputs if not base.is_relative_to(folder)}
     paths = {path for match in matches for path in _under(match, ours, frozenset(), match == root)}
-    paths |= {
-        path.with_suffix(".bin")
-        for path in paths
-        if path.suffix == ".idx" and path.with_suffix(".bin").is_file()
-    }
+    paths |= {tokens for x in paths if x.suffix == ".idx" and (tokens := x.with_suffix(".bin")).is_file()}
     inner = {path for path in paths if path.is_dir()}
     return [
         _Found(path, tuple(tuple(w for w in _words(part) if w not in spelt) for part in path.parts[fixed:]))
@@ -263,11 +257,7 @@ class _Choice:
 
 def _may_be_data(path: Path) -> bool:
     kind = (mimetypes.guess_type(path.name)[0] or "").partition("/")[0]
-    about = _ABOUT_DATA.fullmatch(f"{path.name.lower()}.txt") or path.name.lower() in (
-        "makefile",
-        "thumbs.db",
-        "desktop.ini",
-    )
+    about = _ABOUT_DATA.fullmatch(f"{path.name.lower()}.txt") or path.name.lower() in _SYSTEM_FILES
     return not about and kind not in ("image", "audio", "video") and path.suffix.lower() not in _BESIDE_DATA
 
 

@@ -26,7 +26,12 @@ class Place(NamedTuple):
 
 
 def records(
-    shards: Sequence[Shard], start: Place, *, seed: int | None, unordered: bool, repeat: bool
+    shards: Sequence[Shard],
+    start: Place,
+    *,
+    seed: int | None = None,
+    unordered: bool = False,
+    repeat: bool = False,
 ) -> Iterator[tuple[Record, Place]]:
     """From the record at `start`, each with its own place. A `seed` shuffles."""
     width = 1 if seed is None else GROUP

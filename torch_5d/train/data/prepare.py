@@ -7,6 +7,7 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig
 
+from torch_5d.config.text_files import read_text
 from torch_5d.recipe.command import is_first_rank
 from torch_5d.recipe.errors import InputError, RecordError
 from torch_5d.recipe.keys import Recipe, Torch5D
@@ -22,7 +23,6 @@ from torch_5d.train.data.tokenizer import Tokenizer
 CHECKED_TOKENS = 2**18
 CHECKED_FILES = 64  # The smallest, whose first record is read: a stray file is small.
 KEY_RECORDS = 2**16  # Among which one must have a key that the recipe names.
-MAX_TEMPLATE = 2**20  # Bytes.
 
 
 def open_data(
@@ -130,16 +130,7 @@ def _encoder(recipe: Recipe, config: PreTrainedConfig, tokens: Tokenizer | None)
 
 def _template(name: str) -> str:
     path, key = Path(name).expanduser(), f"torch_5d.chat_template = {name[:200]!r}"
-    try:
-        if (size := path.stat().st_size) > MAX_TEMPLATE:
-            raise InputError(f"{key} has {size:,} bytes, and a template has at most {MAX_TEMPLATE:,}.")
-        source = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(
-            f"{key} cannot be read: {error.strerror}. Name a file with a Jinja template."
-        ) from None
-    except UnicodeDecodeError:
-        raise InputError(f"{key} is not UTF-8. Save it as UTF-8.") from None
+    source = read_text(path, key, "a Jinja template", InputError)
     if "messages" not in source or path.suffix.lower() == ".json":
         raise InputError(f"{key} is no Jinja template that reads `messages`.")
     return source
@@ -147,10 +138,7 @@ def _template(name: str) -> str:
 
 def _texts(corpus: Corpus, plain: Encoder) -> Iterator[str]:
     """The start of the corpus, from which byte pairs are learnt."""
-    shards = corpus.shards(None)
-    for record, _ in order.records(
-        shards, order.Place(), seed=None, unordered=corpus.unordered, repeat=False
-    ):
+    for record, _ in order.records(corpus.shards(None), order.Place(), unordered=corpus.unordered):
         for part in plain.parts(record) or [record]:
             yield plain.tokenizer.decode(plain(part).ids.tolist())
 

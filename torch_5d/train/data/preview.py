@@ -42,13 +42,13 @@ def preview(data: Data, rows_a_step: int, shown: int, most_tokens: int | None) -
         rows, counted = rows + size, counted + int((batch["labels"] != IGNORED).sum())
         if most_tokens is not None and rows * data.length >= most_tokens:
             break
-    complete, notes, tally = batch is None, stream.notes(), asdict(stream.tally)
+    complete, notes, statistics = batch is None, stream.notes(), asdict(stream.statistics)
     left_out = data.corpus.left_out if isinstance(data.corpus, Files) else ()
     return {
         "files": data.corpus.names,
         "files_left_out": {str(path): reason for path, reason in left_out},
         "complete": complete,
-        **tally,
+        **statistics,
         "tokens": tokens,
         "counted_tokens": counted,
         "seq_len": data.length,

@@ -29,7 +29,7 @@ from torch_5d.train.data.feed import ALONE, Feed, Item, Kind, Readers
 from torch_5d.train.data.files import few
 from torch_5d.train.data.order import Place
 from torch_5d.train.data.sources import BadRecord, Record
-from torch_5d.train.data.tally import DataStatistics
+from torch_5d.train.data.statistics import DataStatistics
 from torch_5d.train.data.tokenizer import Tokenizer
 
 Batch = dict[str, Tensor]
@@ -79,8 +79,8 @@ class Data:
         """For what `parallelize` returned."""
         return self.within(model._program.limits)
 
-    def within(self, limits: InputSpec) -> "Data":
-        if limits.takes_documents and limits.takes_positions:
+    def within(self, inputs: InputSpec) -> "Data":
+        if inputs.takes_documents and inputs.takes_positions:
             return self
         if self.packing:
             raise InputError(
@@ -104,35 +104,34 @@ class Data:
             line += f". Left out: {few([f'{path} ({reason})' for path, reason in corpus.left_out], 8)}"
         return line
 
-    def batches(self, rows: int, rank: int = 0, size: int = 1, team: Readers = ALONE) -> Iterator[Batch]:
+    def batches(self, rows: int, rank: int = 0, size: int = 1, readers: Readers = ALONE) -> Iterator[Batch]:
         """Batches of `rows` rows for one of `size` data ranks. The last may have fewer, or none."""
-        stream = Stream(self, team)
+        stream = Stream(self, readers)
         return iter(lambda: stream.take(rows * size, rank, size), None)
 
     def records(self) -> Iterator[Record]:
         """One pass, as stored."""
-        found = order.records(self.corpus.shards(None), Place(), seed=None, unordered=False, repeat=False)
-        yield from (record for record, _ in found)
+        yield from (record for record, _ in order.records(self.corpus.shards(None), Place()))
 
     def check(self, tokens: int) -> None:
         """Reads at most one pass over the first `tokens` tokens as stored, to fail before a run does."""
-        fruitful, lost = False, None
+        has_tokens, lost = False, None
         for record in (part for x in self.records() for part in self.encoder.parts(x) or [x]):
             if record.size > _LONG_RECORD:  # Tokenising it twice would only delay the first step.
                 return
             item = Item(record, Place())
             item.measure(self.encoder(record), self.length)
-            tokens, fruitful = tokens - item.length - item.lost, fruitful or item.length > 1
+            tokens, has_tokens = tokens - item.length - item.lost, has_tokens or item.length > 1
             lost = lost or (item if item.lost else None)
-            if tokens <= 0 and fruitful:
+            if tokens <= 0 and has_tokens:
                 return
-        if not fruitful and lost:
+        if not has_tokens and lost:
             raise InputError(
                 f"No record of the {self.name} data has a token that counts within its first "
                 f"{self.length:,}. {lost.record.where()} has {lost.lost:,} tokens. Raise "
                 f"{self.name}.seq_len, or mend the labels."
             )
-        if not fruitful:
+        if not has_tokens:
             raise InputError(f"The {self.name} data holds no text.")
 
 
@@ -142,17 +141,17 @@ class _Span(NamedTuple):
 
 
 class Stream:
-    """The rows of some data, from its start or from a `state()`. All of the team make the same calls."""
+    """The rows of some data, from its start or from a `state()`. All readers make the same calls."""
 
-    def __init__(self, data: Data, team: Readers = ALONE, state: dict[str, Any] | None = None) -> None:
-        self.team, place = team, _place_of(state)
+    def __init__(self, data: Data, readers: Readers = ALONE, state: dict[str, Any] | None = None) -> None:
+        self.readers, place = readers, _place_of(state)
         self._notes = ["Each document has a row of its own."] * (data.packing is False)
         self._item: Item | None = None
         self._taken = 0  # Of the item's tokens.
-        self._fruitful = place.epoch  # The last epoch that gave a token.
-        self.tally = DataStatistics(**state.get("tally", {})) if state else DataStatistics()
+        self._last_nonempty = place.epoch  # The last epoch that gave a token.
+        self.statistics = DataStatistics(**state.get("tally", {})) if state else DataStatistics()
         # The ranks' clocks may lie on either side of midnight.
-        day = date.fromordinal(team.total([data.encoder.day.toordinal() * (team.rank == 0)])[0])
+        day = date.fromordinal(readers.total([data.encoder.day.toordinal() * (readers.rank == 0)])[0])
         self.data = data.dated(date.fromisoformat(state["date"]) if state and "date" in state else day)
         # The epoch that is read from the files that a state of version 1 was about.
         self._old_epoch = (state.get("old_epoch") if "version" in state else place.epoch) if state else None
@@ -166,7 +165,7 @@ class Stream:
         )
         try:
             if state:
-                self._go_on(state)
+                self._resume(state)
         except InputError as error:
             cause = "" if isinstance(error, DataChanged) else f" ({str(error).rstrip('.')})"
             raise DataChanged(
@@ -194,10 +193,10 @@ class Stream:
         return [note for note in notes if note not in epochs[:-1]]
 
     def totals(self) -> str:
-        return f"{self.data.name.capitalize()} data, in epoch {self.epoch + 1}: {self.tally}"
+        return f"{self.data.name.capitalize()} data, in epoch {self.epoch + 1}: {self.statistics}"
 
     def summary(self) -> dict[str, Any]:
-        return {"files": self.data.corpus.names, "epoch": self.epoch, **asdict(self.tally)}
+        return {"files": self.data.corpus.names, "epoch": self.epoch, **asdict(self.statistics)}
 
     def state(self) -> dict[str, Any] | None:
         """The place in the data, as JSON values. It is the same on every rank, and on every layout."""
@@ -213,7 +212,7 @@ class Stream:
             "checksum": self._checksum(self._item),
             "consumed": self._consumed.state(),
             "date": self.data.encoder.day.isoformat(),
-            "tally": asdict(self.tally),
+            "tally": asdict(self.statistics),
             "old_epoch": self._old_epoch if epoch == self._old_epoch else None,
         }
 
@@ -230,12 +229,12 @@ class Stream:
             records = ordered(shards, place, repeat=data.repeat)
             if old is not None:
                 later = ordered(shards, Place(place.epoch + 1), repeat=True) if data.repeat else ()
-                records = itertools.chain(ordered(old, place, repeat=False), later)
+                records = itertools.chain(ordered(old, place), later)
             records = order.in_parts(records, data.encoder.parts, first_part)
             return len(shards), len(shards if old is None else old)
 
-        self._shards = self.team.from_first(count) if corpus.streamed else count()
-        self._feed = Feed(records, self._encode, data.length, self.team, corpus.streamed)
+        self._shards = self.readers.from_first(count) if corpus.streamed else count()
+        self._feed = Feed(records, self._encode, data.length, self.readers, corpus.streamed)
 
     def _encode(self, record: Record) -> EncodedRecord:
         return self.data.encoder(record, alone=self.data.seed is not None)
@@ -248,7 +247,7 @@ class Stream:
             item.checksum = zlib.crc32(self._feed.tokens(item).ids.tobytes())
         return item.checksum
 
-    def _go_on(self, state: dict[str, Any]) -> None:
+    def _resume(self, state: dict[str, Any]) -> None:
         """Only records up to the place must be the same, so later ones can be mended, or files added."""
         found, place = self._feed.read(1), _place_of(state)
         if not found or found[0].place != place or self._order(place.epoch) != state["order"]:
@@ -259,7 +258,7 @@ class Stream:
         elif self._checksum(item) != state["checksum"]:
             raise DataChanged
         if state.get("consumed") and not self.data.corpus.streamed:
-            self.team.from_first(self._check_consumed)
+            self.readers.from_first(self._check_consumed)
         item.measure(self._feed.tokens(item), self.data.length)
         # The rest of a record with a prompt cannot begin a row, even if rows have grown.
         self._item, self._taken = (
@@ -272,9 +271,7 @@ class Stream:
         shards = data.corpus.shards(None if data.seed is None else data.length)
 
         def read(start: Place) -> Iterator[tuple[Record, Place]]:
-            found = order.records(
-                shards, start, seed=data.seed, unordered=data.corpus.unordered, repeat=False
-            )
+            found = order.records(shards, start, seed=data.seed, unordered=data.corpus.unordered)
             return order.in_parts(found, data.encoder.parts, 1)
 
         if not self._consumed.is_unchanged(read):
@@ -320,17 +317,17 @@ class Stream:
     def _unfinished(self, ahead: int) -> Item | None:
         while self._item is None or self._taken == self._item.length:
             item = self._feed.next(ahead)
-            if self.data.repeat and (item is None or item.place.epoch > self._fruitful + 1):
+            if self.data.repeat and (item is None or item.place.epoch > self._last_nonempty + 1):
                 raise InputError(f"The {self.data.name} data holds no text.")
             if item is None:
                 return None
             if item.length and item.place.epoch > self.epoch:
                 self._notes.append(f"Epoch {item.place.epoch + 1}: the {self.data.name} data starts over.")
-            self._notes += self.tally.count(item, self.data.length)
+            self._notes += self.statistics.count(item, self.data.length)
             if self.data.repeat and item.place.epoch != self._old_epoch:
                 self._consumed.add(item.record, item.place)
             if item.length:
-                self._item, self._taken, self._fruitful = item, 0, item.place.epoch
+                self._item, self._taken, self._last_nonempty = item, 0, item.place.epoch
         return self._item
 
     def _batch(self, rows: list[list[_Span]]) -> Batch:

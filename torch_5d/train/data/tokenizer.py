@@ -109,11 +109,8 @@ class Tokenizer:
             low, stop = max(start - CONTEXT, 0), min(start + CHUNK, end)
             encoding = self.backend.encode(whole[low : stop + CONTEXT], add_special_tokens=False)
             first = _first_from(encoding, start - low) if start else 0
-            yield (
-                encoding,
-                slice(first, _first_from(encoding, stop - low) if stop < len(whole) else None),
-                low,
-            )
+            last = _first_from(encoding, stop - low) if stop < len(whole) else None
+            yield encoding, slice(first, last), low
 
     def decode(self, ids: list[int]) -> str:
         return self.backend.decode(ids)
@@ -131,9 +128,8 @@ def pretrained(assets: str) -> Tokenizer:
         loaded = AutoTokenizer.from_pretrained(assets, trust_remote_code=False)
         backend = loaded.backend_tokenizer
         # A multimodal model keeps its template with its processor.
-        loaded.chat_template = loaded.chat_template or _side_file(assets, "chat_template.json").get(
-            "chat_template"
-        )
+        template = loaded.chat_template or _side_file(assets, "chat_template.json").get("chat_template")
+        loaded.chat_template = template
         stops = _side_file(assets, "generation_config.json").get("eos_token_id")
     except Exception as error:  # tokenizers raises the bare class.
         raise InputError(f"{problem} ({str(error).strip().splitlines()[0]}). {way_out}") from None

@@ -32,9 +32,8 @@ class DataStatistics:
             self.empty += 1
         if item.kind & Kind.SHORTENED:
             self.shortened += 1
-            notes += ["has reasoning in an earlier turn, which the chat template leaves out"] * (
-                self.shortened == 1
-            )
+            fate = "has reasoning in an earlier turn, which the chat template leaves out"
+            notes += [fate] * (self.shortened == 1)
         return [f"{item.record.where()} {note}. Others like it are counted." for note in notes]
 
     def __str__(self) -> str:
