@@ -30,9 +30,11 @@ from torch_5d.models.spec import ModelSpec
 from torch_5d.models.trace import tail
 from torch_5d.plan import Plan, resolve
 from torch_5d.runtime.batch import InputSpec
+from torch_5d.runtime.block_inputs import BlockInputRecorder
 from torch_5d.runtime.compiled import compile_blocks
 from torch_5d.runtime.program import Program
 from torch_5d.runtime.stage_plan import StagePlan, cut_stages
+from torch_5d.runtime.state import ModelState
 from torch_5d.weights.materialise import materialise, take_first_ranks_values
 from torch_5d.weights.sources import open_source
 from torch_5d.zero.engine import ZeroEngine
@@ -90,7 +92,7 @@ def parallelize(
         grid = Grid(mesh)
         parts, found, stages, entries, mixed = validate(model, grid.sizes, plan, spec, grid.device)
         plan, sizes, wiring = stages.plan, grid.sizes, found.wiring
-        limits = InputSpec.of(parts, found.adapter, wiring, found.maskable)
+        inputs = InputSpec.of(parts, found.adapter, wiring, found.maskable)
         narrowed = _in_fp8(parts, sizes["tp"]) if plan.fp8 else []
         source = open_source(model, weights, plan.seed)
     warn_of_repeats(parts, sizes)
@@ -116,13 +118,12 @@ def parallelize(
     parts.tensor.apply(axes.tp, plan.sequence_parallel)
     experts.apply(mixed, axes, plan.ranks_per_node or 1, plan.sequence_parallel)
     blocks = compile_blocks(parts.blocks, plan) if plan.compile else list(parts.blocks.values())
-    store = ZeroEngine(placed, axes, plan.zero or 0, plan.param_dtype, plan.reduce_dtype)
-    materialise(source, store, buffers)
+    zero = ZeroEngine(placed, axes, plan.zero or 0, plan.param_dtype, plan.reduce_dtype)
+    materialise(source, zero, buffers)
 
-    program = Program(
-        parts, found.adapter, wiring, limits, stages, axes, store, buffers, blocks, routers, zeros
-    )
-    return ParallelModel(program, mesh)
+    state = ModelState(parts.model, axes, zero.everything, buffers, routers, plan.seed)
+    recorder = BlockInputRecorder(parts, found.adapter, wiring, zero, axes, zeros)
+    return ParallelModel(Program(state, inputs, stages, zero, blocks, recorder), mesh)
 
 
 def _in_fp8(parts: ModelParts, tp: int) -> list[str]:

@@ -27,7 +27,7 @@ def describe(program: Program, mesh: DeviceMesh) -> str:
     sizes = " x ".join(
         f"{name}={size}" for name, size in zip(mesh.mesh_dim_names or (), mesh.shape, strict=True)
     )
-    plan = program.plan
+    plan = dataclasses.replace(program.plan, seed=program.state.seed)  # A checkpoint brings its own.
     chosen = [f.name for f in dataclasses.fields(plan) if getattr(plan, f.name) != f.default]
     usual = {"ranks_per_node": mesh.size(), "compare_every": COMPARE_EVERY}
     chosen = [name for name in chosen if getattr(plan, name) != usual.get(name)]

@@ -18,12 +18,11 @@ from torch_5d.describe import describe
 from torch_5d.pipeline.trace import Trace
 from torch_5d.plan import Plan
 from torch_5d.runtime import autograd_call
-from torch_5d.runtime.batch import Batch, check_detached
-from torch_5d.runtime.call import Call
+from torch_5d.runtime.batch import Batch, InputSpec
+from torch_5d.runtime.call import Request, Runner
 from torch_5d.runtime.loss_heads import LogProbs, Loss
-from torch_5d.runtime.monitor import Monitor
 from torch_5d.runtime.program import Program
-from torch_5d.runtime.user_changes import UserChanges, check_wrapper
+from torch_5d.runtime.state import ModelState
 from torch_5d.tensor.loss import LossFn
 from torch_5d.zero import state_dict
 from torch_5d.zero.grad_norm import clip_
@@ -51,7 +50,8 @@ class ParallelModel(nn.Module):
         self.training = model.training
         self.config = program.adapter.config
         self.mesh = mesh
-        self._monitor = Monitor(program)
+        self._runner = Runner(program)
+        self._monitor, self._state = self._runner.monitor, program.state
         widest = max((weight.dtype for weight in program.zero.everything), key=lambda dtype: dtype.itemsize)
         masters = program.plan.master_dtype or torch.promote_types(widest, torch.float32)
         self.plan: Plan = dataclasses.replace(
@@ -63,7 +63,6 @@ class ParallelModel(nn.Module):
         self._stand_in = [nn.Parameter(nothing)]
         self._trace: Trace | None = None
         state_dict.guard(program.zero.weights)
-        self._changes = UserChanges(program)
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -74,33 +73,8 @@ class ParallelModel(nn.Module):
         return iter(list(super().parameters(recurse)) or self._stand_in[:recurse])
 
     def train(self, mode: bool = True) -> "ParallelModel":
-        self._program.parts.model.training = mode
+        self._state.module.training = mode
         return super().train(mode)
-
-    def _call(
-        self,
-        batch: Batch,
-        loss_fn: LossFn | None = None,
-        tokens: Any = None,
-        *,
-        whole: bool = False,
-        trains: bool = False,
-    ) -> Call:
-        def precheck() -> None:
-            check_wrapper(self, called=whole)
-            if trains:
-                check_detached(batch)
-
-        return Call(
-            self._monitor,
-            self._changes,
-            batch,
-            self._program.calls,
-            1 if whole else self.plan.microbatches or 1,
-            loss_fn,
-            tokens,
-            precheck,
-        )
 
     def forward_backward(
         self, batch: Batch, *, loss_fn: LossFn | None = None, tokens: float | Tensor | None = None
@@ -111,15 +85,15 @@ class ParallelModel(nn.Module):
         `tokens` if several calls make up one batch. `loss_fn(logits, targets, **extras)` returns a loss
         for each token, in place of cross-entropy.
         """
-        if not self.training and self._program.calls == 0 and self._has_dropout():
+        if not self.training and self._state.calls == 0 and self._has_dropout():
             warnings.warn(
                 "The model is in eval mode, so its dropout is off. Call model.train().", stacklevel=2
             )
-        with self._monitor.during(f"forward_backward (call {self._program.calls + 1})"):
+        with self._monitor.during(f"forward_backward (call {self._state.calls + 1})"):
             self._monitor.compare_if_due()
-            call = self._call(batch, loss_fn, tokens, trains=True)
+            call = self._runner.prepare(self, Request(batch, loss_fn, tokens, trains=True))
             call.run(Loss(call.outcome, loss_fn, call.scale, fused=True), backward=True, trace=self._trace)
-        self._program.calls += 1
+        self._state.calls += 1
         self._monitor.metrics = call.metrics | {"skipped": False}
         return call.loss
 
@@ -128,7 +102,7 @@ class ParallelModel(nn.Module):
     ) -> Tensor:
         """The loss of `forward_backward`, with no dropout, no gradients and no change of state."""
         with self._monitor.during("evaluate"), self._evaluating():
-            call = self._call(batch, loss_fn, tokens)
+            call = self._runner.prepare(self, Request(batch, loss_fn, tokens))
             call.run(Loss(call.outcome, loss_fn, call.scale, fused=False), backward=False)
         self._monitor.metrics = call.metrics
         return call.loss
@@ -136,18 +110,11 @@ class ParallelModel(nn.Module):
     def log_probs(self, batch: Batch) -> Tensor | list[Tensor]:
         """Each label's log-probability as [rows, length], 0 where ignored. A list of batches gives a list."""
         with self._monitor.during("log_probs"), self._evaluating():
-            call = self._call(batch)
-            ending = LogProbs(call.micros, self._program.axes)
-            call.run(ending, backward=False)
-            results = ending.results()
-        self._monitor.metrics = call.metrics
-        found = [x if micro.real else None for x, micro in zip(results, call.micros, strict=True)]
-        if isinstance(batch, list | tuple):
-            return [self._no_rows(one) if x is None else x for x, one in zip(found, batch, strict=True)]
-        return torch.cat([self._no_rows(batch), *(x for x in found if x is not None)])
-
-    def _no_rows(self, batch: Any) -> Tensor:
-        return torch.zeros(self._program.limits.no_rows(batch), device=self._program.axes.device)
+            call = self._runner.prepare(self, Request(batch))
+            log_probs = LogProbs(call.given, self._state.axes)
+            call.run(log_probs, backward=False)
+            self._monitor.metrics = call.metrics
+            return log_probs.result()
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Scales the gradients to at most `max_norm`, and returns the whole model's norm before that.
@@ -156,7 +123,7 @@ class ParallelModel(nn.Module):
         """
         if not max_norm >= 0:
             raise ValueError(f"max_norm={max_norm} is no norm. Use float('inf') to measure without clipping.")
-        with self._monitor.during(f"clip_grad_norm_ (call {self._program.calls})"):
+        with self._monitor.during(f"clip_grad_norm_ (call {self._state.calls})"):
             norm = clip_(self._program.zero, max_norm)
             self._monitor.clipped(norm)
         return norm
@@ -179,19 +146,19 @@ class ParallelModel(nn.Module):
         given = dict(zip(program.adapter.arguments, args, strict=False)) | kwargs
         batch = {key: x for key, x in given.items() if x is not None and _IDLE.get(key) is not x}
         if program.adapter.arguments[0] in batch:
-            batch[program.limits.keys[0]] = batch.pop(program.adapter.arguments[0])
-        with self._monitor.during(f"forward (call {program.calls + 1})"):
+            batch[program.inputs.keys[0]] = batch.pop(program.adapter.arguments[0])
+        with self._monitor.during(f"forward (call {self._state.calls + 1})"):
             self._monitor.compare_if_due()
             labelled = "labels" in batch
-            rows = batch if labelled else program.limits.unlabelled(batch)
-            call = self._call(rows, whole=True, trains=torch.is_grad_enabled())
+            batch = batch if labelled else program.inputs.unlabelled(batch)
+            call = self._runner.prepare(self, Request(batch, trains=torch.is_grad_enabled(), called=True))
             result = autograd_call.run(call, labelled)
-        self._program.calls += self.training
+        self._state.calls += self.training
         self._monitor.metrics = call.metrics
         if labelled:
             return program.adapter.output(program.wiring.output, result, None)
-        if not call.micros[0].real:  # Its backward pass must still run, since the other ranks wait for it.
-            result = result[:0].expand(*program.limits.no_rows(batch), result.size(-1))
+        if not len(rows := call.given.parts[0]):  # The other ranks still wait for its backward pass.
+            result = result[:0].expand(*rows.ids.shape[: result.ndim - 1], result.size(-1))
         return program.adapter.output(program.wiring.output, None, result)
 
     @contextlib.contextmanager
@@ -208,7 +175,7 @@ class ParallelModel(nn.Module):
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
-        modes = {module: module.training for module in (self, *self._program.parts.model.modules())}
+        modes = {module: module.training for module in (self, *self._state.module.modules())}
         self.eval()
         try:
             yield
@@ -228,6 +195,14 @@ def program_of(model: Any) -> Program:
     if not isinstance(model, ParallelModel):
         raise ValueError(f"Pass the model that parallelize returned, not a {type(model).__name__}.")
     return model._program
+
+
+def state_of(model: Any) -> ModelState:
+    return program_of(model).state
+
+
+def inputs_of(model: Any) -> InputSpec:
+    return program_of(model).inputs
 
 
 def watched(model: Any, what: str) -> contextlib.AbstractContextManager[None]:

@@ -15,7 +15,7 @@ from tests.invariant import InvariantTest, Layout, layouts, share
 from tests.tiny import batch, tiny
 from torch_5d.core import consistency
 from torch_5d.core.rank_errors import RankError
-from torch_5d.model import program_of
+from torch_5d.model import state_of
 
 DIFFERENT = [
     "plan.microbatches is 2 on ranks 0-1, 3 but 3 on rank 2. Pass the same on all ranks.",
@@ -153,7 +153,7 @@ class TestChecks(InvariantTest):
         layout, name, ranks = case
         layout = Layout(**layout.settings, compare_every=2, routing=t5.Routing(bias_rate=0.1))
         model = layout.apply(tiny("mixtral", num_hidden_layers=2))
-        program_of(model).calls = 2
+        state_of(model).calls = 2
         model.forward_backward(share(batch(), model))
         if self.rank == 3:
             tensor = model.state_dict()[name]

@@ -103,10 +103,10 @@ class TestBackward(InvariantTest):
     def test_a_launch_is_marked_and_not_timed(self):
         record = waits.Waits(torch.device("cpu"))
         token = waits.RECORD.set(record)
-        with waits.Wait("all-gather", None).launch() as mark:
+        with waits.Wait("all-gather", None, timed=False) as mark:
             self.assertIs(record.now, mark)
         self.assertEqual(len(record.spans), 0)
-        with mark:
+        with waits.Wait("all-gather", None):
             pass
         waits.RECORD.reset(token)
         self.assertEqual(len(record.spans), 1)

@@ -62,7 +62,7 @@ def judge(model, expected, dimension):
         except t5.PlanError as error:
             return REFUSED, str(error)
         program = program_of(parallel)
-        limits = program.limits
+        limits = program.inputs
         takes = {"packed": limits.takes_documents and limits.takes_positions, "padded": limits.takes_padding}
         for name, reference in expected.items():
             if takes.get(name, True):

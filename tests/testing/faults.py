@@ -47,9 +47,7 @@ def expert_gradients_times_ep(_, weight):
 
 
 def labels_lost_at_the_seams(counted, micro):
-    row, place = counted
-    kept = torch.cat([micro.places.diff() == 1, torch.tensor([False])])[place]
-    return row[kept], place[kept]
+    return counted[torch.cat([micro.places.diff() == 1, torch.tensor([False])])[counted.place]]
 
 
 def documents_forgotten_under_cp(group, length, **options):
@@ -69,8 +67,8 @@ def earlier_calls_decay(weight):
     DELIVER(weight)
 
 
-def mean_of_means(agreed, *_):
-    counted = sum(int((rows.targets != -100).sum()) for rows in agreed.microbatches)
+def mean_of_means(agreed, given, *_):
+    counted = sum(int((rows.targets != -100).sum()) for rows in given.parts)
     agreed.tokens = counted * torch.distributed.get_world_size()
     return agreed
 

@@ -40,8 +40,8 @@ class Contents:
         states = rng_state.states(own.device)
         self.tensors |= {f"random.{k}": Tiled.whole(as_tensor(x), True) for k, x in states.items()}
         self._own = {"stage": own.stage, "data_rank": own.data_rank, "random": rng_state.marks(states)}
-        self._leads, program = own.leads, own.program
-        self._dropout = program and {"seed": program.plan.seed, "calls": program.calls}
+        self._leads, parallel = own.leads, own.parallel
+        self._dropout = parallel and {"seed": parallel.seed, "calls": parallel.calls}
         self._parameters = {x.name: x.names[1:] for x in held if x.is_parameter}
         self._buffers = {x.name: x.names[1:] for x in held if not x.is_parameter}
         self._origin = origin.describe(own) if rank == 0 else {}

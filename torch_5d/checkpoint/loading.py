@@ -55,9 +55,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
     rng_state.restore(states, own.device)
     while steps:  # Each one's host memory is freed as it is done.
         steps.pop()()
-    if own.program is not None and (dropout := saved.random["dropout"]):
-        own.program.calls = dropout["calls"]
-        own.program.plan = dataclasses.replace(own.program.plan, seed=dropout["seed"])
+    if own.parallel is not None and (dropout := saved.random["dropout"]):
+        own.parallel.seed, own.parallel.calls = dropout["seed"], dropout["calls"]
         vars(model)["plan"] = dataclasses.replace(vars(model)["plan"], seed=dropout["seed"])
     return extra
 

@@ -12,9 +12,9 @@ from torch_5d.checkpoint import values
 from torch_5d.checkpoint.reader import Order
 from torch_5d.core import compat
 from torch_5d.core.shard_spec import ShardLayout, ShardPiece, corner
-from torch_5d.model import ParallelModel, program_of
+from torch_5d.model import ParallelModel, state_of
 from torch_5d.models import inventory
-from torch_5d.runtime.program import Program
+from torch_5d.runtime.state import ModelState
 from torch_5d.weights.tiled import Tiled
 from torch_5d.zero.weight import Weight
 
@@ -59,15 +59,15 @@ class LocalState:
     module: nn.Module  # as it was before parallelize, by class and names
     config: Any
     held: list[LocalTensor]
-    program: Program | None = None  # None for a plain model, which involves no other process
+    parallel: ModelState | None = None  # None for a plain model, which involves no other process
     stage: int = 0
     leads: bool = True  # whether this rank speaks for its stage
     data_rank: int = 0
 
     @property
     def device(self) -> torch.device:
-        if self.program is not None:
-            return self.program.axes.device
+        if self.parallel is not None:
+            return self.parallel.axes.device
         return next((x.tensor.device for x in self.held if x.tensor is not None), torch.device("cpu"))
 
 
@@ -84,23 +84,23 @@ def local_state_of(model: nn.Module) -> LocalState:
 
 
 def _parallel(model: ParallelModel) -> LocalState:
-    program = program_of(model)
-    axes, held = program.axes, []
-    for number, weight in enumerate(program.zero.everything):
+    state = state_of(model)
+    axes, held = state.axes, []
+    for number, weight in enumerate(state.weights):
         replicas, shards = weight.domain.replicas, weight.domain.shards
         # Replicas take turns, so that none has all the writing. A scalar is copied over the shards too.
         writes = replicas.rank == number % replicas.size and (weight.layout.shards > 1 or shards.rank == 0)
         held.append(
             LocalTensor(weight.names, weight.dtype, weight.layout, True, weight.parameter, writes, weight)
         )
-    for buffer in program.buffers:
+    for buffer in state.buffers:
         if buffer.persistent:
             tensor = inventory.value(buffer) if axes.pp.rank in buffer.holders else None
             writes = buffer.holders[0] == axes.pp.rank and axes.stage.rank == 0
             layout = ShardLayout(tuple(buffer.like.shape), ())
             held.append(LocalTensor(buffer.names, buffer.like.dtype, layout, False, tensor, writes))
     return LocalState(
-        program.parts.model, model.config, held, program, axes.pp.rank, axes.stage.rank == 0, axes.data_rank
+        state.module, model.config, held, state, axes.pp.rank, axes.stage.rank == 0, axes.data_rank
     )
 
 

@@ -38,8 +38,8 @@ def describe(own: LocalState) -> dict[str, Any]:
             found["generation_config"] = _encoded(generation.to_diff_dict())
             stored, config = carries.values(GENERATION), carries.values(CONFIG) or {}
             found["generation_changes"] = _encoded(provenance.generation_changes(base, stored, config))
-    if own.program is not None:
-        theirs = [x for x in own.program.routers if not x.own_choice and not isinstance(x.module, Router)]
+    if own.parallel is not None:
+        theirs = [x for x in own.parallel.routers if not x.own_choice and not isinstance(x.module, Router)]
         for routed in theirs[:1]:
             routing = routed.routing
             found["routing"] = {
@@ -50,7 +50,7 @@ def describe(own: LocalState) -> dict[str, Any]:
     if base is not own.module:
         trained = [x.name for x in own.held if x.weight and x.weight.trainable]
         trained += [x.name for x in own.held if x.tensor is not None and x.tensor.requires_grad]
-        if own.program is not None and any(x.routing.bias_rate for x in own.program.routers):
+        if own.parallel is not None and any(x.routing.bias_rate for x in own.parallel.routers):
             trained += [x.name for x in own.held if x.name.endswith(BIAS)]
         forms = {name: (x.dtype, x.layout.shape) for x in own.held for name in x.names}
         found["adapters"] = _encoded(peft_files.adapters(own.module, forms, resized))

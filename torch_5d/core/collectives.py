@@ -79,9 +79,9 @@ def start_gather(x: Tensor, group: ProcessGroup) -> tuple[Tensor, Pending]:
     x, (length, *rest) = x.contiguous(), x.shape
     whole = x.new_empty([group.size() * length, *rest])
     if not by_messages(x, group):
-        with Wait("all-gather", group).launch() as mark:
+        with Wait("all-gather", group, timed=False):
             work = compat.start_all_gather(whole, x, group)
-        return whole, Pending([work], (x, whole), mark)
+        return whole, Pending([work], (x, whole), Wait("all-gather", group))
     others, parts = peers(group), whole.view(group.size(), *x.shape)
     pending = exchange([(p, x) for p in others], [(p, parts[p]) for p in others], group, "all-gather")
     parts[group.rank()] = x
@@ -107,9 +107,9 @@ def start_scatter_to_others(parts: Tensor, group: ProcessGroup) -> Callable[[Ten
         pending = exchange([(p, parts[p]) for p in peers(group)], receives, group, "reduce-scatter")
     else:
         arriving = [torch.empty_like(parts[group.rank()].zero_())]
-        with Wait("reduce-scatter", group).launch() as mark:
+        with Wait("reduce-scatter", group, timed=False):
             work = compat.start_reduce_scatter(arriving[0].view(-1), parts.view(-1), group)
-        pending = Pending([work], parts, mark)
+        pending = Pending([work], parts, Wait("reduce-scatter", group))
 
     def finish(own: Tensor) -> Tensor:
         pending.wait()
@@ -128,9 +128,9 @@ def start_scatter(whole: Tensor, group: ProcessGroup) -> Callable[[], Tensor]:
         parts = whole.view(group.size(), *shape)
         return partial(start_scatter_to_others(parts, group), parts[group.rank()].clone())
     total = whole.new_empty(shape)
-    with Wait("reduce-scatter", group).launch() as mark:
+    with Wait("reduce-scatter", group, timed=False):
         work = compat.start_reduce_scatter(total, whole, group)
-    pending = Pending([work], whole, mark)
+    pending = Pending([work], whole, Wait("reduce-scatter", group))
 
     def finish() -> Tensor:
         pending.wait()

@@ -64,16 +64,15 @@ RECORD: ContextVar[Waits | None] = ContextVar("waits", default=None)
 
 
 class Wait:
-    """`with Wait("all-reduce", group):` around what may block. `peers` are ranks within the group."""
+    """`with Wait("all-reduce", group):` around what may block. `peers` are ranks within the group.
 
-    def __init__(self, what: str, group: ProcessGroup | None, peers: Sequence[int] = ()) -> None:
-        self.what, self.group, self.peers = what, group, peers
-        self._timed = True
+    Starting a collective holds up no stream, so it is worth no events, and is not `timed`.
+    """
 
-    def launch(self) -> "Wait":
-        """Its first use starts a collective, which holds up no stream, and so is worth no events."""
-        self._timed = False
-        return self
+    def __init__(
+        self, what: str, group: ProcessGroup | None, peers: Sequence[int] = (), *, timed: bool = True
+    ) -> None:
+        self.what, self.group, self.peers, self.timed = what, group, peers, timed
 
     @property
     def limit(self) -> timedelta | None:
@@ -83,13 +82,12 @@ class Wait:
         self._record = record = RECORD.get()
         if record:
             self._outer, record.now, record.failed = record.now, self, None
-            if self._timed and not self._outer:
+            if self.timed and not self._outer:
                 record.opened = record.stamp()
             record.count += 1
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        self._timed = True
         if record := self._record:
             record.now, self._outer, start = self._outer, None, None
             if record.now is None:

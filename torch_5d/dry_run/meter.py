@@ -15,7 +15,7 @@ from torch_5d.core.gradients import Accumulator
 from torch_5d.dry_run import memory
 from torch_5d.dry_run.memory import StorageTracker
 from torch_5d.dry_run.traffic import Line, Traffic
-from torch_5d.model import program_of
+from torch_5d.model import state_of
 from torch_5d.models import inventory
 from torch_5d.zero.units import ShardedUnit
 from torch_5d.zero.weight import Weight
@@ -71,7 +71,7 @@ class Meter(compat.DispatchMode):
     def measuring(self, model: Any, optimizer: torch.optim.Optimizer | None) -> Iterator[Measurement]:
         """The result is filled in when the block ends."""
         self.tracker = tracker = StorageTracker()
-        self.traffic, self.device = Traffic(), program_of(model).axes.device
+        self.traffic, self.device = Traffic(), state_of(model).axes.device
         measured = Measurement(0, {}, [])
         _add_state(tracker, model, optimizer)
         try:
@@ -95,18 +95,18 @@ def measure(model: Any, optimizer: torch.optim.Optimizer | None = None) -> Itera
 
 
 def _add_state(tracker: StorageTracker, model: Any, optimizer: torch.optim.Optimizer | None) -> None:
-    program = program_of(model)
-    for weight in program.zero.weights:
+    state = state_of(model)
+    for weight in (x for x in state.weights if state.axes.pp.rank in x.holders):
         if weight.unsharded is not None:
             tracker.add(weight.unsharded, memory.COMPUTE)
         tracker.add(weight.shard, memory.WEIGHTS)  # last, since the part may be the shard itself
         if weight.parameter is not None and weight.parameter.grad is not None:
             tracker.add(weight.parameter.grad, memory.GRADIENTS)
-    for buffer in program.buffers:
+    for buffer in state.buffers:
         if (value := inventory.value(buffer)) is not None:
             tracker.add(value, memory.WEIGHTS)
     for x in compat.tree_leaves(list(optimizer.state.values()) if optimizer else []):
-        if isinstance(x, Tensor) and x.device == program.axes.device:
+        if isinstance(x, Tensor) and x.device == state.axes.device:
             tracker.add(x, memory.OPTIMIZER)
 
 

@@ -20,7 +20,7 @@ def estimates(program: Program, measured: Measurement, tokens: int) -> list[floa
     each = max(0, min(((activations - i * waiting) / f for f, i in held[own] if f), default=measured.memory))
     totals = [_state(program, rank) + max(f * each + i * waiting for f, i in held[rank]) for rank in ranks]
     # A chunk of logits, which turns into its own gradient.
-    entries = math.ceil(program.limits.outputs / program.axes.tp.size)
+    entries = math.ceil(program.inputs.outputs / program.axes.tp.size)
     logits = min(tokens, chunk_tokens(program.wiring.final.trailing[-1], entries)) * entries
     for rank in program.stages.placement[-1]:
         totals[rank] += logits * program.wiring.final.dtype.itemsize

@@ -90,7 +90,7 @@ class Muon(torch.optim.Optimizer):
                 compat.local(p).mul_(1 - float(group["lr"]) * group["weight_decay"])
                 if p in self._owners:
                     monitor, weight = self._owners[p]
-                    shared[monitor, weight.domain is monitor.program.axes.expert][weight] = group
+                    shared[monitor, weight.domain is monitor.axes.expert][weight] = group
                     continue
                 for index in [(i,) for i in range(len(p))] if p.ndim == 3 else [()]:
                     whole = self._direction(p, group, index).to(DTYPE, copy=True)
@@ -109,7 +109,7 @@ class Muon(torch.optim.Optimizer):
     def _step_shared(self, key: tuple[Monitor, int], groups: dict[Weight, Group]) -> None:
         weights = sorted(groups, key=lambda weight: weight.name)
         if key not in self._sharings or self._sharings[key].weights != weights:
-            self._sharings[key] = WholeMatrices(weights, weights[0].domain, key[0].program.axes)
+            self._sharings[key] = WholeMatrices(weights, weights[0].domain, key[0].axes)
         self._sharings[key].run(
             lambda i, box: self._direction(weights[i].parameter, groups[weights[i]], box),
             lambda i, whole: _orthogonal(whole, groups[weights[i]]),

@@ -1,4 +1,4 @@
-"""Ranks agree on a call: that every batch is good, how many microbatches there are, and the loss.
+"""Ranks agree on a call: that every batch is good, and how many microbatches there are.
 
 The ranks of one stage agree before they start. Stages do not wait for each other, since a zero-bubble
 schedule starts the next step on the first rank while the last still works. Instead the first stage's
@@ -6,33 +6,28 @@ shapes travel down the pipeline, a stage whose batch is bad or different plays a
 and everyone hears of it with the loss, before any gradient is kept.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from torch_5d.core import collectives, host, mesh
+from torch_5d.core import collectives, host
 from torch_5d.core.collectives import Pending
 from torch_5d.core.mesh import Axes
 from torch_5d.core.rank_errors import describe_ranks, raise_on_all_ranks
-from torch_5d.core.shard_spec import even
-from torch_5d.expert.moe_context import RouterStatistics
-from torch_5d.health.fingerprint import sampled
 from torch_5d.health.straggler import StageTimes
-from torch_5d.runtime.batch import IGNORED, CheckedBatch, blank
+from torch_5d.runtime.batch import IGNORED, GivenBatch
+from torch_5d.runtime.cut import Piece
 from torch_5d.runtime.user_changes import UserChanges
 
 _MICRO = 10**6
-_TIMES = len(StageTimes._fields)
 
 
 @dataclass
 class Agreed:
-    microbatches: list[CheckedBatch]
-    real: list[bool]  # false for blank ones
+    checksum: int  # of this rank's batch
+    rows: int  # the most on any data rank
     tokens: int  # counted, in the global batch
     longest: int  # its largest position
     times: StageTimes
@@ -58,56 +53,30 @@ class _Header(NamedTuple):
     hooked: int
 
 
-def agree(
-    read: Callable[[], CheckedBatch | list[CheckedBatch]],
-    most: int,
-    least: int,
-    axes: Axes,
-    divisor: object,
-    busy: float,
-    changes: UserChanges,
-) -> Agreed:
-    """Cuts this rank's batch into `least` to `most` microbatches, as many as every other rank has.
-
-    `divisor` is the user's `tokens`, and `busy` this rank's seconds of work since the last call.
-    """
-    fault: Exception | None = None
-    try:
-        given = read()
-    except ValueError as error:
-        given, fault = blank(1, 1), error
-    listed = given if isinstance(given, list) else [given]
-    divisor = -1 if divisor is None or fault else float(cast(float, divisor))
-    checksum = hash((*map(_checksum, listed), divisor))
+def agree(given: GivenBatch, axes: Axes, busy: float, changes: UserChanges) -> Agreed:
+    """Among the ranks of one stage. `busy` is this rank's seconds of work since the last call."""
+    fault = given.fault
     mine = _Header(
         dist.get_rank(),
         fault is not None,
         axes.data_rank,
-        checksum,
-        len(given) if isinstance(given, list) else 0,
-        len(listed[0]),
-        sum(int((rows.targets != IGNORED).sum()) for rows in listed),
-        max(int(rows.positions.max()) if len(rows) else 0 for rows in listed),
+        given.checksum(),
+        len(given.parts) * given.listed,
+        len(given.parts[0]),
+        sum(int((rows.targets != IGNORED).sum()) for rows in given.parts),
+        max(int(rows.positions.max()) if len(rows) else 0 for rows in given.parts),
         int(busy * _MICRO),
         changes.frozen_checksum,
         changes.has_hooks,
     )
-    with host.aside(axes.device):
-        table = [list(mine)]
-        if axes.stage.size > 1:
-            own = host.send(torch.tensor(table, device="cpu"), axes.device)
-            table = host.read(collectives.all_gather(own, 0, axes.stage.group))
-    headers = [_Header(*row) for row in table]
+    headers = [_Header(*row) for row in _gather(list(mine), axes)]
     if not (bad := any(header.bad for header in headers)):
         fault = _disagreement(headers) or _frozen_unequally(headers, changes, axes)
     if not (stopped := bad or fault is not None):
         changes.follow()
-    if not isinstance(given, list):
-        count = max(least, min(most, max(header.rows for header in headers)))
-        listed = [given[r.start : r.stop] for r in (even(len(given), count, i) for i in range(count))]
-    agreed = Agreed(
-        [rows if len(rows) else blank(1, 1) for rows in listed],
-        [len(rows) > 0 for rows in listed],
+    return Agreed(
+        mine.checksum,
+        max(header.rows for header in headers),
         sum({header.data_rank: header.tokens for header in headers}.values()),
         max(header.longest for header in headers),
         StageTimes.of([x.microseconds / _MICRO for x in headers], [x.rank for x in headers]),
@@ -115,21 +84,21 @@ def agree(
         stopped,
         fault,
     )
-    _follow_first_stage(agreed, stopped, checksum, axes)
-    return agreed
 
 
-def longest_of_each(microbatches: list[CheckedBatch], axes: Axes) -> list[int]:
+def longest_of_each(pieces: list[Piece], axes: Axes) -> list[int]:
     """Each microbatch's largest position on any data rank."""
-    own = torch.tensor([[int(rows.positions.max()) for rows in microbatches]], device="cpu")
-    with host.aside(axes.device):
-        table = host.read(collectives.all_gather(host.send(own, axes.device), 0, axes.stage.group))
+    table = _gather([int(piece.rows.positions.max()) for piece in pieces], axes)
     return [max(column) for column in zip(*table, strict=True)]
 
 
-def _checksum(rows: CheckedBatch) -> int:
-    scaling = [rows.weights, *(rows.extras[key] for key in sorted(rows.extras))]
-    return hash((rows.checksum(), *(sampled(x) for x in scaling if x is not None)))
+def _gather(own: list[int], axes: Axes) -> list[list[int]]:
+    """From every rank of the stage, without waiting for the device's other work."""
+    if axes.stage.size == 1:
+        return [own]
+    with host.aside(axes.device):
+        sent = host.send(torch.tensor([own], device="cpu"), axes.device)
+        return host.read(collectives.all_gather(sent, 0, axes.stage.group))
 
 
 def _disagreement(headers: list[_Header]) -> Exception | None:
@@ -160,9 +129,11 @@ def _different(one: int, other: int) -> Exception:
     )
 
 
-def _follow_first_stage(agreed: Agreed, stopped: bool, checksum: int, axes: Axes) -> None:
-    pp, first = axes.pp, [int(stopped), len(agreed.microbatches), checksum]
-    own = first, [rows.ids.shape for rows in agreed.microbatches]
+def follow_first_stage(agreed: Agreed, pieces: list[Piece], axes: Axes) -> list[Piece]:
+    """`pieces`, or blank ones of the first stage's shapes if this stage's batch is bad or different."""
+    pp, stopped, checksum = axes.pp, agreed.stopped, agreed.checksum
+    first = [int(stopped), len(pieces), checksum]
+    own = first, [piece.rows.ids.shape for piece in pieces]
     header, shapes = (host.send(torch.tensor(x, device="cpu"), axes.device) for x in own)
     if pp.rank > 0:
         collectives.exchange((), [(pp.rank - 1, header)], pp.group).wait()
@@ -176,56 +147,8 @@ def _follow_first_stage(agreed: Agreed, stopped: bool, checksum: int, axes: Axes
         for pending in agreed.sent:
             pending.wait()
         raise_on_all_ranks(agreed.fault)
-    if stopped or (count, first_checksum) != (len(agreed.microbatches), checksum):
-        if not stopped:
-            agreed.fault = _different(dist.get_global_rank(pp.group, 0), dist.get_rank())
-        agreed.microbatches = [blank(*shape) for shape in shapes.tolist()]
-        agreed.real = [False] * count
-
-
-class Outcome:
-    """What a call adds up over all ranks."""
-
-    def __init__(self, agreed: Agreed, experts: tuple[int, int], axes: Axes) -> None:
-        self.agreed, self.axes = agreed, axes
-        self.loss = torch.zeros((), dtype=torch.float64, device=axes.device)
-        self.tally = RouterStatistics(*experts, axes.device)
-        self.fault = agreed.fault
-        self.times = [agreed.times]  # of every pipeline rank, after `finish`
-        self._sum: tuple[Tensor, Pending] | None = None
-
-    def fail(self, fault: Exception) -> None:
-        """Every rank hears of the first fault with the loss."""
-        self.fault = self.fault or fault
-
-    def start(self) -> None:
-        """Called once this rank has no more to add, and has sent the other stages all they need."""
-        if self._sum is None:
-            failed = self.loss.new_full((1,), self.fault is not None)
-            times, pp = [0.0] * self._timed, self.axes.pp
-            if times and self.axes.stage.rank == 0:
-                times[_TIMES * pp.rank : _TIMES * (pp.rank + 1)] = self.agreed.times
-            timed = host.send(torch.tensor(times, dtype=torch.float64, device="cpu"), self.axes.device)
-            flat = torch.cat([failed, timed, self.loss[None], self.tally.flatten()])
-            self._sum = flat, collectives.start_sum([flat], mesh.world())
-
-    @property
-    def _timed(self) -> int:
-        return _TIMES * self.axes.pp.size if self.axes.pp.size > 1 else 0
-
-    def finish(self, may_fail: bool) -> None:
-        """Raises if any rank failed. Looking costs a wait for the device, so it is done only if one may."""
-        self.start()
-        assert self._sum is not None
-        flat, summing = self._sum
-        for pending in (*self.agreed.sent, summing):
-            pending.wait()
-        head = 1 + self._timed
-        if may_fail or self.axes.pp.size > 1:
-            failed, *times = flat[:head].tolist()
-            if failed:
-                raise_on_all_ranks(self.fault)
-            if times:
-                self.times = [StageTimes(*times[i : i + _TIMES]) for i in range(0, len(times), _TIMES)]
-        self.loss = flat[head]
-        self.tally.take(flat[head + 1 :])
+    if not stopped and (count, first_checksum) == (len(pieces), checksum):
+        return pieces
+    if not stopped:
+        agreed.fault = _different(dist.get_global_rank(pp.group, 0), dist.get_rank())
+    return [Piece.blank(*shape) for shape in shapes.tolist()]

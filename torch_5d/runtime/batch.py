@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_5d.core.errors import suggest
+from torch_5d.health.fingerprint import sampled
 from torch_5d.models.adapter import ModelAdapter
 from torch_5d.models.hf import structure
 from torch_5d.models.hf.structure import Task
@@ -62,10 +63,6 @@ class InputSpec:
             return batch
         return batch | {"labels": torch.full(x.shape[: 1 if self.task.by_row else 2], IGNORED, device="cpu")}
 
-    def no_rows(self, batch: Mapping[str, Any]) -> tuple[int, ...]:
-        """The shape of the labels of none of the batch's rows."""
-        return (0,) if self.task.by_row else (0, batch["input_ids"].size(1))
-
     @property
     def keys(self) -> tuple[str, ...]:
         if self.task is Task.IMAGE:
@@ -97,13 +94,27 @@ class CheckedBatch:
         return dataclasses.replace(self, **cut, extras=extras, others=others)
 
     def checksum(self) -> int:
-        """Of all that decides which messages a rank sends."""
         total = hash(tuple(self.ids.shape))
         for x in (self.ids, self.positions, self.targets, self.padding):
             if x is not None:
                 odd = torch.arange(1, 2 * x.numel() + 1, 2, device="cpu")
                 total = hash((total, int((x.flatten() * odd).sum())))
-        return hash((total, *(float(x.sum(dtype=torch.float64).nan_to_num()) for x in self.others.values())))
+        scaling = [self.weights, *(self.extras[key] for key in sorted(self.extras))]
+        others = (float(x.sum(dtype=torch.float64).nan_to_num()) for x in self.others.values())
+        return hash((total, *others, *(sampled(x) for x in scaling if x is not None)))
+
+
+@dataclass
+class GivenBatch:
+    """A data rank's batch, as the user passed it."""
+
+    parts: list[CheckedBatch]  # one, unless it was a list
+    listed: bool = False
+    divisor: float | None = None  # the user's `tokens`
+    fault: Exception | None = None  # why it could not be read, and is blank
+
+    def checksum(self) -> int:
+        return hash((*(rows.checksum() for rows in self.parts), -1 if self.divisor is None else self.divisor))
 
 
 def blank(rows: int, length: int) -> CheckedBatch:
@@ -112,19 +123,19 @@ def blank(rows: int, length: int) -> CheckedBatch:
     return CheckedBatch(ids, ids, None, None, ids + IGNORED)
 
 
-def read(batch: Any, limits: InputSpec) -> CheckedBatch:
+def read(batch: Any, spec: InputSpec) -> CheckedBatch:
     """Raises `ValueError` for a batch that is wrong in any way."""
     if not isinstance(batch, Mapping):
         raise ValueError(
             f"A batch is a dict of tensors or a list of such dicts, not a {type(batch).__name__}."
         )
     for key in batch:
-        if key not in limits.keys:
-            raise ValueError(f"The batch has an unknown key {key!r}. {suggest(str(key), limits.keys)}")
-    ids, others = _images(batch, limits) if limits.task is Task.IMAGE else _tokens(batch, limits)
-    shape, task = ids.shape, limits.task
-    padding = _padding(batch.get("attention_mask"), shape, limits)
-    positions, starts = _positions(batch.get("position_ids"), shape, padding, limits)
+        if key not in spec.keys:
+            raise ValueError(f"The batch has an unknown key {key!r}. {suggest(str(key), spec.keys)}")
+    ids, others = _images(batch, spec) if spec.task is Task.IMAGE else _tokens(batch, spec)
+    shape, task = ids.shape, spec.task
+    padding = _padding(batch.get("attention_mask"), shape, spec)
+    positions, starts = _positions(batch.get("position_ids"), shape, padding, spec)
     labelled = shape[:1] if task.by_row else shape
     if (labels := batch.get("labels")) is not None:
         labels = _integers(labels, "labels", labelled)
@@ -132,7 +143,7 @@ def read(batch: Any, limits: InputSpec) -> CheckedBatch:
         labels = ids.masked_fill(~_follows(starts, padding), IGNORED)
     else:
         raise ValueError(f"The batch needs labels of the shape {tuple(labelled)}, each about {task.value}.")
-    _within(labels[labels != IGNORED], "labels", limits.outputs, f", or {IGNORED} to ignore a token")
+    _within(labels[labels != IGNORED], "labels", spec.outputs, f", or {IGNORED} to ignore a token")
     weights = batch.get("loss_weights")
     if weights is not None and not _shaped(weights, "loss_weights", labelled).isfinite().all():
         raise ValueError("loss_weights holds a NaN or an infinity. Use finite weights.")
@@ -173,24 +184,24 @@ def _found(x: Any) -> str:
     return f"shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
 
 
-def _tokens(batch: Mapping[str, Any], limits: InputSpec) -> tuple[Tensor, dict[str, Tensor]]:
+def _tokens(batch: Mapping[str, Any], spec: InputSpec) -> tuple[Tensor, dict[str, Tensor]]:
     ids, kinds = batch.get("input_ids"), batch.get("token_type_ids")
     if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.size(1) == 0:
         raise ValueError(f"The batch needs input_ids, a tensor of [rows, length], but has {_found(ids)}.")
-    ids = _within(_integers(ids, "input_ids", ids.shape), "input_ids", limits.inputs)
+    ids = _within(_integers(ids, "input_ids", ids.shape), "input_ids", spec.inputs)
     if kinds is None:
         return ids, {}
     kinds = _integers(kinds, "token_type_ids", ids.shape)
-    return ids, {"token_type_ids": _within(kinds, "token_type_ids", limits.segments, what="token types")}
+    return ids, {"token_type_ids": _within(kinds, "token_type_ids", spec.segments, what="token types")}
 
 
-def _images(batch: Mapping[str, Any], limits: InputSpec) -> tuple[Tensor, dict[str, Tensor]]:
+def _images(batch: Mapping[str, Any], spec: InputSpec) -> tuple[Tensor, dict[str, Tensor]]:
     """Ids stand for the patches."""
     x = batch.get("pixel_values")
-    if not isinstance(x, Tensor) or x.shape[1:] != limits.image or not x.is_floating_point():
-        wanted = ", ".join(map(str, limits.image))
+    if not isinstance(x, Tensor) or x.shape[1:] != spec.image or not x.is_floating_point():
+        wanted = ", ".join(map(str, spec.image))
         raise ValueError(f"The batch needs pixel_values, floats of [rows, {wanted}], but has {_found(x)}.")
-    return torch.zeros(len(x), limits.patches, dtype=torch.long, device="cpu"), {"pixel_values": x.detach()}
+    return torch.zeros(len(x), spec.patches, dtype=torch.long, device="cpu"), {"pixel_values": x.detach()}
 
 
 def _shaped(x: Any, name: str, shape: torch.Size, more: bool = False) -> Tensor:
@@ -217,19 +228,19 @@ def _within(x: Tensor, name: str, size: int, note: str = "", what: str = "vocabu
 
 
 def _positions(
-    given: Any, shape: torch.Size, padding: Tensor | None, limits: InputSpec
+    given: Any, shape: torch.Size, padding: Tensor | None, spec: InputSpec
 ) -> tuple[Tensor, Tensor]:
     """Each token's position, and whether it starts a document."""
     positions = counted = torch.arange(shape[1], device="cpu").expand(shape)
     if given is not None:
         one_for_all = isinstance(given, Tensor) and given.shape == (1, shape[1])
         positions = _integers(given.expand(shape) if one_for_all else given, "position_ids", shape)
-    if not limits.takes_positions and not torch.equal(positions, counted):
+    if not spec.takes_positions and not torch.equal(positions, counted):
         raise ValueError("The model's forward takes no position_ids, so it cannot use these. Leave them out.")
-    if limits.positions is not None:
-        _within(positions, "position_ids", limits.positions, ": shorten the rows", "table of positions")
+    if spec.positions is not None:
+        _within(positions, "position_ids", spec.positions, ": shorten the rows", "table of positions")
     starts = _starts(positions, padding)
-    if not limits.takes_documents and starts[:, 1:].any():
+    if not spec.takes_documents and starts[:, 1:].any():
         raise ValueError(
             "The batch has packed documents, but the model's blocks mix tokens in a way that we cannot mask. "
             "Give each document a row, or attend with scaled_dot_product_attention and no attn_mask."
@@ -248,14 +259,14 @@ def _starts(positions: Tensor, padding: Tensor | None) -> Tensor:
     return F.pad(~goes_on, (1, 0), value=True)
 
 
-def _padding(mask: Any, shape: torch.Size, limits: InputSpec) -> Tensor | None:
+def _padding(mask: Any, shape: torch.Size, spec: InputSpec) -> Tensor | None:
     if mask is None:
         return None
     mask = _shaped(mask, "attention_mask", shape).cpu()
     if ((mask != 0) & (mask != 1)).any():
         raise ValueError("attention_mask holds values other than 0 and 1. Mark documents with position_ids.")
     padding = mask == 0
-    if not limits.takes_padding and (padding[:, :-1] & ~padding[:, 1:]).any():
+    if not spec.takes_padding and (padding[:, :-1] & ~padding[:, 1:]).any():
         raise ValueError(
             "The batch has padding before real tokens, but the model's forward takes no attention_mask and "
             "its blocks mix tokens in a way that we cannot mask. Pad on the right."

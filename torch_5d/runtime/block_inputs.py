@@ -32,12 +32,12 @@ class BlockInputRecorder:
         parts: ModelParts,
         adapter: ModelAdapter,
         wiring: Wiring,
-        store: ZeroEngine,
+        zero: ZeroEngine,
         axes: Axes,
         zeros: list[Change],
     ) -> None:
         self.parts, self.adapter, self.wiring, self.axes = parts, adapter, wiring, axes
-        self.entry = [weight for weight in store.everything if ENTRY in map(parts.segment, weight.names)]
+        self.entry = [weight for weight in zero.everything if ENTRY in map(parts.segment, weight.names)]
         self.zeros = zeros
 
     def _inputs(self, micro: Microbatch, first: bool) -> tuple[Inputs, Tensor | None]:

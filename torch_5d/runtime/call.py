@@ -1,95 +1,122 @@
-"""One call, from a user's batch to its result."""
+"""A batch goes one way: `Runner.prepare` reads, agrees and cuts, and `Call.run` runs and reduces."""
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_5d.core.patch import patched
 from torch_5d.pipeline import executor
 from torch_5d.pipeline.trace import Trace
 from torch_5d.runtime import agreement
-from torch_5d.runtime.batch import Batch, CheckedBatch, read
+from torch_5d.runtime.batch import Batch, GivenBatch, blank, check_detached, read
+from torch_5d.runtime.cut import cut
 from torch_5d.runtime.loss_heads import LossHead
 from torch_5d.runtime.microbatch import Microbatch
 from torch_5d.runtime.monitor import Monitor
+from torch_5d.runtime.outcome import Outcome
+from torch_5d.runtime.program import Program
 from torch_5d.runtime.stage import Context, Stage
-from torch_5d.runtime.user_changes import UserChanges
+from torch_5d.runtime.user_changes import UserChanges, check_wrapper
 
 
-class Call:
-    """Making one checks the batch on all ranks. Until `finish` has passed, the call has changed nothing."""
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for, not yet checked."""
+
+    batch: Batch
+    loss_fn: Any = None
+    tokens: Any = None
+    trains: bool = False
+    called: bool = False  # whether by `model(...)`, which is one microbatch
+
+
+class Runner:
+    """What the calls of one model share."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.monitor, self.changes = program, Monitor(program), UserChanges(program)
 
     @torch.inference_mode(False)
-    def __init__(
-        self,
-        monitor: Monitor,
-        changes: UserChanges,
-        batch: Batch,
-        number: int,
-        microbatches: int,
-        loss_fn: Any = None,
-        tokens: Any = None,
-        precheck: Callable[[], None] = lambda: None,
-    ) -> None:
-        program = monitor.program
-        self.program, self.monitor, self.loss_fn = program, monitor, loss_fn
-        self.changes, plan, axes = changes, program.plan, program.axes
-        least = microbatches if program.stages.own else 1
-        busy = monitor.stragglers.busy() if monitor.stragglers else 0.0
+    def prepare(self, model: nn.Module, request: Request) -> "Call":
+        """All ranks call it together. It changes nothing."""
+        program, stragglers = self.program, self.monitor.stragglers
+        plan, axes, busy = program.plan, program.axes, stragglers.busy() if stragglers else 0.0
+        try:
+            given = self._read(model, request)
+        except ValueError as error:  # The other ranks must hear of it, or they would wait.
+            given = GivenBatch([blank(1, 1)], fault=error)
+        agreed = agreement.agree(given, axes, busy, self.changes)
 
-        def checked() -> CheckedBatch | list[CheckedBatch]:
-            precheck()
-            changes.check()
-            return self._read(batch, tokens)
-
-        agreed = agreement.agree(checked, microbatches, least, axes, tokens, busy, changes)
-        self.hooked = agreed.hooked
-        self.slow_rank: int | None = None
-        self.tokens, listed = agreed.tokens, isinstance(batch, list | tuple)
-        divisor = agreed.tokens if tokens is None or agreed.fault else float(tokens)
-        self.scale = 1 / divisor if divisor else 0.0
+        most = 1 if request.called else plan.microbatches or 1
+        pieces = cut(given, most if program.stages.own else max(1, min(most, agreed.rows)))
+        pieces = agreement.follow_first_stage(agreed, pieces, axes)
         # Rotary tables that read the longest position must read the same one however rows are cut.
-        longest = [agreed.longest] * len(agreed.microbatches)
-        if program.adapter.reads_longest and listed and not agreed.stopped:
-            longest = agreement.longest_of_each(agreed.microbatches, axes)
-        self.micros = [
-            Microbatch(rows, real, position, plan, axes)
-            for rows, real, position in zip(agreed.microbatches, agreed.real, longest, strict=True)
-        ]
-        counts = program.parts.expert_counts
-        self.outcome = agreement.Outcome(agreed, (len(counts), max(counts, default=0)), axes)
-        # Ranks that hold the same activations must drop the same ones.
-        tensor_rank = axes.tp.rank if plan.sequence_parallel else 0
-        self.seed = hash((plan.seed, number, axes.data_rank, axes.cp.rank, tensor_rank))
+        longest = [agreed.longest] * len(pieces)
+        if program.adapter.reads_longest and given.listed and not agreed.stopped:
+            longest = agreement.longest_of_each(pieces, axes)
+        micros = [Microbatch(*pair, plan, axes) for pair in zip(pieces, longest, strict=True)]
+        return Call(self, given, agreed, micros, may_fail=request.loss_fn is not None or agreed.hooked)
 
-    def _read(self, batch: Batch, tokens: Any) -> CheckedBatch | list[CheckedBatch]:
-        if torch.is_autocast_enabled(self.program.axes.device.type):
+    def _read(self, model: nn.Module, request: Request) -> GivenBatch:
+        """Raises `ValueError` for a request that is wrong in any way. No collective happens here."""
+        program, batch, tokens = self.program, request.batch, request.tokens
+        check_wrapper(model, request.called)
+        if request.trains:
+            check_detached(batch)
+        self.changes.check()
+        if torch.is_autocast_enabled(program.axes.device.type):
             raise ValueError(
                 "The call is under torch.autocast. Use Plan(param_dtype=torch.bfloat16) instead."
             )
-        if self.loss_fn is not None and not callable(self.loss_fn):
-            raise ValueError(f"loss_fn is a {type(self.loss_fn).__name__}, not a function.")
+        if request.loss_fn is not None and not callable(request.loss_fn):
+            raise ValueError(f"loss_fn is a {type(request.loss_fn).__name__}, not a function.")
         number = isinstance(tokens, int | float) or (isinstance(tokens, Tensor) and tokens.numel() == 1)
         if tokens is not None and not (number and 0 <= float(tokens) < float("inf")):
             raise ValueError(f"tokens={tokens!r} is no count. Pass the counted tokens of the whole batch.")
+        divisor = None if tokens is None else float(tokens)
         if not isinstance(batch, list | tuple):
-            return read(batch, self.program.limits)
+            return GivenBatch([read(batch, program.inputs)], divisor=divisor)
         if not batch:
             raise ValueError("The batch is an empty list. Pass at least one microbatch.")
-        if (own := self.program.stages.own) and len(batch) != own.microbatches:
+        if (own := program.stages.own) and len(batch) != own.microbatches:
             raise ValueError(
                 f"The batch is a list of {len(batch)}, but the plan's table runs {own.microbatches}."
             )
-        self.program.stages.table(len(batch))  # It may be too large, or over the plan's memory.
-        return [read(one, self.program.limits) for one in batch]
+        program.stages.table(len(batch))  # It may be too large, or over the plan's memory.
+        return GivenBatch([read(one, program.inputs) for one in batch], listed=True, divisor=divisor)
 
-    def stages(self, ending: LossHead, graph: bool, backwards: int = 0) -> dict[int, Stage]:
+
+class Call:
+    """Microbatches that are ready to run. Until `finish` has passed, the call has changed nothing."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        given: GivenBatch,
+        agreed: agreement.Agreed,
+        micros: list[Microbatch],
+        may_fail: bool,
+    ) -> None:
+        program = self.program = runner.program
+        self.monitor, self.changes = runner.monitor, runner.changes
+        self.given, self.agreed, self.micros, self.may_fail = given, agreed, micros, may_fail
+        self.slow_rank: int | None = None
+        divisor = agreed.tokens if given.divisor is None else given.divisor
+        self.scale = 1 / divisor if divisor else 0.0
+        axes, state, counts = program.axes, program.state, program.parts.expert_counts
+        self.outcome = Outcome(agreed, (len(counts), max(counts, default=0)), axes)
+        # Ranks that hold the same activations must drop the same ones.
+        tensor_rank = axes.tp.rank if program.plan.sequence_parallel else 0
+        self.seed = hash((state.seed, state.calls, axes.data_rank, axes.cp.rank, tensor_rank))
+
+    def stages(self, loss_head: LossHead, graph: bool, backwards: int = 0) -> dict[int, Stage]:
         program = self.program
-        context = Context(self.micros, ending, self.outcome, self.seed, graph, backwards)
+        context = Context(self.micros, loss_head, self.outcome, self.seed, graph, backwards)
         placed = enumerate(program.stages.placement)
         return {
             index: Stage(program, index, context) for index, ranks in placed if program.axes.pp.rank in ranks
@@ -118,12 +145,12 @@ class Call:
             if backwards and self.monitor.nan_guard:
                 self.monitor.nan_guard.start()
 
-    def run(self, ending: LossHead, *, backward: bool, trace: Trace | None = None) -> None:
+    def run(self, loss_head: LossHead, *, backward: bool, trace: Trace | None = None) -> None:
         program = self.program
         table = program.stages.table(len(self.micros))
         table = table if backward else table.forward_only()
         backwards = Counter(a.stage for a in table.actions(program.axes.pp.rank) if a.kind in "BI")
-        stages = self.stages(ending, backward, backwards.total())
+        stages = self.stages(loss_head, backward, backwards.total())
         with self.running(backwards):
             if 0 not in stages:
                 program.zero.gather_early(stages[min(stages)].segments)
@@ -136,11 +163,11 @@ class Call:
                 program.zero.deliver()
         guard = self.monitor.nan_guard
         if backward and (guard is None or guard.may_move_biases()):
-            for routed in program.routers:
-                routed.update_bias(self.outcome.tally.load)
+            for routed in program.state.routers:
+                routed.update_bias(self.outcome.routers.load)
 
     def finish(self) -> None:
-        self.outcome.finish(may_fail=self.loss_fn is not None or self.hooked)
+        self.outcome.finish(self.may_fail)
         if self.monitor.stragglers:
             self.slow_rank = self.monitor.stragglers.judge(self.outcome.times)
 
@@ -151,6 +178,6 @@ class Call:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        found = {"tokens": self.tokens, "microbatches": len(self.micros)}
+        found = {"tokens": self.agreed.tokens, "microbatches": len(self.micros)}
         slow = {} if self.slow_rank is None else {"slow_rank": self.slow_rank}
-        return found | slow | self.outcome.tally.metrics(self.scale)
+        return found | slow | self.outcome.routers.metrics(self.scale)

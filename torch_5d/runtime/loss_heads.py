@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from torch_5d.context import unshard
-from torch_5d.core import collectives, graphs
+from torch_5d.core import collectives, graphs, host
 from torch_5d.core.gradients import Accumulator, attach
 from torch_5d.core.mesh import Axes
-from torch_5d.runtime.agreement import Outcome
+from torch_5d.runtime.batch import GivenBatch
+from torch_5d.runtime.cut import restore
 from torch_5d.runtime.microbatch import Microbatch
+from torch_5d.runtime.outcome import Outcome
 from torch_5d.tensor.loss import Head, LossFn, Targets, ZLoss
 
 
@@ -66,7 +68,7 @@ class Loss:
         return guarded
 
     def _run(self, micro: Microbatch, head: Head, hidden: Tensor, backward: bool) -> Tensor | None:
-        rows, index = micro.rows, micro.counted_index
+        rows, index = micro.counted.source, micro.counted_index
         extras = {key: micro.of_counted(x) for key, x in rows.extras.items()}
         targets = Targets(micro.of_counted(rows.targets), self.loss_fn, extras)
         dtype = torch.promote_types(hidden.dtype, torch.float32)
@@ -81,7 +83,7 @@ class Loss:
         )
         if head.tp.rank == 0 and (self.fused or not backward):
             self.outcome.loss += (losses * weights).sum(dtype=torch.float64)
-        return None if grad is None else torch.zeros_like(flat).index_copy_(0, index, grad).view_as(hidden)
+        return None if grad is None else torch.zeros_like(flat).index_add_(0, index, grad).view_as(hidden)
 
     def forward(self, micro: Microbatch, head: Head, hidden: Tensor) -> None:
         self._run(micro, head, hidden, backward=False)
@@ -113,26 +115,22 @@ class LogProbs:
     scale: float | Tensor = 0.0
 
     @torch.inference_mode(False)
-    def __init__(self, micros: list[Microbatch], axes: Axes) -> None:
-        self.axes = axes
-        self.found = {micro: torch.zeros(micro.rows.ids.shape, device=axes.device) for micro in micros}
+    def __init__(self, given: GivenBatch, axes: Axes) -> None:
+        self.given, self.axes = given, axes
+        self.found = torch.zeros(sum(rows.ids.numel() for rows in given.parts), device=axes.device)
 
     def forward(self, micro: Microbatch, head: Head, hidden: Tensor) -> None:
         counted = hidden.flatten(0, 1).index_select(0, micro.counted_index)
-        losses, _ = head.losses(counted, Targets(micro.of_counted(micro.rows.targets)), None)
+        losses, _ = head.losses(counted, Targets(micro.of_counted(micro.counted.source.targets)), None)
         if head.tp.rank == 0 and not head.idle:
-            row, place = micro.counted
-            self.found[micro][row, micro.places[place] + micro.rows.task.shift] = -losses.float()
+            self.found[host.send(micro.counted.origin, micro.device)] = -losses.float()
 
     def backward(self, micro: Microbatch, head: Head, hidden: Tensor) -> Tensor:
         raise AssertionError("log_probs has no backward pass")
 
-    def results(self) -> list[Tensor]:
-        """For each microbatch [rows, length], whole on every rank that passed the batch."""
-        parts = list(self.found.values())
-        flat = collectives.all_reduce(torch.cat([x.flatten() for x in parts]), self.axes.same_batch.group)
-        whole = [y.view_as(x) for x, y in zip(parts, flat.split([x.numel() for x in parts]), strict=True)]
-        return [x[:, 0] if micro.rows.task.by_row else x for micro, x in zip(self.found, whole, strict=True)]
+    def result(self) -> Tensor | list[Tensor]:
+        """Whole, on every rank that passed the batch."""
+        return restore(self.given, collectives.all_reduce(self.found, self.axes.same_batch.group))
 
 
 class Logits:

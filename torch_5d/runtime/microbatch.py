@@ -1,5 +1,6 @@
 """One microbatch, as this rank sees it."""
 
+import dataclasses
 from functools import cached_property, partial
 
 import torch
@@ -12,7 +13,8 @@ from torch_5d.core.mesh import Axes
 from torch_5d.models.adapter import Attention
 from torch_5d.models.trace.wiring import CarriedTensor
 from torch_5d.plan import Plan
-from torch_5d.runtime.batch import IGNORED, CheckedBatch
+from torch_5d.runtime.batch import IGNORED
+from torch_5d.runtime.cut import Piece, Predictions
 from torch_5d.tensor.gathered import Span, Spans
 
 
@@ -22,8 +24,9 @@ class Microbatch:
     Attention and the head see all of them. Between those the rank holds only its `own` part.
     """
 
-    def __init__(self, rows: CheckedBatch, real: bool, longest: int, plan: Plan, axes: Axes) -> None:
-        self.rows, self.real, self.longest, self.device = rows, real, longest, axes.device
+    def __init__(self, piece: Piece, longest: int, plan: Plan, axes: Axes) -> None:
+        self.piece, self.rows, self.longest, self.device = piece, piece.rows, longest, axes.device
+        rows = piece.rows
         parts, part = (axes.tp.size, axes.tp.rank) if plan.sequence_parallel else (1, 0)
         self.tokens = Tokens(
             axes.cp.group if axes.cp.size > 1 else None,
@@ -88,7 +91,9 @@ class Microbatch:
         """Which of the [rows, own] tokens are no kind of padding, and each row's real and counted tokens."""
         rows = self.rows
         whole = (
-            torch.full_like(rows.ids, self.real, dtype=torch.bool) if rows.padding is None else ~rows.padding
+            torch.full_like(rows.ids, self.piece.real, dtype=torch.bool)
+            if rows.padding is None
+            else ~rows.padding
         )
         own = (whole[:, self.places] & ~self.beyond)[:, self.own].contiguous()
         counted = (rows.targets != IGNORED).sum(1)
@@ -99,18 +104,21 @@ class Microbatch:
         )
 
     @cached_property
-    def counted(self) -> tuple[Tensor, Tensor]:
-        """The row and the local place of each token that has a target."""
-        row, place = ((self.rows.targets[:, self.places] != IGNORED) & ~self.beyond).nonzero().unbind(1)
-        return row, place
+    def counted(self) -> Predictions:
+        """Those that this context rank's tokens make. `place` is among those tokens."""
+        found = self.piece.predictions
+        if self.axes.cp.size > 1:
+            local = torch.full((self.tokens.length,), -1, device="cpu")
+            local[self.places[~self.beyond]] = (~self.beyond).nonzero()[:, 0]
+            found = dataclasses.replace(found, place=local[found.place])
+            found = found[found.place >= 0]
+        return found
 
     def of_counted(self, x: Tensor) -> Tensor:
-        """[rows, length, ...] -> [counted tokens, ...]"""
-        row, place = self.counted
-        return host.send(x[row, self.places[place]], self.device)
+        """A tensor of `counted.source`, on the device: [rows, length, ...] -> [counted, ...]"""
+        return host.send(self.counted.take(x), self.device)
 
     @cached_property
     def counted_index(self) -> Tensor:
-        """The same tokens as rows of [rows x local length, ...]."""
-        row, place = self.counted
-        return host.send(row * len(self.places) + place, self.device)
+        """Their tokens, as rows of [rows x local length, ...]. A token may come several times."""
+        return host.send(self.counted.row * len(self.places) + self.counted.place, self.device)

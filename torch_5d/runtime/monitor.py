@@ -29,7 +29,7 @@ _MONITORS: "weakref.WeakSet[Monitor]" = weakref.WeakSet()
 
 class Monitor:
     def __init__(self, program: Program) -> None:
-        self.program, plan = program, program.plan
+        self.program, self.axes, plan = program, program.axes, program.plan
         self.metrics: dict[str, Any] = {}
         self.watchdog = watchdog_of_world(program.axes.device)
         self.timeout = _timeout(program, self.watchdog)
@@ -37,7 +37,7 @@ class Monitor:
         # A fake group leaves whatever was in memory where its messages should have come.
         guarded = plan.skip_nonfinite and dist.get_backend() != "fake"
         self.nan_guard = (
-            NaNGuard(program.zero.weights, program.routers, program.axes.device) if guarded else None
+            NaNGuard(program.zero.weights, program.state.routers, program.axes.device) if guarded else None
         )
         self.weights = {id(w.parameter): w for w in program.zero.weights if w.parameter is not None}
         self._compared = 0
@@ -49,18 +49,18 @@ class Monitor:
         return self.watchdog.during(call, self.timeout) if self.watchdog else contextlib.nullcontext()
 
     def compare_if_due(self) -> None:
-        every, calls = self.program.plan.compare_every, self.program.calls
+        every, calls = self.program.plan.compare_every, self.program.state.calls
         if every and calls % every == 0 and calls != self._compared and has_peers():
             self.compare_replicas()
             self._compared = calls
 
     def compare_replicas(self) -> None:
-        program = self.program
-        replica_check.compare(program.zero.everything, program.buffers, program.axes, program.calls)
+        state = self.program.state
+        replica_check.compare(state.weights, state.buffers, state.axes, state.calls)
 
     def clipped(self, norm: Tensor) -> None:
         if self.nan_guard:
-            self.nan_guard.settle(not math.isfinite(float(norm)), self.program.calls, self.metrics)
+            self.nan_guard.settle(not math.isfinite(float(norm)), self.program.state.calls, self.metrics)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         """It starts no collective, since ranks may have different optimizers."""
@@ -73,7 +73,7 @@ class Monitor:
         )
         if self.nan_guard and self.nan_guard.open and (own or stand_in):
             with self.during("optimizer.step"):
-                self.nan_guard.settle(self.nan_guard.spoilt(), self.program.calls, self.metrics)
+                self.nan_guard.settle(self.nan_guard.spoilt(), self.program.state.calls, self.metrics)
 
 
 def owner_of(parameter: Tensor) -> tuple[Monitor, Weight] | None:

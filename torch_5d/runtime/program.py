@@ -6,19 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_5d.core.mesh import Axes, Axis
-from torch_5d.core.patch import Change
-from torch_5d.expert.balance import Routed
-from torch_5d.models.adapter import ModelAdapter
+from torch_5d.core.mesh import Axis
 from torch_5d.models.hf.trainable_tokens import head_weight
-from torch_5d.models.inventory import Buffer
-from torch_5d.models.parts import ModelParts
-from torch_5d.models.trace.wiring import Wiring
-from torch_5d.plan import Plan
 from torch_5d.runtime.batch import InputSpec
 from torch_5d.runtime.block_inputs import BlockInputRecorder
 from torch_5d.runtime.microbatch import Microbatch
 from torch_5d.runtime.stage_plan import StagePlan
+from torch_5d.runtime.state import ModelState
 from torch_5d.tensor.loss import Head
 from torch_5d.tensor.split import share
 from torch_5d.zero.engine import ZeroEngine
@@ -26,33 +20,30 @@ from torch_5d.zero.engine import ZeroEngine
 
 @dataclass
 class Program:
-    parts: ModelParts
-    adapter: ModelAdapter
-    wiring: Wiring
-    limits: InputSpec
+    state: ModelState
+    inputs: InputSpec
     stages: StagePlan
-    axes: Axes
     zero: ZeroEngine
-    buffers: Sequence[Buffer]
     blocks: Sequence[Callable[..., Any]]  # compiled, if the plan says so
-    routers: Sequence[Routed]
-    zeros: list[Change]  # for the weights before the blocks, where they are absent
-    calls: int = 0  # those that may have drawn dropout, whose seeds depend on this count
+    recorder: BlockInputRecorder
 
     def __post_init__(self) -> None:
-        self.plan: Plan = self.stages.plan
-        self.recorder = BlockInputRecorder(
-            self.parts, self.adapter, self.wiring, self.zero, self.axes, self.zeros
+        self.limits = self.inputs
+        self.plan, self.axes = self.stages.plan, self.state.axes
+        self.parts, self.adapter, self.wiring = (
+            self.recorder.parts,
+            self.recorder.adapter,
+            self.recorder.wiring,
         )
 
     def head(self) -> Head:
         """Valid while the last segment has its weights."""
         module, wiring, tp = self.parts.head, self.wiring, self.axes.tp
         cut = tp if self.parts.cuts_head else Axis(tp.group, 1, 0)
-        sizes = [len(share(self.limits.outputs, cut.size, rank)) for rank in range(cut.size)]
+        sizes = [len(share(self.parts.outputs, cut.size, rank)) for rank in range(cut.size)]
         idle = tp.rank > 0 and not self.parts.cuts_head
         weight = head_weight(
-            self.parts.head_adapters, module.weight, share(self.limits.outputs, cut.size, cut.rank)
+            self.parts.head_adapters, module.weight, share(self.parts.outputs, cut.size, cut.rank)
         )
         return Head(weight, module.bias, cut, sizes, wiring.logit_scale, wiring.logit_cap, idle)
 

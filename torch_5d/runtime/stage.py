@@ -17,10 +17,10 @@ from torch_5d.core.gradients import Queue, run_deferred
 from torch_5d.core.segments import ENTRY
 from torch_5d.expert.moe_context import MoEContext, moe_pass
 from torch_5d.models.trace.stubs import Arguments
-from torch_5d.runtime.agreement import Outcome
 from torch_5d.runtime.compiled import graph_of
 from torch_5d.runtime.loss_heads import LossHead
 from torch_5d.runtime.microbatch import Microbatch
+from torch_5d.runtime.outcome import Outcome
 from torch_5d.runtime.program import Program
 from torch_5d.tensor.gathered import spanning
 
@@ -44,7 +44,7 @@ class Context:
     """What the stages of one call share."""
 
     micros: Sequence[Microbatch]
-    ending: LossHead
+    loss_head: LossHead
     outcome: Outcome
     seed: int
     graph: bool  # whether a backward pass will follow
@@ -53,7 +53,7 @@ class Context:
 
 class Stage:
     def __init__(self, program: Program, index: int, context: Context) -> None:
-        self.program, self.context, self.store = program, context, program.zero
+        self.program, self.context, self.zero = program, context, program.zero
         self.blocks, self.segments = program.stages.blocks(index), program.stages.segments(index)
         self.first = index == 0
         self.held: dict[int, list[_Held]] = {}
@@ -91,7 +91,7 @@ class Stage:
             if segment == program.parts.exit:
                 inputs = self._end(microbatch, kept)
                 break
-            with self.store.using(segment, self._next(segment, 1)):
+            with self.zero.using(segment, self._next(segment, 1)):
                 self._seed(microbatch, segment)
                 if segment == ENTRY:
                     with torch.set_grad_enabled(context.graph):
@@ -99,18 +99,18 @@ class Stage:
                     kept.outputs = inputs
                 else:
                     inputs = self._first_run(kept, micro)
-            flows = flows or (context.graph and self.store.trains(segment))
+            flows = flows or (context.graph and self.zero.trains(segment))
         if context.graph:
             self.held[microbatch] = held
         return inputs
 
     def _end(self, microbatch: int, kept: _Held) -> list[Tensor]:
         program, context = self.program, self.context
-        if not context.ending.fused:
-            with self.store.using(kept.segment, None):
+        if not context.loss_head.fused:
+            with self.zero.using(kept.segment, None):
                 self._seed(microbatch, kept.segment)
                 micro = context.micros[microbatch]
-                context.ending.forward(micro, program.head(), program.normed(micro, kept.inputs))
+                context.loss_head.forward(micro, program.head(), program.normed(micro, kept.inputs))
         return []
 
     def _first_run(self, kept: _Held, micro: Microbatch) -> list[Tensor]:
@@ -130,18 +130,18 @@ class Stage:
 
     def _block(self, kept: _Held, micro: Microbatch, first: bool) -> list[Tensor]:
         assert kept.arguments is not None
-        program, index, ending = self.program, kept.segment - 1, self.context.ending
-        wiring, visit, filler = program.wiring.blocks[index], None, self.filler
+        program, index, loss_head = self.program, kept.segment - 1, self.context.loss_head
+        wiring, moe, filler = program.wiring.blocks[index], None, self.filler
         if program.parts.experts:
-            tally = self.context.outcome.tally
-            visit = MoEContext(
-                *micro.sequences, tally, first, lambda: ending.scale, lambda: _work_off(filler)
+            statistics = self.context.outcome.routers
+            moe = MoEContext(
+                *micro.sequences, statistics, first, lambda: loss_head.scale, lambda: _work_off(filler)
             )
         ours = None if micro.whole and micro.tokens.plain else micro.attention
         with (
             program.adapter.around_block(ours),
             activation_checkpointing.using_saved(kept.tape),
-            moe_pass(visit),
+            moe_pass(moe),
             spanning(micro.spans if program.parts.derived else None),
         ):
             carried = {
@@ -160,7 +160,7 @@ class Stage:
             kept, queue = held.pop(), Queue()
             backlog.append((kept.segment, queue))
             then = self._next(kept.segment, -1)
-            with self.store.using(kept.segment, then, backward=True, queue=queue if split or lag else None):
+            with self.zero.using(kept.segment, then, backward=True, queue=queue if split or lag else None):
                 self._backward(microbatch, kept, grads)
             inputs = [x for x in kept.inputs if x.is_floating_point()]
             grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs]
@@ -176,7 +176,7 @@ class Stage:
             self._seed(microbatch, kept.segment)
             with torch.enable_grad():
                 outputs = [program.normed(micro, kept.inputs)]
-                grads = [self.context.ending.backward(micro, program.head(), outputs[0].detach())]
+                grads = [self.context.loss_head.backward(micro, program.head(), outputs[0].detach())]
         elif outputs is None:
             self._seed(microbatch, kept.segment)
             with torch.enable_grad():
@@ -195,7 +195,7 @@ class Stage:
             segment, queue = backlog.popleft()
             if queue:
                 _work_off([(segment, queue)])
-            self.store.finished(segment)
+            self.zero.finished(segment)
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from torch_5d.config.repository import CHAT_TEMPLATE, GENERATION, TOKENIZER
 from torch_5d.export.folder import check_export, export_hf
-from torch_5d.model import program_of
+from torch_5d.model import state_of
 from torch_5d.recipe.errors import InputError
 from torch_5d.train.data import chat
 from torch_5d.weights import carried
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def prepare_export(job: "Job", model: Any, run_id: str) -> None:
     """All ranks call it once the model has its weights."""
-    carries = carried.of(program_of(model).parts.model)
+    carries = carried.of(state_of(model).module)
     carries.run, carries.script, carries.record["from_recipe"] = run_id, None, True
     carries.unmarked &= job.resumes is not None  # One that starts from another's checkpoint is a new run.
     if dist.get_rank() == 0:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_5d.core import collectives, compat, mesh
 from torch_5d.core.shard_spec import Box, corner
-from torch_5d.model import program_of
+from torch_5d.model import state_of
 from torch_5d.models import inventory
 
 _BUCKET = 2**28  # bytes on the device at a time, unless one tensor is larger
@@ -32,9 +32,9 @@ def full_state_dict(model: Any, *, grads: bool = False) -> dict[str, Tensor]:
 
     With `grads`, the gradient of each parameter that has one, a tied one under its first name only.
     """
-    program = program_of(model)
-    axes, wholes, present = program.axes, [], []
-    for weight in program.zero.everything:
+    state = state_of(model)
+    axes, wholes, present = state.axes, [], []
+    for weight in state.weights:
         values = weight.parameter.grad if grads and weight.parameter is not None else weight.parameter
         pieces = weight.canonical_pieces if values is not None else []
         boxes = [(p.original, compat.local(values).detach()[p.local]) for p in pieces if values is not None]
@@ -44,7 +44,7 @@ def full_state_dict(model: Any, *, grads: bool = False) -> dict[str, Tensor]:
     if grads:
         counts = collectives.all_reduce(torch.tensor(present, device=axes.device).long(), mesh.world())
         wholes = [whole for whole, count in zip(wholes, counts.tolist(), strict=True) if count]
-    for buffer in program.buffers:
+    for buffer in state.buffers:
         if buffer.persistent and not grads:
             gives = buffer.holders[0] == axes.pp.rank and axes.stage.rank == 0
             boxes = [(corner(buffer.like.shape), inventory.value(buffer))] if gives else []

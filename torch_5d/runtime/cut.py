@@ -1,0 +1,73 @@
+"""Cuts a data rank's batch into microbatches. No collective happens here."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+from torch import Tensor
+
+from torch_5d.core.shard_spec import even
+from torch_5d.runtime.batch import IGNORED, CheckedBatch, GivenBatch, blank
+
+
+@dataclass
+class Predictions:
+    """An entry for each counted label. Several may be predicted by one token."""
+
+    row: Tensor  # the token that predicts it, in the microbatch
+    place: Tensor
+    index: Tensor  # that token in `source`, flattened
+    source: CheckedBatch  # rows as given, with their targets, weights and extras
+    offset: int  # the places before `source` in the given batch
+
+    @classmethod
+    def of(cls, rows: CheckedBatch, offset: int) -> "Predictions":
+        row, place = (rows.targets != IGNORED).nonzero(as_tuple=True)
+        return cls(row, place, row * rows.ids.size(1) + place, rows, offset)
+
+    def __getitem__(self, kept: Tensor) -> "Predictions":
+        return Predictions(self.row[kept], self.place[kept], self.index[kept], self.source, self.offset)
+
+    def take(self, x: Tensor) -> Tensor:
+        """A tensor of `source`: [rows, length, ...] -> [predictions, ...]"""
+        return x[self.index // x.size(1), self.index % x.size(1)]
+
+    @property
+    def origin(self) -> Tensor:
+        """Each label's own place in the given batch, flattened."""
+        return self.offset + self.index + self.source.task.shift
+
+
+@dataclass
+class Piece:
+    """One microbatch, before context and tensor ranks share its tokens out."""
+
+    rows: CheckedBatch
+    predictions: Predictions
+    real: bool = True
+
+    @classmethod
+    def blank(cls, rows: int = 1, length: int = 1) -> "Piece":
+        """It counts for nothing, and keeps a rank in step with the others."""
+        empty = blank(rows, length)
+        return cls(empty, Predictions.of(empty, 0), real=False)
+
+
+def cut(given: GivenBatch, count: int) -> list[Piece]:
+    """The user's own microbatches if the batch was a list, and else `count` even shares of its rows."""
+    parts = given.parts
+    if not given.listed:
+        parts = [parts[0][r.start : r.stop] for r in (even(len(parts[0]), count, i) for i in range(count))]
+    offsets = accumulate((rows.ids.numel() for rows in parts), initial=0)
+    return [
+        Piece(rows, Predictions.of(rows, offset)) if len(rows) else Piece.blank()
+        for rows, offset in zip(parts, offsets, strict=False)
+    ]
+
+
+def restore(given: GivenBatch, flat: Tensor) -> Tensor | list[Tensor]:
+    """Values at their labels' `origin`, in the shapes that the user passed."""
+    shaped = [
+        x.view(rows.ids.shape)[:, 0] if rows.task.by_row else x.view(rows.ids.shape)
+        for rows, x in zip(given.parts, flat.split([rows.ids.numel() for rows in given.parts]), strict=True)
+    ]
+    return shaped if given.listed else shaped[0].contiguous()
