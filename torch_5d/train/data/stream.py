@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from torch_5d.core.shard_spec import even
+from torch_5d.model import inputs_of
 from torch_5d.recipe.errors import InputError
 from torch_5d.runtime.batch import InputSpec
 from torch_5d.train.data import migration, order
@@ -77,7 +78,7 @@ class Data:
 
     def for_model(self, model: Any) -> "Data":
         """For what `parallelize` returned."""
-        return self.within(model._program.limits)
+        return self.within(inputs_of(model))
 
     def within(self, inputs: InputSpec) -> "Data":
         if inputs.takes_documents and inputs.takes_positions:
