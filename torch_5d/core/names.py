@@ -3,7 +3,7 @@
 from collections.abc import Container
 from fnmatch import fnmatchcase
 
-from torch import nn
+from torch import Tensor, nn
 
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError, suggest
@@ -32,3 +32,9 @@ def inside(name: str, ancestors: Container[str]) -> bool:
         if name in ancestors:
             return True
     return False
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers, a tied one under each of its names."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    return dict([*parameters, *model.named_buffers(remove_duplicate=False)])

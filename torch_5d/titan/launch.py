@@ -35,7 +35,6 @@ def _train(recipe: Path, overrides: dict[str, str], nproc: int | None, device: s
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     job, warnings = config.read(recipe, overrides)
     config.check(job, world_size)
-    config.check_resuming(job, recipe, overrides)
     for warning in warnings if command.is_first_rank() else ():
         print(f"warning: {warning}", file=sys.stderr)
     work = partial(train, recipe, overrides, device)

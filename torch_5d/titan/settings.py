@@ -1,44 +1,54 @@
 """The keys of `[torch_5d]` that the plug-in honours."""
 
-from dataclasses import dataclass, fields
+from dataclasses import asdict, field, make_dataclass
+from typing import Any
 
-from torch_5d.config.options import Transport
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from torch_5d.config.options import HELP, KINDS, PlanOptions
+from torch_5d.context.tokens import Tokens
+from torch_5d.core import mesh
 from torch_5d.core.errors import PlanError
 from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.reader import KEYS
 from torch_5d.recipe.values import checked
 
+OPTIONS = ("context", "ranks_per_node", "chunks", "stage_layers", "schedule_depth", "schedule_memory")
+ROUTING = {
+    "routing_nodes": (int, "groups of neighbouring experts; by default the model's own"),
+    "routing_max_nodes": (int, "how many of those groups a token may reach"),
+    "balance_loss": (float, "the weight of the per-sequence balance loss"),
+    "bias_rate": (float, "the step of the balancing bias; by default the model's own"),
+}
+_PARSED: dict[str, Any] = {"int": int, "float": float, "list": list[int], "str": str}
 
-@dataclass
-class Settings:
+
+def _fields() -> list[tuple[str, Any, Any]]:
+    """With the plain types and the help that torchtitan's parser reads."""
+    keys = {name: (_PARSED[KINDS[name].reads], HELP[name]) for name in OPTIONS} | ROUTING
+    return [
+        (name, kind | None, field(default=getattr(PlanOptions, name, None), metadata={"help": meaning}))
+        for name, (kind, meaning) in keys.items()
+    ]
+
+
+_Keys: Any = make_dataclass("_Keys", _fields())
+
+
+class Settings(_Keys):
     """torch-5d's ring, dispatch and schedules."""
 
-    context: Transport = "ring"
-    """How keys and values travel under context parallelism."""
-    ranks_per_node: int | None = None
-    """For dispatch and ulysses-ring. By default torchrun's."""
-    routing_nodes: int | None = None
-    """Groups of neighbouring experts. By default the model's own."""
-    routing_max_nodes: int | None = None
-    """How many of those groups a token may reach."""
-    balance_loss: float | None = None
-    """The weight of the per-sequence balance loss."""
-    bias_rate: float | None = None
-    """The step of the balancing bias. By default the model's own."""
-    chunks: int | None = None
-    """Stages on a pipeline rank."""
-    stage_layers: list[int] | None = None
-    """Blocks in each stage."""
-    schedule_depth: int | None = None
-    """Microbatches in a round of the schedule interleaved."""
-    schedule_memory: float | None = None
-    """The most activations that a pipeline rank may hold."""
-
     def check(self) -> None:
-        for field in fields(self):
-            key, value = f"torch_5d.{field.name}", getattr(self, field.name)
+        for key, value in ((f"torch_5d.{name}", x) for name, x in asdict(self).items() if x is not None):
             try:
-                if value is not None:
-                    checked(key, list(value) if isinstance(value, tuple) else value, KEYS[key])
+                checked(key, list(value) if isinstance(value, tuple) else value, KEYS[key])
             except InputError as error:
                 raise PlanError(str(error)) from None
+
+    @property
+    def node(self) -> int:
+        return self.ranks_per_node or mesh.ranks_per_node()
+
+    def tokens(self, group: ProcessGroup | None, length: int, documents: Tensor | None = None) -> Tokens:
+        return Tokens(group, length, documents=documents, transport=self.context, ranks_per_node=self.node)

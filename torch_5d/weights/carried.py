@@ -49,9 +49,8 @@ class CarriedState:
         """The two configs are small, and an export may have to change them, so they go in the record."""
         for name, content in new.items():
             if name in (CONFIG, GENERATION):
-                with contextlib.suppress(
-                    ValueError, TypeError
-                ):  # As in transformers, a broken one is absent.
+                # As in transformers, a broken one is absent.
+                with contextlib.suppress(ValueError, TypeError):
                     dict(parse_json(content))
                     self.record[name] = content.decode("utf-8-sig")
             else:

@@ -7,14 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from torch_5d.config import hub
 from torch_5d.config.repository import CONFIG, GENERATION, TOKENIZER, Repository, is_local
 from torch_5d.core.errors import PlanError
 from torch_5d.models.hf import provenance, tensor_names
 from torch_5d.weights import weight_files
-from torch_5d.weights.boxes import extent
 from torch_5d.weights.stored_tensor import StoredTensor
 
 _COMPARED, _CORNER = 64, 16  # tensors, and elements along each of their dimensions
@@ -77,7 +74,7 @@ def _distance(model: Any, source: Repository) -> tuple[float, bool, int]:
     names, gaps = [x for x in state if x in stored and stored[x].shape == state[x].shape], []
     for name in names[:: len(names) // _COMPARED + 1]:
         box = tuple(slice(0, min(n, _CORNER)) for n in stored[name].shape)
-        stored[name].fill(box, theirs := torch.empty(extent(box), dtype=state[name].dtype, device="cpu"))
+        theirs = stored[name].read(box, state[name].dtype)
         gaps.append(float((theirs.double() - state[name][box].cpu().double()).abs().nansum()))
     config = provenance.config_like(model, values)
     differs = not config or provenance.digest(config.to_dict()) != provenance.digest(model.config.to_dict())

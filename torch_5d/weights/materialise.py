@@ -39,9 +39,9 @@ def take_first_ranks_values(tensors: Sequence[Tensor], device: torch.device) -> 
         x.copy_(values)
 
 
-def materialise(source: WeightSource, store: ZeroEngine, buffers: Sequence[Buffer]) -> None:
-    rank, device = store.axes.pp.rank, store.axes.device
-    for weight in store.weights if device.type != "meta" else ():
+def materialise(source: WeightSource, zero: ZeroEngine, buffers: Sequence[Buffer]) -> None:
+    rank, device = zero.axes.pp.rank, zero.axes.device
+    for weight in zero.weights if device.type != "meta" else ():
         for piece in weight.layout.pieces if weight.parameter is not None else ():
             source.fill(weight.name, piece.original, weight.shard[piece.local])
     for buffer in buffers:

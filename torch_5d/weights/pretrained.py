@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch_5d.core.errors import PlanError
 from torch_5d.core.shard_spec import Box, corner
 from torch_5d.models.hf import peft_files, tensor_names
-from torch_5d.weights.boxes import extent, replaced
+from torch_5d.weights.boxes import replaced
 from torch_5d.weights.errors import some
 from torch_5d.weights.stored_tensor import StoredTensor
 
@@ -40,9 +40,7 @@ class Resized:
         rows, *rest = self.stored.shape
         total, step = torch.zeros(rest, dtype=torch.float64, device="cpu"), max(2**22 // math.prod(rest), 1)
         for start in range(0, rows, step):
-            box = replaced(corner(self.stored.shape), 0, start, min(start + step, rows))
-            self.stored.fill(box, slab := torch.empty(extent(box), dtype=torch.float64, device="cpu"))
-            total += slab.sum(0)
+            total += self.stored.read((slice(start, min(start + step, rows)), *corner(rest))).sum(0)
         return total / rows
 
 
@@ -102,16 +100,10 @@ def _check(name: str, tensor: Tensor, stored: StoredTensor, weights: object, gro
 
 def _check_tie(copies: dict[str, StoredTensor], weights: object) -> None:
     """A corner tells weights that were trained apart from one weight stored twice."""
-
-    def corner(stored: StoredTensor) -> Tensor:
-        box = tuple(slice(0, min(n, 16)) for n in stored.shape)
-        out = torch.empty(extent(box), dtype=torch.float64, device="cpu")
-        stored.fill(box, out)
-        return out.nan_to_num()
-
     first, *others = copies
+    box = corner([min(n, 16) for n in copies[first].shape])
     for other in others:
-        if not torch.equal(corner(copies[first]), corner(copies[other])):
+        if not torch.equal(*(copies[key].read(box).nan_to_num() for key in (first, other))):
             raise PlanError(
                 f"The model ties {other} to {first}, but they differ in {weights}. Build the model untied."
             )

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from torch_5d.config.source import ModelSource
 from torch_5d.core.errors import PlanError
+from torch_5d.core.names import named_tensors
 from torch_5d.core.rank_errors import has_peers
-from torch_5d.core.shard_spec import Box
+from torch_5d.core.shard_spec import Box, corner
 from torch_5d.models.hf import tensor_names
 from torch_5d.weights import carried, pretrained, weight_files
-from torch_5d.weights.boxes import extent
+from torch_5d.weights.boxes import extent, overlap
 from torch_5d.weights.deferred_init import record
 
 Reader = Callable[[Box, Tensor], None]
@@ -30,16 +31,12 @@ class WeightSource:
         return name in self._readers
 
     @torch.no_grad()
-    def fill(self, name: str, box: tuple[slice, ...], out: Tensor) -> None:
+    def fill(self, name: str, box: Box, out: Tensor) -> None:
         """Writes `box` of the parameter or buffer `name` into `out`."""
         shape, read = self._readers[name]
         assert extent(box) == tuple(out.shape), (name, box, out.shape)
         if out.numel():
-            assert all(s.start >= 0 and s.stop <= n for s, n in zip(box, shape, strict=True)), (
-                name,
-                box,
-                shape,
-            )
+            assert overlap(box, corner(shape)) == box, (name, box, shape)
             read(box, out)
 
 
@@ -66,7 +63,7 @@ def open_source(
         if name not in readers and not tensor.is_meta:
             readers[name] = partial(_copy, tensor.detach())
     if left := [names[0] for _, names in tensors if names[0] not in readers]:
-        readers |= {name: recipe.fill for name, recipe in record.record(model, left, seed).items()}
+        readers |= {name: x.fill for name, x in record.record(model, left, seed).items()}
     carried.attach(model, carries)
     return WeightSource({name: (x.shape, readers[names[0]]) for x, names in tensors for name in names})
 
@@ -81,9 +78,8 @@ def _distinct_tensors(model: nn.Module) -> list[tuple[Tensor, list[str]]]:
                     "a parameter nor a buffer. Use register_buffer, or build it on a real device."
                 )
     followers = tensor_names.tied_followers(model)
-    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     groups: dict[int, tuple[Tensor, list[str]]] = {}
-    for name, tensor in sorted(named, key=lambda item: item[0] in followers):
+    for name, tensor in sorted(named_tensors(model).items(), key=lambda item: item[0] in followers):
         groups.setdefault(id(tensor), (tensor, []))[1].append(name)
     return list(groups.values())
 

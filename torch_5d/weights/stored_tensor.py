@@ -11,7 +11,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from torch_5d.core.shard_spec import Box, corner
-from torch_5d.weights.boxes import Window, overlap, replaced, within
+from torch_5d.weights.boxes import Window, extent, overlap, replaced, within
 
 
 class StoredPiece(NamedTuple):
@@ -46,6 +46,10 @@ class StoredTensor:
                 return file.get_slice(piece.key)[source] if source else file.get_tensor(piece.key)
 
             self.assemble(box, out, read)
+
+    def read(self, box: Box, dtype: torch.dtype = torch.float64) -> Tensor:
+        self.fill(box, out := torch.empty(extent(box), dtype=dtype, device="cpu"))
+        return out
 
     def assemble(self, box: Box, out: Tensor, read: Callable[[StoredPiece, Box], Tensor]) -> None:
         """Writes `box` into `out`. `read` gives a box of the tensor that a piece is taken from."""

@@ -6,26 +6,16 @@ from torchtitan.tools.logging import logger
 
 from torch_5d.core.errors import PlanError, divisors, nearest
 from torch_5d.core.mesh import fit
+from torch_5d.recipe.settings import degrees_of
 from torch_5d.titan import release
+from torch_5d.titan.settings import ROUTING
 from torch_5d.titan.v0_2 import moe, pipeline
-from torch_5d.titan.v0_2.families import has_experts, settings_of
-
-
-def mesh_of(job: Any, world_size: int) -> dict[str, int]:
-    degrees = job.parallelism
-    sizes = {
-        "pp": degrees.pipeline_parallel_degree,
-        "dp_replicate": degrees.data_parallel_replicate_degree,
-        "dp": degrees.data_parallel_shard_degree,
-        "cp": degrees.context_parallel_degree,
-        "tp": degrees.tensor_parallel_degree,
-    }
-    return fit(sizes, world_size)
+from torch_5d.titan.v0_2.families import data_sections, has_experts, settings_of
 
 
 def fit_arguments(args: Any, job: Any, world_size: int) -> None:
     """Takes the place of `args.update_from_config`."""
-    settings, mesh = settings_of(job), mesh_of(job, world_size)
+    settings, mesh = settings_of(job), fit(degrees_of(job), world_size)
     settings.check()
     if args.attn_type == "sdpa":
         args.attn_mask_type = "causal"  # torchtitan reads it only for other kinds.
@@ -52,7 +42,7 @@ def fit_arguments(args: Any, job: Any, world_size: int) -> None:
 def _check_batches(job: Any, mesh: dict[str, int]) -> None:
     training, validation = job.training, job.validation
     unit = 2 * mesh["cp"] * mesh["tp"]
-    for name, section in [("training", training)] + [("validation", validation)] * validation.enable:
+    for name, section in data_sections(job).items():
         _check_multiple(f"{name}.seq_len", section.seq_len, unit, f"2 x cp x tp = {unit}")
     if validation.enable and validation.seq_len > training.seq_len:
         raise PlanError(
@@ -82,8 +72,7 @@ def _check_experts(args: Any, job: Any, mesh: dict[str, int]) -> None:
     degrees, settings = job.parallelism, settings_of(job)
     ep, etp = degrees.expert_parallel_degree, degrees.expert_tensor_parallel_degree
     if not has_experts(args):
-        keys = ("routing_nodes", "routing_max_nodes", "balance_loss", "bias_rate")
-        given = [f"torch_5d.{key}" for key in keys if getattr(settings, key)]
+        given = [f"torch_5d.{key}" for key in ROUTING if getattr(settings, key)]
         if given := given + ["parallelism.expert_parallel_degree"] * (ep > 1):
             raise PlanError(f"{job.model.name} {job.model.flavor} has no experts. Remove {', '.join(given)}.")
         return

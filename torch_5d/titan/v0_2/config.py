@@ -17,7 +17,7 @@ from torch_5d.recipe.reader import KEYS, read_keys
 from torch_5d.recipe.values import Typed, checked, chosen
 from torch_5d.titan import v0_2
 from torch_5d.titan.v0_2 import checks, data, specs
-from torch_5d.titan.v0_2.families import FAMILIES, family_of
+from torch_5d.titan.v0_2.families import FAMILIES, data_sections, family_of
 
 # Our trainer's keys that leave the result as it is. Its others are refused, unless at their defaults.
 _HARMLESS = {"sample_prompt", "max_restarts", "max_skipped_steps", "gpu", "world_size", "compare_every"}
@@ -51,14 +51,14 @@ def read(path: Path, overrides: dict[str, str]) -> tuple[Any, list[str]]:
         job.parallelism.fsdp_reshard_after_forward = reshard or job.parallelism.fsdp_reshard_after_forward
     job.job.config_file = str(path)
     job.model.hf_assets_path = job.model.tokenizer_path or job.model.hf_assets_path
+    if job.checkpoint.enable and "checkpoint.enable" not in given:
+        _check_resuming(job)
     return job, warnings
 
 
-def check_resuming(job: Any, path: Path, overrides: dict[str, str]) -> None:
+def _check_resuming(job: Any) -> None:
     """torchtitan's checkpoints do not say whose they are, so a run resumes one only if it is told to."""
-    folder = Path(job.job.dump_folder, job.checkpoint.folder)
-    told = "checkpoint.enable" in read_keys(path) | overrides
-    if job.checkpoint.enable and not told and any(folder.glob("step-*")):
+    if any((folder := Path(job.job.dump_folder, job.checkpoint.folder)).glob("step-*")):
         raise InputError(
             f"{folder} holds checkpoints, and torchtitan cannot tell whether they are this run's. "
             "Set checkpoint.enable = true to resume from them, or name another job.dump_folder."
@@ -129,8 +129,8 @@ def check(job: Any, world_size: int) -> None:
             f"The tokenizer in {job.model.hf_assets_path} has {tokens:,} tokens, and {job.model.name} "
             f"{job.model.flavor} has {args.vocab_size:,}. Use the model's own tokenizer."
         )
-    for name in ["training"] + ["validation"] * job.validation.enable:
-        data.choose(name, getattr(job, name))
+    for name, section in data_sections(job).items():
+        data.choose(name, section)
     _check_checkpoints(job.checkpoint, world_size)
 
 

@@ -22,11 +22,6 @@ class Family:
     apply_tp: Callable[..., None]  # to all but the layers of experts
     balances: bool = False  # whether torchtitan moves its experts' bias
 
-    @property
-    def kept_ops(self) -> set[Any]:
-        """Those whose results selective recomputation keeps."""
-        return set(self.steps._op_sac_save_list)
-
 
 FAMILIES = {
     "llama3": Family(llama3, llama_steps, llama_steps.apply_tp),
@@ -44,6 +39,10 @@ def family_of(job: Any) -> Family:
 def settings_of(job: Any) -> Settings:
     """A recipe with no `job.custom_config_module` has no section of ours."""
     return getattr(job, "torch_5d", None) or Settings()
+
+
+def data_sections(job: Any) -> dict[str, Any]:
+    return {"training": job.training} | ({"validation": job.validation} if job.validation.enable else {})
 
 
 def has_experts(args: Any) -> bool:

@@ -23,7 +23,7 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.overrides import TorchFunctionMode
 
-from torch_5d.core import collectives, mesh
+from torch_5d.core import collectives
 from torch_5d.expert.routing import Routing, Rule, step_bias
 from torch_5d.expert.token_copies import count
 from torch_5d.titan import release
@@ -50,9 +50,7 @@ def routing_of(args: Any, settings: Settings) -> tuple[Rule, Routing] | None:
 class _Gated(TitanExperts):
     module: Any
     weighs_inputs: bool
-
-    def __call__(self, x: Tensor, index: Tensor, weights: Tensor, meanwhile: Callable[[], None]) -> Tensor:
-        return self.run(x, index, weights, meanwhile)
+    __call__ = TitanExperts.run
 
     def expert(self, rows: Tensor, weights: Tensor, project: Project) -> Tensor:
         rows = rows * weights if self.weighs_inputs else rows
@@ -145,7 +143,7 @@ def apply(models: list[Any], dims: Any, job: Any, rows: int) -> None:
     sequence = [line.get_group() for line in map(dims.get_optional_mesh, ("cp", "tp")) if line is not None]
     own_rate = args.moe_args.load_balance_coeff if family_of(job).balances else None
     rate = (own_rate if settings.bias_rate is None else settings.bias_rate) or 0.0
-    node, device = settings.ranks_per_node or mesh.ranks_per_node(), torch.device(release.device_type())
+    node, device = settings.node, torch.device(release.device_type())
     for moe in (block.moe for model in models for block in model.layers.values() if block.moe_enabled):
         if where is not None:
             _cut_experts(moe.experts, where)

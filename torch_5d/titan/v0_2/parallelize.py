@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from torchtitan.config import TORCH_DTYPE_MAP
 from torchtitan.distributed.activation_checkpoint import apply_ac
 from torchtitan.distributed.tensor_parallel import maybe_enable_async_tp
@@ -58,7 +57,7 @@ def transform(models: list[Any], dims: Any, job: Any) -> None:
 def _recompute_and_compile(model: Any, dims: Any, job: Any) -> None:
     compiles = job.compile.enable and "model" in job.compile.components
     if job.activation_checkpoint.mode != "none":
-        kept = family_of(job).kept_ops
+        kept = set(family_of(job).steps._op_sac_save_list)
         if ring.is_needed(model.model_args, dims):  # It merges its kernels' results in place.
             kept = {op for op in kept if "attention" not in str(op)}
         apply_ac(
@@ -90,9 +89,7 @@ def _shard(model: Any, dims: Any, job: Any) -> None:
         reshard_after_forward_policy=job.parallelism.fsdp_reshard_after_forward,
         **experts,
     )
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.set_force_sum_reduction_for_comms(True)  # gloo has no other way to leave a sum undivided.
+    weights.sum_gradients(model)
 
 
 def _initialise(model: Any, job: Any, buffer_device: torch.device | None = None) -> None:

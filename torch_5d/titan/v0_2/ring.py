@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor, Shard
 from torch_5d.context import unshard
 from torch_5d.context.attention import attend
 from torch_5d.context.tokens import Tokens
-from torch_5d.core import mesh
 from torch_5d.titan import release
+from torch_5d.titan.settings import Settings
 from torch_5d.titan.v0_2.families import family_of, settings_of
 
 
@@ -20,7 +20,7 @@ class Masks:
     """Describes a microbatch to all of its layers, through the model's `attention_masks` argument."""
 
     group: ProcessGroup | None
-    options: dict[str, Any]
+    settings: Settings
     end: int | None  # the token that ends a document, if documents do not see each other
     plain: dict[int, Tokens] = field(default_factory=dict)
 
@@ -30,11 +30,10 @@ class Masks:
         length = ids.size(1) * (self.group.size() if self.group else 1)
         if self.end is None:
             if length not in self.plain:
-                self.plain[length] = Tokens(self.group, length, **self.options)
+                self.plain[length] = self.settings.tokens(self.group, length)
             return kwargs | {"attention_masks": self.plain[length]}
         ends = (unshard(ids, self.group, 1) if self.group else ids).cpu().eq(self.end).long()
-        tokens = Tokens(self.group, length, documents=ends.cumsum(1) - ends, **self.options)
-        return kwargs | {"attention_masks": tokens}
+        return kwargs | {"attention_masks": self.settings.tokens(self.group, length, ends.cumsum(1) - ends)}
 
 
 def is_needed(args: Any, dims: Any) -> bool:
@@ -46,14 +45,10 @@ def is_needed(args: Any, dims: Any) -> bool:
 def masks_of(args: Any, dims: Any, job: Any) -> Masks | None:
     if not is_needed(args, dims):
         return None
-    settings, end = settings_of(job), None
+    end = None
     if args.attn_mask_type == "block_causal":
         end = family_of(job).package.get_train_spec().build_tokenizer_fn(job).eos_id
-    options = {
-        "transport": settings.context,
-        "ranks_per_node": settings.ranks_per_node or mesh.ranks_per_node(),
-    }
-    return Masks(dims.get_mesh("cp").get_group() if dims.cp_enabled else None, options, end)
+    return Masks(dims.get_mesh("cp").get_group() if dims.cp_enabled else None, settings_of(job), end)
 
 
 class RingForward(nn.Module):

@@ -11,10 +11,13 @@ import torch.distributed as dist
 from torchtitan.tools.logging import init_logger, logger
 from torchtitan.train import Trainer
 
+from torch_5d.core.mesh import fit
 from torch_5d.recipe import command
 from torch_5d.recipe.errors import RunError
+from torch_5d.recipe.settings import degrees_of
 from torch_5d.titan import release
-from torch_5d.titan.v0_2 import checks, config, data
+from torch_5d.titan.v0_2 import config, data
+from torch_5d.titan.v0_2.families import data_sections
 
 _NAMES = {"loss": "loss_metrics/global_avg_loss", "grad_norm": "grad_norm", "lr": "lr"}
 
@@ -48,14 +51,14 @@ def train(recipe: Path, overrides: dict[str, str], device: str) -> dict[str, Any
         release.use_cpu()
     job, _ = config.read(recipe, overrides)
     config.check(job, ranks := int(os.environ.get("WORLD_SIZE", 1)))
-    mesh = checks.mesh_of(job, ranks)
+    mesh = fit(degrees_of(job), ranks)
     init_logger()
     logger.setLevel(logging.INFO if command.is_first_rank() else logging.ERROR)
     if not command.is_joined():
         os.environ["LOCAL_RANK"] = "0"
         dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
-    for name in ["training"] + ["validation"] * job.validation.enable:
-        data.check(name, getattr(job, name), mesh["dp_replicate"] * mesh["dp"])
+    for name, section in data_sections(job).items():
+        data.check(name, section, mesh["dp_replicate"] * mesh["dp"])
     trainer = Trainer(job)
     record = trainer.metrics_processor.logger = _Record(trainer.metrics_processor.logger, ranks)
     with contextlib.closing(trainer):

@@ -11,12 +11,9 @@ from torchtitan.models.common.moe import BatchWiseLoadBalanceLoss, MoE
 
 from torch_5d.core.errors import PlanError, suggest
 from torch_5d.titan import release
-from torch_5d.titan.settings import Settings
+from torch_5d.titan.settings import OPTIONS, Settings
 from torch_5d.titan.v0_4 import moe, pipeline, ring
 from torch_5d.titan.v0_4.model import MODELS, Extras
-
-# Node limits and balancing are keys of the model's own config in this release.
-_KEYS = ("context", "ranks_per_node", "chunks", "stage_layers", "schedule_depth", "schedule_memory")
 
 
 def extend(config: Any, *, schedule: str | None = None, **keys: Any) -> Any:
@@ -27,8 +24,8 @@ def extend(config: Any, *, schedule: str | None = None, **keys: Any) -> Any:
         keys: As in a recipe's `[torch_5d]`: `context`, `ranks_per_node`, `chunks`, `stage_layers`,
             `schedule_depth` and `schedule_memory`.
     """
-    for key in keys.keys() - _KEYS:
-        raise PlanError(f"extend takes no {key}. {suggest(key, _KEYS)}")
+    for key in keys.keys() - OPTIONS:  # Node limits and balancing are keys of the model's own config.
+        raise PlanError(f"extend takes no {key}. {suggest(key, OPTIONS)}")
     if type(config.model) not in MODELS:
         raise PlanError(
             f"The plug-in extends a plain llama3, qwen3 or deepseek_v3, once. This is {type(config.model)}."
@@ -47,7 +44,7 @@ def extend(config: Any, *, schedule: str | None = None, **keys: Any) -> Any:
         for _, attention, _, _ in list(model.traverse(Attention.Config)):
             attention.inner_attention = ring.replacing(attention.inner_attention, settings, sharded)
     for _, layer, _, _ in list(model.traverse(MoE.Config)):
-        layer.routed_experts = moe.replacing(layer.routed_experts, settings.ranks_per_node)
+        layer.routed_experts = moe.replacing(layer.routed_experts, settings)
     if config.parallelism.pipeline_parallel_degree > 1:
         _pipe(config, schedule, settings)
     return config

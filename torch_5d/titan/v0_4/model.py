@@ -7,7 +7,6 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from torchtitan.distributed.spmd_types import set_current_spmd_mesh
 from torchtitan.models.deepseek_v3.model import DeepSeekV3Model
 from torchtitan.models.llama3.model import Llama3Model
@@ -42,9 +41,7 @@ def _extended(base: Any) -> Any:
                     if isinstance(module, moe.Dispatched):
                         module.connect()
             super().parallelize(parallelism_context=parallelism_context, **options)
-            for module in self.modules():
-                if isinstance(module, FSDPModule):
-                    module.set_force_sum_reduction_for_comms(True)  # gloo has no other undivided sum.
+            weights.sum_gradients(self)
             return self
 
         def init_weights(self, **options: Any) -> None:

@@ -1,6 +1,6 @@
 """Our dispatch as torchtitan's `RoutedExperts`. Its own routers choose, node limits included."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,10 +13,10 @@ from torchtitan.models.common.linear import GroupedLinear
 from torchtitan.models.common.moe import RoutedExperts, TokenChoiceTopKRouter
 from torchtitan.models.common.moe.token_dispatcher import AllToAllTokenDispatcher, LocalTokenDispatcher
 
-from torch_5d.core import mesh
 from torch_5d.core.errors import PlanError
 from torch_5d.titan import release
 from torch_5d.titan.experts import Project, TitanExperts
+from torch_5d.titan.settings import Settings
 
 
 class _Gated(TitanExperts):
@@ -31,15 +31,15 @@ class _Gated(TitanExperts):
 class Dispatched(RoutedExperts):
     @dataclass(kw_only=True, slots=True)
     class Config(RoutedExperts.Config):
-        ranks_per_node: int | None = None
+        settings: Settings = field(default_factory=Settings)
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.ranks_per_node = config.ranks_per_node
+        self.settings = config.settings
 
     def connect(self) -> None:
         """Comes after the stages are cut, since a process group cannot be copied."""
-        sparse, node = spmd_sparse_mesh(), self.ranks_per_node or mesh.ranks_per_node()
+        sparse, node = spmd_sparse_mesh(), self.settings.node
         group = None if sparse is None else sparse.get_group("ep")
         self.ours = _Gated(self.w2.group_size, group, 1, node, torch.device(release.device_type()))
         self.ours.module = self
@@ -57,7 +57,7 @@ class Dispatched(RoutedExperts):
         return remat.region(self.ours.run, name, recompute=again)(x_TD, topk_expert_ids_TK, topk_scores_TK)
 
 
-def replacing(own: Any, ranks_per_node: int | None) -> Any:
+def replacing(own: Any, settings: Settings) -> Any:
     plain = {
         "config": (own, [RoutedExperts]),
         "w13": (own.w13, [GroupedLinear]),
@@ -71,7 +71,7 @@ def replacing(own: Any, ranks_per_node: int | None) -> Any:
             "Leave out the transform that changed them."
         )
     ours = convert_config_type(own, Dispatched)
-    ours.ranks_per_node = ranks_per_node
+    ours.settings = settings
     return ours
 
 

@@ -15,29 +15,21 @@ from torchtitan.models.common.attention.mla import MLAAttention
 
 from torch_5d.context.attention import attend
 from torch_5d.context.tokens import Tokens
-from torch_5d.core import mesh
 from torch_5d.core.errors import PlanError
 from torch_5d.titan.settings import Settings
 
 
-def _tokens(positions: Tensor, settings: Settings) -> Tokens:
+def _tokens(config: Any, positions: Tensor, **_: Any) -> Tokens:
     """A microbatch is one row, in which position 0 starts a document."""
-    return Tokens(
-        spmd_mesh_group("cp"),
-        len(positions),
-        documents=positions.cpu().eq(0).cumsum(0)[None],
-        transport=settings.context,
-        ranks_per_node=settings.ranks_per_node or mesh.ranks_per_node(),
-    )
+    documents = positions.cpu().eq(0).cumsum(0)[None]
+    return config.settings.tokens(spmd_mesh_group("cp"), len(positions), documents)
 
 
 class InnerAttentionBase(FlexInnerAttention):
     @dataclass(kw_only=True, slots=True)
     class Config(FlexInnerAttention.Config):
         settings: Settings = field(default_factory=Settings)
-
-        def build_attention_metadata(self, positions: Tensor, **_: Any) -> Tokens:
-            return _tokens(positions, self.settings)
+        build_attention_metadata = _tokens
 
     def forward(
         self,
@@ -61,9 +53,7 @@ class Ring(AllGatherKVFlexInnerAttention):
     @dataclass(kw_only=True, slots=True)
     class Config(AllGatherKVFlexInnerAttention.Config):
         settings: Settings = field(default_factory=Settings)
-
-        def build_attention_metadata(self, positions: Tensor, **_: Any) -> Tokens:
-            return _tokens(positions, self.settings)
+        build_attention_metadata = _tokens
 
     forward = InnerAttentionBase.forward
     prepare_cp_metadata = staticmethod(_whole)

@@ -81,7 +81,7 @@ class Compute(NamedTuple):
 class Operand:
     """A view of another tensor, as it was when it was read."""
 
-    recipe: "DeferredTensor"
+    base: "DeferredTensor"
     window: Window
     shape: tuple[int, ...]
 
@@ -91,7 +91,7 @@ def _cut(x: Any, part: Box) -> Any:
         return x
     trailing = part[len(part) - len(x.shape) :]
     part = tuple(slice(0, 1) if n == 1 else s for n, s in zip(x.shape, trailing, strict=True))
-    return x[part] if isinstance(x, Tensor) else x.window.show(x.recipe.compute(x.window.to_base(part)), part)
+    return x[part] if isinstance(x, Tensor) else x.window.show(x.base.compute(x.window.to_base(part)), part)
 
 
 @dataclass(frozen=True, eq=False)

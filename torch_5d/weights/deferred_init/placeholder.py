@@ -1,4 +1,4 @@
-"""A tensor with a recipe in place of its values."""
+"""A tensor with a `DeferredTensor` in place of its values."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,7 @@ class Cell:
     """What a tensor shares with its views."""
 
     name: str
-    recipe: DeferredTensor
+    deferred: DeferredTensor
     draws: int = 0
 
 
@@ -29,7 +29,7 @@ class Placeholder(Tensor):
 
     def __new__(cls, cell: Cell, meta: Tensor | None = None) -> "Placeholder":
         if meta is None:
-            meta = torch.empty(cell.recipe.shape, dtype=cell.recipe.dtype, device="meta")
+            meta = torch.empty(cell.deferred.shape, dtype=cell.deferred.dtype, device="meta")
         self = compat.tensor_without_data(cls, meta)
         self.cell, self.meta = cell, meta
         return self
@@ -41,7 +41,7 @@ class Placeholder(Tensor):
         raise RuntimeError(f"{func} was called on a tensor that the model's initialiser kept for itself.")
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"StandIn({self.cell.name}, {list(self.shape)})"
+        return f"Placeholder({self.cell.name}, {list(self.shape)})"
 
     @property
     def data(self) -> Tensor:
@@ -57,7 +57,7 @@ class Placeholder(Tensor):
 
     def window(self, *, any_shape: bool = False) -> Window | None:
         """This view as a box. With `any_shape`, only which elements it holds matters."""
-        shape = self.cell.recipe.shape
+        shape = self.cell.deferred.shape
         window = Window.of(self.meta, shape)
         if window is None and any_shape and self.meta.is_contiguous():
             for dim in range(len(shape)):
@@ -70,12 +70,12 @@ class Placeholder(Tensor):
 
     def fault(self) -> str | None:
         """Why some of this view's values are unknown, if they are."""
-        recipe = self.cell.recipe
-        if not recipe.blank or not self.numel():
+        deferred = self.cell.deferred
+        if not deferred.blank or not self.numel():
             return None
         window = self.window()
-        box = window.box if window else corner(recipe.shape)
-        return recipe.why if any(overlap(box, blank) is not None for blank in recipe.blank) else None
+        box = window.box if window else corner(deferred.shape)
+        return deferred.why if any(overlap(box, blank) is not None for blank in deferred.blank) else None
 
     def view_of(self, base: Tensor) -> Tensor:
         return base.as_strided(self.meta.shape, self.meta.stride(), self.meta.storage_offset())

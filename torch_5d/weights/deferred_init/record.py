@@ -1,4 +1,4 @@
-"""Runs a model's initialiser on stand-ins, to learn a recipe for each of its meta tensors."""
+"""Runs a model's initialiser on placeholders, to learn how each of its meta tensors is made."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from torch_5d.core import compat, hf_compat
 from torch_5d.core.errors import PlanError
+from torch_5d.core.names import named_tensors
 from torch_5d.models.hf import peft_files, tensor_names
 from torch_5d.weights.deferred_init.constructors import Constructors, constructor_writes
 from torch_5d.weights.deferred_init.deferred_tensor import DeferredTensor, seeds
@@ -22,7 +23,7 @@ _MOVE = "Move that into the model's _init_weights(module), or its init_weights()
 
 
 def record(model: nn.Module, names: Collection[str], seed: int) -> dict[str, DeferredTensor]:
-    """A recipe for each of `names`. The model and the global generator are left as they were."""
+    """A deferred tensor for each of `names`. The model and the global generator are left as they were."""
     recorder, constructors = InitRecorder(seed), Constructors(model, names)
     with (
         _restored(model),
@@ -33,24 +34,24 @@ def record(model: nn.Module, names: Collection[str], seed: int) -> dict[str, Def
         compat.trunc_normal_seen_by(partial(_truncated_normal, recorder)),
     ):
         torch.default_generator.manual_seed(seeds(str(seed))[0])
-        stand_ins = _install_stand_ins(model, recorder)
+        placeholders = _install_placeholders(model, recorder)
         try:
             with recorder, constructors.watching():
-                repeated = _initialise(model, stand_ins)
-                now = _tensors(model)
+                repeated = _initialise(model, placeholders)
+                now = named_tensors(model)
                 for name in names:
-                    if now[name] is not stand_ins[name]:
-                        stand_ins[name].data = now[name]
+                    if now[name] is not placeholders[name]:
+                        placeholders[name].data = now[name]
         except Exception as error:
             raise PlanError(
                 f"The initialiser of {type(model).__name__} cannot be recorded ({type(error).__name__}: "
                 f"{error}), and {next(iter(names))} is on the meta device. Change that, {_WAY_OUT}."
             ) from error
-    recipes = {name: stand_ins[name].cell.recipe for name in names}
-    if blank := [name for name, recipe in recipes.items() if recipe.blank]:
+    recorded = {name: placeholders[name].cell.deferred for name in names}
+    if blank := [name for name, deferred in recorded.items() if deferred.blank]:
         others = f" Likewise {len(blank) - 1} more, such as {blank[-1]}." if len(blank) > 1 else ""
         raise PlanError(
-            f"{blank[0]} is on the meta device, and {recipes[blank[0]].why}. Set it element-wise in its "
+            f"{blank[0]} is on the meta device, and {recorded[blank[0]].why}. Set it element-wise in its "
             f"module's reset_parameters(), {_WAY_OUT}.{others}"
         )
     for how in constructors.not_repeated.values():
@@ -58,14 +59,14 @@ def record(model: nn.Module, names: Collection[str], seed: int) -> dict[str, Def
             f"{how} to initialise weights, but the model is on the meta device, and constructors are not run "
             f"again. {_MOVE}, {_WAY_OUT}."
         )
-    if again := [name for name in _written_again(model, stand_ins, repeated) if name in names]:
+    if again := [name for name in _written_again(model, placeholders, repeated) if name in names]:
         raise PlanError(
             f"{again[0]} was written to after the model was built, but the meta device keeps no values. "
             f"{_MOVE}, and leave calling it to parallelize. Or {_WAY_OUT}."
         )
-    for name, recipe in recipes.items():
-        _rehearse(name, recipe)
-    return recipes
+    for name, deferred in recorded.items():
+        _try_replaying(name, deferred)
+    return recorded
 
 
 def _truncated_normal(recorder: InitRecorder, x: Tensor, sample: Callable[..., object]) -> bool:
@@ -82,29 +83,23 @@ def _writes(tensors: dict[str, Tensor]) -> Counter[int]:
     return Counter({id(x): compat.version(x) for x in tensors.values() if not x.is_inference()})
 
 
-def _written_again(model: nn.Module, stand_ins: dict[str, Tensor], repeated: Counter[int]) -> list[str]:
+def _written_again(model: nn.Module, placeholders: dict[str, Tensor], repeated: Counter[int]) -> list[str]:
     """Parameters with more writes than the initialiser `repeated`. Buffers are often built in place."""
     parameters: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
     left = _writes(parameters)
-    for stand_in, name in {id(stand_ins[name]): name for name in parameters}.items():
-        left[id(parameters[name])] -= repeated[stand_in]
+    for placeholder, name in {id(placeholders[name]): name for name in parameters}.items():
+        left[id(parameters[name])] -= repeated[placeholder]
     return [name for name, x in parameters.items() if left[id(x)] > 0]
 
 
-def _rehearse(name: str, recipe: DeferredTensor) -> None:
+def _try_replaying(name: str, deferred: DeferredTensor) -> None:
     """Recording does not check arguments, and a failure in `fill` would reach only some ranks."""
-    corners = {tuple(s.start for s in write.window.box) for write in recipe.writes[:1] + recipe.writes[-1:]}
+    corners = {tuple(s.start for s in x.window.box) for x in deferred.writes[:1] + deferred.writes[-1:]}
     try:
         for corner in corners:
-            recipe.compute(tuple(slice(i, i + 1) for i in corner))
+            deferred.compute(tuple(slice(i, i + 1) for i in corner))
     except (RuntimeError, ValueError, ArithmeticError) as error:
         raise PlanError(f"The initialiser of {name} fails ({error}). Correct it, {_WAY_OUT}.") from error
-
-
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict(
-        [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    )
 
 
 @contextmanager
@@ -121,31 +116,31 @@ def _restored(model: nn.Module) -> Iterator[None]:
             state.update(old)
 
 
-def _install_stand_ins(model: nn.Module, recorder: InitRecorder) -> dict[str, Any]:
+def _install_placeholders(model: nn.Module, recorder: InitRecorder) -> dict[str, Any]:
     # transformers ties after it initialises, so the head must not overwrite the embedding's padding row.
     followers = tensor_names.tied_followers(model)
     made: dict[object, Tensor] = {}
-    tensors = _tensors(model)
+    tensors = named_tensors(model)
     for name, tensor in tensors.items():
         key = name if name in followers else id(tensor)
         if key not in made:
-            recipe = (
+            deferred = (
                 DeferredTensor.empty(tensor) if tensor.is_meta else DeferredTensor.holding(tensor.detach())
             )
-            made[key] = Placeholder(Cell(name, recipe))
+            made[key] = Placeholder(Cell(name, deferred))
             if isinstance(tensor, nn.Parameter):
                 with recorder:
                     made[key] = nn.Parameter(made[key], tensor.requires_grad)
         path, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(path), attribute, made[key])
-    return _tensors(model)
+    return named_tensors(model)
 
 
 def _initialise(model: nn.Module, tensors: dict[str, Tensor]) -> Counter[int]:
     """Does what constructors do, as far as they can be asked to again, and counts their writes."""
 
     def reset(module: nn.Module) -> None:
-        if method := _method(module, "reset_parameters") or _method(module, compat.RESET_PARAMETERS):
+        if method := getattr(module, "reset_parameters", getattr(module, compat.RESET_PARAMETERS, None)):
             method()
 
     model.apply(reset)
@@ -160,14 +155,10 @@ def _initialise(model: nn.Module, tensors: dict[str, Tensor]) -> Counter[int]:
         {name: tensors[name] for name in tensor_names.tied_followers(model) & tensors.keys()}
     )
     if not tensor_names.is_transformers(base := peft_files.base(model)):
-        if init_weights := _method(base, "init_weights"):
+        if init_weights := getattr(base, "init_weights", None):
             init_weights()
-        elif init_module := _method(base, hf_compat.INIT_WEIGHTS):
+        elif init_module := getattr(base, hf_compat.INIT_WEIGHTS, None):
             base.apply(init_module)
     peft_files.initialise(model)
     own = Counter(id(tensors[name]) for name, module in owners.items() if constructor_writes(module))
     return _writes(tensors) + own - new
-
-
-def _method(module: nn.Module, name: str) -> Callable[..., None] | None:
-    return getattr(module, name, None)

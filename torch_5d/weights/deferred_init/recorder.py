@@ -1,4 +1,4 @@
-"""Turns the operations that an initialiser runs on stand-ins into their recipes."""
+"""Turns the operations that an initialiser runs on placeholders into deferred tensors."""
 
 import itertools
 import math
@@ -80,7 +80,8 @@ class InitRecorder(compat.TorchDispatchMode):
         if (window := out.window(any_shape=True)) is None:
             return False
         cell = out.cell
-        cell.recipe = cell.recipe.overwritten(Draw(window, sample, f"{self._seed}/{cell.name}/{cell.draws}"))
+        key = f"{self._seed}/{cell.name}/{cell.draws}"
+        cell.deferred = cell.deferred.overwritten(Draw(window, sample, key))
         cell.draws += 1
         return True
 
@@ -128,10 +129,10 @@ class InitRecorder(compat.TorchDispatchMode):
             _meta(x).expand(out.shape)  # raises on a wrong shape, as the real operation would
         cell = out.cell
         if why := self._fault(operands, sum(x.nbytes for x in operands if not isinstance(x, Placeholder))):
-            cell.recipe = cell.recipe.spoiled(window.box, why)
+            cell.deferred = cell.deferred.spoiled(window.box, why)
         else:
             write = Compute(window, run, *compat.tree_map_only(Tensor, _freeze, (args, kwargs)))
-            cell.recipe = cell.recipe.overwritten(write) if overwrites else cell.recipe.updated(write)
+            cell.deferred = cell.deferred.overwritten(write) if overwrites else cell.deferred.updated(write)
         return True
 
     def _fault(self, operands: list[Tensor], nbytes: int) -> str | None:
@@ -148,11 +149,11 @@ class InitRecorder(compat.TorchDispatchMode):
         return None
 
     def _run_whole(self, func: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
-        stand_ins = [x for x in _tensors((args, kwargs)) if isinstance(x, Placeholder)]
-        cells = {id(x.cell): x.cell for x in stand_ins}
-        sizes = [(math.prod(cell.recipe.shape), cell.recipe.dtype.itemsize) for cell in cells.values()]
+        placeholders = [x for x in _tensors((args, kwargs)) if isinstance(x, Placeholder)]
+        cells = {id(x.cell): x.cell for x in placeholders}
+        sizes = [(math.prod(cell.deferred.shape), cell.deferred.dtype.itemsize) for cell in cells.values()]
         largest = max(n for n, _ in sizes)
-        read: list[Tensor] = [x for x in stand_ins if not any(x is w for w in written)]
+        read: list[Tensor] = [x for x in placeholders if not any(x is w for w in written)]
         why: str | None = (
             f"{func} cannot be replayed by tiles, and {largest:,} elements "
             f"are over the {WHOLE_ELEMENTS:,} that are computed whole"
@@ -161,14 +162,14 @@ class InitRecorder(compat.TorchDispatchMode):
             why = self._fault(read, sum(n * itemsize for n, itemsize in sizes))
         if why:
             return self._spoil(func, args, kwargs, written, why)
-        bases = {key: cell.recipe.compute(corner(cell.recipe.shape)) for key, cell in cells.items()}
+        bases = {key: cell.deferred.compute(corner(cell.deferred.shape)) for key, cell in cells.items()}
         real = compat.tree_map_only(Placeholder, lambda x: x.view_of(bases[id(x.cell)]), (args, kwargs))
         result = func(*real[0], **real[1])
         for x in written:
             if isinstance(x, Placeholder):
-                base, old = bases[id(x.cell)], x.cell.recipe
+                base, old = bases[id(x.cell)], x.cell.deferred
                 filled = base.is_floating_point() and not base.isnan().any()
-                x.cell.recipe = replace(
+                x.cell.deferred = replace(
                     DeferredTensor.holding(base), blank=() if filled else old.blank, why=old.why
                 )
         return written[0] if len(written) == 1 and isinstance(result, Tensor) else result
@@ -177,7 +178,7 @@ class InitRecorder(compat.TorchDispatchMode):
         def spoil(x: Tensor) -> Placeholder:
             if not isinstance(x, Placeholder):
                 raise NotImplementedError(why)
-            x.cell.recipe = x.cell.recipe.spoiled(corner(x.cell.recipe.shape), why)
+            x.cell.deferred = x.cell.deferred.spoiled(corner(x.cell.deferred.shape), why)
             return x
 
         if written:
@@ -209,7 +210,7 @@ def _freeze(x: Tensor) -> Tensor | Operand:
         return x.detach().to("cpu", copy=True)
     window = x.window()
     assert window is not None
-    return Operand(x.cell.recipe, window, tuple(x.shape))
+    return Operand(x.cell.deferred, window, tuple(x.shape))
 
 
 def _assign(func: Any, out: Tensor, *args: Any, **kwargs: Any) -> None:
