@@ -28,7 +28,6 @@ class Program:
     recorder: BlockInputRecorder
 
     def __post_init__(self) -> None:
-        self.limits = self.inputs
         self.plan, self.axes = self.stages.plan, self.state.axes
         self.parts, self.adapter, self.wiring = (
             self.recorder.parts,
