@@ -50,6 +50,8 @@ class Hardware:
     node_gb_per_s: float
     network_gb_per_s: float
     gpus_per_node: int = 8
+    host_gib: float = 0.0  # of a node. With none, nothing is offloaded
+    host_gb_per_s: float = 1.0
     reserved_gib: float = 0.0
     fragmentation: float = 0.0
     varlen_share: float = 1.0
