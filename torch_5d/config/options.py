@@ -68,6 +68,7 @@ class PlanOptions:
     master_dtype: Any = _option(None, DTYPE, "what trainable weights are stored in", "training.dtype")
     reduce_dtype: Any = _option("float32", DTYPE, "what gradients sum in", "training.mixed_precision_reduce")
     compile: bool = _option(False, SWITCH, "run each block as one compiled graph", "compile.enable")
+    repack: bool = _option(True, SWITCH, "skip padding, share prefixes and balance microbatches")
     seed: int = _option(0, WHOLE, "for deferred init and dropout", "debug.seed")
     timeout: float | None = _option(None, TIME, "seconds that ranks may wait", "comm.train_timeout_seconds")
     compare_every: int | None = _option(None, CALLS, "calls between comparisons of each weight's copies")
