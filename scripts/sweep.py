@@ -104,7 +104,8 @@ def _note(verdict: str, reason: str) -> str:
     if verdict == REPEATED:
         return f"repeats {reason}"
     if verdict != NO_REFERENCE:
-        return re.split(r"\. |: (?=[A-Z])" if verdict == REFUSED else r"\. ", reason)[0][:200]
+        first = re.split(r"\. |: (?=[A-Z]|it is \()" if verdict == REFUSED else r"\. ", reason)[0]
+        return re.sub(r"^ep=\d+, expert_tp=\d+: ", "", first)[:200]
     if reason.startswith("ImportError"):
         return "It needs a library that the tests do not install"
     if "Cannot shrink" in reason or "validation error" in reason:

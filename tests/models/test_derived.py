@@ -164,7 +164,7 @@ def test_attention_that_differs_from_ours_stays_the_models_own(monkeypatch):
 @pytest.mark.parametrize(
     ("build", "sizes", "message"),
     [
-        (lambda: around_mlp(lambda x, mlp: mlp(x - x.mean(0))), {}, "depends on the other rows"),
+        (lambda: around_mlp(lambda x, mlp: mlp(x - x.mean(0))), {}, "mixes the sequences of a batch"),
         (lambda: zoo.build("gemma3n_text"), {}, "left in a shared mapping"),
         (lambda: zoo.build("opt", layerdrop=0.1), {}, "skips blocks at random"),
         (lambda: zoo.build("hrm_text"), {}, "out of turn"),
@@ -207,7 +207,7 @@ def after_inference(model):
         (lambda: before_blocks(lambda b, training: training or halve(b)), "up_proj.weight outside its own"),
         (
             lambda: before_blocks(lambda b, _: setattr(b.mlp, "act_fn", torch.nn.ReLU())),
-            "replaces model.layers.1.mlp.act_fn",
+            "replaces its module model.layers.1.mlp.act_fn",
         ),
         (lambda: before_blocks(lambda b, _: b.count.add_(1)), None),
         (lambda: zoo.build("rwkv", rescale_every=1), "rescale_every=0"),

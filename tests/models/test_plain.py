@@ -197,10 +197,8 @@ class TestPlain(InvariantTest):
             )
 
     def test_forwards_that_a_stage_cannot_repeat(self):
-        self.assert_refused("Move what the model does between blocks", plain.net(Between), Layout())
-        self.assert_refused(
-            "Move what the model does between blocks", plain.net(DropsBetween).eval(), Layout()
-        )
+        self.assert_refused("Move that computation into a block", plain.net(Between), Layout())
+        self.assert_refused("Move that computation into a block", plain.net(DropsBetween).eval(), Layout())
         self.assert_refused("uses blocks.0.gain outside", plain.net(Borrows), Layout())
         self.assert_refused("blocks.0 recomputes its attention", attending(Recomputes), Layout())
         self.assert_refused("calls block 2 out of turn", plain.net(Backwards), Layout())

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from torch_5d import Plan
 from torch_5d.core.errors import divisors
 from torch_5d.core.mesh import DIMENSIONS
+from torch_5d.models.shrink_layout import MAX_RANKS
 from torch_5d.plan import resolve
-from torch_5d.testing.layouts import MAX_RANKS, CheckedLayout
+from torch_5d.testing.layouts import CheckedLayout
 
 
 def layout(plan=None, **sizes):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch_5d.config.limits import check_sizes
-from torch_5d.core.errors import PlanError, suggest
+from torch_5d.core.errors import PlanError, one_line, suggest
 
 Values = dict[str, Any]
 
@@ -132,7 +132,3 @@ def contradiction(ours: Any, theirs: Any) -> tuple[str, Any, Any] | None:
 
 def _head_dim(config: Any) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
-def one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]

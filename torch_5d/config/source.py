@@ -11,10 +11,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torch_5d.config.overrides import flattened, one_line
+from torch_5d.config.overrides import flattened
 from torch_5d.config.repository import CONFIG, GENERATION, TOKENIZER, Repository, read_header
 from torch_5d.core import hf_compat
-from torch_5d.core.errors import PlanError
+from torch_5d.core.errors import PlanError, one_line
 
 RECORD = "source.json"
 _SAMPLED_BYTES, _PIECE = 2**28, 2**10  # read for a fingerprint: in all, and at least from each place

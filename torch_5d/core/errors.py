@@ -8,6 +8,11 @@ class PlanError(ValueError):
     """The model, mesh and plan cannot run together."""
 
 
+def one_line(error: Exception) -> str:
+    """Another library's message, to quote in one of ours."""
+    return " ".join(str(error).split())[:300]
+
+
 def closest(word: str, known: Iterable[str]) -> str | None:
     """What `word` is a misspelling of: three quarters of the letters agree, or all in another order."""
     word, choices = word.lower(), list(known)

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from torch_5d.context.attention import attend
 from torch_5d.context.tokens import Tokens
 from torch_5d.core import compat
 from torch_5d.core.patch import Change
+from torch_5d.models.hf import quirks
 
 
 class Inputs(NamedTuple):
@@ -74,8 +75,8 @@ class ModelAdapter:
         self.arguments = list(inspect.signature(model.forward).parameters)
 
     def changes(self) -> list[Change]:
-        """What opens the model's attention to `bind`."""
-        return []
+        """What lets a stage repeat the model's forward, and opens its attention to `bind`."""
+        return quirks.changes(self.model)
 
     def run(self, inputs: Inputs) -> Any:
         ids, positions, padding, _ = inputs
@@ -93,8 +94,9 @@ class ModelAdapter:
         """Where a block runs. `attention` is None if the model's own would compute the same."""
         return SdpaCalls(attention) if attention else contextlib.nullcontext()
 
-    def logits(self, output: Any) -> Any:
-        if isinstance(output, dict):
+    @staticmethod
+    def logits(output: Any) -> Any:
+        if isinstance(output, Mapping):
             return output.get("logits")
         return output.logits if hasattr(output, "logits") else compat.flatten(output)[0][0]
 

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from torch_5d.core.errors import PlanError
+from torch_5d.core.errors import PlanError, one_line
 from torch_5d.core.names import inside
 from torch_5d.core.patch import Change, patched
 from torch_5d.models.adapter import ModelAdapter
-from torch_5d.models.hf import dynamic_rope, lora, trainable_tokens
+from torch_5d.models.hf import lora, trainable_tokens
 from torch_5d.models.parts import ModelParts
 from torch_5d.models.trace.forward_trace import Setting
 from torch_5d.models.trace.probe import probe
@@ -37,8 +37,7 @@ def analyse(parts: ModelParts, plan: Plan, sizes: Mapping[str, int], device: tor
     try:
         adapter, wiring = derive(parts, device, *layout) if parts.derived else (parts.adapter(), None)
         parts.tensor.cuts(sizes["tp"])
-        changes = adapter.changes() + dynamic_rope.changes(parts.model)
-        changes += trainable_tokens.changes(parts.model, parts.head)
+        changes = adapter.changes() + trainable_tokens.changes(parts.model, parts.head)
         changes += lora.skipping_absent(parts.model) if parts.wrapped else []
         for name in parts.experts:
             changes += lora.expert_factors(lora.around(parts.model, name)[1])[0]
@@ -54,8 +53,8 @@ def analyse(parts: ModelParts, plan: Plan, sizes: Mapping[str, int], device: tor
         if isinstance(error, PlanError) or not parts.derived:
             raise
         raise PlanError(
-            f"{type(parts.core).__name__} cannot run block by block on token ids alone: "
-            f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            f"{type(parts.core).__name__} failed when its blocks were run one at a time on token ids "
+            f"alone, as pipeline stages run them: {type(error).__name__}: {one_line(error)}"
         ) from error
 
 

@@ -46,7 +46,7 @@ def parameters(parts: ModelParts, tensor_cuts: Mapping[Slot, ShardSpec], plan: P
     cuts: dict[Slot, tuple[ShardSpec | None, ...]] = {slot: (cut,) for slot, cut in tensor_cuts.items()}
     if plan.ep * plan.expert_tp > 1 and not parts.experts:
         named = any("expert" in name for name, _ in parts.container.named_modules())
-        stacked = " in the stacked form that we can spread" if named else ""
+        stacked = " whose weights are stacked in transformers' standard form" if named else ""
         raise PlanError(
             f"ep={plan.ep}, expert_tp={plan.expert_tp}: the model has no experts{stacked}. Leave both at 1."
         )

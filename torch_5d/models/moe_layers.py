@@ -72,8 +72,8 @@ def _routed(
         routed = Routed(module, layer, rule, routing or Routing(), own_choice)
     else:
         raise PlanError(
-            f"A Routing or a balance loss needs a router that we know, and there is none beside {name}. "
-            "Use torch_5d.Router there, or leave routing=None and output_router_logits=False."
+            f"A Routing or a balance loss needs a softmax or sigmoid top-k router, and none is beside "
+            f"{name}. Use torch_5d.Router there, or leave routing=None and output_router_logits=False."
         )
     if own_loss and not routed.routing.balance_loss:
         # transformers' term is a mean over layers, and top_k for an even load. Ours is a sum of ones.

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from torch_5d.models.hf import shrink as models
+from torch_5d.models.shrink_layout import shrink_layout
 from torch_5d.pipeline.schedules import registry
 from torch_5d.pipeline.table import Table
 from torch_5d.recipe import layout, stages
@@ -11,7 +12,6 @@ from torch_5d.recipe.architecture import WholeConfig, config_of
 from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.keys import Model, Parallelism, Recipe
 
-MAX_RANKS = 16
 LENGTH, STEPS = 64, 4
 ROWS = 4  # of a data rank: what DualPipe needs to fill two ranks from both ends
 VOCABULARY = 264  # a token for each byte, and the end of a document
@@ -61,23 +61,20 @@ def _degrees(recipe: Recipe, full: dict[str, int], world_size: int | None, most_
     mesh = {name: min(size, most_stages if name == "pp" else 2) for name, size in full.items()}
     ep, expert_tp = min(keys.expert_parallel_degree, 2), min(keys.expert_tensor_parallel_degree, 2)
     inner = mesh["cp"] * mesh["tp"]
-    least_dp = max(1, ep * expert_tp // inner)
     # Two nodes of two ranks are the fewest with which a token takes both hops.
-    spans_nodes = bool(recipe.torch_5d.routing_nodes) and keys.expert_parallel_degree >= 4
+    wanted = 4 if recipe.torch_5d.routing_nodes and keys.expert_parallel_degree >= 4 else ep
     if world_size is None:
-        mesh["dp"] = max(mesh["dp"], least_dp)
-        if math.prod(mesh.values()) > MAX_RANKS:
-            mesh["dp_replicate"] = 1
-        if spans_nodes and mesh["dp"] * inner < 4 * expert_tp and 2 * math.prod(mesh.values()) <= MAX_RANKS:
-            mesh["dp"] *= 2
+        mesh["dp"] = max(mesh["dp"], wanted * expert_tp // inner)
+        mesh, ep, expert_tp = shrink_layout(mesh, wanted, expert_tp, fixed=("pp", "cp", "tp"))
     else:
         fixed = math.prod(mesh.values()) // mesh["dp"]
-        if world_size % (needed := fixed * least_dp):
+        if world_size % (needed := fixed * max(1, ep * expert_tp // inner)):
             raise InputError(
                 f"Shrunk, the recipe needs a multiple of {needed} ranks, not {world_size}. "
                 f"Start {math.ceil(world_size / needed) * needed}, or leave the number out."
             )
         mesh["dp"] = world_size // fixed
+        ep = ep if mesh["dp"] * inner % (wanted * expert_tp) else wanted
     return Parallelism(
         data_parallel_replicate_degree=mesh["dp_replicate"],
         data_parallel_shard_degree=mesh["dp"],
@@ -87,7 +84,7 @@ def _degrees(recipe: Recipe, full: dict[str, int], world_size: int | None, most_
         pipeline_parallel_degree=mesh["pp"],
         pipeline_parallel_schedule=keys.pipeline_parallel_schedule,
         pipeline_parallel_schedule_csv=keys.pipeline_parallel_schedule_csv,
-        expert_parallel_degree=4 if spans_nodes and mesh["dp"] * inner % (4 * expert_tp) == 0 else ep,
+        expert_parallel_degree=ep,
         expert_tensor_parallel_degree=expert_tp,
     )
 

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from torch_5d.core.errors import PlanError
 from torch_5d.models.spec import ModelSpec
-from torch_5d.testing.plain import IGNORED, core, is_causal
+from torch_5d.runtime.batch import IGNORED
+from torch_5d.testing.plain import core, is_causal
 
 _LENGTHS = (23, 13, 7)  # The shorter are for a short table of positions.
 

@@ -11,12 +11,13 @@ import torch
 from torch import nn
 
 from torch_5d.core.errors import PlanError
+from torch_5d.models.shrink_layout import MAX_RANKS
 from torch_5d.models.spec import ModelSpec, registered
 from torch_5d.plan import Plan
 from torch_5d.tensor.loss import LossFn
 from torch_5d.testing import reference, steps, subjects
 from torch_5d.testing.batches import Sample
-from torch_5d.testing.layouts import MAX_RANKS, CheckedLayout
+from torch_5d.testing.layouts import CheckedLayout
 from torch_5d.testing.plain import core
 from torch_5d.testing.ranks import RankFailure, can_fork, in_fresh_process, on_ranks
 from torch_5d.testing.reference import Reference
@@ -77,8 +78,8 @@ def _prepare(model: Any, spec: ModelSpec | None, loss_fn: LossFn | None, asked: 
         notes.append(f"The layout is shrunk from {asked.ranks:,} ranks: {asked.replace(stage_layers=None)}.")
     elif layout != asked:
         notes.append(f"{layout.plan.microbatches} microbatches run in place of {stages.plan.microbatches}.")
-    if layout.plan.routing and layout.plan.routing.capacity_factor:
-        layout = subjects.without_capacity(layout)
+    if (routing := layout.plan.routing) and routing.capacity_factor:
+        layout = layout.replace(routing=dataclasses.replace(routing, capacity_factor=None))
         notes.append("capacity_factor is left out: which tokens it drops depends on the layout.")
     if layout.plan.compile:
         notes.append("Blocks are traced by torch.compile, and run without its generated kernels.")

@@ -5,12 +5,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from torch_5d.core.errors import PlanError, divisors
+from torch_5d.core.errors import PlanError
 from torch_5d.core.mesh import fit
+from torch_5d.models.shrink_layout import MAX_RANKS, largest_divisor, shrink_layout
 from torch_5d.pipeline.schedules import registry
 from torch_5d.plan import Plan, resolve
 
-MAX_RANKS = 16
 _OF_A_PIPELINE = ("stage_layers", "schedule_depth", "schedule_memory", "chunks", "schedule")
 # These change what the reference computes, or nothing that a layout does.
 _NO_CAUSE = ("routing", "seed", "timeout", "compare_every", "skip_nonfinite")
@@ -77,24 +77,14 @@ class CheckedLayout:
         )
 
     def _on_fewer_ranks(self) -> "CheckedLayout":
-        """Only a mesh with all five dimensions loses one."""
-        mesh, plan = dict(self.mesh), self.plan
-        while math.prod(mesh.values()) > MAX_RANKS:
-            largest = max(("dp_replicate", "dp", "cp", "pp", "tp"), key=mesh.__getitem__)
-            size = mesh[largest]
-            mesh[largest] = size // 2 if size % 4 == 0 or size == 2 else 2
+        plan = self.plan
+        mesh, ep, expert_tp = shrink_layout(self.mesh, plan.ep, plan.expert_tp)
         room = mesh["dp"] * mesh["cp"] * mesh["tp"]
-        expert_tp = _divisor(room, min(plan.expert_tp, room // min(plan.ep, 2)))
-        changes: dict[str, Any] = {"expert_tp": expert_tp, "ep": _divisor(room // expert_tp, plan.ep)}
+        changes: dict[str, Any] = {"expert_tp": expert_tp, "ep": ep}
         if plan.ranks_per_node:  # What spanned nodes still does.
             spans = plan.ranks_per_node < self.ranks // self.mesh["pp"]
-            changes["ranks_per_node"] = _divisor(room, room // 2) if spans else room * mesh["dp_replicate"]
+            half, whole = largest_divisor(room, room // 2), room * mesh["dp_replicate"]
+            changes["ranks_per_node"] = half if spans else whole
         if mesh["pp"] != self.mesh["pp"]:
-            changes |= dict.fromkeys(
-                _OF_A_PIPELINE[:3] if plan.schedule in registry.NAMES else _OF_A_PIPELINE
-            )
+            changes |= dict.fromkeys(_OF_A_PIPELINE[: 3 if plan.schedule in registry.NAMES else None])
         return self.replace(**mesh, **changes)
-
-
-def _divisor(n: int, most: int) -> int:
-    return max(d for d in divisors(n) if d <= max(most, 1))

@@ -11,14 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_5d.core import compat
 from torch_5d.core.errors import PlanError
-from torch_5d.models.hf import families, lora
+from torch_5d.models.adapter import ModelAdapter
+from torch_5d.models.hf import families, lora, structure
 from torch_5d.models.verify import own_loss
+from torch_5d.runtime.batch import IGNORED
 from torch_5d.tensor.loss import LossFn
 
-IGNORED = -100
-ENCODERS = ("ForMaskedLM", "ForSequenceClassification", "ForTokenClassification", "ForImageClassification")
 _SAME = 1e-4  # as in the invariant
 _OURS = ("labels", "loss_weights", "extras")
 
@@ -32,7 +31,7 @@ def is_causal(model: nn.Module) -> bool:
     """Whether its labels are those of the next token."""
     inner = core(model)
     return not (
-        families.is_transformers(inner) and any(x.__name__.endswith(ENCODERS) for x in type(inner).__mro__)
+        families.is_transformers(inner) and structure.head_of(x.__name__ for x in type(inner).__mro__)
     )
 
 
@@ -62,11 +61,8 @@ def check_own_loss(model: nn.Module, batch: Any) -> None:
     if (name := own_loss.label_argument(inner, arguments)) is None:
         return
     if is_causal(model):
-        ids = batch["input_ids"]
-        batch, options = (
-            {"input_ids": ids, "labels": ids},
-            {"use_cache": False} if families.is_transformers(inner) else {},
-        )
+        ids, options = batch["input_ids"], {"use_cache": False} if families.is_transformers(inner) else {}
+        batch = {"input_ids": ids, "labels": ids}
         runs = [partial(model, ids, **{name: ids}, **options)]
         # Some models want their labels shifted already, in transformers too.
         runs += [partial(model, ids[:, :-1].contiguous(), **{name: ids[:, 1:].contiguous()}, **options)]
@@ -97,13 +93,6 @@ def _cross_entropy(logits: Tensor, targets: Tensor, **_: Tensor) -> Tensor:
     return F.cross_entropy(logits, targets, reduction="none")
 
 
-def _logits(model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-    output = model(*args, **kwargs)
-    if isinstance(output, Mapping):
-        return output["logits"]
-    return output.logits if hasattr(output, "logits") else compat.flatten(output)[0][0]
-
-
 def _counted(logits: Tensor, labels: Tensor, about: Mapping[str, Any]) -> tuple[Any, ...]:
     counted = labels != IGNORED
     weights = about.get("loss_weights")
@@ -114,7 +103,7 @@ def _counted(logits: Tensor, labels: Tensor, about: Mapping[str, Any]) -> tuple[
 def _own_labels(model: nn.Module, batch: Mapping[str, Any]) -> Iterator[tuple[Any, ...]]:
     dtype = next(model.parameters()).dtype
     inputs = {k: x.to(dtype) if x.is_floating_point() else x for k, x in batch.items() if k not in _OURS}
-    yield _counted(_logits(model, **inputs), batch["labels"], batch)
+    yield _counted(ModelAdapter.logits(model(**inputs)), batch["labels"], batch)
 
 
 def _next_tokens(model: nn.Module, batch: Mapping[str, Any]) -> Iterator[tuple[Any, ...]]:
@@ -136,7 +125,7 @@ def _next_tokens(model: nn.Module, batch: Mapping[str, Any]) -> Iterator[tuple[A
     labels = batch.get("labels")
     for row, place in _documents(starts):
         inputs = {key: x[row, place] for key, x in given.items() if key in takes}
-        logits = _logits(model, ids[row, place], **inputs, **options)
+        logits = ModelAdapter.logits(model(ids[row, place], **inputs, **options))
         following = (place + 1).clamp(max=ids.size(1) - 1)
         if labels is None:
             counts = real[row, following].bool() & (real[row, place].cumsum(1) > 0) & ~starts[row, following]

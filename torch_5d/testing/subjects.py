@@ -1,7 +1,6 @@
 """From what the user has to a model that is small enough to check."""
 
 import copy
-import dataclasses
 import math
 import warnings
 from typing import Any
@@ -11,17 +10,17 @@ from torch import nn
 
 from torch_5d._parallelize import validate
 from torch_5d.config.source import build_model
-from torch_5d.core.errors import PlanError
+from torch_5d.core.errors import PlanError, one_line
 from torch_5d.expert.routing import Routing
 from torch_5d.models import inventory
 from torch_5d.models.adapter import ModelAdapter
 from torch_5d.models.hf.shrink import shrink
+from torch_5d.models.hf.structure import head_of
 from torch_5d.models.parts import ModelParts
 from torch_5d.models.spec import ModelSpec
 from torch_5d.plan import resolve
 from torch_5d.runtime.stage_plan import StagePlan, cut_stages
 from torch_5d.testing.layouts import CheckedLayout
-from torch_5d.testing.plain import ENCODERS
 
 MAX_PARAMETERS = 20_000_000
 MAX_BLOCKS = 24
@@ -66,16 +65,16 @@ def build(config: Any, device: str) -> Any:
     """The encoder or the generating model that the config names, or else its causal language model."""
     import transformers
 
-    if not (name := next((n for n in config.architectures or () if n.endswith(ENCODERS)), None)):
-        with torch.device(device), torch.random.fork_rng([]):
+    with torch.device(device), torch.random.fork_rng([]):
+        if not (head := head_of(config.architectures or ())):
             return build_model(config, torch.float32)
-    auto = getattr(transformers, f"AutoModel{name[name.rindex('For') :]}")
-    try:
-        with torch.device(device), torch.random.fork_rng([]):
+        auto = getattr(transformers, f"AutoModel{head}")
+        try:
             return auto.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False)
-    except Exception as error:  # Each class fails in its own way.
-        reason = " ".join(str(error).split())[:200]
-        raise PlanError(f"transformers cannot build this {config.model_type}: {reason}") from None
+        except Exception as error:  # Each class fails in its own way.
+            raise PlanError(
+                f"transformers cannot build this {config.model_type}: {one_line(error)}"
+            ) from None
 
 
 def shrunk(
@@ -97,8 +96,3 @@ def shrunk(
         layers[layers.index(max(layers))] += len(ModelParts(model, spec).blocks) - blocks
         layout = layout.replace(stage_layers=layers)
     return copied(model), layout
-
-
-def without_capacity(layout: CheckedLayout) -> CheckedLayout:
-    routing = layout.plan.routing
-    return layout.replace(routing=routing and dataclasses.replace(routing, capacity_factor=None))

@@ -15,7 +15,6 @@ from torch_5d.core import compat, hf_compat
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change, patched
 from torch_5d.models.adapter import Inputs, ModelAdapter
-from torch_5d.models.hf import llama4, rwkv
 from torch_5d.models.hf.structure import Task
 
 OURS = "torch_5d"
@@ -64,9 +63,8 @@ def _attention(
 ) -> tuple[Tensor, None]:
     unknown = [name for name, x in others.items() if isinstance(x, Tensor) and name != "position_ids"]
     if unknown or not isinstance(mask := attention_mask, MaskRule):
-        raise PlanError(
-            f"{type(module).__name__} attends with {unknown or 'a mask of its own'}, which we cannot."
-        )
+        what = f"passes {', '.join(unknown)} to its attention" if unknown else "builds its own attention mask"
+        raise PlanError(f"{type(module).__name__} {what}, which torch-5d's attention does not support.")
     up = None
     if getattr(module, "expand_kv", None) is unexpanded:
         if mask.attention is None or compat.has_hooks(module.kv_b_proj):
@@ -103,7 +101,7 @@ class TransformersAdapter(ModelAdapter):
         AttentionMaskInterface.register(OURS, _mask)
         # On copies, because other models may have been built from the same config.
         copies: dict[int, Any] = {}
-        changes = llama4.changes(self.model) + rwkv.changes(self.model)
+        changes = super().changes()
         for module in self.model.modules():
             if vars(module).get("gradient_checkpointing"):
                 changes.append((vars(module), "gradient_checkpointing", False))

@@ -1,13 +1,13 @@
 """The families in transformers that our tests vouch for, whose specs need no trial run."""
 
 import copy
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 from torch.distributed.tensor.parallel import ParallelStyle
 
+from torch_5d.core import hf_compat
 from torch_5d.core.patch import is_from
 from torch_5d.models.spec import ModelSpec
 from torch_5d.tensor import Column, Region, Row
@@ -38,7 +38,7 @@ _ROWS = ("o_proj", "down_proj", "c_proj")
 
 
 def is_transformers(model: nn.Module) -> bool:
-    return "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel)
+    return hf_compat.is_a(model, "PreTrainedModel")
 
 
 def is_known(model: Any) -> bool:

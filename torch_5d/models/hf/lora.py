@@ -84,11 +84,8 @@ def skipping_absent(model: nn.Module) -> list[Change]:
     tables = [
         x for x in model.modules() if isinstance(x, nn.ParameterDict) or type(x).__name__ == "BufferDict"
     ]
-    return [
-        (vars(table), walk.__name__[1:], partial(walk, table))
-        for table in tables
-        for walk in (_items, _values)
-    ]
+    walks = {"items": _items, "values": _values}
+    return [(vars(table), name, partial(walk, table)) for table in tables for name, walk in walks.items()]
 
 
 def _items(table: Any) -> list[tuple[str, Tensor]]:

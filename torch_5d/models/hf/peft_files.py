@@ -11,7 +11,7 @@ from torch import nn
 
 from torch_5d.core import hf_compat
 
-_WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save\.[^.]+)(?=\.)")
+WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save\.[^.]+)(?=\.)")
 _PREFIX = "base_model.model."
 
 
@@ -28,7 +28,7 @@ def base_name(model: Any, name: str) -> str | None:
     """What the base model's files call a tensor of `model`. None for an adapter's own."""
     if not is_peft(model):
         return name
-    name = _WRAPPERS.sub("", name.removeprefix(_PREFIX))
+    name = WRAPPERS.sub("", name.removeprefix(_PREFIX))
     own = (getattr(model.base_model, "prefix", "prompt_encoder"), "trainable_tokens_")
     return None if any(part.startswith(own) for part in name.split(".")) else name
 

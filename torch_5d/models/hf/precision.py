@@ -9,8 +9,7 @@ from torch_5d.core import hf_compat
 from torch_5d.core.patch import Slot, parameter_slots
 from torch_5d.expert.routing import Router
 from torch_5d.models.hf import lora
-
-_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
+from torch_5d.models.hf.peft_files import WRAPPERS
 
 
 def kept_in_fp32(model: nn.Module, dtype: torch.dtype | None) -> set[Slot]:
@@ -26,5 +25,5 @@ def kept_in_fp32(model: nn.Module, dtype: torch.dtype | None) -> set[Slot]:
         slot
         for name, slot, _ in parameter_slots(model)
         if isinstance(slot[0], Router)
-        or any(re.search(pattern, _WRAPPERS.sub("", name.removeprefix(prefix))) for pattern in patterns)
+        or any(re.search(pattern, WRAPPERS.sub("", name.removeprefix(prefix))) for pattern in patterns)
     }

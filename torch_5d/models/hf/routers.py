@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_5d.core.patch import patched
 from torch_5d.expert.routing import Routing, Rule
-from torch_5d.models.trace.stubs import close, forgetting, seeded, trial_state
+from torch_5d.models.trace.stubs import close, on_random_weights
 
 
 def find(block: Any, trusted: bool) -> tuple[nn.Module, Rule] | None:
@@ -34,22 +33,14 @@ def find(block: Any, trusted: bool) -> tuple[nn.Module, Rule] | None:
 
 def _follows(module: Any, rule: Rule) -> bool:
     """Whether it gives the experts that it chose the weights that the rule would."""
-    cpu = torch.device("cpu")
-    with (
-        torch.no_grad(),
-        seeded(cpu),
-        forgetting(module),
-        patched(trial_state(module, None, torch.float32, cpu, training=False)),
-    ):
-        x = torch.randn(16, module.weight.size(1), device=cpu)
+    with on_random_weights(module):
+        x = torch.randn(16, module.weight.size(1), device="cpu")
         try:
             logits, weights, index = module(x)
         except (TypeError, ValueError, RuntimeError):
             return False
-        if not all(isinstance(y, Tensor) for y in (logits, weights, index)) or index.shape != (
-            16,
-            rule.top_k,
-        ):
+        tensors = all(isinstance(y, Tensor) for y in (logits, weights, index))
+        if not tensors or index.shape != (len(x), rule.top_k):
             return False
         own = rule.route(x, module.weight, None, Routing())[0]
     chosen = rule.scores(own).gather(1, index.long())

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from torch_5d.core.errors import PlanError
+from torch_5d.core.errors import PlanError, one_line
 
 HEAD, POSITIONS, WINDOW = 8, 256, 5
 
@@ -68,10 +68,7 @@ def _kept_layers(values: dict[str, Any], layers: int, blocks: int) -> list[int]:
     columns += [[i in x for i in range(layers)] for key, x in values.items() if _names_layers(key, x)]
     kinds = [repr([column[i] for column in columns]) for i in range(layers)]
     kept = {kinds.index(kind) for kind in kinds} | {layers - 1}
-    least = max(
-        blocks,
-        2 * len(kept) if values.get("num_kv_shared_layers") else 0,
-    )
+    least = max(blocks, 2 * len(kept) if values.get("num_kv_shared_layers") else 0)
     others = [i % layers for i in range(layers + least) if i not in kept]
     return sorted([*kept, *others[: max(0, least - len(kept))]])
 
@@ -160,9 +157,8 @@ def _follow(values: dict[str, Any], kept: Sequence[int]) -> None:
         states |= {"mamba_d_ssm": inner, "n_mamba_heads": 2}
         values |= {key: size for key, size in states.items() if key in values}
     if "qk_rope_head_dim" in values and "head_dim" in values and "kv_lora_rank" in values:
-        values["head_dim"] = values["qk_rope_head_dim"] + HEAD * (
-            "shared_experts_intermediate_size" in values
-        )
+        whole = "shared_experts_intermediate_size" in values
+        values["head_dim"] = values["qk_rope_head_dim"] + HEAD * whole
     if "attention_head_dim" in values:  # Zamba attends to a block's input and the embeddings, side by side.
         values |= {"attention_hidden_size": 2 * hidden, "attention_head_dim": 2 * HEAD}
     if "axial_pos_shape" in values:
@@ -190,7 +186,7 @@ def shrink(config: Any, *, blocks: int = 2, tp: int = 1, ep: int = 1, vocabulary
     try:
         return type(config).from_dict(values)
     except Exception as error:  # Each config class validates in its own way.
-        reason = " ".join(str(error).split())[:300]
         raise PlanError(
-            f"Cannot shrink this {config.model_type}: {reason} Write a small config of it, and use that."
+            f"Cannot shrink this {config.model_type}: {one_line(error)} "
+            "Write a small config of it, and use that."
         ) from error

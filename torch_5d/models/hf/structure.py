@@ -2,6 +2,7 @@
 
 import enum
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,10 +10,9 @@ from torch import nn
 
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside
-from torch_5d.core.patch import patched
-from torch_5d.models.hf import llama4, rwkv
+from torch_5d.models.hf import quirks
 from torch_5d.models.spec import ModelSpec
-from torch_5d.models.trace.stubs import close, seeded, trial_state
+from torch_5d.models.trace.stubs import close, on_random_weights
 
 
 class Task(enum.Enum):
@@ -34,7 +34,7 @@ class Task(enum.Enum):
 
 
 _TOWER = re.compile("vision|visual|image|audio")
-_TASKS = {
+HEADS = {  # by how the name of a class ends
     "ForMaskedLM": Task.TOKEN,
     "ForTokenClassification": Task.TOKEN,
     "ForSequenceClassification": Task.ROW,
@@ -42,22 +42,26 @@ _TASKS = {
 }
 
 
+def head_of(names: Iterable[str]) -> str | None:
+    """Which of `HEADS` a model with these names of classes has. None for a causal language model."""
+    return next((end for name in names for end in HEADS if name.endswith(end)), None)
+
+
 def task(model: Any) -> Task:
-    names = [base.__name__ for base in type(model).__mro__]
-    found = next((task for name in names for end, task in _TASKS.items() if name.endswith(end)), None)
+    found = head_of(base.__name__ for base in type(model).__mro__)
     if found is None and (model.get_output_embeddings() is None or model.config.is_encoder_decoder):
         raise PlanError(
             f"{type(model).__name__} is neither a causal language model nor an encoder with one of these "
-            f"heads: {', '.join(_TASKS)}. Load it as one of those."
+            f"heads: {', '.join(HEADS)}. Load it as one of those."
         )
-    return found or Task.NEXT
+    return HEADS[found] if found else Task.NEXT
 
 
 def _name(model: nn.Module, module: Any, what: str) -> str:
     """The last of its names: a model that shares a module declares it first, and uses it later."""
     names = [name for name, x in model.named_modules(remove_duplicate=False) if x is module]
     if not names:
-        raise PlanError(f"{type(model).__name__} has no {what} that is one module.")
+        raise PlanError(f"{type(model).__name__} has no single module as its {what}. Pass a ModelSpec.")
     return names[-1]
 
 
@@ -79,7 +83,7 @@ def _blocks(model: nn.Module, embedding: str) -> str:
 
     outer = [name for name in stacks if not inside(name, stacks) and any(stacks[name][0].children())]
     if not outer:
-        raise PlanError(f"{type(model).__name__} has no ModuleList of blocks.")
+        raise PlanError(f"{type(model).__name__} has no nn.ModuleList of blocks. Pass a ModelSpec.")
     return max(outer, key=merit)
 
 
@@ -98,15 +102,7 @@ def spec(model: Any) -> ModelSpec:
     except (AttributeError, NotImplementedError):
         entry = None
     embedding = _name(model, entry, "embedding")
-    for name, module in model.named_modules():
-        if rate := vars(module).get("layerdrop"):
-            raise PlanError(f"{name} skips blocks at random (layerdrop={rate}). Set that to 0 in the config.")
-        if rwkv.rescales(module):
-            raise PlanError(f"{name} rescales its weights when it evaluates. Load it with rescale_every=0.")
-        if vars(module).get("attention_type") == "block_sparse":
-            raise PlanError(
-                f'{name} swaps its attention for short rows. Load it with attention_type="original_full".'
-            )
+    quirks.refuse_unsupported(model)
     return ModelSpec(
         embedding=embedding, blocks=_blocks(model, embedding), head=_name(model, _head(model, kind), "head")
     )
@@ -116,9 +112,8 @@ def is_linear(head: Any) -> bool:
     """Whether a subclass of nn.Linear computes what that does."""
     if not isinstance(head, nn.Linear) or any(head.children()):
         return False
-    cpu = torch.device("cpu")
-    with torch.no_grad(), seeded(cpu), patched(trial_state(head, None, torch.float32, cpu, training=False)):
-        x = 100 * torch.randn(1, 2, head.in_features, device=cpu)  # large enough to show a cap
+    with on_random_weights(head):
+        x = 100 * torch.randn(1, 2, head.in_features, device="cpu")  # large enough to show a cap
         return isinstance(y := head(x), torch.Tensor) and close(y, nn.Linear.forward(head, x))
 
 
@@ -126,17 +121,12 @@ def image(model: Any, embedding: nn.Module) -> tuple[tuple[int, ...], int]:
     """The shape of an image, and how many tokens the embedding makes of it."""
     size = model.config.image_size
     shape = (model.config.num_channels, *(size if isinstance(size, list | tuple) else (size, size)))
-    cpu = torch.device("cpu")
-    with (
-        torch.no_grad(),
-        seeded(cpu),
-        patched(trial_state(embedding, None, torch.float32, cpu, training=False)),
-    ):
-        return shape, embedding(torch.zeros(1, *shape, device=cpu)).size(1)
+    with on_random_weights(embedding):
+        return shape, embedding(torch.zeros(1, *shape, device="cpu")).size(1)
 
 
 def experts(model: nn.Module, blocks: str) -> list[str]:
     """The modules whose classes declare transformers' form for stacked experts."""
-    llama4.declare(model)
+    quirks.declare_experts(model)
     within = model.get_submodule(blocks).named_modules(prefix=blocks)
     return [name for name, module in within if {"has_gate", "is_transposed"} <= vars(module).keys()]

@@ -10,12 +10,9 @@ from torch import nn
 
 from torch_5d.core import hf_compat
 from torch_5d.core.errors import PlanError
+from torch_5d.models.hf.families import is_transformers
 
 T = TypeVar("T")
-
-
-def is_transformers(module: nn.Module) -> bool:
-    return hf_compat.is_a(module, "PreTrainedModel")
 
 
 def _outermost(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -29,11 +26,7 @@ def _outermost(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]
 
 def tied_followers(model: nn.Module) -> set[str]:
     """The names whose own tensors transformers drops when it ties them to others."""
-    return {
-        prefix + name
-        for prefix, part in _outermost(model)
-        for name in getattr(part, "all_tied_weights_keys", ())
-    }
+    return {prefix + name for prefix, part in _outermost(model) for name in ties(part)}
 
 
 def ties(model: Any) -> dict[str, str]:

@@ -40,9 +40,8 @@ def _embed(layer: Any, ids: Tensor) -> Tensor:
     table = layer.base_layer
     found = table(ids)
     for tokens, rows in _trained(layer):
-        is_trained, which = (ids[..., None] == host.send(torch.tensor(tokens, device="cpu"), ids.device)).max(
-            -1
-        )
+        trained = host.send(torch.tensor(tokens, device="cpu"), ids.device)
+        is_trained, which = (ids[..., None] == trained).max(-1)
         own = rows[which].to(found.dtype) * getattr(table, "embed_scale", 1)
         if table.padding_idx in tokens:
             own = torch.where((ids == table.padding_idx)[..., None], own.detach(), own)

@@ -80,8 +80,8 @@ class _Unread(UserDict[Any, Any]):
 
     def __contains__(self, key: Any) -> bool:
         raise PlanError(
-            "A block reads what an earlier one left in a shared mapping, such as its keys and values. Only "
-            "what blocks return can pass between them."
+            "A block reads keys and values that an earlier block left in a shared mapping. Pipeline stages "
+            "pass on only what blocks return, so such sharing is not supported."
         )
 
     __getitem__ = __contains__
@@ -124,7 +124,9 @@ class ForwardTrace(TorchFunctionMode):
                 self.output = setting.adapter.run(inputs)
             for name, module in parts.model.named_modules():
                 if modules.get(name, module) is not module:
-                    raise PlanError(f"The model replaces {name} as it runs. Do that before parallelize.")
+                    raise PlanError(
+                        f"The model replaces its module {name} in its forward. Do that before parallelize."
+                    )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         late = (
@@ -157,10 +159,13 @@ class ForwardTrace(TorchFunctionMode):
 
     def _answer(self, index: int, arguments: Arguments) -> Any:
         if index != len(self.calls):
-            raise PlanError(f"The model calls block {index} out of turn. It must call each once, in order.")
+            raise PlanError(
+                f"The model calls block {index} out of turn: it repeats, skips or reorders its blocks, and "
+                "pipeline stages call each once, in order."
+            )
         if any(self.versions.get(id(x), v) != v for x, v in _versions(arguments.leaves)):
             raise PlanError(
-                f"The model changes a result in place before block {index}. Move that into a block."
+                f"The model modifies a block's output in place before block {index}. Move that into a block."
             )
         self.calls.append(arguments)
         if self.setting.adapter.verified:
@@ -187,8 +192,8 @@ class ForwardTrace(TorchFunctionMode):
             leaves, structure = compat.flatten(block.forward(*args, **kwargs))
         if list(map(id, compat.flatten((args, kwargs))[0])) != list(map(id, given)):
             raise PlanError(
-                f"{type(block).__name__} changes a list or dict that it is given. Only what blocks return "
-                "can pass between them."
+                f"{type(block).__name__} modifies a list or dict among its arguments. Pipeline stages pass "
+                "on only what blocks return, so return the new values instead."
             )
         changed = {id(x) for x, version in before if compat.version(x) != version}
         places = {id(x): i for i, x in enumerate(given) if isinstance(x, Tensor) and id(x) not in changed}

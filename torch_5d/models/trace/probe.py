@@ -35,16 +35,16 @@ def is_by_token(x: Any) -> bool:
 def _carried(x: Tensor, shorter: Tensor, what: str) -> CarriedTensor:
     if not is_by_token(x) or x.shape[2:] != shorter.shape[2:]:
         raise PlanError(
-            f"{what} has the shape {tuple(x.shape)} for {ROWS} rows of {LENGTH} tokens. What depends on "
-            "weights and passes between blocks must be [batch, length, ...], with fixed sizes after those."
+            f"{what} is not laid out as [batch, sequence, ...]: it is {tuple(x.shape)} for {ROWS} sequences "
+            f"of {LENGTH} tokens. Activations between blocks must be, so that they can be split and sent."
         )
     return CarriedTensor(tuple(x.shape[2:]), x.dtype)
 
 
 def _not_returned(taker: str) -> PlanError:
     return PlanError(
-        f"{taker} takes a tensor that depends on weights, but that the block before it did not return. "
-        "Move what the model does between blocks into them."
+        f"The model computes an input of {taker} between its blocks, where no pipeline stage runs. "
+        "Move that computation into a block."
     )
 
 
@@ -79,7 +79,7 @@ class _Flow:
                 raise _not_returned(taker)
             self.makers[id(x)] = -1
             self.entry.append((block, argument))
-        self.kinds[id(x)], self.last_taken[id(x)] = _carried(x, shorter, f"An argument of {taker}"), block
+        self.kinds[id(x)], self.last_taken[id(x)] = _carried(x, shorter, f"An input of {taker}"), block
 
     def entering(self, block: int) -> list[int]:
         return [x for x in self.kinds if self.makers[x] < block <= self.last_taken[x]]

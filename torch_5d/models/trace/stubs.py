@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_5d.core import compat
-from torch_5d.core.patch import Change, Slot, parameter_slots
+from torch_5d.core.patch import Change, Slot, parameter_slots, patched
 from torch_5d.core.precision import compute_dtype
 
 
@@ -88,6 +88,19 @@ def trial_state(
             if buffer is not None:
                 changes.append((compat.buffers(module), key, _like(buffer).to(device, copy=True)))
     return changes
+
+
+@contextlib.contextmanager
+def on_random_weights(module: nn.Module) -> Iterator[None]:
+    """For a test run of one module: on the CPU, in fp32 and eval mode, and leaving no trace."""
+    cpu = torch.device("cpu")
+    with (
+        torch.no_grad(),
+        seeded(cpu),
+        forgetting(module),
+        patched(trial_state(module, None, torch.float32, cpu, training=False)),
+    ):
+        yield
 
 
 def decoys(blocks: nn.Module) -> list[Change]:

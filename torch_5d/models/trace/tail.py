@@ -75,9 +75,12 @@ def check(setting: Setting, wiring: Wiring, whole: ForwardTrace) -> None:
 
     if expected.shape[:-1] != ((ROWS,) if parts.task.by_row else (ROWS, LENGTH)):
         raise PlanError(
-            f"The head takes the shape {tuple(expected.shape)} for {ROWS} rows of {LENGTH} tokens, but each "
-            f"label is about {parts.task.value}."
+            f"The head's input is {tuple(expected.shape)} for {ROWS} sequences of {LENGTH} tokens, but the "
+            f"loss needs one prediction for each label, which is about {parts.task.value}."
         )
     if not gives(results, expected):
-        raise PlanError("The head's input depends on more than the last block's result.")
+        raise PlanError(
+            "The head's input depends on more than the last block's output, which is all that the last "
+            "pipeline stage receives. Move the rest into the last block."
+        )
     wiring.ends_whole = parts.task.by_row or not gives([x[:, -2:] for x in results], expected[:, -2:])

@@ -31,8 +31,8 @@ def check(setting: Setting, wiring: Wiring, cp: int, tp: int, sequence_parallel:
             _check_training(trial)
             if parts.derived and not trial.keeps_rows_apart():
                 raise PlanError(
-                    f"In {trial.name} a row's result depends on the other rows of its batch, and so it would "
-                    "on the layout."
+                    f"{trial.name} mixes the sequences of a batch, so its result would depend on how the "
+                    "batch is split over ranks and microbatches."
                 )
             own = trial.maskable()
             maskable &= own
@@ -68,15 +68,17 @@ def _check_training(trial: BlockVerifier) -> None:
         trial.run(trial.carrying(lambda x: x.detach().requires_grad_(x.is_floating_point())), attention)
     for name, x in before.items() if trial.parts.derived else ():
         if not torch.equal(x, trial.block.get_buffer(name)):
-            raise PlanError(f"{trial.name} changes {name} as it runs, which would depend on the layout.")
+            raise PlanError(
+                f"{trial.name} updates its buffer {name} in its forward, which differs between ranks."
+            )
 
 
 def _check_context(trial: BlockVerifier, cp: int, maskable: bool) -> None:
     if cp > 1 and not (maskable and trial.cuttable()):
         raise PlanError(
-            f"cp={cp} would change the result of {trial.name}. It needs a block whose tokens meet only in "
-            "scaled_dot_product_attention, with no attn_mask, and that takes positions or rotary tables as "
-            "arguments. Change the block, or use cp=1."
+            f"cp={cp} would change the result of {trial.name}, which mixes tokens outside attention, builds "
+            "its own attention mask or numbers its tokens itself. Call scaled_dot_product_attention with no "
+            "attn_mask, and take positions or rotary tables as arguments, or use cp=1."
         )
 
 

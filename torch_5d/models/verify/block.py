@@ -135,7 +135,7 @@ class BlockVerifier:
             if own.shape[:2] != (ROWS, len(PLACES)):
                 return own
             if (x := next((x for x in taken if close(own, x[:, KEPT])), None)) is None:
-                raise ValueError("a module that is gathered gets a wrong input")
+                raise ValueError("a module that runs on all-gathered tokens gets a wrong input")
             return x.clone()
 
         span = Span(gather, lambda y: y[:, KEPT].contiguous() if is_by_token(y) else y)

@@ -25,6 +25,7 @@ from torch_5d.models.trace.wiring import Wiring
 from torch_5d.models.verify import token_mixers
 from torch_5d.models.verify.block import KEPT, PLACES, BlockVerifier, kinds
 from torch_5d.models.verify.tensor_parallel import tensor_fault
+from torch_5d.models.verify.token_mixers import Mixers
 from torch_5d.tensor import Region
 from torch_5d.tensor.plan import TensorPlan
 
@@ -37,31 +38,24 @@ def derive(
     The wiring is that of the model in fp32, if the trials ran it just as it will run.
     """
     with patched(lora.unwrapped(parts.model)):
-        bare = _without_adapters(parts)
+        bare = ModelParts(parts.model) if parts.wrapped else parts
+        bare.tensor = parts.tensor
         own = Setting(bare, parts.adapter("eager"), torch.float32, device, {})
         with patched(own.adapter.changes()):
             wiring = probe(own)
-        setting, wiring = _with_our_attention(own, wiring) or (own, wiring)
+        setting, wiring, mixers = _with_our_attention(own, wiring) or (own, wiring, {})
         with patched(setting.adapter.changes()):
             for trial, alike in kinds(setting, wiring) if cp * tp > 1 else ():
                 with trial.ready():
-                    _plan(trial, alike, cp, tp, sequence_parallel)
+                    mixed = mixers.get(trial.name) or token_mixers.find(trial)
+                    _plan(trial, alike, mixed, cp, tp, sequence_parallel)
     parts.adapt_tensor_plan()
     if not setting.adapter.takes_attention:
         return parts.adapter(None), None
     return setting.adapter, None if parts.wrapped else wiring
 
 
-def _without_adapters(parts: ModelParts) -> ModelParts:
-    """Shares its tensor plan with `parts`."""
-    if not parts.wrapped:
-        return parts
-    bare = ModelParts(parts.model)
-    bare.tensor = parts.tensor
-    return bare
-
-
-def _with_our_attention(own: Setting, own_wiring: Wiring) -> tuple[Setting, Wiring] | None:
+def _with_our_attention(own: Setting, own_wiring: Wiring) -> tuple[Setting, Wiring, dict[str, Mixers]] | None:
     """If the model computes with it what it computes with its own eager attention."""
     ours = own._replace(adapter=own.parts.adapter(), alike={})
     try:
@@ -87,10 +81,10 @@ def _with_our_attention(own: Setting, own_wiring: Wiring) -> tuple[Setting, Wiri
     if own.parts.task is not Task.IMAGE:
         with patched(ours.adapter.changes()):
             _try_entry_by_token(ours, wiring, mixing=any(mixed.whole for _, mixed in found))
-    return ours, wiring
+    return ours, wiring, {trial.name: mixed for trial, (_, mixed) in zip(trials, found, strict=True)}
 
 
-def _attended(trial: BlockVerifier) -> tuple[list[Tensor], token_mixers.Mixers]:
+def _attended(trial: BlockVerifier) -> tuple[list[Tensor], Mixers]:
     padding = None if trial.parts.task is Task.IMAGE else trial.setting.inputs(LENGTH).padding
     attention = Attention(Tokens(None, LENGTH, padding=None if padding is None else padding.cpu()), 0)
     with trial.ready():
@@ -130,10 +124,11 @@ def _try_entry_by_token(setting: Setting, wiring: Wiring, mixing: bool) -> None:
         adapter.by_token &= all(map(same, padded, few))
 
 
-def _plan(trial: BlockVerifier, alike: list[str], cp: int, tp: int, sequence_parallel: bool) -> None:
+def _plan(
+    trial: BlockVerifier, alike: list[str], mixed: Mixers, cp: int, tp: int, sequence_parallel: bool
+) -> None:
     """Plans one block, and then those that are like it."""
-    plan, mixed = trial.parts.tensor, token_mixers.find(trial)
-    chosen = []
+    plan, chosen = trial.parts.tensor, []
     if tp > 1:
         flow = data_flow.DataFlow(trial)
         for row, columns in flow.groups():
@@ -151,9 +146,8 @@ def _plan(trial: BlockVerifier, alike: list[str], cp: int, tp: int, sequence_par
             _adopt(plan, guess, trial.name, block)
         plan.whole |= {block + name.removeprefix(trial.name) for name in mixed.whole if cp > 1 or spread}
         for name in uncut if spread else ():
-            (plan.local if name in mixed.attending else plan.narrowed).add(
-                block + name.removeprefix(trial.name)
-            )
+            kind = plan.local if name in mixed.attending else plan.narrowed
+            kind.add(block + name.removeprefix(trial.name))
 
 
 def _first_exact(trial: BlockVerifier, guesses: Iterator[data_flow.Guess], tp: int) -> data_flow.Guess | None:

@@ -54,7 +54,7 @@ def tensor_fault(trial: BlockVerifier, ranks: int, sequence_parallel: bool) -> s
         except MISFITS as error:
             return " ".join(str(error).split()).rstrip(".")
         if not all(close(a, b[:, kept]) for a, b in zip(own, whole, strict=True)):
-            return "its result is wrong"
+            return "its output differs"
     return None
 
 

@@ -57,9 +57,9 @@ def _is_by_token(trial: BlockVerifier, module: nn.Module, call: Seen) -> bool:
     cut = {i: x[:, KEPT].clone() for i, x in enumerate(leaves) if is_by_token(x)}
     cut |= {i: trial.wiring.cut(along[id(x)], x, PLACES) for i, x in enumerate(leaves) if id(x) in along}
     try:
-        results = compat.flatten(call.arguments.call(module.forward, cut | {first: call.x[:, KEPT].clone()}))[
-            0
-        ]
+        results, _ = compat.flatten(
+            call.arguments.call(module.forward, cut | {first: call.x[:, KEPT].clone()})
+        )
     except MISFITS:
         return False
     pairs = [(a, b) for a, b in zip(results, call.results, strict=False) if is_by_token(b) and b.ndim > 2]
