@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torch_5d.expert.routing import Router, Routing
     from torch_5d.expert.style import ExpertParallel
     from torch_5d.export.folder import export_hf
-    from torch_5d.models.analysis import sharding_plan
+    from torch_5d.models.sharding_plan import sharding_plan
     from torch_5d.models.spec import ModelSpec, register
     from torch_5d.optim.muon import Muon
     from torch_5d.optim.offloaded import OffloadedAdamW
@@ -72,7 +72,7 @@ _HOMES = {
     "parallelize": "_parallelize",
     "register": "models.spec",
     "ring_attention": "context",
-    "sharding_plan": "models.analysis",
+    "sharding_plan": "models.sharding_plan",
 }
 
 

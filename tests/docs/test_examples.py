@@ -10,7 +10,7 @@ from transformers import ByT5Tokenizer
 import torch_5d as t5
 from tests.docs.programs import ROOT, run
 from tests.invariant import InvariantTest, Layout, assert_same_gradients, gradients, layouts, share
-from tests.tiny import batch, tiny
+from tests.tiny import batch, randomise, tiny
 
 EXAMPLES = ROOT / "examples"
 pytestmark = pytest.mark.slow
@@ -31,11 +31,36 @@ def test_the_gpt_learns(tmp_path):
     assert last < first - 1
 
 
+@pytest.mark.long
+def test_the_hand_composed_example_learns(tmp_path):
+    first, *_, last = losses(run(EXAMPLES / "by_hand.py", tmp_path, ranks=16))
+    assert last < first - 1
+
+
 def test_dpo_starts_at_log_2_and_falls(tmp_path):
     tiny("llama", vocab_size=384).save_pretrained(tmp_path / "model")
     ByT5Tokenizer().save_pretrained(tmp_path / "model")
     first, second, third = losses(run(EXAMPLES / "dpo.py", tmp_path, ranks=2, arguments=["model"]))
     assert 0.6931 == first > second > third
+
+
+class TestByHand(InvariantTest):
+    world_size = 16
+
+    def test_all_five_dimensions_meet_the_invariant(self):
+        example = runpy.run_path(str(EXAMPLES / "by_hand.py"))
+        plain, rows = randomise(example["build"]()), batch(rows=8, length=16, vocabulary=256)["input_ids"]
+        model, mesh = copy.deepcopy(plain), t5.init_mesh(pp=2, dp=2, cp=2, tp=2)
+        stages, schedule = example["compose"](model, mesh)
+        for _ in range(2):  # The second step reuses the first one's shapes, and adds to its gradients.
+            expected = plain(rows, labels=rows).loss
+            expected.backward()
+            loss = example["forward_backward"](schedule, mesh, rows.chunk(2)[mesh.get_local_rank("dp")])
+            self.assertEqual(loss, expected, rtol=1e-5, atol=0)
+        held = set(stages.parameters())
+        ours = {name: x.grad.full_tensor() for name, x in model.named_parameters() if x in held}
+        self.assertGreater(len(ours), 20)
+        assert_same_gradients(ours, {name: x for name, x in gradients(plain).items() if name in ours})
 
 
 class TestDpo(InvariantTest):

@@ -71,10 +71,11 @@ class TestTensor(InvariantTest):
         with self.assertRaisesRegex(t5.PlanError, "tp=4 is more than the model's 2 heads. Use tp=2 or less"):
             Layout(tp=4).apply(tiny("llama", num_attention_heads=2))
 
-    def assert_same_updates(self, model, reference):
+    def assert_same_updates(self, model, reference, loss=plain_loss, length=11):
         """Parameters may be reordered, so their gradients are judged by the losses after SGD steps."""
         for seed in range(3):
-            losses = [plain_loss(one, batch(seed)) for one in (model, reference)]
+            rows = batch(seed, length=length)
+            losses = [loss(model, rows), plain_loss(reference, rows)]
             self.assertEqual(*losses, rtol=1e-5, atol=0)
             torch.autograd.backward(losses)
             for name, p in model.named_parameters():
@@ -92,6 +93,47 @@ class TestTensor(InvariantTest):
         parallelize_module(model, t5.init_mesh(tp=4)["tp"], t5.sharding_plan(model))
         self.assertIsInstance(model.lm_head.weight, DTensor)
         self.assert_same_updates(model, reference)
+
+    @parametrize("family", [*MAIN, "gemma2", "granite"])
+    def test_sharding_plan_with_sequence_parallelism_and_the_fused_loss(self, family):
+        model, seen = tiny(family), set()
+        reference = copy.deepcopy(model)
+        plan = t5.sharding_plan(model, sequence_parallel=True, fused_loss=True)
+        parallelize_module(model, t5.init_mesh(tp=4)["tp"], plan)
+        (middle,) = (x for name, x in model.named_modules() if name.endswith(("layers.1", "h.1")))
+        middle.register_forward_pre_hook(lambda _, args: seen.add(args[0].size(1)))
+        self.assert_same_updates(model, reference, lambda one, rows: one(**rows).loss, length=12)
+        self.assertEqual(seen, {3})
+        rows = batch(length=12)
+        self.assertIsNone(model(**rows).logits)
+        self.assertEqual(*(one(rows["input_ids"]).logits for one in (model, reference)), rtol=1e-4, atol=1e-4)
+        with torch.no_grad():
+            self.assertEqual(*(one(**rows, num_items_in_batch=7).loss for one in (model, reference)))
+
+    def test_sharding_plan_with_a_head_in_its_own_fsdp_unit_never_makes_whole_logits(self):
+        model, mesh = tiny("llama", vocab_size=4000, num_hidden_layers=1), t5.init_mesh(tp=2)
+        reference = copy.deepcopy(model)
+        parallelize_module(
+            model, mesh["tp"], t5.sharding_plan(model, sequence_parallel=True, fused_loss=True)
+        )
+        for module in (model.model.layers[0].input_layernorm, model.lm_head, model):
+            fully_shard(module, mesh=mesh["dp"])
+        self.assert_same_updates(model, reference, lambda one, rows: one(**rows).loss, length=12)
+        ids = batch(rows=2, length=1024, vocabulary=4000)["input_ids"]
+        with Largest() as largest:
+            model(ids, labels=ids).loss.backward()
+        self.assertLessEqual(largest.numel, 2**20)  # of 8 million
+
+    def test_what_sharding_plans_options_refuse(self):
+        model, rows = tiny("mixtral"), batch(length=12)
+        plan = t5.sharding_plan(model, sequence_parallel=True, fused_loss=True)
+        parallelize_module(model, t5.init_mesh(tp=4)["tp"], plan)
+        with self.assertRaisesRegex(ValueError, "cannot split 11 tokens. Pad the rows to a multiple of 4"):
+            model(**batch())
+        with self.assertRaisesRegex(ValueError, "balance loss. Set output_router_logits=False"):
+            model(**rows, output_router_logits=True)
+        with self.assertRaisesRegex(ValueError, "outside the vocabulary of 37"):
+            model(rows["input_ids"], labels=rows["input_ids"] + 37)
 
     def test_sharding_plan_of_a_registered_model_under_fsdp(self):
         class Mine(plain.Net):

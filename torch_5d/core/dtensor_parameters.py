@@ -1,6 +1,6 @@
 """Cut weights as DTensors that a module holds itself, for use under upstream's `parallelize_module`."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,8 +18,9 @@ from torch_5d.core.shard_spec import ShardLayout, ShardSpec, corner
 _CUT = "cut_parameters"
 
 
-def cut_parameters(module: nn.Module) -> Collection[str]:
-    return vars(module).get(_CUT, ())
+def cutting_ranks(module: nn.Module, key: str) -> frozenset[int]:
+    """The ranks that hold the parts of a parameter. There are none if it is whole."""
+    return vars(module).get(_CUT, {}).get(key, frozenset())
 
 
 def _part(whole: Tensor, layout: ShardLayout) -> Tensor:
@@ -78,5 +79,6 @@ def distribute(
         with patched([(table, key, local(key)) for key in cuts]):
             return forward(*args, **kwargs)
 
-    vars(module).update({_CUT: tuple(cuts), "forward": on_parts})
+    ranks = frozenset(dist.get_process_group_ranks(group))
+    vars(module).update({_CUT: dict.fromkeys(cuts, ranks), "forward": on_parts})
     return module

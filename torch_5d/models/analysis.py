@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
-from torch import nn
-from torch.distributed.tensor.parallel import ParallelStyle
 
 from torch_5d.core.errors import PlanError, one_line
 from torch_5d.core.names import inside
@@ -82,13 +80,3 @@ def warn_of_repeats(parts: ModelParts, sizes: Mapping[str, int]) -> None:
             "each rank does all of it. The result is exact, but that part saves no time or memory.",
             stacklevel=3,
         )
-
-
-def sharding_plan(model: nn.Module) -> dict[str, ParallelStyle]:
-    """The model's tensor plan, for upstream's `parallelize_module`. Its logits stay whole."""
-    parts = ModelParts(model)
-    if parts.wrapped:
-        raise PlanError("sharding_plan takes no model with adapters. Use parallelize.")
-    if parts.derived:
-        analyse(parts, Plan(sequence_parallel=False), {"cp": 1, "tp": 2}, torch.device("cpu"))
-    return parts.tensor.styles()

@@ -107,13 +107,13 @@ class TensorPlan:
                 "Name the linear layers inside it, or leave it out."
             )
 
-    def styles(self) -> dict[str, ParallelStyle]:
+    def styles(self, ends: Vocabulary) -> dict[str, ParallelStyle]:
         """Without the modules that need more than styles can do."""
         special = {*self.across, *self.by_head}
         left = {region for region in self.regions if any(inside(name, {region}) for name in special)}
         styles: dict[str, ParallelStyle] = {**self.linears, **self.regions}
         styles = {name: x for name, x in styles.items() if not (name in left or inside(name, left))}
-        return {**dict.fromkeys(self.vocabulary, Vocabulary()), **styles}
+        return {**dict.fromkeys(self.vocabulary, ends), **styles}
 
     def cuts(self, ranks: int, block: str | None = None) -> dict[Slot, ShardSpec]:
         """Of the whole model, or of one block."""

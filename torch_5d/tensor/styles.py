@@ -107,7 +107,8 @@ class Region(_Heads):
 class Vocabulary(ParallelStyle):
     """Cuts an embedding or a head by token. One instance serves both, so that a tie between them holds."""
 
-    def __init__(self) -> None:
+    def __init__(self, final: tuple[float, float | None] | None = None) -> None:
+        self._final = final
         self._done: dict[nn.Parameter, nn.Parameter] = {}
 
     @staticmethod
@@ -116,4 +117,4 @@ class Vocabulary(ParallelStyle):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         cuts = self.cuts(module, device_mesh.size())
-        return upstream.vocabulary(module, cuts, device_mesh, self.src_data_rank, self._done)
+        return upstream.vocabulary(module, cuts, device_mesh, self.src_data_rank, self._done, self._final)

@@ -1,8 +1,8 @@
-"""The styles under upstream's `parallelize_module`: DTensor parameters, and no sequence parallelism.
+"""The styles under upstream's `parallelize_module`, where parameters are DTensors.
 
 There every rank computes the same loss, so gradients arrive whole. A region turns them into equal
 shares on the way in and sums them on the way out, which is right for any weight inside it that is
-not cut, before or after its `Row`.
+not cut, before or after its `Row`. `upstream_sequence` says what differs under sequence parallelism.
 """
 
 from typing import Any
@@ -12,27 +12,28 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from torch_5d.core import collectives, compat, linear
-from torch_5d.core.autograd_collectives import AutogradCollective, total
-from torch_5d.core.dtensor_parameters import cut_parameters, distribute
+from torch_5d.core.autograd_collectives import AutogradCollective, gather, scatter_sum, total
+from torch_5d.core.dtensor_parameters import cutting_ranks, distribute
+from torch_5d.core.mesh import Axis
 from torch_5d.core.patch import parameter_slots, patched
 from torch_5d.core.shard_spec import ShardSpec
 from torch_5d.tensor.embedding import Lookups, lookup
-from torch_5d.tensor.loss import gather_vocabulary
+from torch_5d.tensor.loss import Head, gather_vocabulary
 from torch_5d.tensor.region import RegionForward
+from torch_5d.tensor.upstream_loss import summed_loss
 
 # Read when the module runs, because a plan's entries are applied in any order.
-_IN_REGION = "in_tensor_region"
+_IN_REGION, BY_SEQUENCE = "in_tensor_region", "sequence_parallel_block"
 
 
 def column(
     module: nn.Module, cuts: dict[str, ShardSpec], mesh: DeviceMesh, source: int | None, transposed: bool
 ) -> nn.Module:
-    product, enter = (
-        linear.LinearForward(module, transposed=transposed),
-        total(mesh.get_group(), forward=False),
-    )
+    product, group = linear.LinearForward(module, transposed=transposed), mesh.get_group()
+    shared, gathered = total(group, forward=False), gather(group)
 
     def forward(x: Tensor) -> Tensor:
+        enter = gathered if BY_SEQUENCE in vars(module) else shared
         return product(x if _IN_REGION in vars(module) else enter(x))
 
     return distribute(module, cuts, mesh, source, forward)
@@ -45,21 +46,27 @@ def row(
         lambda y: collectives.all_reduce(y, mesh.get_group()),
         lambda grad: grad * mesh.size() if _IN_REGION in vars(module) else grad,
     )
+    summing, scattering = (
+        linear.LinearForward(module, transposed=transposed, then=then)
+        for then in (leave, scatter_sum(mesh.get_group()))
+    )
     return distribute(
-        module, cuts, mesh, source, linear.LinearForward(module, transposed=transposed, then=leave)
+        module, cuts, mesh, source, lambda x: (scattering if BY_SEQUENCE in vars(module) else summing)(x)
     )
 
 
 def region(module: nn.Module, mesh: DeviceMesh) -> nn.Module:
     enter = total(mesh.get_group(), forward=False)
     into_shares = AutogradCollective(Tensor.detach, lambda grad: grad / mesh.size())
-    inner = RegionForward(module.forward, enter)
+    inner, gathering = (RegionForward(module.forward, way) for way in (enter, gather(mesh.get_group())))
 
     def forward(*args: Any, **kwargs: Any) -> Any:
+        if BY_SEQUENCE in vars(module):
+            return gathering(*args, **kwargs)
         whole = [
             (compat.parameters(owner), key, enter(weight))
             for _, (owner, key), weight in parameter_slots(module)
-            if key not in cut_parameters(owner)
+            if not cutting_ranks(owner, key)
         ]
         with patched(whole):
             outputs, structure = compat.flatten(inner(*args, **kwargs))
@@ -78,7 +85,9 @@ def vocabulary(
     mesh: DeviceMesh,
     source: int | None,
     done: dict[nn.Parameter, nn.Parameter],
+    final: tuple[float, float | None] | None,
 ) -> nn.Module:
+    """With `final`, the scale and cap of the model's logits, a head takes `labels`."""
     group, inner, cut = mesh.get_group(), module.forward, cuts["weight"]
     (rows,) = cut.ranges[mesh.get_local_rank()]
     whole = AutogradCollective(
@@ -93,8 +102,16 @@ def vocabulary(
         with Lookups(find):
             return inner(*args, **kwargs)
 
-    def project(x: Tensor) -> Tensor:
-        return whole(inner(total(group, forward=False)(x)))
+    def project(x: Tensor, labels: Tensor | None = None) -> Tensor:
+        x = total(group, forward=False)(x)
+        if labels is None:
+            return whole(inner(x))
+        if final is None:
+            raise TypeError("The head takes labels only with sharding_plan(model, fused_loss=True).")
+        weight, bias = (linear.parameter(module, key) for key in ("weight", "bias"))
+        return summed_loss(
+            Head(weight, bias, Axis(group, group.size(), group.rank()), cut.sizes, *final), x, labels
+        )
 
     return distribute(
         module, cuts, mesh, source, embed if isinstance(module, nn.Embedding) else project, done
