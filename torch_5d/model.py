@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -20,10 +20,11 @@ from torch_5d.plan import Plan
 from torch_5d.runtime import autograd_call
 from torch_5d.runtime.batch import Batch, InputSpec
 from torch_5d.runtime.call import Request, Runner
-from torch_5d.runtime.loss_heads import LogProbs, Loss
+from torch_5d.runtime.loss_heads import Loss
 from torch_5d.runtime.program import Program
+from torch_5d.runtime.scores import LogProbs, by_name
 from torch_5d.runtime.state import ModelState
-from torch_5d.tensor.loss import LossFn
+from torch_5d.tensor.loss import STATISTICS, LossFn
 from torch_5d.zero import state_dict
 from torch_5d.zero.grad_norm import clip_
 
@@ -85,17 +86,26 @@ class ParallelModel(nn.Module):
         `tokens` if several calls make up one batch. `loss_fn(logits, targets, **extras)` returns a loss
         for each token, in place of cross-entropy.
         """
+        return self._step(Request(batch, loss_fn, tokens, trains=True), ())[0]
+
+    def _step(self, request: Request, stats: Collection[str]) -> tuple[Tensor, dict[str, Any]]:
         if not self.training and self._state.calls == 0 and self._has_dropout():
             warnings.warn(
-                "The model is in eval mode, so its dropout is off. Call model.train().", stacklevel=2
+                "The model is in eval mode, so its dropout is off. Call model.train().", stacklevel=3
             )
         with self._monitor.during(f"forward_backward (call {self._state.calls + 1})"):
             self._monitor.compare_if_due()
-            call = self._runner.prepare(self, Request(batch, loss_fn, tokens, trains=True))
-            call.run(Loss(call.outcome, loss_fn, call.scale, fused=True), backward=True, trace=self._trace)
+            call = self._runner.prepare(self, request)
+            head = Loss(call.outcome, request.loss_fn, call.scale, fused=True)
+            head.statistics = call.places(len(STATISTICS)) if stats else None
+            call.run(head, backward=True, trace=self._trace)
+            call.move_biases(call.outcome.routers.load)
+            found = (
+                {} if head.statistics is None else by_name(call.given, call.collect(head.statistics), stats)
+            )
         self._state.calls += 1
         self._monitor.metrics = call.metrics | {"skipped": False}
-        return call.loss
+        return call.loss, found
 
     def evaluate(
         self, batch: Batch, *, loss_fn: LossFn | None = None, tokens: float | Tensor | None = None
@@ -107,14 +117,34 @@ class ParallelModel(nn.Module):
         self._monitor.metrics = call.metrics
         return call.loss
 
-    def log_probs(self, batch: Batch) -> Tensor | list[Tensor]:
-        """Each label's log-probability as [rows, length], 0 where ignored. A list of batches gives a list."""
-        with self._monitor.during("log_probs"), self._evaluating():
-            call = self._runner.prepare(self, Request(batch))
-            log_probs = LogProbs(call.given, self._state.axes)
-            call.run(log_probs, backward=False)
-            self._monitor.metrics = call.metrics
-            return log_probs.result()
+    def log_probs(
+        self, batch: Batch, *, temperature: float = 1.0, entropy: bool = False, grad: bool = False
+    ) -> Any:
+        """Each label's log-probability as [rows, length], 0 where ignored. A list of batches gives a list.
+
+        Logits are divided by `temperature`. With `entropy` it returns a pair, whose second has the entropy
+        of each distribution. With `grad` both are differentiable, and the model runs in its own mode: every
+        rank then calls `backward()` once, and gradients are averaged over data ranks.
+        """
+        found = self._scores(batch, temperature, grad, ["entropy"] if entropy else [])
+        return (found["log_probs"], found["entropy"]) if entropy else found["log_probs"]
+
+    def _scores(self, batch: Batch, temperature: float, grad: bool, stats: Collection[str]) -> dict[str, Any]:
+        trains = bool(grad) and torch.is_grad_enabled()
+        with (
+            self._monitor.during(f"log_probs (call {self._state.calls + 1})" if grad else "log_probs"),
+            contextlib.nullcontext() if grad else self._evaluating(),
+            torch.set_grad_enabled(trains),
+        ):
+            if grad:
+                self._monitor.compare_if_due()
+            call = self._runner.prepare(self, Request(batch, trains=trains, temperature=temperature))
+            divisor = 1.0 if call.given.fault else temperature  # A rank at fault only keeps step.
+            head = LogProbs(call.places(len(STATISTICS) if stats else 1), divisor)
+            found, balance = autograd_call.scores(call, head)
+        self._state.calls += bool(grad) and self.training
+        self._monitor.metrics = call.metrics | ({"balance_loss": balance} if balance.requires_grad else {})
+        return by_name(call.given, found, stats) | {"balance_loss": balance}
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Scales the gradients to at most `max_norm`, and returns the whole model's norm before that.
@@ -152,7 +182,7 @@ class ParallelModel(nn.Module):
             labelled = "labels" in batch
             batch = batch if labelled else program.inputs.unlabelled(batch)
             call = self._runner.prepare(self, Request(batch, trains=torch.is_grad_enabled(), called=True))
-            result = autograd_call.run(call, labelled)
+            result = autograd_call.loss(call) if labelled else autograd_call.logits(call)
         self._state.calls += self.training
         self._monitor.metrics = call.metrics
         if labelled:
@@ -203,6 +233,22 @@ def state_of(model: Any) -> ModelState:
 
 def inputs_of(model: Any) -> InputSpec:
     return program_of(model).inputs
+
+
+def token_scores(
+    model: Any, batch: Batch, *, temperature: float = 1.0, grad: bool = False, stats: Collection[str] = ()
+) -> dict[str, Any]:
+    """As `log_probs`, by name: "log_probs", those of `STATISTICS` in `stats`, and "balance_loss"."""
+    program_of(model)
+    return model._scores(batch, temperature, grad, stats)
+
+
+def forward_backward_scores(
+    model: Any, batch: Batch, *, stats: Collection[str], loss_fn: LossFn | None = None, tokens: Any = None
+) -> tuple[Tensor, dict[str, Any]]:
+    """The loss of `forward_backward`, and from the same pass what `token_scores` gives for each label."""
+    program_of(model)
+    return model._step(Request(batch, loss_fn, tokens, trains=True), {"log_probs", *stats})
 
 
 def watched(model: Any, what: str) -> contextlib.AbstractContextManager[None]:

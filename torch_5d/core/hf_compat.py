@@ -12,6 +12,7 @@ FROM_MODEL_CONFIG = "_from_model_config"  # marks a generation config that is de
 INITIALISED = "_is_hf_initialized"
 INIT_WEIGHTS = "_init_weights"
 GEMMA_NORM = "_norm"  # the method that normalises, before the weight
+ADAPTER_SWITCHES = "_disable_adapters", "_active_adapter"  # which of a PEFT layer's adapters run
 RWKV_RESCALE = "_rescale_layers"
 
 # Where the libraries' own hooks and wrappers come from. These collect outputs only when asked, or make the

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch_5d.kernels import forms
 
 _SAFE = 60  # Within this of zero, a vocabulary's exponentials neither overflow nor vanish in fp32.
+_SLAB = 2**17  # logits
 
 
 def widened(logits: Tensor) -> Tensor:
@@ -38,7 +39,7 @@ def slope(final: Tensor, scale: float, cap: float) -> Tensor | float:
     return torch.addcmul(final.new_full((), scale), final, final, value=-scale / cap**2) if cap else scale
 
 
-def _own(columns: Tensor, entries: int) -> tuple[Tensor, Tensor]:
+def own_columns(columns: Tensor, entries: int) -> tuple[Tensor, Tensor]:
     """[n, 1] each: a valid column, and whether it is the target."""
     columns = columns.unsqueeze(1)
     column = columns.clamp(0, entries - 1)
@@ -49,7 +50,7 @@ def _plain_statistics(
     logits: Tensor, bias: Tensor | None, columns: Tensor, scale: float, cap: float
 ) -> Tensor:
     """Leaves the final logits if they are capped, for the slope. Otherwise it leaves exp(final - top)."""
-    final, (column, mine) = finalise_(logits, bias, scale, cap), _own(columns, logits.size(1))
+    final, (column, mine) = finalise_(logits, bias, scale, cap), own_columns(columns, logits.size(1))
     picked = final.gather(1, column).where(mine, 0)
     if 0 < cap <= _SAFE:
         lse = top = final.exp().sum(1, keepdim=True).log_()
@@ -70,7 +71,7 @@ def _plain_gradient(
     weights: Tensor,
     z: float,
 ) -> Tensor:
-    (column, mine), factor = _own(columns, logits.size(1)), slope(logits, scale, cap)
+    (column, mine), factor = own_columns(columns, logits.size(1)), slope(logits, scale, cap)
     if cap:
         logits.sub_(top[:, None]).exp_()
     elif scale != 1:
@@ -82,6 +83,32 @@ def _plain_gradient(
     if cap:
         logits.mul_(factor)
     return logits.new_empty(0) if bias is None else logits.sum(0)
+
+
+def _plain_moments(logits: Tensor, bias: Tensor | None, columns: Tensor, scale: float, cap: float) -> Tensor:
+    """In slabs of the range that are small enough to stay in a CPU's cache."""
+    width, slabs = max(1, (_SLAB if logits.is_cpu else 64 * _SLAB) // max(len(logits), 1)), []
+    for start in range(0, logits.size(1), width):
+        own = slice(start, start + width)
+        final = logits[:, own].to(torch.promote_types(logits.dtype, torch.float32), copy=True)
+        finalise_(final, None if bias is None else bias[own], scale, cap)
+        column, mine = own_columns(columns - start, final.size(1))
+        picked, total = final.gather(1, column).where(mine, 0)[:, 0], final.sum(1)
+        top = final.amax(1).clamp_(min=torch.finfo(final.dtype).min / 2)
+        shares = final.sub_(top[:, None]).exp()
+        mass = shares.sum(1)
+        mean = (final.mul_(shares).nansum(1) / mass).nan_to_num_() + top  # A logit of -inf adds nothing.
+        squares = shares.square_().sum(1).log_() + 2 * top
+        slabs.append(torch.stack([mass.log_() + top, picked, top, mean, squares, total]))
+    return merge_moments(torch.stack(slabs))
+
+
+def merge_moments(ranges: Tensor) -> Tensor:
+    """[ranges, 6, n] -> [6, n]: `softmax_moments` over several ranges, from those of each."""
+    lse, picked, top, mean, squares, total = ranges.unbind(1)
+    whole = lse.logsumexp(0)
+    mean = (mean * (lse - whole).exp()).sum(0)
+    return torch.stack([whole, picked.sum(0), top.amax(0), mean, squares.logsumexp(0), total.sum(0)])
 
 
 def _wide_empty(like: Tensor, *shape: int) -> Tensor:
@@ -96,6 +123,9 @@ softmax_statistics = forms.define(
     _plain_statistics,
     lambda logits, *_: _wide_empty(logits, 3, logits.size(0)),
 )
+# [6, n]: over this range, the log-sum-exp, the target's logit or 0, the largest logit, the logits' mean under
+# their softmax, the log-sum-exp of their doubles, and their sum. It leaves `logits` as they are.
+softmax_moments = _plain_moments
 # Turns `logits` into the gradient of sum(weights * (lse - target's logit + z * lse^2)), where `lse` is over
 # all ranges. It returns the bias's gradient, which is empty if there is no bias.
 cross_entropy_gradient = forms.define(

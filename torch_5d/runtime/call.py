@@ -1,14 +1,16 @@
 """A batch goes one way: `Runner.prepare` reads, agrees and cuts, and `Call.run` runs and reduces."""
 
 import contextlib
+import dataclasses
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torch_5d.core import collectives
 from torch_5d.core.patch import patched
 from torch_5d.pipeline import executor
 from torch_5d.pipeline.trace import Trace
@@ -33,6 +35,7 @@ class Request:
     tokens: Any = None
     trains: bool = False
     called: bool = False  # whether by `model(...)`, which is one microbatch
+    temperature: Any = 1.0
 
 
 class Runner:
@@ -78,6 +81,8 @@ class Runner:
         number = isinstance(tokens, int | float) or (isinstance(tokens, Tensor) and tokens.numel() == 1)
         if tokens is not None and not (number and 0 <= float(tokens) < float("inf")):
             raise ValueError(f"tokens={tokens!r} is no count. Pass the counted tokens of the whole batch.")
+        if not (isinstance(request.temperature, int | float) and 0 < request.temperature < float("inf")):
+            raise ValueError(f"temperature={request.temperature!r} cannot divide logits. Use one above 0.")
         divisor = None if tokens is None else float(tokens)
         if not isinstance(batch, list | tuple):
             return GivenBatch([read(batch, program.inputs)], divisor=divisor)
@@ -106,6 +111,7 @@ class Call:
         self.monitor, self.changes = runner.monitor, runner.changes
         self.given, self.agreed, self.micros, self.may_fail = given, agreed, micros, may_fail
         self.slow_rank: int | None = None
+        self._judged = False
         divisor = agreed.tokens if given.divisor is None else given.divisor
         self.scale = 1 / divisor if divisor else 0.0
         axes, state, counts = program.axes, program.state, program.parts.expert_counts
@@ -145,12 +151,22 @@ class Call:
             if backwards and self.monitor.nan_guard:
                 self.monitor.nan_guard.start()
 
-    def run(self, loss_head: LossHead, *, backward: bool, trace: Trace | None = None) -> None:
+    def run(
+        self,
+        loss_head: LossHead,
+        *,
+        backward: bool,
+        trace: Trace | None = None,
+        earlier: Mapping[int, Stage] | None = None,
+    ) -> None:
+        """It takes over the graphs that the `earlier` stages of this call hold."""
         program = self.program
         table = program.stages.table(len(self.micros))
         table = table if backward else table.forward_only()
         backwards = Counter(a.stage for a in table.actions(program.axes.pp.rank) if a.kind in "BI")
         stages = self.stages(loss_head, backward, backwards.total())
+        for index, stage in (earlier or {}).items():
+            stages[index].held = stage.held
         with self.running(backwards):
             if 0 not in stages:
                 program.zero.gather_early(stages[min(stages)].segments)
@@ -161,14 +177,37 @@ class Call:
             self.finish()
             if backward:
                 program.zero.deliver()
+
+    def move_biases(self, load: Tensor) -> None:
+        """After a backward pass."""
         guard = self.monitor.nan_guard
-        if backward and (guard is None or guard.may_move_biases()):
-            for routed in program.state.routers:
-                routed.update_bias(self.outcome.routers.load)
+        if guard is None or guard.may_move_biases():
+            for routed in self.program.state.routers:
+                routed.update_bias(load)
+
+    def restart(self) -> None:
+        """Between two runs, of which the second adds up an outcome of its own."""
+        self.agreed, self._judged = dataclasses.replace(self.agreed, sent=[]), True
+        self.outcome = Outcome(self.agreed, self.outcome.routers.load.shape, self.program.axes)
+
+    @torch.inference_mode(False)
+    def places(self, columns: int) -> Tensor:
+        """Zeros, with a row for every `origin` that a prediction of this call may have."""
+        dtype = torch.promote_types(self.program.wiring.final.dtype, torch.float32)
+        places = sum(rows.ids.numel() for rows in self.given.parts)
+        return torch.zeros(places, columns, dtype=dtype, device=self.program.axes.device)
+
+    def collect(self, found: Tensor) -> Tensor:
+        """From `places` whose rows are each filled on one rank, all those of the given batch."""
+        return collectives.all_reduce(found, self.program.axes.same_batch.group)
+
+    def spread(self, grad: Tensor) -> Tensor:
+        """From the gradient of what `collect` returned, that of `places`, wherever this rank filled them."""
+        return grad
 
     def finish(self) -> None:
         self.outcome.finish(self.may_fail)
-        if self.monitor.stragglers:
+        if self.monitor.stragglers and not self._judged:
             self.slow_rank = self.monitor.stragglers.judge(self.outcome.times)
 
     @property

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from torch_5d.context import unshard
-from torch_5d.core import collectives, graphs, host
+from torch_5d.core import graphs, host
 from torch_5d.core.gradients import Accumulator, attach
 from torch_5d.core.mesh import Axes
-from torch_5d.runtime.batch import GivenBatch
-from torch_5d.runtime.cut import restore
 from torch_5d.runtime.microbatch import Microbatch
 from torch_5d.runtime.outcome import Outcome
 from torch_5d.tensor.loss import Head, LossFn, Targets, ZLoss
@@ -31,7 +29,7 @@ class LossHead(Protocol):
 
 
 @contextlib.contextmanager
-def _training(head: Head) -> Iterator[None]:
+def training(head: Head) -> Iterator[None]:
     """A head's weight that was computed from others hands its gradient on to them."""
     weight = head.weight
     if weight.grad_fn is None:
@@ -48,6 +46,7 @@ class Loss:
 
     def __init__(self, outcome: Outcome, loss_fn: LossFn | None, scale: float | Tensor, fused: bool) -> None:
         self.outcome, self.scale, self.fused = outcome, scale, fused
+        self.statistics: Tensor | None = None  # [places, STATISTICS], filled as `Scores.found` is
         self.loss_fn = loss_fn if isinstance(loss_fn, ZLoss | None) else self._guarded(loss_fn)
 
     def _guarded(self, loss_fn: LossFn) -> LossFn:
@@ -77,19 +76,23 @@ class Loss:
             weights = micro.of_counted(rows.weights).to(dtype)
         if head.idle:  # It still runs, so that a loss_fn is called alike on all ranks.
             weights = torch.zeros_like(weights)
+        if self.statistics is not None:
+            targets.statistics = self.statistics.new_empty(len(index), self.statistics.size(1))
         flat = hidden.flatten(0, 1)
         losses, grad = head.losses(
             flat.index_select(0, index), targets, weights * self.scale if backward else None
         )
         if head.tp.rank == 0 and (self.fused or not backward):
             self.outcome.loss += (losses * weights).sum(dtype=torch.float64)
+        if self.statistics is not None and head.tp.rank == 0 and not head.idle:
+            self.statistics[host.send(micro.counted.origin, micro.device)] = targets.statistics
         return None if grad is None else torch.zeros_like(flat).index_add_(0, index, grad).view_as(hidden)
 
     def forward(self, micro: Microbatch, head: Head, hidden: Tensor) -> None:
         self._run(micro, head, hidden, backward=False)
 
     def backward(self, micro: Microbatch, head: Head, hidden: Tensor) -> Tensor:
-        with _training(head):
+        with training(head):
             grad = self._run(micro, head, hidden, backward=True)
         assert grad is not None
         return grad
@@ -108,29 +111,6 @@ def _fault_of(losses: Tensor, logits: Tensor, targets: Tensor) -> Exception | No
             "rank would get only a share. Detach it, or make it a part of the model."
         )
     return None
-
-
-class LogProbs:
-    fused = False
-    scale: float | Tensor = 0.0
-
-    @torch.inference_mode(False)
-    def __init__(self, given: GivenBatch, axes: Axes) -> None:
-        self.given, self.axes = given, axes
-        self.found = torch.zeros(sum(rows.ids.numel() for rows in given.parts), device=axes.device)
-
-    def forward(self, micro: Microbatch, head: Head, hidden: Tensor) -> None:
-        counted = hidden.flatten(0, 1).index_select(0, micro.counted_index)
-        losses, _ = head.losses(counted, Targets(micro.of_counted(micro.counted.source.targets)), None)
-        if head.tp.rank == 0 and not head.idle:
-            self.found[host.send(micro.counted.origin, micro.device)] = -losses.float()
-
-    def backward(self, micro: Microbatch, head: Head, hidden: Tensor) -> Tensor:
-        raise AssertionError("log_probs has no backward pass")
-
-    def result(self) -> Tensor | list[Tensor]:
-        """Whole, on every rank that passed the batch."""
-        return restore(self.given, collectives.all_reduce(self.found, self.axes.same_batch.group))
 
 
 class Logits:
@@ -166,5 +146,5 @@ class Logits:
             grad, others = self.grad[:, micro.places], micro.beyond
         grad.masked_fill_((others | head.idle).to(micro.device)[:, None], 0)
         grad /= self.data_size
-        with _training(head):
+        with training(head):
             return head.logits_backward(hidden.flatten(0, 1), grad.flatten(0, 1)).view_as(hidden)

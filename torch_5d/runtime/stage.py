@@ -80,6 +80,8 @@ class Stage:
 
     def forward(self, microbatch: int, inputs: list[Tensor]) -> list[Tensor]:
         program, context, micro = self.program, self.context, self.context.micros[microbatch]
+        if microbatch in self.held:  # It ran before the user's backward().
+            return []
         held: list[_Held] = []
         flows = context.graph and not self.first  # whether anything earlier wants a gradient
         calls = program.recorder.run(micro, self.blocks, False)[1] if self.blocks and not self.first else {}

@@ -19,6 +19,8 @@ from torch_5d.core.shard_spec import even
 from torch_5d.kernels import loss as kernels
 
 LossFn = Callable[..., Tensor]
+# What a head can tell of each token's distribution. A target `is_top1` if no logit exceeds its own.
+STATISTICS = ("log_probs", "entropy", "is_top1", "mean_logits", "log_sum_sq_probs")
 
 # A chunk has as many tokens as the model is wide, which keeps the matmuls efficient and the logits no
 # larger than the head's gradient. Small heads take more, up to this many logits.
@@ -58,6 +60,8 @@ class Targets:
     ids: Tensor  # [n]
     loss_fn: LossFn | None = None
     extras: Mapping[str, Tensor] = field(default_factory=dict)  # each [n, ...]
+    statistics: Tensor | None = None  # [n, STATISTICS], for the head to fill
+    entropy_weights: Tensor | None = None  # [n]: each entropy's gradient, beside plain cross-entropy's
 
 
 @dataclass
@@ -113,6 +117,31 @@ class Head:
                 total.add(dbias)
         return lse - picked + z * lse.square() if z else lse - picked, logits
 
+    def _moments(self, product: Tensor, ids: Tensor) -> Tensor:
+        columns = ids - self._range.start
+        moments = kernels.softmax_moments(product, self.bias, columns, self.scale, self.cap or 0.0)
+        if self.tp.size == 1:
+            return moments
+        return kernels.merge_moments(collectives.all_gather(moments[None], 0, self.tp.group))
+
+    def _statistics(self, product: Tensor, ids: Tensor) -> Tensor:
+        lse, picked, top, mean, squares, total = self._moments(product, ids)
+        return torch.stack(
+            [picked - lse, lse - mean, picked >= top, total / sum(self.sizes), squares - 2 * lse], 1
+        )
+
+    def _with_entropy(
+        self, product: Tensor, ids: Tensor, weights: Tensor, entropy_weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The entropy's derivative by a logit x is p (E[x] - x)."""
+        lse, picked, _, mean, *_ = self._moments(product, ids)
+        final = self._final(product)
+        grad = (mean[:, None] - final).nan_to_num_(posinf=0).mul_(entropy_weights[:, None])
+        grad.add_(weights[:, None]).mul_((final - lse[:, None]).exp_())
+        column, mine = kernels.own_columns(ids - self._range.start, final.size(1))
+        grad.scatter_add_(1, column, (-weights[:, None] * mine).to(grad.dtype))
+        return lse - picked, self._through_final(grad, final)
+
     def _custom(self, product: Tensor, chunk: Targets, weights: Tensor | None) -> tuple[Tensor, Tensor]:
         assert chunk.loss_fn is not None
         final = self._final(product)
@@ -144,7 +173,14 @@ class Head:
                 out = out.view(-1, len(span)).T  # A CPU's matmuls are a tenth quicker this way round.
             product = torch.mm(hidden[rows], self.weight.T, out=out)
             own = None if weights is None else weights[rows]
-            if stock:
+            if targets.statistics is not None:
+                targets.statistics[rows] = self._statistics(product, targets.ids[rows])
+                if own is None and targets.loss_fn is None:
+                    losses[rows] = -targets.statistics[rows, 0]
+                    continue
+            if own is not None and (bonus := targets.entropy_weights) is not None:
+                losses[rows], grad = self._with_entropy(product, targets.ids[rows], own, bonus[rows])
+            elif stock:
                 losses[rows], grad = self._cross_entropy(product, targets.ids[rows], own, z)
             else:
                 extras = {key: value[rows] for key, value in targets.extras.items()}

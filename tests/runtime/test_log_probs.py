@@ -1,0 +1,150 @@
+"""Differentiable log-probabilities, their statistics, and what may happen before their backward pass."""
+
+import copy
+
+import peft
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+import torch_5d as t5
+from tests.invariant import (
+    InvariantTest,
+    Layout,
+    assert_same_gradients,
+    default_labels,
+    gradients,
+    layouts,
+    plain_logits,
+    share,
+)
+from tests.tiny import batch, packed, padded, tiny
+from torch_5d.model import forward_backward_scores, token_scores
+from torch_5d.tensor.loss import STATISTICS
+
+
+def plain_scores(model, rows, temperature=1.0):
+    labels = (rows["labels"] if "labels" in rows else default_labels(rows))[:, 1:]
+    logits = plain_logits(model, rows)[:, :-1] / temperature
+    every = logits.log_softmax(-1)
+    found = (
+        every.gather(2, labels.clamp(min=0)[..., None])[..., 0],
+        -(every.exp() * every).sum(-1),
+        logits.argmax(-1) == labels,
+        logits.mean(-1),
+        (2 * every).logsumexp(-1),
+    )
+    return {name: F.pad(x * (labels != -100), (1, 0)) for name, x in zip(STATISTICS, found, strict=True)}
+
+
+def sequence_loss(log_probs, entropy=None):
+    """No sum over tokens, so that a token's gradient depends on its whole row."""
+    return torch.tanh(log_probs.sum(1) / 20).sum() - (0 if entropy is None else 0.1 * entropy.square().sum())
+
+
+class Checks:
+    def assert_gradients(self, model, plain):
+        assert_same_gradients(t5.full_state_dict(model, grads=True), gradients(plain))
+
+    def check(self, plain, layout):
+        model = layout.apply(copy.deepcopy(plain))
+        for rows, temperature, bonus in (batch(), 1.0, False), (packed(), 0.7, True), (padded(), 2.0, False):
+            expected = plain_scores(plain, rows, temperature)
+            found = token_scores(
+                model, share(rows, model), temperature=temperature, grad=True, stats=STATISTICS
+            )
+            self.assertEqual(
+                {name: found[name] for name in STATISTICS}, share(expected, model), atol=2e-5, rtol=1e-5
+            )
+            for x, ranks in (found, 1), (expected, model.data_size):
+                (sequence_loss(x["log_probs"], x["entropy"] if bonus else None) / ranks).backward()
+            self.assert_gradients(model, plain)
+
+
+class TestTwoRanks(Checks, InvariantTest):
+    @layouts(
+        Layout(),
+        Layout(zero=1, microbatches=3, recompute="full"),
+        Layout(cp=2),
+        Layout(pp=2),
+        Layout(pp=2, schedule="dualpipe"),
+    )
+    def test_values_and_gradients(self, layout):
+        self.check(tiny("qwen3"), layout)
+
+    def test_a_cut_vocabulary_with_a_cap(self):
+        self.check(tiny("gemma2"), Layout(tp=2))
+
+    def test_lists_and_a_rank_without_rows(self):
+        plain, rows = tiny("llama"), [batch(rows=1), packed()]
+        model = Layout().apply(copy.deepcopy(plain))
+        log_probs, entropies = model.log_probs(share(rows, model), entropy=True, grad=True)
+        sum(map(sequence_loss, log_probs, entropies)).backward()
+        expected = [plain_scores(plain, one) for one in rows]
+        sum(sequence_loss(x["log_probs"], x["entropy"]) / 2 for x in expected).backward()
+        self.assert_gradients(model, plain)
+
+    def test_one_microbatch_without_a_pipeline_repeats_only_the_head(self):
+        model, rows = Layout().apply(tiny("llama")), {"input_ids": batch()["input_ids"]}
+        with FlopCounterMode(display=False) as fused:
+            model.forward_backward(rows)
+        with FlopCounterMode(display=False) as apart:
+            model.log_probs(rows, grad=True).sum().backward()
+        self.assertEqual(apart.get_total_flops() - fused.get_total_flops(), 2 * (8 * 10) * 16 * 37)
+
+    @layouts(Layout(recompute="full"), Layout(pp=2))
+    def test_backward_sees_the_adapters_and_dropout_of_its_call(self, layout):
+        config = peft.LoraConfig(r=2, init_lora_weights=False, lora_dropout=0.3, target_modules=["q_proj"])
+        torch.manual_seed(0)
+        adapted, grads = peft.get_peft_model(tiny("llama"), config).train(), []
+        for disturbed in False, True:
+            model = layout.apply(own := copy.deepcopy(adapted))
+            loss = sequence_loss(model.log_probs(rows := share(batch(), model), grad=True))
+            if disturbed:
+                with own.disable_adapter():
+                    model.log_probs(rows)
+                model.eval()
+            loss.backward()
+            grads.append(t5.full_state_dict(model, grads=True))
+        self.assertGreater(assert_same_gradients(*grads), 0)
+
+    @layouts(Layout(ep=2), Layout(pp=2))
+    def test_the_balance_loss_and_bias_are_those_of_forward_backward(self, layout):
+        layout = Layout(**layout.settings, routing=t5.Routing(balance_loss=0.1, bias_rate=0.05))
+        fused, model = (layout.apply(tiny("deepseek_v3")) for _ in range(2))
+        fused.forward_backward(rows := share(batch(), model))
+        total = model.log_probs(rows, grad=True).sum() * model.data_size / model.metrics["tokens"]
+        self.assertEqual(model.metrics["balance_loss"], fused.metrics["balance_loss"])
+        (model.metrics["balance_loss"] - total).backward()
+        assert_same_gradients(*(t5.full_state_dict(x, grads=True) for x in (model, fused)))
+        self.assertEqual(t5.full_state_dict(model), t5.full_state_dict(fused))
+
+    @layouts(Layout(tp=2), Layout(pp=2))
+    def test_the_fused_step_gives_statistics(self, layout):
+        model = layout.apply(copy.deepcopy(plain := tiny("granite")))
+        loss, found = forward_backward_scores(model, batch(), stats=STATISTICS)
+        self.assertEqual(found, expected := plain_scores(plain, batch()), atol=2e-5, rtol=1e-5)
+        (mean := -expected["log_probs"].sum() / model.metrics["tokens"]).backward()
+        self.assertEqual(loss, mean)
+        self.assert_gradients(model, plain)
+
+    def test_mistakes(self):
+        model = Layout(pp=2).apply(tiny("llama"))
+        with self.assertRaisesRegex(ValueError, "temperature=0 cannot divide logits"):
+            model.log_probs(batch(), temperature=1 - self.rank)
+        self.assertFalse(model.log_probs(batch()).requires_grad)
+        with torch.no_grad():
+            self.assertFalse(model.log_probs(batch(), grad=True).requires_grad)
+        model.log_probs(batch(), grad=True).sum().backward()
+        stale = model.log_probs(batch(), grad=True).sum()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        with self.assertRaisesRegex(RuntimeError, "before the optimizer's step"):
+            stale.backward()
+
+
+class TestFourRanks(Checks, InvariantTest):
+    world_size = 4
+
+    @layouts(Layout(pp=2, ep=2, schedule="zb-v"), Layout(cp=2, tp=2, ep=2))
+    def test_experts(self, layout):
+        self.check(tiny("mixtral"), layout)
