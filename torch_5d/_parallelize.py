@@ -22,7 +22,7 @@ from torch_5d.health.arguments import same_everywhere
 from torch_5d.model import ParallelModel
 from torch_5d.models import inventory
 from torch_5d.models.analysis import Analysis, analyse, warn_of_repeats
-from torch_5d.models.costs import segment_costs
+from torch_5d.models.costs import segment_costs, token_costs
 from torch_5d.models.hf import fused_kernels, latents
 from torch_5d.models.moe_layers import find_moe_layers
 from torch_5d.models.parts import ModelParts
@@ -94,6 +94,7 @@ def parallelize(
         plan, sizes, wiring = stages.plan, grid.sizes, found.wiring
         inputs = InputSpec.of(parts, found.adapter, wiring, found.maskable)
         narrowed = _in_fp8(parts, sizes["tp"]) if plan.fp8 else []
+        costs = token_costs(parts, found.adapter.config, found.adapter.experts_per_token)
         source = open_source(model, weights, plan.seed)
     warn_of_repeats(parts, sizes)
 
@@ -123,7 +124,7 @@ def parallelize(
 
     state = ModelState(parts.model, axes, zero.everything, buffers, routers, plan.seed)
     recorder = BlockInputRecorder(parts, found.adapter, wiring, zero, axes, zeros)
-    return ParallelModel(Program(state, inputs, stages, zero, blocks, recorder), mesh)
+    return ParallelModel(Program(state, inputs, stages, zero, blocks, recorder, costs), mesh)
 
 
 def _in_fp8(parts: ModelParts, tp: int) -> list[str]:

@@ -49,7 +49,7 @@ def _poison(device):
 def compare(device, length, mask, sizes=(128, 128), dtype=torch.bfloat16, taped=False, needs="", **layout):
     """Under a tape we call the backward kernels, and not autograd. `needs` is in each kernel's name."""
     options, group = dict(masks(length)[mask]), dist.group.WORLD if dist.get_world_size() > 1 else None
-    hidden = {key: options.pop(key) for key in ("documents", "padding") if key in options}
+    hidden = {key: options.pop(key) for key in reference.DESCRIBED if key in options}
     sinks = [options.pop("sinks").to(device, dtype)] if "sinks" in options else []
     *qkv, grad = (x.to(device) for x in reference.inputs(length, size=sizes[0], v_size=sizes[1], dtype=dtype))
     tokens = Tokens(group, length, **hidden, **layout)

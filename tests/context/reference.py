@@ -7,18 +7,36 @@ import torch
 from torch_5d.context.attention import attend
 from torch_5d.context.tokens import Tokens
 
+DESCRIBED = ("documents", "padding", "parents", "spans")
 
-def dense_mask(length, *, causal=True, window=None, documents=None, padding=None):
+
+def dense_mask(length, *, causal=True, window=None, chunk=None, whole=False, **described):
     """[batch or 1, queries, keys]"""
-    behind = torch.arange(length)[:, None] - torch.arange(length)
-    seen = (behind >= 0 if causal else torch.ones_like(behind, dtype=torch.bool))[None]
+    documents, padding, parents, spans = map(described.get, DESCRIBED)
+    depths = torch.arange(length)[None]
+    same = torch.ones(1, length, length, dtype=torch.bool)
+    if parents is not None:
+        same = torch.eye(length, dtype=torch.bool).repeat(len(parents), 1, 1)
+        for row, token in (parents >= 0).nonzero().tolist():
+            same[row, token] |= same[row, parents[row, token]]
+        depths, same = same.sum(2) - 1, same | same.mT
+    elif documents is not None:
+        same = documents[:, :, None] == documents[:, None]
+    if documents is not None:
+        same = same & (documents >= 0)[:, None] & (documents >= 0)[:, :, None]
+    if padding is not None:
+        same = same & ~padding[:, None]
+    behind = depths[:, :, None] - depths[:, None]
+    seen = (behind >= 0) | (not causal)
     if window is not None:
         seen = seen & (behind.abs() < window)
-    if documents is not None:
-        seen = seen & (documents[:, :, None] == documents[:, None]) & (documents >= 0)[:, None]
-    if padding is not None:
-        seen = seen & ~padding[:, None]
-    return seen
+    if spans is not None and causal:
+        runs = torch.nn.functional.pad(spans.diff() != 0, (1, 0)).cumsum(1)
+        seen = seen | ((runs[:, :, None] == runs[:, None]) & (spans >= 0)[:, None] & ((behind < 0) | whole))
+    if chunk is not None:
+        counted = depths if parents is not None else (depths - same.long().argmax(2)).clamp(min=0)
+        seen = seen & (counted[:, :, None] // chunk == counted[:, None] // chunk)
+    return seen & same
 
 
 def attention(q, k, v, *, scale=None, softcap=None, sinks=None, **mask):
@@ -58,12 +76,13 @@ def local(x, tokens, fill=0.0):
     return padded.transpose(1, 2)[:, tokens.positions.clamp(max=tokens.length)].transpose(1, 2)
 
 
-def assert_exact(group, tensors, *, sinks=None, documents=None, padding=None, layout=None, **options):
+def assert_exact(group, tensors, *, sinks=None, layout=None, **options):
     """`attend` gives this rank's share of the output and gradients of one process."""
     q, k, v, grad = tensors
     extra = [] if sinks is None else [sinks]
-    tokens = Tokens(group, q.shape[2], documents=documents, padding=padding, **(layout or {}))
-    expected = exact([q, k, v, *extra, grad], documents=documents, padding=padding, **options)
+    described = {name: options.pop(name, None) for name in DESCRIBED}
+    tokens = Tokens(group, q.shape[2], **described, **(layout or {}))
+    expected = exact([q, k, v, *extra, grad], **described, **options)
 
     def function(q, k, v, sinks=None):
         return attend(q, k, v, tokens, sinks=sinks, **options)
@@ -90,6 +109,16 @@ def packed(*rows):
     )
 
 
+def tree(*rows):
+    """Parents from each row's branches: the place of its first token's parent, and its length."""
+    parents = []
+    for row in rows:
+        parents.append([])
+        for parent, length in row:
+            parents[-1] += [parent, *range(len(parents[-1]), len(parents[-1]) + length - 1)]
+    return torch.tensor(parents)
+
+
 def features(n):
     """Options for `assert_exact` on two rows of `n` tokens and four heads, by name."""
     position = torch.arange(n)
@@ -97,7 +126,18 @@ def features(n):
     ends = torch.stack([position < n // 3, position >= n // 2])
     holes = torch.rand(2, n, generator=torch.Generator().manual_seed(0)) < 0.3
     sinks = torch.tensor([-1.0, 0.0, 1.0, 4.0])
+    u = n // 16
+    deep = [(-1, 8 * u), (5 * u - 1, 2 * u), (9 * u - 1, u), (5 * u - 1, n - 11 * u)]
+    parents = tree(deep, [(-1, 2 * u), (-1, n - 9 * u), (n - 9 * u - 1, 3 * u), (0, 4 * u)])
+    spans = torch.stack([position // (4 * u) % 3 - 1, torch.where(position > 2, 0, -1)])
+    shared_span = torch.stack([torch.where(position < 4, 0, -1), torch.where(position >= n - 3, 0, -1)])
     return {
+        "tree": {"parents": parents},
+        "tree, window and spans": {"parents": parents, "window": 4 * u, "spans": shared_span},
+        "tree, chunks and cap": {"parents": parents, "chunk": 3 * u, "softcap": 2.0},
+        "spans": {"spans": spans, "documents": documents, "window": 3 * u},
+        "chunks": {"chunk": 5 * u},
+        "chunks after padding": {"chunk": 5 * u, "padding": ends},
         "causal": {},
         "bidirectional": {"causal": False, "scale": 0.2},
         "packed": {"documents": documents},

@@ -13,12 +13,15 @@ from tests.context.reference import assert_exact, exact, features, inputs, with_
 from torch_5d.context import ring_attention, unshard
 from torch_5d.context.attention import attend
 from torch_5d.context.tokens import Tokens
-from torch_5d.context.zigzag import local_positions
 from torch_5d.core import activation_checkpointing
 from torch_5d.kernels.attention import fused
 
 
 def test_order():
+    def local_positions(length, size, rank, multiple=1):
+        with fake_group(size, rank) as group:
+            return Tokens(group, length, multiple=multiple).positions
+
     assert [local_positions(7, 2, rank).tolist() for rank in (0, 1)] == [[0, 1, 6, 7], [2, 3, 4, 5]]
     assert local_positions(5, 1, 0).tolist() == [0, 1, 2, 3, 4]
     assert local_positions(5, 1, 0, multiple=3).tolist() == [0, 1, 2, 3, 4, 5]
@@ -61,8 +64,8 @@ def test_one_graph_serves_every_batch():
 
     q, k, v, grad = inputs(16)
     tensors = [q, k, v, torch.linspace(-1, 1, 4), grad]
-    for name in ("causal", "packed", "ids that return", "holes"):
-        mask = features(16)[name]
+    for name in ("causal", "packed", "ids that return", "holes", "tree", "tree, window and spans"):
+        mask = {key: x for key, x in features(16)[name].items() if key != "window"}
         tokens = Tokens(None, 16, **mask)
         actual = [x.double() for x in with_gradients(functools.partial(block, tokens), *tensors)]
         torch.testing.assert_close(actual, exact(tensors, window=5, **mask), atol=2e-5, rtol=2e-5)

@@ -23,6 +23,7 @@ from tests.context.stand_ins import cuda_route
 from tests.ranks import RanksTest
 from torch_5d.context import ring_attention, shard, unshard
 from torch_5d.context.attention import attend
+from torch_5d.context.costs import TokenCosts
 from torch_5d.context.tokens import Tokens
 from torch_5d.core import activation_checkpointing
 from torch_5d.kernels.attention import fused
@@ -69,6 +70,17 @@ class TestOnEightRanks(RanksTest):
         for layout, size in zip(TRANSPORTS[1:], (3, 3, 8), strict=True):
             for options in features(37).values():
                 assert_exact(my_group(size), inputs(37, v_size=12), layout=layout, **options)
+
+    def test_a_zigzag_for_each_document(self):
+        named, group = features(48), my_group(4)
+        for layout, route in itertools.product(TRANSPORTS, (contextlib.nullcontext, cuda_route)):
+            layout = layout | {"costs": TokenCosts(0)}
+            for name in [("packed", "tree, window and spans"), ("all", "tree")][self.rank // 4]:
+                with route():
+                    assert_exact(group, inputs(48, v_size=16), layout=layout, **named[name])
+        documents = named["packed"]["documents"]
+        own, plain = (Tokens(group, 48, documents=documents, costs=x) for x in (TokenCosts(0), None))
+        self.assertNotEqual(own.layout.held, plain.layout.held)
 
     def test_a_gpus_route(self):
         """Each group of ranks takes other features."""

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.context import stand_ins
-from tests.context.reference import dense_mask, packed
+from tests.context.reference import dense_mask, packed, tree
+from torch_5d.context.costs import TokenCosts
 from torch_5d.context.tokens import Tokens
 from torch_5d.kernels.attention import cudnn, flex, varlen
 from torch_5d.kernels.attention.backends import CPU, Backend
@@ -75,10 +76,26 @@ def batches(draw):
 GRAINS = [Grain(4, 12, 4, 4), Grain(3, 8, 2, 100), Grain(2, 6, 6, 0, bounded=True), CPU]
 
 
-def assert_covered_once(batch, size, causal, window, kernel):
+@st.composite
+def forests(draw):
+    """Trees in any order, with spans that no branch leaves from, and now and then hidden tokens."""
+    length, ids = draw(batches())
+    spans = draw(batches())[1]["documents"]
+    spans = None if spans is None else spans.repeat(1, length)[:, :length]
+    if draw(st.booleans()):
+        ids["parents"] = parents = torch.arange(-1, length - 1).repeat(2, 1)
+        branches = st.tuples(st.integers(0, 1), st.integers(0, length - 1), st.integers(0, 70))
+        for row, token, parent in draw(st.lists(branches, max_size=12)):
+            parents[row, token] = parent % (token + 1) - 1
+            if spans is not None:
+                spans[row, parents[row, token]] = -1
+    return length, ids | {"spans": spans}
+
+
+def assert_covered_once(batch, size, causal, window, kernel, chunk=None, costs=None, whole=False):
     length, ids = batch
-    band = Band.of(length, causal, window)
-    ranks = [on_rank(size, rank, length, **ids) for rank in range(size)]
+    band = Band.of(length, causal, window, chunk, 1 + whole)
+    ranks = [on_rank(size, rank, length, costs=costs, **ids) for rank in range(size)]
     covered = []
     for tokens in ranks:
         route, mine = route_of(tokens, band, kernel, 2), tokens.positions
@@ -96,7 +113,9 @@ def assert_covered_once(batch, size, causal, window, kernel):
             if kernel.bounded or tile.mask & (TileMask.BAND | TileMask.DOCUMENTS):
                 assert len(tile.queries) <= kernel.strip and len(tile.keys) <= kernel.width
             assert tile.mask is not TileMask.BAND or kernel.bounded or shown(call).any(-1).all()
-    expected = dense_mask(length, causal=causal, window=window, **ids).expand(2, -1, -1)
+    expected = dense_mask(length, causal=causal, window=window, chunk=chunk, whole=whole, **ids).expand(
+        2, -1, -1
+    )
     assert sorted(covered) == list(map(tuple, expected.nonzero().tolist()))
 
 
@@ -114,6 +133,64 @@ def test_tiles_cover_the_mask_once(batch, size, causal, window, grain):
 def test_a_gpus_calls_cover_the_mask_once(batch, size, causal, window, kernel):
     with mock.patch.object(cudnn, "MULTIPLE", 1), mock.patch.object(flex, "BLOCK", 4):
         assert_covered_once(batch, size, causal, window, kernel)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200, database=None)
+@given(
+    forests(),
+    st.integers(1, 4),
+    st.none() | st.integers(1, 40),
+    st.sampled_from([*GRAINS, "varlen", "cudnn", "flex"]),
+    st.none() | st.integers(1, 30),
+    st.sampled_from([None, TokenCosts(0)]),
+    st.booleans(),
+)
+def test_trees_spans_and_chunks_are_covered_once(batch, size, window, kernel, chunk, costs, whole):
+    with mock.patch.object(cudnn, "MULTIPLE", 1), mock.patch.object(flex, "BLOCK", 4):
+        assert_covered_once(batch, size, True, window, kernel, chunk, costs, whole)
+
+
+def answered(prompts):
+    """One row: prompts of unequal lengths, each with eight answers of unequal lengths."""
+    row, at = [], 0
+    for i in range(prompts):
+        prompt, answers = 700 + 13 * i, [100 + 7 * j + i for j in range(8)]
+        row += [(-1, prompt), *((at + prompt - 1, n) for n in answers)]
+        at += prompt + sum(answers)
+    return Tokens(None, at, parents=tree(row))
+
+
+@pytest.mark.parametrize(("window", "most"), [(None, 2), (4096, 2), (512, 15)])
+def test_more_prompts_make_no_more_calls(window, most):
+    for tokens in (answered(1), answered(20)):
+        assert len(route_of(tokens, Band.of(tokens.length, True, window), "varlen").calls) <= most
+
+
+def test_a_cpu_takes_all_later_answers_and_their_prompt_as_one_tile():
+    tokens = answered(1)
+    tiles = [call.tile for call in route_of(tokens, Band.of(tokens.length, True, None), CPU).calls]
+    shared = [(t.queries, t.keys, t.mask) for t in tiles if t.queries.start >= 800 > t.keys.start]
+    assert shared == [(range(800, tokens.length), range(700), TileMask.NONE)]
+
+
+def test_images_make_one_more_call_and_chunks_none():
+    position = torch.arange(4096)[None]
+    tokens = Tokens(None, 4096, spans=torch.where(position % 700 < 256, position // 700, -1))
+    bands = Band.of(4096, True, 1024), Band.of(4096, True, None, chunk=1000, spans=0)
+    assert [len(route_of(tokens, band, "varlen").calls) for band in bands] == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("described", "causal", "message"),
+    [
+        ({"parents": torch.tensor([[-1, 0, 2, 1]])}, True, "Token 2 has the parent 2"),
+        ({"parents": tree([(-1, 3), (0, 1)])}, False, "Only causal"),
+        ({"parents": tree([(-1, 3), (0, 1)]), "spans": packed([2, -2])}, True, "within a span"),
+    ],
+)
+def test_a_tree_that_has_no_meaning_is_refused(described, causal, message):
+    with pytest.raises(ValueError, match=message):
+        route_of(Tokens(None, 4, **described), Band.of(4, causal, None), CPU)
 
 
 def test_tiles_of_a_packed_row():

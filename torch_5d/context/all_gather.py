@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from torch_5d.context import zigzag
 from torch_5d.context.online_softmax import Kernel, OnlineSoftmax, OnlineSoftmaxBackward, PartialSum
 from torch_5d.context.ring import split
 from torch_5d.context.tokens import Tokens
@@ -30,10 +29,11 @@ def backward(
     dk, dv = map(PartialSum.into, split(partial, k))
     sums.add(kernel.route.calls, *split(block, k), dk, dv)
     del dk, dv
-    partial = torch.cat([zigzag.share(partial, size, rank, 1) for rank in range(size)])
+    partial = torch.cat([kernel.tokens.layout.share(partial, rank, 1) for rank in range(size)])
     return sums.results(*split(collectives.reduce_scatter(partial, 0, group), k))  # -> [b, s/cp, h, k + v]
 
 
 def _gather(k: Tensor, v: Tensor, tokens: Tokens) -> Tensor:
     assert tokens.group is not None
-    return zigzag.join(collectives.all_gather(torch.cat([k, v], -1), 0, tokens.group).chunk(tokens.size), 1)
+    blocks = collectives.all_gather(torch.cat([k, v], -1), 0, tokens.group)
+    return tokens.layout.join(blocks.chunk(tokens.size), 1)

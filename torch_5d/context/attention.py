@@ -18,7 +18,7 @@ from torch_5d.core import activation_checkpointing, groups
 from torch_5d.core.operators import Operator, Options
 from torch_5d.kernels.attention import backends, fused
 from torch_5d.kernels.attention.call import KernelCall, Scoring, autocasts
-from torch_5d.kernels.attention.masks import Band
+from torch_5d.kernels.attention.masks import SPANS, Band
 
 
 def ring_attention(
@@ -77,6 +77,8 @@ def attend(
     causal: bool = True,
     scale: float | None = None,
     window: int | None = None,
+    chunk: int | None = None,
+    spans: str | None = "windowed",
     softcap: float | None = None,
     sinks: Tensor | None = None,
     dropout: float = 0.0,
@@ -85,6 +87,10 @@ def attend(
     up: Tensor | None = None,
 ) -> Tensor:
     """`ring_attention` for described `tokens`. The result's `transpose(1, 2)` is contiguous.
+
+    With `chunk`, a query sees only its own chunk of its document, as in Llama 4. Within the spans of `tokens`
+    it sees all that is ahead, and behind either what the window shows ("windowed", as in Gemma 3) or all
+    ("whole"). `spans=None` ignores them.
 
     Dropout draws from `seed` alone, to which `draws` adds a number from the host's generator. With `up`, k
     and v are MLA's latents and rotary keys, as `latents` has them. A query that sees no key, or lies past
@@ -95,6 +101,7 @@ def attend(
     direct = direct and not activation_checkpointing.is_using_saved()
     direct = direct and sinks is None and up is None and not dropout
     plain = direct and tokens.plain and window is None and not softcap
+    plain = plain and (chunk is None or chunk >= tokens.length)
     if plain and _suits_torch(q, v, tokens.length, causal):
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
     if autocasts(q):
@@ -104,7 +111,8 @@ def attend(
     if up is not None and tokens.inner > 1:  # Ulysses deals out heads, so it needs them.
         (k, v), up = latents.expand(q, k, v, up), None
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    options = (tokens.inner > 1, causal, window or 0, scale, softcap or 0.0, dropout, seed, draws)
+    options: Any = (tokens.inner > 1, causal, window or 0, chunk or 0, SPANS.index(spans))
+    options += (scale, softcap or 0.0, dropout, seed, draws)
     if direct:
         kernel = _kernel(tokens, options, q, k, v, None)
         if (call := kernel.route.only) is not None and call.differentiable:
@@ -150,7 +158,7 @@ def _v_size(q: Tensor, v: Tensor, up: Tensor | None) -> int:
 
 
 def _kernel(tokens: Tokens, options: Any, q: Tensor, k: Tensor, v: Tensor, up: Tensor | None) -> Kernel:
-    _, causal, window, scale, softcap, dropout, seed, draws = options
+    _, causal, window, chunk, spans, scale, softcap, dropout, seed, draws = options
     if not q.shape[1] == k.shape[1] == tokens.local_length:
         raise ValueError(
             f"This rank holds {tokens.local_length} tokens, but attention got {q.shape[1]} queries and "
@@ -160,7 +168,7 @@ def _kernel(tokens: Tokens, options: Any, q: Tensor, k: Tensor, v: Tensor, up: T
         groups.connect(tokens.group, q.device)
     if dropout and draws:
         seed += int(torch.randint(2**62, (), device="cpu"))
-    band = Band.of(tokens.length, causal, window or None)
+    band = Band.of(tokens.length, causal, window or None, chunk, spans)
     return Kernel.of(q, _v_size(q, v, up), tokens, band, Scoring(scale, softcap, dropout, seed))
 
 

@@ -8,11 +8,14 @@ from torch.distributed import ProcessGroup
 
 from torch_5d.config.options import TRANSPORTS
 from torch_5d.context import buffers, zigzag
+from torch_5d.context.costs import TokenCosts
+from torch_5d.context.layout import TokenLayout
 from torch_5d.core.errors import divisors, suggest
 from torch_5d.core.operators import handle
 from torch_5d.kernels.attention.backends import Backend, Planner
 from torch_5d.kernels.attention.call import KernelCall
 from torch_5d.kernels.attention.masks import Band, Documents, hull, overlap
+from torch_5d.kernels.attention.regions import Mask
 
 
 class RingStep(NamedTuple):
@@ -40,9 +43,16 @@ class RingRoute(NamedTuple):
 class Tokens:
     """Describes a microbatch to `attend`. Make one, and share it between all layers.
 
-    `documents` (ids) and `padding` (true where hidden) are [batch, length] in natural order, the same on
-    every rank. Padding hides a token as a key; a negative id hides it as a query too. Each rank's
-    length is a multiple of `multiple`. "ulysses-ring" trades heads among `ranks_per_node` neighbours in
+    These are [batch, length] in natural order, and the same on every rank:
+      documents  Ids. A token sees only its own id, and a negative one hides it as a query and as a key.
+      padding    True where a token is hidden as a key.
+      parents    The place of the token before each in its sequence, or -1. A token then sees itself and its
+                 ancestors, at distances that count only those, and `documents` only hides. Depth-first
+                 order makes the fewest calls.
+      spans      Ids. A run of one that is not negative sees itself both ways, as an image may.
+
+    Each rank's length is a multiple of `multiple`. With `costs`, if `balanced`, long documents get zig-zags
+    of their own, which evens out the work. "ulysses-ring" trades heads among `ranks_per_node` neighbours in
     the group, or the most below that which divide it. No transport needs a group of its own.
     """
 
@@ -54,23 +64,29 @@ class Tokens:
         multiple: int = 1,
         documents: Tensor | None = None,
         padding: Tensor | None = None,
+        parents: Tensor | None = None,
+        spans: Tensor | None = None,
+        costs: TokenCosts | None = None,
+        balanced: bool = True,
         transport: str = "ring",
         ranks_per_node: int | None = None,
     ) -> None:
         self.group, self.length, self.multiple = group, length, multiple
         self.size, self.rank = (1, 0) if group is None else (group.size(), group.rank())
         self.local_length = zigzag.local_length(length, self.size, multiple)
-        self.plain = self.size == 1 and documents is None and padding is None
+        self.plain = self.size == 1 and all(x is None for x in (documents, padding, parents, spans))
         self.inner = _inner_size(transport, self.size, ranks_per_node)  # Ranks that trade heads.
         self.gathers = transport == "all-gather" and self.size > 1
-        self.documents = Documents(length, documents, padding)
+        self.documents = Documents(length, documents, padding, parents, spans)
+        self.layout = TokenLayout(self.documents, self.local_length, self.size, self.inner, costs, balanced)
         self.buffers = buffers.shared_by(group)
         self.handle = handle(self)
         self._routes: dict[tuple[Band, Backend], RingRoute] = {}
 
     @cached_property
     def positions(self) -> Tensor:
-        return zigzag.local_positions(self.length, self.size, self.rank, self.multiple)
+        """Of each of this rank's tokens. Those from `length` on are padding."""
+        return self.layout.positions(self.rank)
 
     def route(self, band: Band, backend: Backend) -> RingRoute:
         if (route := self._routes.get((band, backend))) is None:
@@ -78,16 +94,16 @@ class Tokens:
         return route
 
     def _plan(self, band: Band, backend: Backend) -> RingRoute:
-        # Neighbours that trade heads hold, together, one share of a shorter ring's zig-zag.
+        # Neighbours that trade heads hold, together, one share of a shorter ring.
         size = self.size // self.inner
         me, lane = divmod(self.rank, self.inner)
-        held = [zigzag.spans(self.local_length * self.inner, size, rank) for rank in range(size)]
-        planner = Planner(backend, self.documents, band, held[me])
+        held, mask = self.layout.shares, Mask(self.documents, band)
+        planner = Planner(backend, mask, held[me])
         if self.gathers or size == 1:
             calls, length = planner.calls([range(self.local_length * self.size)]), self.local_length
             alone = self.size == 1 and len(calls) == 1 and calls[0].covers(backend.rows, length, length)
             return RingRoute(calls, [], (calls, []), calls[0] if alone else None)
-        reach = [[self.documents.reach(span, band) for span in spans] for spans in held]
+        reach = [[seen for span in spans for seen in mask.reach(span) if seen] for spans in held]
         steps = []
         for turn in range(1, size):
             borrower, owner = (me + turn) % size, (me - turn) % size

@@ -25,12 +25,6 @@ def spans(local: int, size: int, rank: int) -> list[range]:
     return [range(i * chunk, (i + 1) * chunk) for i in (rank, 2 * size - 1 - rank)]
 
 
-def local_positions(length: int, size: int, rank: int, multiple: int = 1) -> Tensor:
-    """The position of each of a rank's tokens. Those from `length` on are padding."""
-    held = spans(local_length(length, size, multiple), size, rank)
-    return torch.cat([torch.arange(span.start, span.stop, device="cpu") for span in held])
-
-
 def share(x: Tensor, size: int, rank: int, dim: int) -> Tensor:
     """[..., s, ...] in natural order -> a copy of the rank's [..., s/size, ...]"""
     held = spans(x.shape[dim] // size, size, rank)

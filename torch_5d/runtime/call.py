@@ -62,7 +62,7 @@ class Runner:
         longest = [agreed.longest] * len(pieces)
         if program.adapter.reads_longest and given.listed and not agreed.stopped:
             longest = agreement.longest_of_each(pieces, axes)
-        micros = [Microbatch(*pair, plan, axes) for pair in zip(pieces, longest, strict=True)]
+        micros = [Microbatch(*pair, plan, axes, program.costs) for pair in zip(pieces, longest, strict=True)]
         return Call(self, given, agreed, micros, may_fail=request.loss_fn is not None or agreed.hooked)
 
     def _read(self, model: nn.Module, request: Request) -> GivenBatch:

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from torch_5d.context import zigzag
+from torch_5d.context.costs import TokenCosts
 from torch_5d.context.tokens import Tokens
 from torch_5d.core import autograd_collectives, host
 from torch_5d.core.mesh import Axes
@@ -19,12 +19,12 @@ from torch_5d.tensor.gathered import Span, Spans
 
 
 class Microbatch:
-    """A rank's tokens are its zig-zag share under cp, padded so that sequence parallelism can cut them.
+    """A rank's tokens are its share under cp, padded so that sequence parallelism can cut them.
 
     Attention and the head see all of them. Between those the rank holds only its `own` part.
     """
 
-    def __init__(self, piece: Piece, longest: int, plan: Plan, axes: Axes) -> None:
+    def __init__(self, piece: Piece, longest: int, plan: Plan, axes: Axes, costs: TokenCosts) -> None:
         self.piece, self.rows, self.longest, self.device = piece, piece.rows, longest, axes.device
         rows = piece.rows
         parts, part = (axes.tp.size, axes.tp.rank) if plan.sequence_parallel else (1, 0)
@@ -34,6 +34,8 @@ class Microbatch:
             multiple=parts,
             documents=rows.documents,
             padding=rows.padding,
+            costs=costs,
+            balanced=plan.repack,
             transport=plan.context,
             ranks_per_node=max(1, (plan.ranks_per_node or 1) // axes.tp.size),
         )
@@ -76,7 +78,7 @@ class Microbatch:
         if not self._has(x, len(self.places)):
             return x
         if self._gather_cp:
-            x = zigzag.join(self._gather_cp(x).chunk(cp.size, 1), 1)
+            x = self.tokens.layout.join(self._gather_cp(x).chunk(cp.size, 1), 1)
         return x[:, : self.tokens.length].contiguous()
 
     def _own_of_sequence(self, places: Tensor, y: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torch_5d.context.costs import TokenCosts
 from torch_5d.core.mesh import Axis
 from torch_5d.models.hf.trainable_tokens import head_weight
 from torch_5d.runtime.batch import InputSpec
@@ -26,6 +27,7 @@ class Program:
     zero: ZeroEngine
     blocks: Sequence[Callable[..., Any]]  # compiled, if the plan says so
     recorder: BlockInputRecorder
+    costs: TokenCosts  # of the whole model, and so the same on every rank
 
     def __post_init__(self) -> None:
         self.plan, self.axes = self.stages.plan, self.state.axes

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torch_5d.kernels.attention import cudnn, flex, fused, slices, varlen
 from torch_5d.kernels.attention.call import ALL, KernelCall, Scoring
-from torch_5d.kernels.attention.masks import Band, Documents
+from torch_5d.kernels.attention.masks import Documents
+from torch_5d.kernels.attention.regions import Mask
 from torch_5d.kernels.attention.tiled import TileCall
 from torch_5d.kernels.attention.tiles import Grain, TileMask, plan_tiles
 
@@ -62,21 +63,20 @@ class Planner(NamedTuple):
     """Plans for a tensor of queries that holds the spans `queries` of each row."""
 
     backend: Backend
-    documents: Documents
-    band: Band
+    mask: Mask
     queries: list[range]
 
     def calls(self, keys: list[range]) -> list[KernelCall]:
         """On a block that holds the spans `keys`."""
         if isinstance(grain := self.backend.kernel, Grain):
             return self._tiled(keys, grain)
-        return self._sliced(slices.find(self.queries, keys, self.documents, self.band), keys)
+        return self._sliced(slices.find(self.queries, keys, self.mask), keys)
 
     def halves(self, calls: list[KernelCall]) -> tuple[list[KernelCall], list[KernelCall]]:
         """The work of `calls` on the queries' own keys in two parts, to go before and after other work."""
         if isinstance(self.backend.kernel, Grain):
             return calls[::2], calls[1::2]
-        found, edge = slices.find(self.queries, self.queries, self.documents, self.band), len(self.queries[0])
+        found, edge = slices.find(self.queries, self.queries, self.mask), sum(map(len, self.queries)) // 2
         early, late = (
             self._sliced([part for piece in found for part in piece.part(half, piece.keys)], self.queries)
             for half in (range(edge), range(edge, sys.maxsize))
@@ -85,7 +85,7 @@ class Planner(NamedTuple):
 
     def _sliced(self, found: list[slices.MaskSlice], keys: list[range]) -> list[KernelCall]:
         kernel, rows, _, device = self.backend
-        described = len(self.documents.rows)
+        described = len(self.mask.documents.rows)
         if kernel == "cudnn" and (plain := cudnn.plan(found, described, len(self.queries[0]))) is not None:
             return plain
         if described < rows:
@@ -96,13 +96,13 @@ class Planner(NamedTuple):
 
     def _tiled(self, keys: list[range], grain: Grain) -> list[KernelCall]:
         _, rows, dtype, device = self.backend
-        tiles = plan_tiles(self.queries, keys, self.documents, self.band, grain)
+        tiles = plan_tiles(self.queries, keys, self.mask, grain)
         masked = [tile for tile in tiles if tile.mask not in (TileMask.NONE, TileMask.CAUSAL)]
         pairs = sum(len(x.queries) * len(x.keys) * (rows if x.rows == ALL else 1) for x in masked)
         on_cpu, fuses = device.type == "cpu", not grain.bounded
         calls: list[KernelCall] = []
         for tile in tiles:
-            calls.append(TileCall(tile, self.documents, self.band, fuses, on_cpu and pairs <= _KEPT_PAIRS))
+            calls.append(TileCall(tile, self.mask.documents, fuses, on_cpu and pairs <= _KEPT_PAIRS))
             # Autograd would run the CPU's backward kernel in 16 bits, which is slower than in 32.
             calls[-1].differentiable = fuses and not (on_cpu and dtype.itemsize == 2)
         return calls

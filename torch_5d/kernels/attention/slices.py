@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-from torch_5d.kernels.attention.masks import Band, Documents, hull, overlap
+from torch_5d.kernels.attention.masks import hull, overlap
+from torch_5d.kernels.attention.regions import Mask, Region
 
 
 class MaskSlice(NamedTuple):
@@ -64,20 +65,29 @@ def trimmed(row: int, queries: range, keys: range, low: int, high: int) -> list[
     ]
 
 
-def find(queries: list[range], keys: list[range], documents: Documents, band: Band) -> list[MaskSlice]:
+def find(queries: list[range], keys: list[range], mask: Mask) -> list[MaskSlice]:
     """The slices between a tensor that holds the spans `queries` and one that holds the spans `keys`."""
-    found = []
-    for index, row in enumerate(documents.rows):
-        by_document: dict[int, list[MaskSlice]] = {}
+    found, key_shifts = [], list(_shifts(keys))
+
+    def add(pieces: list[MaskSlice], index: int, region: Region, q_shift: int) -> None:
+        for k_span, k_shift in key_shifts:
+            if seen := overlap(region.keys, k_span):
+                q, k, diagonal = _moved(region.queries, q_shift), _moved(seen, k_shift), k_shift - q_shift
+                for piece in trimmed(
+                    index, q, k, diagonal - region.band.before, diagonal + region.band.after
+                ):
+                    _push(pieces, piece)
+
+    for index, (row, regions) in enumerate(zip(mask.documents.rows, mask.regions, strict=True)):
+        joinable: dict[int | Region, list[MaskSlice]] = {}  # By document, or by region.
         for q_span, q_shift in _shifts(queries):
             for run, document in row.queries.within(q_span):
                 for seen in row.seen[document]:
-                    for k_span, k_shift in _shifts(keys):
-                        q, k = _moved(run, q_shift), _moved(overlap(seen, k_span), k_shift)
-                        diagonal = k_shift - q_shift
-                        for piece in trimmed(index, q, k, diagonal - band.before, diagonal + band.after):
-                            _push(by_document.setdefault(document, []), piece)
-        found += [piece for pieces in by_document.values() for piece in pieces]
+                    add(joinable.setdefault(document, []), index, Region(run, seen, mask.band), q_shift)
+            for region in regions:
+                if run := overlap(region.queries, q_span):
+                    add(joinable.setdefault(region, []), index, region._replace(queries=run), q_shift)
+        found += [piece for pieces in joinable.values() for piece in pieces]
     return found
 
 

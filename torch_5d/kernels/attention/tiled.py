@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_5d.kernels.attention import fused, unfused
 from torch_5d.kernels.attention.call import Gradients, KernelCall, Scoring, autocasts
-from torch_5d.kernels.attention.masks import Band, Documents
+from torch_5d.kernels.attention.masks import Documents
 from torch_5d.kernels.attention.tiles import Tile, TileMask
 
 BY_IDS = TileMask.KEYS | TileMask.DOCUMENTS
@@ -17,9 +17,9 @@ BY_IDS = TileMask.KEYS | TileMask.DOCUMENTS
 class TileCall(KernelCall):
     """With `keeps`, its mask is built once for all layers."""
 
-    def __init__(self, tile: Tile, documents: Documents, band: Band, fuses: bool, keeps: bool) -> None:
+    def __init__(self, tile: Tile, documents: Documents, fuses: bool, keeps: bool) -> None:
         super().__init__(tile.rows, tile.q, tile.k)
-        self.tile, self.documents, self.band, self.fuses, self.keeps = tile, documents, band, fuses, keeps
+        self.tile, self.documents, self.fuses, self.keeps = tile, documents, fuses, keeps
         self.causal, self.by_ids = tile.mask is TileMask.CAUSAL, bool(tile.mask & BY_IDS)
         self.masked = self.by_ids or TileMask.BAND in tile.mask
         self.kept: Tensor | None = None
@@ -30,7 +30,7 @@ class TileCall(KernelCall):
             return self.kept
         tile = self.tile
         bias = (
-            self.band.bias(tile.queries, tile.keys, like)[None, None] if TileMask.BAND in tile.mask else None
+            tile.band.bias(tile.queries, tile.keys, like)[None, None] if TileMask.BAND in tile.mask else None
         )
         if self.by_ids:
             queries = tile.queries if TileMask.DOCUMENTS in tile.mask else tile.queries[:1]

@@ -5,11 +5,13 @@ the band, and to strips of documents that are too short for a call of their own.
 """
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
-from torch_5d.kernels.attention.masks import Band, Documents, RowDocuments, hull, overlap
+from torch_5d.kernels.attention.masks import Band, RowDocuments, hull, overlap
+from torch_5d.kernels.attention.regions import Mask
 
 
 class TileMask(enum.Flag):
@@ -37,6 +39,7 @@ class Tile(NamedTuple):
     queries: range  # Positions in the sequence.
     keys: range
     mask: TileMask
+    band: Band
     q: slice  # The same tokens, as places in this rank's queries and in the block.
     k: slice
 
@@ -44,17 +47,40 @@ class Tile(NamedTuple):
 Rectangle = tuple[range, range, TileMask]
 
 
-def plan_tiles(
-    queries: list[range], keys: list[range], documents: Documents, band: Band, grain: Grain
-) -> list[Tile]:
+def plan_tiles(queries: list[range], keys: list[range], mask: Mask, grain: Grain) -> list[Tile]:
     """The tiles between a tensor that holds the spans `queries` and one that holds the spans `keys`."""
     tiles = []
     for q_span, q_at in zip(queries, accumulate(map(len, queries), initial=0), strict=False):
+        reach = hull(mask.reach(q_span))
         for k_span, k_at in zip(keys, accumulate(map(len, keys), initial=0), strict=False):
-            for rows, (q, k, mask) in _of_batch(q_span, k_span, documents.rows, band, grain):
+            if not overlap(k_span, reach):
+                continue
+            found = _of_batch(q_span, k_span, mask.documents.rows, mask.band, grain)
+            banded = [(rows, rectangle, mask.band) for rows, rectangle in found]
+            for rows, (q, k, kind), band in [*banded, *_of_regions(q_span, k_span, mask, grain)]:
                 places = _place(q, q_at - q_span.start), _place(k, k_at - k_span.start)
-                tiles.append(Tile(rows, q, k, mask, *places))
+                tiles.append(Tile(rows, q, k, kind, band, *places))
     return tiles
+
+
+def _of_regions(
+    queries: range, keys: range, mask: Mask, grain: Grain
+) -> Iterator[tuple[slice, Rectangle, Band]]:
+    alike = all(regions == mask.regions[0] for regions in mask.regions)
+    for i, regions in enumerate(mask.regions[:1] if alike else mask.regions):
+        for q, k, band in regions:
+            for rectangle in _of_band(overlap(q, queries), overlap(k, keys), _no_holes, band, grain):
+                yield slice(None) if alike else slice(i, i + 1), rectangle, band
+
+
+def _no_holes(keys: range) -> TileMask:
+    return TileMask.NONE
+
+
+def _holes(row: RowDocuments, document: int, keys: range) -> TileMask | None:
+    """None if the document has none of these keys."""
+    owner = row.keys.only(keys)
+    return TileMask.KEYS if owner is None else TileMask.NONE if owner == document else None
 
 
 def _place(span: range, shift: int) -> slice:
@@ -80,7 +106,7 @@ def _of_row(queries: range, keys: range, row: RowDocuments, band: Band, grain: G
     for runs in _strips(queries, keys, row, band, grain):
         q, k = hull([run[0] for run in runs]), hull([run[1] for run in runs])
         if len(runs) == 1:
-            yield from _of_document(q, k, runs[0][2], row, band, grain)
+            yield from _of_band(q, k, partial(_holes, row, runs[0][2]), band, grain)
         else:
             edge = TileMask.NONE if overlap(k, band.seen_by_all(q)) == k else TileMask.BAND
             yield from ((q, part, TileMask.DOCUMENTS | edge) for part in _pieces(k, grain.width))
@@ -101,13 +127,12 @@ def _strips(
         yield strip
 
 
-def _of_document(
-    queries: range, keys: range, document: int, row: RowDocuments, band: Band, grain: Grain
+def _of_band(
+    queries: range, keys: range, holes_in: Callable[[range], TileMask | None], band: Band, grain: Grain
 ) -> Iterator[Rectangle]:
     q, k = overlap(queries, band.seeing(keys)), overlap(keys, band.seen_by_any(queries))
-    if not q or not k or (owner := row.keys.only(k)) not in (document, None):
+    if not q or not k or (holes := holes_in(k)) is None:
         return
-    holes = TileMask.KEYS if owner is None else TileMask.NONE
     core = overlap(k, band.seen_by_all(q))
     triangle = q == k and band.after == 0 and band.before >= len(q) - 1 and not holes
     if core == k and grain.bounded:
@@ -120,11 +145,11 @@ def _of_document(
         # The core's last key goes to the edge, which makes a causal edge a square.
         stop = core.stop - (core.stop < k.stop)
         for part in (range(k.start, core.start), range(core.start, stop), range(stop, k.stop)):
-            yield from _of_document(q, part, document, row, band, grain) if part else ()
+            yield from _of_band(q, part, holes_in, band, grain) if part else ()
     elif len(q) > grain.strip:
         half = -(-len(q) // (2 * grain.strip)) * grain.strip
         for part in (q[:half], q[half:]):
-            yield from _of_document(part, k, document, row, band, grain)
+            yield from _of_band(part, k, holes_in, band, grain)
     else:
         yield from ((q, part, TileMask.BAND | holes) for part in _pieces(k, grain.width))
 

@@ -26,8 +26,10 @@ def plan(slices: list[MaskSlice], queries: int, keys: int, device: torch.device)
     """As few calls as can hold these flattened slices of `queries` and `keys` tokens."""
     slices = _with_diagonals(slices)
     groups = _grouped(slices)
-    if len(groups) > 1:
-        groups = min(groups, _grouped([part for piece in slices for part in _at_last_key(piece)]), key=len)
+    for cut in (_at_last_key, _at_first_key):
+        if len(groups) > 1:
+            slices = [part for piece in slices for part in cut(piece)]
+            groups = min(groups, _grouped(slices), key=len)
     return [VarlenCall(group, queries, keys, device) for group in groups]
 
 
@@ -59,6 +61,14 @@ def _at_last_key(piece: MaskSlice) -> list[MaskSlice]:
     return piece.part(range(queries.start, edge), piece.keys) + piece.part(
         range(edge, queries.stop), piece.keys
     )
+
+
+def _at_first_key(piece: MaskSlice) -> list[MaskSlice]:
+    """Leaves a square under a window's edge that has no causal one beside it, as on a shared prefix."""
+    if not piece.has_lower_edge or piece.has_upper_edge:
+        return [piece]
+    edge, queries, keys = piece.queries.stop + piece.low, piece.queries, piece.keys
+    return piece.part(queries, range(keys.start, edge)) + piece.part(queries, range(edge, keys.stop))
 
 
 class _Group:
