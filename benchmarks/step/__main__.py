@@ -2,9 +2,11 @@
 
     make bench
     make bench ARGS="--models wide moe --layouts zero3 tp --tokens 8192 --precisions bf16 --rounds 7"
+    make bench ARGS="--real"
 
-With no choice but --precisions and --compile it runs the cases of docs/benchmarks.md. With any other, it
-runs every combination of the five, and one that is left out takes all its values.
+With no choice but --precisions and --compile it runs the dense cases of docs/benchmarks.md, and with none at
+all the real batches first. With any other, it runs every combination of the five, and one that is left out
+takes all its values.
 """
 
 import argparse
@@ -26,6 +28,7 @@ _CHOICES = {
     "precisions": ("fp32", "bf16"),
     "links": ("loopback", "limited"),
 }
+_REAL = ("chat", "pairs", "answers", "cp", "pp")
 
 
 def _arguments():
@@ -35,6 +38,7 @@ def _arguments():
     parser.add_argument(
         "--compile", action="store_true", help="every contender compiles its blocks and its loss"
     )
+    parser.add_argument("--real", nargs="*", choices=_REAL, help="only real batches: these, or all")
     parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", help="default: 3 to 7")
     parser.add_argument(
         "--results", type=Path, help="a JSON Lines file to add to. Its cases are not run again"
@@ -70,11 +74,24 @@ def _bf16_slowdown():
 def main():
     args = _arguments()
     if args.prepared:
-        return _run(args)
+        if args.real is not None or not (args.compile or any(getattr(args, name) for name in _CHOICES)):
+            _run_real(args)
+        return _run(args) if args.real is None else None
     command = [sys.executable, "-m", "benchmarks.step", *sys.argv[1:], "--prepared"]
-    command = link.isolated(command) if "limited" in (args.links or _CHOICES["links"]) else command
+    if args.real is None and "limited" in (args.links or _CHOICES["links"]):
+        command = link.isolated(command)
     with tempfile.TemporaryDirectory() as folder:
         return subprocess.run(command, env=meters.preloaded(folder)).returncode
+
+
+def _run_real(args):
+    from benchmarks.step import real
+
+    gc.freeze()
+    print(real.HEADER, flush=True)
+    for name in args.real or _REAL:
+        print(*real.run(real.CASES[name], args.rounds), sep="\n", flush=True)
+    print()
 
 
 def _run(args):

@@ -6,19 +6,19 @@ import torch
 from transformers import AutoConfig, LlamaForCausalLM, Qwen3MoeForCausalLM
 
 
-def _sizes(layers, hidden, ffn, heads, kv_heads, vocabulary, model_type="llama", **others):
-    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": ffn}
-    sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 64}
-    sizes |= {"vocab_size": vocabulary, "max_position_embeddings": 8192, "rms_norm_eps": 1e-5}
-    return sizes | {"model_type": model_type, "use_cache": False} | others
+def sizes(layers, hidden, ffn, heads, kv_heads, vocabulary, model_type="llama", **others):
+    config = {"num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": ffn}
+    config |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 64}
+    config |= {"vocab_size": vocabulary, "max_position_embeddings": 8192, "rms_norm_eps": 1e-5}
+    return config | {"model_type": model_type, "use_cache": False} | others
 
 
 _EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256, "norm_topk_prob": True}
 MODELS = {
-    "smollm2": _sizes(30, 576, 1536, 9, 3, 49152, tie_word_embeddings=True),
-    "wide": _sizes(4, 1024, 2816, 16, 4, 2048),
-    "moe": _sizes(4, 512, 1024, 8, 2, 8192, "qwen3_moe", **_EXPERTS),
-    "long": _sizes(4, 256, 768, 4, 2, 8192),
+    "smollm2": sizes(30, 576, 1536, 9, 3, 49152, tie_word_embeddings=True),
+    "wide": sizes(4, 1024, 2816, 16, 4, 2048),
+    "moe": sizes(4, 512, 1024, 8, 2, 8192, "qwen3_moe", **_EXPERTS),
+    "long": sizes(4, 256, 768, 4, 2, 8192),
 }
 DTYPES, LINKS = {"fp32": torch.float32, "bf16": torch.bfloat16}, ("loopback", "limited")
 RANKS, LENGTH = 2, 512

@@ -9,6 +9,7 @@ import traceback
 import warnings
 from datetime import timedelta
 from multiprocessing.connection import wait
+from statistics import mean
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -25,6 +26,8 @@ class Sample(NamedTuple):
     loss: float
     memory: int  # the worse rank's peak, less what it had before it built anything
     sent: int  # bytes, by the rank that wrote more to its sockets
+    busiest: float  # the CPU time of the rank that worked longer, over the mean
+    metrics: dict  # that a rank's step returned beside its loss
 
 
 class Failed(Exception):
@@ -49,12 +52,13 @@ def _rank(make, rank, store, line):
             heap.wake()
             meters.take_peak()
             dist.barrier()
-            written, began = meters.written(), time.perf_counter()
-            loss = step()
+            written, began, worked = meters.written(), time.perf_counter(), time.thread_time()
+            loss, metrics = result if isinstance(result := step(), tuple) else (result, {})
+            worked = time.thread_time() - worked
             dist.barrier()
             seconds, sent = time.perf_counter() - began, meters.written() - written
             heap.rest()
-            line.send(Sample(seconds, loss, meters.take_peak() - before, sent))
+            line.send(Sample(seconds, loss, meters.take_peak() - before, sent, worked, metrics))
     except Exception:
         line.send(Failed(traceback.format_exc()))
 
@@ -99,8 +103,8 @@ class Team:
     def step(self):
         for line in self.lines:
             line.send(True)
-        seconds, loss, memory, sent = zip(*self._answers(), strict=True)
-        return Sample(max(seconds), sum(loss), max(memory), max(sent))
+        seconds, loss, memory, sent, worked, metrics = zip(*self._answers(), strict=True)
+        return Sample(max(seconds), sum(loss), max(memory), max(sent), max(worked) / mean(worked), metrics[0])
 
     def close(self):
         for rank in self.ranks:
