@@ -64,7 +64,7 @@ def test_a_class_name_means_one_thing():
 COMPAT = Path("core/compat.py"), Path("core/hf_compat.py")
 PRIVATE = re.compile(r"_[a-z]\w*")
 INTERNAL = re.compile(r"(transformers|peft|datasets)\.[a-z_]\w*|torch(\.\w+)*\._[A-Za-z]")
-DOCUMENTED = {"peft.get_peft_model_state_dict"}
+DOCUMENTED = {"peft.get_peft_model", "peft.get_peft_model_state_dict"}
 STANDARD = {"_replace", "_asdict", "_fields", "_make", "_exit", "_current_frames"}
 # Our own attributes that are set through `vars`, our own module, and the ends of keys.
 NOT_NAMES = re.compile(

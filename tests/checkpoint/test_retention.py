@@ -107,7 +107,7 @@ def test_a_save_reads_only_the_new_checkpoint(tmp_path, monkeypatch):
 
 def test_a_newer_format_is_listed_and_never_removed(tmp_path):
     save(tmp_path, 1, 2, 3)
-    (tmp_path / "step-1" / manifest.NAME).write_text('{"format_version": 2}')
+    (tmp_path / "step-1" / manifest.NAME).write_text('{"format_version": 9}')
     prune(tmp_path, 1)
     assert steps(tmp_path) == [3, 1]
 

@@ -131,7 +131,7 @@ def test_messages(saved, tmp_path):
 
     def newer(path):
         content = json.loads((path / manifest.NAME).read_text())
-        (path / manifest.NAME).write_text(json.dumps(content | {"format_version": 2}))
+        (path / manifest.NAME).write_text(json.dumps(content | {"format_version": 9}))
 
     t5.load(saved, model := Small(), optimizer := adamw(model))
     step_small(model, optimizer)
@@ -165,7 +165,7 @@ The checkpoint is damaged: PATH/rank00000-ID.safetensors is corrupt: bytes N to 
 The checkpoint is damaged: the shard PATH/rank00000-ID.safetensors is missing. Copy it again, or use an earlier one.
 The checkpoint is damaged: PATH/rank00000-ID.safetensors fails its checksum: it is corrupt, or from another save. Copy it again, or use an earlier one.
 The checkpoint is damaged: the manifest PATH/torch-5d.json is missing. Copy it again, or use an earlier one.
-PATH has format version 2, newer than the 1 that this release of torch-5d reads. Upgrade torch-5d.
+PATH has format version 9, newer than the 2 that this release of torch-5d reads. Upgrade torch-5d.
 PATH is a checkpoint of another model: inner.weight has shape [5, 4] there, and [6, 4] in this one. Build the model as it was saved.
 PATH is a checkpoint of another model: it has gain, inner.weight, inner.bias and 3 more, which this model has not, and lacks weight, bias. Build the model as it was saved.
 outer.bias was trained with AdamW, and is now given to SGD. Use the same optimizer, or load with none.

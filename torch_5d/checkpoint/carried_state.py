@@ -23,7 +23,9 @@ def ordered(order: Order, rank: int, size: int) -> Callable[[nn.Module], None]:
         dtype, shape = reader.form(key)
         own = Tiled.whole(order.whole(key), True) if number % size == rank else Tiled(dtype, tuple(shape), [])
         carried.unused[key.removeprefix(UNUSED)] = own
-    return lambda model: attach(model, carried)
+    # An adapter's checkpoint leaves the source's unused tensors, like the base, to the model.
+    kept = ("weight_files", "unused") if "base" in origin else ("weight_files",)
+    return lambda model: attach(model, replace(carried, **{name: getattr(of(model), name) for name in kept}))
 
 
 def files_in(reader: Reader) -> dict[str, bytes]:

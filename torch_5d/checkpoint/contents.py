@@ -33,7 +33,7 @@ class Contents:
         self.extra_mark = _mark(self._extra, [loose[key] for key in sorted(loose)])
         self.tensors |= {key: Tiled.whole(x, rank == 0) for key, x in loose.items()}
         carries = carried.of(own.module)
-        self.tensors |= carries.unused_tensors()
+        self.tensors |= carries.unused_tensors() if only is None else {}
         self._listed = sorted(self.tensors)
         self.tensors |= carries.file_tensors() if rank == 0 else {}
 

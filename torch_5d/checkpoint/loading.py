@@ -13,8 +13,11 @@ from torch_5d.checkpoint import carried_state, optimizers, origin, rng_state, va
 from torch_5d.checkpoint.coordinator import as_path, begin
 from torch_5d.checkpoint.local_state import LocalState, as_module, local_state_of
 from torch_5d.checkpoint.reader import Order, Reader
+from torch_5d.config import adapter_base
 from torch_5d.core import compat
 from torch_5d.expert.routing import BIAS
+from torch_5d.models.hf import peft_files
+from torch_5d.weights import carried
 from torch_5d.weights.errors import CheckpointError, some
 
 
@@ -30,6 +33,10 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Any = None) 
     with ranks:
         reader, own = Reader(as_path(path)), local_state_of(model)
         saved, order = reader.manifest, Order(reader)
+        if (base := saved.origin.get("base")) and ranks.rank == 0:
+            files = carried.of(own.module).weight_files
+            if problem := adapter_base.mismatch(base, reader.folder, files):
+                raise CheckpointError(problem)
         steps, dropped = _weights(own, order)
         steps += [] if optimizer is None else optimizers.restore(optimizer, own, order)
         steps.append(partial(carried_state.ordered(order, ranks.rank, ranks.size), own.module))
@@ -65,7 +72,11 @@ def _weights(own: LocalState, order: Order) -> tuple[list[Callable[[], None]], d
     """Orders this rank's shards, and the stored balancing biases that the model has no place for."""
     reader = order.reader
     first = reader.manifest.first_names()
-    names = dict.fromkeys(name for held in own.held for name in held.names)
+    wanted = own.held
+    if "base" in reader.manifest.origin:  # The model has the rest already.
+        adapter = origin.adapter_names(own) if peft_files.is_peft(own.module) else ()
+        wanted = [held for held in own.held if held.name in first or held.name in adapter]
+    names = dict.fromkeys(name for held in wanted for name in held.names)
     # A Routing adds a bias to a router that has none, which is the same model as one with a bias of zero.
     missing = [name for name in names if name not in first and not name.endswith(BIAS)]
     unused = [name for name in first if name not in names]
@@ -75,7 +86,7 @@ def _weights(own: LocalState, order: Order) -> tuple[list[Callable[[], None]], d
     if missing:
         raise _another(reader, f"it lacks {some(missing)}")
     steps: list[Callable[[], None]] = []
-    for held in own.held:
+    for held in wanted:
         shard = torch.zeros((), device="cpu")
         if held.name in first:
             if apart := [name for name in held.names if first.get(name) != first[held.name]]:

@@ -12,8 +12,9 @@ from torch_5d.weights.errors import CheckpointError, DamageError
 
 NAME = "torch-5d.json"
 FORMAT = "torch-5d"
-VERSION = 1
+VERSION = 2
 SHARD = re.compile(r"rank\d+-([0-9a-f]{12})\.safetensors")
+_READ = range(1, VERSION + 1)
 _LARGEST = 2**30
 
 
@@ -68,11 +69,11 @@ class Manifest:
                 "torch-5d reads. Upgrade torch-5d."
             )
         digest = hashlib.sha256(raw.partition(b"\n")[2]).hexdigest()
-        if (content.get("format"), version, content.get("sha256")) != (FORMAT, VERSION, digest):
+        if (content.get("format"), content.get("sha256")) != (FORMAT, digest) or version not in _READ:
             raise DamageError.of(f"{path} does not match its checksum")
         known = [field.name for field in fields(Manifest)]
         if not content.keys() >= set(known) or not SHARD.fullmatch(shard_name(0, content["id"])):
-            raise DamageError.of(f"{path} is no manifest of version {VERSION}")
+            raise DamageError.of(f"{path} is no manifest of version {version}")
         return Manifest(**{name: content[name] for name in known})
 
     def checked_file(self, folder: Path, rank: int) -> Path:

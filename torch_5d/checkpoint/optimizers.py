@@ -152,7 +152,7 @@ def restore(optimizer: Any, own: LocalState, order: Order) -> list[Callable[[], 
     for group, found in zip(groups, sources, strict=True):
         for held in group.members:
             assert held.tensor is not None
-            if entry := saved["parameters"].get(first[held.name]):
+            if entry := saved["parameters"].get(first.get(held.name)):
                 found[entry["group"]] = held.name
                 state = _state(entry, first[held.name], held, order)
                 steps.append(partial(_put_state, group, held, state, entry))

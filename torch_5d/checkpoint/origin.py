@@ -55,7 +55,18 @@ def describe(own: LocalState) -> dict[str, Any]:
         forms = {name: (x.dtype, x.layout.shape) for x in own.held for name in x.names}
         found["adapters"] = _encoded(peft_files.adapters(own.module, forms, resized))
         found["trained"] = sorted(set(trained))
+        if carries.base:
+            found["base"] = carries.base
     return found
+
+
+def adapter_names(own: LocalState) -> set[str]:
+    """Of a PEFT model's tensors apart from its frozen base, with any that its adapters' files hold."""
+    found = describe(own)
+    names = {name for adapter in decoded(found["adapters"]).values() for name in adapter["tensors"].values()}
+    names.update(found["trained"])
+    own_names = (x for x in own.held if not (x.is_parameter and peft_files.base_name(own.module, x.name)))
+    return {x.name for x in own.held if names.intersection(x.names)} | {x.name for x in own_names}
 
 
 def _encoded(settings: dict[str, Any]) -> Any:

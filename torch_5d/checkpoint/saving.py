@@ -10,12 +10,12 @@ from typing import Any, Literal, overload
 import torch
 from torch import nn
 
-from torch_5d.checkpoint import manifest, snapshot
+from torch_5d.checkpoint import manifest, origin, snapshot
 from torch_5d.checkpoint.atomic_folder import Staging
 from torch_5d.checkpoint.contents import Contents
 from torch_5d.checkpoint.coordinator import Background, Coordinator, begin
 from torch_5d.checkpoint.local_state import as_module, local_state_of
-from torch_5d.weights import safetensors_io
+from torch_5d.weights import carried, safetensors_io
 from torch_5d.weights.errors import CheckpointError
 
 Where = str | os.PathLike[str]
@@ -64,7 +64,9 @@ def _prepare(
     """The part that training must wait for. Returns the rest."""
     mark = 0
     with ranks, torch.inference_mode(False), torch.no_grad():
-        contents = Contents(own := local_state_of(model), optimizer, extra, ranks.rank)
+        own = local_state_of(model)
+        only = origin.adapter_names(own) if carried.of(own.module).base else None
+        contents = Contents(own, optimizer, extra, ranks.rank, only)
         mark = contents.extra_mark
         if not wait:
             snapshot.take(contents.tensors, model, own.device)

@@ -34,6 +34,8 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--max-shard-gb", type=_size, default=5.0, metavar="GB", help="of a file (default: 5)"
     )
+    parser.add_argument("--merge", action="store_true", help="a LoRA run's merged model, not its adapter")
+    parser.add_argument("--base", metavar="MODEL", help="a LoRA run's base model, if it has moved")
     parser.add_argument(
         "--force",
         action="store_true",
@@ -76,9 +78,8 @@ def _export(args: argparse.Namespace) -> dict[str, Any]:
     from torch_5d.weights import safetensors_io
 
     checkpoint, dtype = _newest(checkpoint), args.dtype and getattr(torch, args.dtype)
-    exported = export_checkpoint(
-        checkpoint, Path(args.out), dtype, math.ceil(args.max_shard_gb * 1e9), args.force
-    )
+    size = math.ceil(args.max_shard_gb * 1e9)
+    exported = export_checkpoint(checkpoint, Path(args.out), dtype, size, args.force, args.merge, args.base)
     outputs = [output for file in exported.weights.values() for output in file.values()]
     return {
         "checkpoint": str(checkpoint),

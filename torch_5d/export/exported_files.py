@@ -65,7 +65,8 @@ class Exported:
         floats = (self._own_dtype(x) for x in self.model.first if x in self.model.parameters)
         self._main = self.dtype or next((dtype for dtype in floats if dtype.is_floating_point), torch.float32)
         # A recipe's dtype is that of its master weights, and says nothing of the model's.
-        self._stored_main = stored = carried.main_dtype(self._source)
+        stored = None if "adapters" in self.model.origin else carried.main_dtype(self._source)
+        self._stored_main = stored
         self._as_stored = bool(
             stored and not self.dtype and (self._source.get("from_recipe") or stored == self._main)
         )

@@ -6,25 +6,29 @@ from there. So no rank ever holds more than a slab of one tensor.
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torch_5d.checkpoint import carried_state, manifest, origin, saving
+from torch_5d.checkpoint import carried_state, manifest, origin, saving, values
 from torch_5d.checkpoint.atomic_folder import Staging
 from torch_5d.checkpoint.contents import Contents
 from torch_5d.checkpoint.coordinator import Coordinator, as_path, begin
 from torch_5d.checkpoint.local_state import LocalState, as_module, local_state_of
 from torch_5d.checkpoint.reader import Reader
-from torch_5d.config.repository import INDEX, SINGLE
+from torch_5d.config import adapter_base
+from torch_5d.config.repository import INDEX, SINGLE, Repository
 from torch_5d.core.shard_spec import Box
 from torch_5d.export import target
 from torch_5d.export.exported_files import Exported, Output, Trained
+from torch_5d.export.merged import merged
 from torch_5d.models.hf import peft_files
 from torch_5d.weights import carried, safetensors_io
 from torch_5d.weights.boxes import extent, overlap, within
+from torch_5d.weights.errors import CheckpointError
 
 SHARD_BYTES = 5 * 10**9
 EXPORT = "hf"  # In a dump folder.
@@ -38,18 +42,21 @@ def export_hf(
     dtype: torch.dtype | None = None,
     max_shard_bytes: int = SHARD_BYTES,
     force: bool = False,
+    merge: bool = False,
 ) -> None:
     """Writes the model that `model` was loaded from with its new weights, or its adapters. All ranks call it.
 
-    `dtype` casts the weights. Unless `force` is set, it raises `CheckpointError` if `path` holds another
-    model, or if transformers could not compute what `model` does, as when a `Routing` has added a bias.
+    `dtype` casts the weights. With `merge`, a PEFT model gives the plain one with its adapters merged. Unless
+    `force` is set, it raises `CheckpointError` if `path` holds another model, or if transformers could not
+    compute what `model` does, as when a `Routing` has added a bias.
     """
     model = as_module(model)
     ranks = begin(model, "Exporting to", path)
     with ranks:
         _check(dtype, max_shard_bytes)
         own = local_state_of(model)
-        contents = Contents(own, None, None, ranks.rank, _needed(own)) if ranks.size > 1 else None
+        only = origin.adapter_names(own) if peft_files.is_peft(own.module) and not merge else None
+        contents = Contents(own, None, None, ranks.rank, only) if ranks.size > 1 else None
     staging, _ = Staging.agreed(ranks, path)
     try:
         if contents:
@@ -57,13 +64,13 @@ def export_hf(
         with ranks:
             trained = _in_checkpoint(Reader(staging.folder)) if contents else _in_memory(own)
             trained.classes = type(peft_files.base(own.module)), type(own.config)
-            exported = Exported(trained, dtype, max_shard_bytes, force)
+            exported = Exported(merged(trained) if merge else trained, dtype, max_shard_bytes, force)
         _write(ranks, staging, None if ranks.fault else exported)
     finally:
         staging.close()
 
 
-def check_export(path: Path, model: nn.Module) -> None:
+def check_export(path: Path, model: nn.Module, merge: bool = False) -> None:
     """Raises what `export_hf` would once `model` has trained, and writes nothing. All ranks call it."""
     ranks = begin(model, "Exporting to", path)
     with ranks:
@@ -73,14 +80,21 @@ def check_export(path: Path, model: nn.Module) -> None:
             # Training will move every balancing bias from zero.
             trained = _described(own, forms, lambda name, box: torch.ones(extent(box), device="cpu"))
             trained.classes = type(peft_files.base(own.module)), type(own.config)
+            trained = merged(trained) if merge else trained
             _target(as_path(path), Exported(trained, None, SHARD_BYTES, force=False))
     ranks.agree()
 
 
 def export_checkpoint(
-    checkpoint: Path, path: Path, dtype: torch.dtype | None, max_shard_bytes: int, force: bool
+    checkpoint: Path,
+    path: Path,
+    dtype: torch.dtype | None,
+    max_shard_bytes: int,
+    force: bool,
+    merge: bool = False,
+    base: str | None = None,
 ) -> Exported:
-    """The same from a checkpoint, in this process alone."""
+    """The same from a checkpoint, in this process alone. `base` is the new place of an adapter's base."""
     ranks = Coordinator(nn.Module(), f"Exporting {checkpoint} to {path}")
     with ranks:
         _check(dtype, max_shard_bytes)
@@ -91,6 +105,13 @@ def export_checkpoint(
         # A run that is older than its id can be sure of no export but that in its dump folder.
         own = as_path(path).resolve() == reader.folder.resolve().parent.parent / EXPORT
         trained.origin["unmarked"] &= own
+        if base and "base" not in trained.origin:
+            raise CheckpointError(f"{checkpoint} holds all of its model's weights. Leave out --base.")
+        if "base" in trained.origin and (merge or base):
+            found = adapter_base.verified(trained.origin["base"], checkpoint, base)
+            trained = merged(trained, str(found.folder)) if merge else _based_on(trained, found)
+        elif merge:
+            trained = merged(trained)
         exported = Exported(trained, dtype, max_shard_bytes, force)
     staging, _ = Staging.agreed(ranks, path)
     try:
@@ -100,20 +121,18 @@ def export_checkpoint(
     return exported
 
 
+def _based_on(trained: Trained, base: Repository) -> Trained:
+    adapters = origin.decoded(trained.origin["adapters"])
+    for adapter in adapters.values():
+        adapter["config"] |= adapter_base.settings(base)
+    return replace(trained, origin=trained.origin | {"adapters": values.encode(adapters, "adapters", {})})
+
+
 def _check(dtype: Any, max_shard_bytes: Any) -> None:
     if dtype not in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64):
         raise ValueError(f"dtype={dtype!r} is no type of weights. Use one such as torch.bfloat16, or None.")
     if type(max_shard_bytes) is not int or max_shard_bytes < 1:
         raise ValueError(f"max_shard_bytes={max_shard_bytes!r} is no size. Use a whole number from 1.")
-
-
-def _needed(own: LocalState) -> set[str] | None:
-    """An adapter's export needs nothing of the base model."""
-    if not peft_files.is_peft(own.module):
-        return None
-    adapters = origin.decoded(origin.describe(own)["adapters"])
-    names = {name for adapter in adapters.values() for name in adapter["tensors"].values()}
-    return {held.name for held in own.held if names.intersection(held.names)}
 
 
 def _in_checkpoint(reader: Reader) -> Trained:
@@ -144,9 +163,9 @@ def _in_memory(own: LocalState) -> Trained:
 
     def read(name: str, box: Box) -> Tensor:
         out = torch.empty(extent(box), dtype=tensors[name].dtype, device="cpu")
-        for place, values in tensors[name].tiles:
+        for place, tile in tensors[name].tiles:
             if (both := overlap(place, box)) is not None:
-                out[within(both, box)] = values[within(both, place)].cpu()
+                out[within(both, box)] = tile[within(both, place)].cpu()
         return out
 
     return _described(own, {name: (x.dtype, x.shape) for name, x in tensors.items()}, read)

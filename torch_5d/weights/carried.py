@@ -44,6 +44,8 @@ class CarriedState:
     unused: dict[str, Tiled] = field(default_factory=dict)
     script: list[str] | None = None  # See `script_of`.
     unmarked: bool = False  # Whether the run is older than its id, so that its earlier export lacks it.
+    weight_files: list[Path] = field(default_factory=list)  # Those that this model was loaded from.
+    base: dict[str, str] | None = None  # Their name and fingerprint, if checkpoints hold only the adapter.
 
     def add_files(self, new: Mapping[str, bytes]) -> None:
         """The two configs are small, and an export may have to change them, so they go in the record."""
@@ -99,6 +101,7 @@ def take(
     if config is not None and stored is None:
         stored, side_files = loaded_from.find(base)
     paths = sorted(map(Path, {piece.file for x in (stored or {}).values() for piece in x.pieces}))
+    carried.weight_files = paths
     carried.script = script_of(
         weights=[str(path.resolve()) for path in paths],
         shapes={name: x.shape for name, x in model.named_parameters()},
@@ -117,9 +120,12 @@ def take(
             carried.record.pop(name, None)
         return carried
     carried.record["settings"] = theirs and provenance.digest(theirs.to_dict())
-    if base is model and stored:  # An adapter's export has nothing of the base model.
+    if stored:
         carried.record["tensors"] = {key: [x.pieces[0].dtype, list(x.shape)] for key, x in stored.items()}
-        unused = tensor_names.unused_keys(base, stored, base.state_dict())
+        state = {
+            key: x for name, x in model.state_dict().items() if (key := peft_files.base_name(model, name))
+        }
+        unused = tensor_names.unused_keys(base, stored, state)
         depths = (provenance.depth(x) for x in (theirs or base.config, base.config))
         for number, (key, name) in enumerate(_renumbered(unused, stored.keys() - unused, *depths).items()):
             carried.unused[name] = _read(stored[key], old, new, wanted=number % size == rank)

@@ -57,6 +57,7 @@ def adapters(
 
     state = {name: torch.empty(shape, dtype=dtype, device="meta") for name, (dtype, shape) in forms.items()}
     names, found = {id(x): name for name, x in state.items()}, {}
+    merged = {name for module in model.modules() for name in vars(module).get("merged_adapters", ())}
     for adapter in model.peft_config:
         chosen = get_peft_model_state_dict(model, dict(state), adapter, save_embedding_layers=False)
         keys = {key: names.get(id(x)) for key, x in chosen.items()}
@@ -64,7 +65,8 @@ def adapters(
         infix = f".modules_to_save.{adapter}."
         keys |= {name.replace(infix, "."): name for name in state if infix in name}
         keys |= {name: name for name in (_vocabulary(model, state) if resized else ())}
-        found[adapter] = {"config": _config(model, adapter), "tensors": keys}
+        state_now = {"active": adapter in model.active_adapters, "merged": adapter in merged}
+        found[adapter] = {"config": _config(model, adapter), "tensors": keys, **state_now}
     return found
 
 
