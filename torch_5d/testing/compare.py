@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,7 @@ def check(
     spec: ModelSpec | None = None,
     batch: Any = None,
     loss_fn: LossFn | None = None,
+    adapt: Callable[[Any], nn.Module] | None = None,
 ) -> Report:
     """Trains a copy of `model` for two steps on local CPU ranks, and compares with one process.
 
@@ -53,6 +55,7 @@ def check(
             random weights.
         pp, dp_replicate, dp, cp, tp: The mesh. `dp=-1` is 1, or as many as `plan.ep` needs.
         batch: The global batch, in place of ones that the check makes up.
+        adapt: Is given each model that is built from a config, to add an adapter or freeze weights.
     """
     __tracebackhide__ = True
     if not isinstance(plan, Plan | None):
@@ -60,18 +63,24 @@ def check(
     asked = CheckedLayout.of(
         {"pp": pp, "dp_replicate": dp_replicate, "dp": dp, "cp": cp, "tp": tp}, plan or Plan()
     )
-    trial = _prepare(model, spec, loss_fn, asked)
+    trial = _prepare(model, spec, loss_fn, asked, adapt or (lambda built: built))
     report = trial.run(batch) if can_fork() else in_fresh_process(functools.partial(trial.run, batch))
     if not report.passed:
         raise Mismatch(report)
     return report
 
 
-def _prepare(model: Any, spec: ModelSpec | None, loss_fn: LossFn | None, asked: CheckedLayout) -> "_Trial":
+def _prepare(
+    model: Any,
+    spec: ModelSpec | None,
+    loss_fn: LossFn | None,
+    asked: CheckedLayout,
+    adapt: Callable[[Any], Any],
+) -> "_Trial":
     is_config = isinstance(model, getattr(sys.modules.get("transformers"), "PreTrainedConfig", ()))
     if not (is_config or isinstance(model, nn.Module)):
         raise PlanError(f"The model is a {type(model).__name__}. Pass an nn.Module or a transformers config.")
-    whole = subjects.build(model, "meta") if is_config else subjects.copied(model)
+    whole = adapt(subjects.build(model, "meta")) if is_config else subjects.copied(model)
     stages, layout = subjects.stages_of(whole, spec, asked), asked.shrunk()
     notes = []
     if layout.ranks < asked.ranks:
@@ -84,6 +93,7 @@ def _prepare(model: Any, spec: ModelSpec | None, loss_fn: LossFn | None, asked: 
     if layout.plan.compile:
         notes.append("Blocks are traced by torch.compile, and run without its generated kernels.")
     small, layout = subjects.shrunk(model, spec, stages, layout) if is_config else (whole, layout)
+    small = subjects.copied(adapt(small)) if is_config else small
     if reference.balances(small, layout.plan):
         notes.append("The plain model has no such routing, so the reference is parallelize on one rank.")
     about = f"{type(core(small)).__name__} with {subjects.count(small):,} parameters, all random"
