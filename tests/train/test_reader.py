@@ -120,12 +120,12 @@ def test_a_torchtitan_key_is_set_aside_and_refused_if_it_decides_the_result(read
     assert "model.converters" in refusal(
         unhonoured.refuse_decisive, read("[model]\nconverters = ['float8']")[1]
     )
-    _, left = read("[metrics]\nenable_wandb = true", {"fault_tolerance.enable": "true"})
+    _, left = read("[metrics]\nsave_for_all_ranks = true", {"fault_tolerance.enable": "true"})
     assert "fault_tolerance.enable" in refusal(unhonoured.refuse_decisive, left)
     assert_expected_inline(
         "\n".join(unhonoured.warnings(left)),
         """\
-These torchtitan keys have no effect here: metrics.enable_wandb.
+These torchtitan keys have no effect here: metrics.save_for_all_ranks.
 fault_tolerance.enable = 'true' asks for TorchFT, which torch-5d train does not offer. It is left out.""",
     )
 

@@ -1,5 +1,5 @@
 # ruff: noqa: F811  (the fixture is imported)
-"""Runs that commit 0772fbe stored, with the losses that it gave them unbroken."""
+"""Runs that commit 0772fbe stored, and a LoRA run in format 2, with the losses that they gave unbroken."""
 
 import json
 import shutil
@@ -36,6 +36,10 @@ def test_a_shuffled_fine_tune_goes_on_twice_and_then_knows_its_weights(train):
 def test_a_run_that_had_gone_back_goes_on_with_its_newest_history_and_its_byte_pairs(train):
     assert losses(train("scratch.toml", "--json").summary()) == unbroken("scratch", (5, 6, 7))
     assert [path.name for path in Path("scratch/checkpoint").glob("abandoned/*/*")] == ["step-6"]
+
+
+def test_a_lora_run_goes_on_over_its_base_in_another_place(train):
+    assert losses(train("lora.toml", "--json").summary()) == unbroken("lora", (4, 5, 6, 7))
 
 
 def test_its_config_is_compared(train):

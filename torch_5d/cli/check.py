@@ -107,7 +107,8 @@ def _check(args: argparse.Namespace) -> Any:
     command.warn(subject.warnings)
     mesh, plan = _layout(args, subject.recipe)
     try:
-        return check(subject.config, plan, **mesh, loss_fn=_loss_fn(subject.recipe))
+        with command.needing_an_extra():
+            return check(subject.config, plan, **mesh, **_recipe_arguments(subject.recipe))
     except Mismatch as mismatch:
         return mismatch.report
 
@@ -138,7 +139,14 @@ def _layout(args: argparse.Namespace, recipe: Any) -> tuple[dict[str, Any], Any]
     return mesh, dataclasses.replace(plan, **fields)
 
 
-def _loss_fn(recipe: Any) -> Any:
+def _recipe_arguments(recipe: Any) -> dict[str, Any]:
+    from torch_5d.recipe.trainable import applied
     from torch_5d.tensor.loss import ZLoss
 
-    return ZLoss(recipe.torch_5d.z_loss) if recipe and recipe.torch_5d.z_loss else None
+    if recipe is None:
+        return {}
+    # Only the model at full size, which is on the meta device, has every layer.
+    return {
+        "loss_fn": ZLoss(weight) if (weight := recipe.torch_5d.z_loss) else None,
+        "adapt": lambda model: applied(model, recipe, shrunk=model.device.type != "meta"),
+    }

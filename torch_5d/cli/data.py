@@ -1,6 +1,7 @@
 """`torch-5d data`: shows what a run would train on."""
 
 import argparse
+import math
 from typing import Any
 
 from torch_5d.recipe import command
@@ -41,6 +42,7 @@ def _show(args: argparse.Namespace) -> dict[str, Any]:
     with command.needing_an_extra():
         from torch_5d.recipe import architecture, settings
         from torch_5d.train.data import open_data, preview
+        from torch_5d.train.schedules import last_step
 
         rows = settings.rows_of(recipe, ranks) * ranks
         source = architecture.source_of(recipe, weights=False)
@@ -48,7 +50,11 @@ def _show(args: argparse.Namespace) -> dict[str, Any]:
         training, most = preview.fitted(training, source.config), None if args.all else MAX_TOKENS
         command.warn(warnings)
         summary: dict[str, Any] = preview.preview(training, rows, args.rows, most) | {"validation": None}
-        lines = [training.describe(), *_lines(summary, recipe.training.steps)]
+        epochs = recipe.torch_5d.epochs
+        summary["steps"] = recipe.training.steps
+        if epochs:
+            summary["steps"] = last_step(0, math.ceil(epochs * summary["rows"]), rows, recipe.torch_5d)
+        lines = [training.describe(), *_lines(summary, summary["steps"], epochs)]
         if validation:
             rows = recipe.validation.local_batch_size * ranks
             summary["validation"] = preview.preview(validation.like(training), rows, min(args.rows, 1), most)
@@ -67,7 +73,7 @@ def _data_ranks(recipe: Recipe, nproc: int | None) -> int:
     return lay_out(recipe, command.world(nproc)[0]).data_size
 
 
-def _lines(found: dict[str, Any], steps: int | None) -> list[str]:
+def _lines(found: dict[str, Any], steps: int | None, epochs: float | None = None) -> list[str]:
     more = "" if found["complete"] else "at least "
     padding = 1 - found["tokens"] / (found["rows"] * found["seq_len"])
     table = {
@@ -76,8 +82,15 @@ def _lines(found: dict[str, Any], steps: int | None) -> list[str]:
         "rows": f"{more}{found['rows']:,} of {found['seq_len']:,} tokens, {padding:.0%} of them padding",
         "steps an epoch": f"{more}{found['steps_per_epoch']:,} of {found['rows_per_step']:,} rows",
     }
-    if steps and found["complete"]:
+    if steps and epochs:
+        table["steps"] = f"{more or 'about '}{steps:,} in {epochs:g} epochs"
+    elif steps and found["complete"]:
         table["epochs"] = f"{steps * found['rows_per_step'] / found['rows']:,.2f} in {steps:,} steps"
+    for number, one in enumerate(found.get("mixture", ()), 1):
+        table[f"set {number}"] = f"{'' if one['complete'] else 'at least '}{one['tokens']:,} tokens"
+        if steps and found["complete"]:
+            passes = (epochs or steps * found["rows_per_step"] / found["rows"]) * found["tokens"]
+            table[f"set {number}"] += f", read {passes * one['share'] / one['tokens']:,.2f} times in the run"
     for key in ("cut", "left_out", "empty"):
         table |= {key.replace("_", " "): f"{found[key]:,} of the records"} if found[key] else {}
     lines = [f"  {name:<16}{value}" for name, value in table.items()]

@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any
 
-from torch_5d.recipe import command
+from torch_5d.recipe import command, reference
 from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.keys import Recipe
 from torch_5d.recipe.reader import found, overridden, read_recipe, shipped
@@ -24,7 +24,9 @@ def add_parser(subparsers: Any) -> None:
         "train",
         help="train the model of a recipe",
         description="Train the model of a recipe, on local ranks or under the torchrun that started it.",
-        epilog="--section.key VALUE overrides a key of the recipe, as in --training.steps 100.",
+        epilog="--section.key VALUE overrides a key of the recipe, as in --training.steps 100. The keys,\n"
+        f"which docs/recipes.md explains:\n{reference.listing()}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     parser.add_argument("recipe", metavar="RECIPE", help=f"a TOML file, or one of: {', '.join(shipped())}")

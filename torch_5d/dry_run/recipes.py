@@ -7,7 +7,7 @@ from typing import Any
 
 from torch_5d.config.hardware import Hardware
 from torch_5d.dry_run.step import DryRunJob, dry_run
-from torch_5d.recipe import architecture, unhonoured
+from torch_5d.recipe import architecture, trainable, unhonoured
 from torch_5d.recipe.keys import Recipe
 from torch_5d.recipe.layout import lay_out, world_of
 from torch_5d.tensor.loss import ZLoss
@@ -27,16 +27,14 @@ def warnings_about(recipe: Recipe, left: Mapping[str, Any]) -> list[str]:
 def step_of(recipe: Recipe, world_size: int | None = None) -> DryRunJob:
     layout = lay_out(recipe, world_size or world_of(recipe), "--world-size")
     config = architecture.config_of(recipe, download=False)
-    build = partial(architecture.empty_model, config, recipe.training.dtype)
+    build = partial(trainable.empty_model, recipe, config)
     return DryRunJob(
         build,
         layout.mesh,
         layout.plan,
         layout.rows,
         recipe.training.seq_len,
-        optimizer=partial(
-            optimizer.build, settings=recipe.optimizer, exempt=(), offload=recipe.torch_5d.offload_optimizer
-        ),
+        optimizer=partial(optimizer.build, recipe=recipe),
         loss_fn=ZLoss(weight) if (weight := recipe.torch_5d.z_loss) else None,
     )
 

@@ -11,8 +11,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch_5d.checkpoint.manifest import Manifest
-from torch_5d.config import overrides, source
+from torch_5d.config import adapter_base, overrides, source
 from torch_5d.config.repository import (
     ADAPTER,
     CHAT_TEMPLATE,
@@ -28,6 +27,7 @@ from torch_5d.recipe import command, resuming
 from torch_5d.recipe.described import (
     base_values,
     initial_checkpoint,
+    origin_of,
     stored_sources,
     uses_flavor,
     weights_name,
@@ -62,7 +62,7 @@ def source_of(
     """
     names = _Repositories(recipe, stored if resumes else _stored(recipe))
     config = _config(recipe, names, download=True)
-    pretrained, saved = names.pretrained(), _origin(resumes)
+    pretrained, saved = names.pretrained(), origin_of(resumes)
     wanted = weights and pretrained is not None
     if resumes:
         # Older runs built the text model alone, and their checkpoints have no record of their source.
@@ -74,6 +74,10 @@ def source_of(
         pretrained.weight_files()
     vocabulary = names.vocabulary() if recipe.torch_5d.tokenizer is None else None
     folder = str(pretrained.folder) if pretrained and wanted else None
+    if weights and "base" in saved and recipe.torch_5d.lora is not None:
+        # The run's copy of its source has no weights, and a name on the hub may have moved on.
+        base = pretrained if pretrained and pretrained.has_weights else None
+        folder = str(adapter_base.opened(saved["base"], resumes, base, _launchers_store()).folder)
     found = ModelSource(config, pretrained, vocabulary, folder, tuple(names.opened.values()), names.record)
     found.side_files()
     return found
@@ -152,7 +156,7 @@ class _Repositories:
         from torch_5d.checkpoint import carried_state, reader
 
         path, name = initial_checkpoint(self.recipe), self.recipe.checkpoint.initial_load_path
-        if path is None or not (record := _origin(path).get("source")):
+        if path is None or not (record := origin_of(path).get("source")):
             return None
         texts = {key: record[key].encode() for key in (CONFIG, GENERATION) if key in record}
         found = _temporary(name, carried_state.files_in(reader.Reader(path)) | texts)
@@ -169,7 +173,7 @@ class _Repositories:
         from torch_5d.checkpoint.origin import decoded
 
         name = self.recipe.checkpoint.initial_load_path
-        if values := decoded(_origin(initial_checkpoint(self.recipe)).get("config")):
+        if values := decoded(origin_of(initial_checkpoint(self.recipe)).get("config")):
             return values
         kept = self._open(_START, name) if initial_checkpoint(self.recipe) and self.is_stored(name) else None
         return kept.read(CONFIG) if kept else None
@@ -307,7 +311,13 @@ def _check_checkpoint(recipe: Recipe, config: Any) -> None:
     from torch_5d.checkpoint.origin import decoded
 
     name = recipe.checkpoint.initial_load_path
-    saved, ours = _origin(initial_checkpoint(recipe)), recipe.torch_5d
+    saved, ours = origin_of(initial_checkpoint(recipe)), recipe.torch_5d
+    if saved and ("adapters" in saved) != (ours.lora is not None):
+        has, flag = ("an", " --merge") if "adapters" in saved else ("no", "")
+        raise InputError(
+            f"{name} has {has} adapter, unlike the recipe. Turn it into a model with torch-5d export{flag}, "
+            "and start from that."
+        )
     if (
         (template := saved.get("source", {}).get("chat_template"))
         and ours.tokenizer
@@ -325,11 +335,3 @@ def _check_checkpoint(recipe: Recipe, config: Any) -> None:
                 f"{name} was trained with {found[0]} = {found[2]!r}, and the recipe gives {found[1]!r}. "
                 f"Set torch_5d.config.{found[0]} to the one that you mean."
             )
-
-
-def _origin(checkpoint: Path | None) -> dict[str, Any]:
-    """Loading it will say what is wrong with one that cannot be read."""
-    try:
-        return Manifest.read(checkpoint).origin if checkpoint else {}
-    except CheckpointError:
-        return {}

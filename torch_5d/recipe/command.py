@@ -11,7 +11,7 @@ from torch_5d.core.errors import PlanError
 from torch_5d.recipe.errors import InputError, RunError
 
 _EXTRAS = dict.fromkeys(("transformers", "tokenizers", "tqdm", "tensorboard", "numpy", "jinja2"), "train")
-_EXTRAS |= dict.fromkeys(("datasets", "pyarrow"), "datasets")
+_EXTRAS |= {"datasets": "datasets", "pyarrow": "datasets", "peft": "lora", "wandb": "wandb"}
 
 
 def reported(work: Callable[[], dict[str, Any]], as_json: bool) -> int:

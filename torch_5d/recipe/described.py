@@ -1,18 +1,23 @@
-"""What a recipe says of its model with no file read. It imports neither torch nor transformers."""
+"""What a recipe says of its model with no config read. It imports neither torch nor transformers."""
 
 import os
 from pathlib import Path
+from typing import Any
 
 from torch_5d.checkpoint import manifest
 from torch_5d.config.limits import check_sizes
 from torch_5d.config.repository import is_local
 from torch_5d.recipe.flavors import HUB_CONFIGS, Values, flavor_values
 from torch_5d.recipe.keys import Recipe
+from torch_5d.weights.errors import CheckpointError
 
 
 def weights_name(recipe: Recipe) -> str:
     """The folder or hub model whose weights the run starts from, or empty."""
     keys = recipe.checkpoint
+    if recipe.torch_5d.lora is not None and (path := initial_checkpoint(recipe)):
+        base = origin_of(path).get("base", {}).get("name", "")  # Its adapter's, unless that has been moved.
+        return recipe.model.hf_assets_path if is_local(base) and not os.path.isdir(base) else base
     in_hf = keys.initial_load_in_hf and not initial_checkpoint(recipe)
     return keys.initial_load_path or recipe.model.hf_assets_path if in_hf else ""
 
@@ -23,6 +28,14 @@ def initial_checkpoint(recipe: Recipe) -> Path | None:
     if keys.initial_load_path and (not keys.initial_load_in_hf or os.path.isfile(path / manifest.NAME)):
         return path
     return None
+
+
+def origin_of(checkpoint: Path | None) -> dict[str, Any]:
+    """Loading it will say what is wrong with one that cannot be read."""
+    try:
+        return manifest.Manifest.read(checkpoint).origin if checkpoint else {}
+    except CheckpointError:
+        return {}
 
 
 def stored_sources(recipe: Recipe) -> Path:

@@ -196,7 +196,7 @@ FLAVORS: dict[str, dict[str, Callable[..., Values]]] = {
 
 # The config.json of each hub model that a shipped recipe names, for the commands that download nothing.
 HUB_CONFIGS = {
-    "HuggingFaceTB/SmolLM2-135M": _sized(
+    f"HuggingFaceTB/SmolLM2-135M{variant}": _sized(
         "llama",
         (30, 576, 9, 3, 49152),
         intermediate_size=1536,
@@ -204,7 +204,9 @@ HUB_CONFIGS = {
         rms_norm_eps=1e-5,
         max_position_embeddings=8192,
         rope_parameters=_rope(1e5),
+        dtype="bfloat16",
     )
+    for variant in ("", "-Instruct")
 }
 
 

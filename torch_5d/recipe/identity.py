@@ -1,4 +1,4 @@
-"""What makes a run the same run: its starting weights, config, tokenizer and data."""
+"""What makes a run the same run: its starting weights, config, adapter, tokenizer and data."""
 
 import functools
 import re
@@ -29,6 +29,7 @@ class RunIdentity:
     tokenizer: str | None = None  # Fingerprints.
     data: str | None = None
     learnt_tokenizer: str | None = None  # As JSON, since other data would teach other ids.
+    lora: dict[str, Any] = field(default_factory=dict)  # The adapter's settings, if it has one.
     id: str = field(default_factory=lambda: secrets.token_hex(6))
 
     def as_extra(self) -> dict[str, Any]:
@@ -39,7 +40,9 @@ class RunIdentity:
         """A checkpoint without one tells only its config."""
         if not isinstance(stored := extra_item(record, _KEY), dict):
             return RunIdentity(flattened(origin.decoded(record.origin.get("config")) or {}), id=record.id)
-        return RunIdentity(**{key.name: stored[key.name] for key in fields(RunIdentity)})
+        return RunIdentity(
+            **{key.name: stored[key.name] for key in fields(RunIdentity) if key.name in stored}
+        )
 
     def differences(self, saved: "RunIdentity", new_data: bool) -> list[str]:
         """Why this recipe's run is not the saved one. Other data may come with another seed."""
@@ -50,9 +53,17 @@ class RunIdentity:
         elif self.start == RANDOM and _differ(self.seed, saved.seed) and not new_data:
             found.append(f"its weights were drawn with debug.seed = {saved.seed}, not {self.seed}")
         found += _config_changes(self.config, saved.config)
+        if bool(self.lora) != bool(saved.lora):
+            found.append(f"it trained {'a' if saved.lora else 'no'} LoRA adapter")
+        found += saved.adapter_differences(self.lora)
         if _differ(self.tokenizer, saved.tokenizer):
             found.append("it has another tokenizer or chat template")
         return found
+
+    def adapter_differences(self, other: dict[str, Any]) -> list[str]:
+        """A key that only one side has comes from another release of PEFT."""
+        changed = [key for key, value in self.lora.items() if other.get(key, value) != value]
+        return [f"its adapter has {key} = {self.lora[key]!r}, not {other[key]!r}" for key in changed]
 
     def has_other_data(self, saved: "RunIdentity") -> bool:
         return _differ(self.data, saved.data)

@@ -6,7 +6,7 @@ difference.
 
 import math
 from dataclasses import dataclass, field, fields, make_dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict
 
 from torch_5d.config import options
 
@@ -46,7 +46,7 @@ class Model:
 
 @dataclass(frozen=True)
 class Optimizer:
-    name: Literal["AdamW", "Adam"] = "AdamW"
+    name: Literal["AdamW", "Adam", "Muon"] = "AdamW"
     lr: Amount = 8e-4
     beta1: Beta = 0.9
     beta2: Beta = 0.95
@@ -146,6 +146,7 @@ class Metrics:
     log_freq: Count = 10
     enable_tensorboard: bool = False
     save_tb_folder: str = "tb"
+    enable_wandb: bool = False
 
 
 @dataclass(frozen=True)
@@ -164,6 +165,18 @@ class Debug:
     seed: Annotated[int, NumberRange(0, 2**63 - 1)] = 0
     deterministic: bool = False
     deterministic_warn_only: bool = False
+
+
+class MixtureEntry(TypedDict, total=False):
+    """One data set of `torch_5d.mixture`. The last four keys replace those of `[torch_5d]` for it."""
+
+    path: str
+    dataset: str
+    weight: Annotated[float, NumberRange(1e-9, 1e18)]
+    dataset_config: str
+    dataset_split: str
+    text_key: str
+    messages_key: str
 
 
 def _plan_key(option: Any) -> tuple[str, Any, Any]:
@@ -196,7 +209,14 @@ class Torch5D(_PlanKeys):
     shuffle: bool = False
     chat_template: str = ""
     packing: bool | None = None
+    mixture: tuple[MixtureEntry, ...] = ()
+    # What is trained.
+    lora: dict[str, Any] | None = None
+    merge_lora: bool = False
+    freeze: tuple[str, ...] = ()
     # Training.
+    epochs: Annotated[float, NumberRange(1e-6, 1e6)] | None = None
+    muon_momentum: Beta = 0.95
     offload_optimizer: bool = False
     z_loss: Amount = 0.0
     no_weight_decay: tuple[str, ...] = ()

@@ -1,5 +1,6 @@
 """Reads a recipe: a TOML file or a shipped name, then the command line's overrides."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -13,7 +14,9 @@ from torch_5d.recipe.keys import Recipe
 from torch_5d.recipe.values import Typed, checked
 
 _SHIPPED = Path(__file__).parent / "recipes"
-_CONFIG = "torch_5d.config"  # The one table whose keys are transformers' and not ours.
+_CONFIG, _LORA = "torch_5d.config", "torch_5d.lora"  # Their keys are transformers' and PEFT's, and not ours.
+# A recipe has one key of each pair. An override of either replaces the other too.
+_ALTERNATIVES = (("training.steps", "torch_5d.epochs"), ("training.dataset_path", "torch_5d.mixture"))
 _SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Recipe)}
 KEYS = {f"{name}.{key.name}": key.type for name, section in _SECTIONS.items() for key in fields(section)}
 
@@ -24,7 +27,13 @@ def shipped() -> dict[str, Path]:
 
 def read_recipe(source: str, overrides: Mapping[str, str]) -> tuple[Recipe, dict[str, Any]]:
     """The recipe, and the torchtitan keys in it that we do not honour."""
-    return _laid_over({name: {} for name in _SECTIONS}, read_keys(found(source)) | _typed(overrides))
+    stored, typed = read_keys(found(source)), _typed(overrides)
+    for pair in _ALTERNATIVES:
+        if typed.keys() & pair:
+            stored = {key: x for key, x in stored.items() if key not in pair}
+        if all((stored | typed).get(key) for key in pair):
+            raise InputError(f"The recipe has both {pair[0]} and {pair[1]}. Keep one.")
+    return _laid_over({name: {} for name in _SECTIONS}, stored | typed)
 
 
 def overridden(recipe: Recipe, overrides: Mapping[str, str]) -> Recipe:
@@ -52,6 +61,8 @@ def _laid_over(sections: dict[str, dict[str, Any]], given: dict[str, Any]) -> tu
         section, _, name = key.partition(".")
         if key.startswith(f"{_CONFIG}."):
             _insert(sections[section], name, value.parsed() if isinstance(value, Typed) else value)
+        elif key.startswith(f"{_LORA}."):
+            _insert(sections[section], name, _lora_value(value) if isinstance(value, Typed) else value)
         elif key == _CONFIG:
             raise InputError(f"{key} is a table. Set its keys one by one, as {key}.hidden_size.")
         elif key in KEYS:
@@ -61,6 +72,13 @@ def _laid_over(sections: dict[str, dict[str, Any]], given: dict[str, Any]) -> tu
         else:
             raise InputError(f"Unknown key {key!r}. {suggest_key(key, KEYS, unhonoured.KEYS)}")
     return Recipe(**{name: _SECTIONS[name](**values) for name, values in sections.items()}), left
+
+
+def _lora_value(value: Typed) -> Any:
+    """PEFT would take `q_proj,v_proj` for one regular expression."""
+    parsed = value.parsed()
+    is_list = isinstance(parsed, str) and re.fullmatch(r"[\w.]+(,[\w.]+)+", parsed)
+    return [Typed(item).parsed() for item in parsed.split(",")] if is_list else parsed
 
 
 def found(source: str) -> Path:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,12 +30,16 @@ class StartKeys:
     @staticmethod
     def of(recipe: Recipe) -> "StartKeys":
         keys, training = recipe.checkpoint, recipe.training
-        settings = [
+        settings: list[Any] = [
             asdict(replace(recipe.optimizer, implementation="fused")),
             asdict(replace(recipe.lr_scheduler, total_steps=None)),
             [training.seq_len, training.global_batch_size, training.max_norm],
             [recipe.torch_5d.z_loss, recipe.torch_5d.shuffle, recipe.debug.seed],
         ]
+        # Only where they are set, so that the hash of a run without them stays what it was.
+        ours = recipe.torch_5d
+        settings += [sorted(ours.freeze)] * bool(ours.freeze) + [ours.mixture] * bool(ours.mixture)
+        settings += [ours.muon_momentum] * (recipe.optimizer.name == "Muon")
         digest = hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:16]
         return StartKeys(keys.load_step, digest, keys.exclude_from_loading)
 
@@ -117,7 +122,8 @@ def check_same_run(recipe: Recipe, run: RunIdentity, saved: Saved) -> None:
 def _has_gone_back(recipe: Recipe, history: list[retention.StepFolder], run: RunIdentity | None) -> bool:
     """Whether the history already comes from these keys, so that a restart must not lose it."""
     newest = next((entry for entry in history if entry.header), None)
-    if newest is None or recipe.checkpoint.load_only or newest.step > recipe.training.steps:
+    last = math.inf if recipe.torch_5d.epochs else recipe.training.steps
+    if newest is None or recipe.checkpoint.load_only or newest.step > last:
         return False
     saved = Saved.read(newest.path)
     if run and run.has_other_data(saved.run):  # By content, since a restart may find it in another place.

@@ -128,6 +128,8 @@ def _as_a_run(recipe: Recipe, rows: int, data_size: int) -> Recipe:
         torch_5d=replace(
             ours,
             tokenizer="bytes",
+            epochs=None,
+            mixture=(),
             sample_prompt=ours.sample_prompt.encode()[: LENGTH // 2].decode(errors="ignore"),
             text_key="text",
             messages_key="",

@@ -9,7 +9,7 @@ _LOADER = "num_workers persistent_workers pin_memory prefetch_factor"
 _BY_SECTION = {
     "job": "config_file",
     "profiling": "enable_memory_snapshot save_memory_snapshot_folder",
-    "metrics": "disable_color_printing save_for_all_ranks enable_wandb",
+    "metrics": "disable_color_printing save_for_all_ranks",
     "model": "print_after_conversion",
     "optimizer": "early_step_in_backward",
     "training": "enable_cpu_offload gc_freq gc_debug",

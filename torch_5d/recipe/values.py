@@ -4,7 +4,7 @@ import json
 import math
 import tomllib
 from types import UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, is_typeddict
 
 from torch_5d.core.errors import suggest
 from torch_5d.recipe.errors import InputError
@@ -36,8 +36,10 @@ def checked(key: str, value: Any, kind: Any) -> Any:
         return _in_range(key, checked(key, value, arguments[0]), arguments[1])
     if origin is Literal:
         return chosen(key, checked(key, value, str), {choice: choice for choice in arguments})
+    if origin is dict or is_typeddict(kind):
+        return _table(key, value.parsed() if isinstance(value, Typed) else value, kind)
     if origin is tuple:
-        if isinstance(value, Typed) and get_origin(arguments[0]) is tuple:
+        if isinstance(value, Typed) and (get_origin(arguments[0]) is tuple or is_typeddict(arguments[0])):
             value = value.parsed()
         elif isinstance(value, Typed):
             value = [Typed(item.strip(" \"'")) for item in value.strip("[]").split(",") if item.strip()]
@@ -53,6 +55,20 @@ def chosen(key: str, value: str, meanings: dict[str, str]) -> str:
     if value.strip().lower() not in lower:
         raise InputError(f"{key} cannot be {value!r}. {suggest(value, lower)}")
     return lower[value.strip().lower()]
+
+
+def _table(key: str, value: Any, kind: Any) -> dict[str, Any] | None:
+    """A table whose keys are another library's can also be switched on, with its defaults, or off."""
+    if isinstance(value, bool) and not is_typeddict(kind):
+        return {} if value else None
+    if not isinstance(value, dict):
+        raise InputError(f"{key} needs a table, not {_shown(value)}.")
+    if not is_typeddict(kind):
+        return value
+    known = kind.__annotations__
+    if unknown := [name for name in value if name not in known]:
+        raise InputError(f"{key} has an unknown key {unknown[0]!r}. {suggest(unknown[0], known)}")
+    return {name: checked(f"{key}.{name}", x, known[name]) for name, x in value.items()}
 
 
 def _scalar(key: str, value: Any, kind: type) -> Any:

@@ -43,7 +43,7 @@ class Checkpoints:
         folder: Path | None,
         run: RunIdentity,
         model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Any,
         report: RunLog,
         data_checksum: int | None = None,
     ) -> None:
@@ -134,12 +134,16 @@ class Checkpoints:
                 return self._resume_from(saved, (), open_data)
             raise
         load(saved.path, self.model, None if "optimizer" in excluded else self.optimizer)
-        if progress.step >= self.recipe.training.steps and not self.keys.load_only:
-            from_coordinator(partial(finished.check_trained_with, self._trained_with, saved.path))
         self.resumed = saved
+        if not self.recipe.torch_5d.epochs:  # Else the steps are still to be counted.
+            self.check_finished(progress.step)
         without = f", without its {', '.join(excluded)}" if excluded else ""
         self.report.say(f"Resuming after step {progress.step} from {saved.path}{without}")
         return progress, data
+
+    def check_finished(self, step: int) -> None:
+        if self.resumed and step >= self.recipe.training.steps and not self.keys.load_only:
+            from_coordinator(partial(finished.check_trained_with, self._trained_with, self.resumed.path))
 
     def is_due(self, step: int) -> bool:
         return step % self.keys.interval == 0 or (step == 1 and self.keys.enable_first_step_checkpoint)

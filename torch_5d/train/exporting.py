@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from torch_5d.config.repository import CHAT_TEMPLATE, GENERATION, TOKENIZER
+from torch_5d.config.repository import CHAT_TEMPLATE, GENERATION, TOKENIZER, is_local
+from torch_5d.config.source import fingerprint
 from torch_5d.export.folder import check_export, export_hf
 from torch_5d.model import state_of
 from torch_5d.recipe.errors import InputError
+from torch_5d.train.consensus import from_coordinator
 from torch_5d.train.data import chat
 from torch_5d.weights import carried
 from torch_5d.weights.errors import CheckpointError
@@ -25,6 +27,8 @@ def prepare_export(job: "Job", model: Any, run_id: str) -> None:
     carries = carried.of(state_of(model).module)
     carries.run, carries.script, carries.record["from_recipe"] = run_id, None, True
     carries.unmarked &= job.resumes is not None  # One that starts from another's checkpoint is a new run.
+    if job.recipe.torch_5d.lora is not None and carries.weight_files:
+        _name_base(job, state_of(model).module, carries)
     if dist.get_rank() == 0:
         _add_tokenizer(job, carries)
         # With no checkpoint to resume, the same recipe on the same files makes the same run anew.
@@ -33,7 +37,7 @@ def prepare_export(job: "Job", model: Any, run_id: str) -> None:
     if job.export is None:
         return
     try:
-        check_export(job.export, model)
+        check_export(job.export, model, job.recipe.torch_5d.merge_lora)
     except CheckpointError as error:
         # A run has no `force`: it could only make a wrong model, or destroy another.
         problem = str(error).partition(" Force it")[0].partition(" Name another folder")[0]
@@ -50,8 +54,19 @@ def prepare_export(job: "Job", model: Any, run_id: str) -> None:
 
 def export(job: "Job", model: Any) -> None:
     assert job.export is not None
-    dtype = job.recipe.checkpoint.export_dtype
-    export_hf(job.export, model, dtype=getattr(torch, dtype) if dtype else None)
+    dtype, merge = job.recipe.checkpoint.export_dtype, job.recipe.torch_5d.merge_lora
+    export_hf(job.export, model, dtype=getattr(torch, dtype) if dtype else None, merge=merge)
+
+
+def _name_base(job: "Job", model: Any, carries: carried.CarriedState) -> None:
+    """Checkpoints then hold only the adapter, and `from_pretrained` finds the base of its export."""
+    name = place = str(job.source.weights)
+    revision = None
+    if not is_local(shown := job.source.origins["weights"]) and "@" in shown:  # On the hub, at one commit.
+        name, (place, _, revision) = shown, shown.partition("@")
+    carries.base = {"name": name, "weights": from_coordinator(lambda: fingerprint(carries.weight_files))}
+    config = model.active_peft_config
+    config.base_model_name_or_path, config.revision = place, revision
 
 
 def _add_tokenizer(job: "Job", carries: carried.CarriedState) -> None:

@@ -16,6 +16,7 @@ _BEARS_ON_TRAINING = re.compile(
     r"optimizer\.(?!implementation).*|lr_scheduler\..*|debug\.seed"
     r"|training\.(global_batch_size|local_batch_size|seq_len|max_norm|dtype|mixed_precision_param)"
     r"|torch_5d\.(text_key|messages_key|dataset_split|token_dtype|shuffle|packing|z_loss|no_weight_decay"
+    r"|freeze|mixture|lora\.lora_dropout|muon_momentum"
     r"|batch_warmup_.*|fp8|routing_.*|balance_loss|bias_rate|config\..*(dropout|pdrop|_loss_coef))"
 )
 
@@ -25,6 +26,12 @@ def trained_with(recipe: Recipe, config: dict[str, Any], data_checksum: int | No
     keys = {f"{section}.{name}": x for section, table in asdict(recipe).items() for name, x in table.items()}
     keys |= {f"torch_5d.config.{name}": value for name, value in config.items()}
     keys["torch_5d.no_weight_decay"] = sorted(recipe.torch_5d.no_weight_decay)
+    keys["torch_5d.freeze"] = sorted(recipe.torch_5d.freeze)
+    keys["torch_5d.lora.lora_dropout"] = (recipe.torch_5d.lora or {}).get("lora_dropout", 0)
+    # Their places may change, as the checksum covers what they hold.
+    keys["torch_5d.mixture"] = [
+        {k: x for k, x in one.items() if k != "path"} for one in recipe.torch_5d.mixture
+    ]
     if recipe.training.global_batch_size != -1:
         del keys["training.local_batch_size"]
     return {name: x for name, x in keys.items() if _BEARS_ON_TRAINING.fullmatch(name)} | {
@@ -43,6 +50,6 @@ def check_trained_with(ours: dict[str, Any], checkpoint: Path) -> None:
     if changes:
         raise InputError(
             f"No step is left, and {checkpoint} was trained with {'; '.join(changes)}. To train this recipe, "
-            "give it another job.dump_folder, or raise training.steps to go on. To validate or export the "
-            "saved model as it is, add --checkpoint.load_only."
+            "give it another job.dump_folder, or raise training.steps (or torch_5d.epochs) to go on. To "
+            "validate or export the saved model as it is, add --checkpoint.load_only."
         )

@@ -10,17 +10,17 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from torch_5d.config.source import ModelSource
 from torch_5d.export.folder import EXPORT
-from torch_5d.recipe import architecture, resuming, unhonoured
-from torch_5d.recipe.described import initial_checkpoint, stored_sources, weights_name
+from torch_5d.recipe import architecture, lora, resuming, trainable, unhonoured
+from torch_5d.recipe.described import initial_checkpoint, origin_of, stored_sources, weights_name
 from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.identity import RANDOM, RunIdentity
 from torch_5d.recipe.keys import Recipe
 from torch_5d.recipe.layout import RecipeLayout, lay_out
-from torch_5d.train import optimizer
 from torch_5d.train.data import Data, open_data, prompt_ids
 from torch_5d.train.metrics import flops_per_token
 from torch_5d.train.sample import MAX_PARAMETERS
 from torch_5d.train.schedules import check_warmup
+from torch_5d.weights import weight_files
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,9 @@ class Job:
     layout: RecipeLayout
     source: ModelSource
     resumes: Path | None  # If so, the source's weights have not been fetched.
+    stored: dict[str, Any]  # The dtype and shape of each of the starting weights.
     parameters: int
+    trained: int  # Of the parameters.
     flops_per_token: int  # Without attention, which depends on the documents.
     training: Data
     validation: Data | None
@@ -61,11 +63,11 @@ class Job:
         known, pretrained, tokenizer = self.source.identity(), self.source.pretrained, self.training.tokenizer
         start = weights_name(self.recipe) or RANDOM
         weights: str | None = None
-        if pretrained and pretrained.has_weights:
-            weights = known["weights"]
-        elif path := initial_checkpoint(self.recipe):
+        if path := initial_checkpoint(self.recipe):
             saved = resuming.Saved.if_readable(path)
             start, weights = self.recipe.checkpoint.initial_load_path, saved.id if saved else None
+        elif pretrained and pretrained.has_weights:
+            weights = known["weights"]
         return RunIdentity(
             config=known["config"],
             start=start,
@@ -74,6 +76,7 @@ class Job:
             tokenizer=tokenizer.fingerprint if self.training.encoder.needs_tokenizer else None,
             data=self.training.fingerprint,
             learnt_tokenizer=tokenizer.backend.to_str() if tokenizer.learnt else None,
+            lora=lora.identity_of(self.recipe.torch_5d.lora),
         )
 
 
@@ -94,7 +97,8 @@ def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str, 
     source = architecture.source_of(recipe, stored=stored, resumes=resumes)
     config = source.config
     warnings += architecture.notes(recipe)
-    model = architecture.empty_model(config, recipe.training.dtype)
+    forms = _stored_forms(source, resumes or initial_checkpoint(recipe))
+    model = trainable.empty_model(recipe, config, forms)
     if device == "cpu":
         _check_memory(model, local_ranks / world_size)
     kept = earlier.run.learnt_tokenizer if earlier else None
@@ -104,6 +108,8 @@ def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str, 
     if prompt and model.num_parameters() > MAX_PARAMETERS:
         warnings.append(f"No sample is drawn from a model of more than {MAX_PARAMETERS:,} parameters.")
         prompt = []
+    if recipe.metrics.enable_wandb:
+        import wandb  # noqa: F401  (so that a missing package is found now)
     traced = recipe.profiling
     return Job(
         recipe=recipe,
@@ -111,12 +117,14 @@ def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str, 
         layout=layout,
         source=source,
         resumes=resumes,
+        stored=forms,
         parameters=model.num_parameters(),
+        trained=model.num_parameters(only_trainable=True),
         flops_per_token=flops_per_token(model),
         training=training,
         validation=validation,
         prompt=prompt,
-        undecayed=optimizer.undecayed(model, recipe.torch_5d.no_weight_decay),
+        undecayed=trainable.picked(model, "torch_5d.no_weight_decay", recipe.torch_5d.no_weight_decay),
         tensorboard=_tensorboard(recipe),
         checkpoints=checkpoints,
         export=_folder(recipe, EXPORT, "The export") if recipe.checkpoint.last_save_in_hf else None,
@@ -130,9 +138,17 @@ def source_folder(recipe: Recipe, run: RunIdentity) -> Path:
     return stored_sources(recipe) / run.id
 
 
+def _stored_forms(source: ModelSource, checkpoint: Path | None) -> dict[str, Any]:
+    if not source.weights:
+        return origin_of(checkpoint).get("source", {}).get("tensors", {})
+    tensors = weight_files.tensors_of(weight_files.open_weights(source.weights))
+    return {key: (x.pieces[0].dtype, x.shape) for key, x in tensors.items()}
+
+
 def _check_memory(model: PreTrainedModel, share: float) -> None:
-    """At the least, this machine holds its `share` of the weights, their gradients and two moments."""
-    needed = 4 * share * sum(weight.nbytes for weight in model.parameters())
+    """At the least, this machine holds its `share` of the weights, and the trained ones' state."""
+    # That is a gradient and two moments.
+    needed = share * sum(weight.nbytes * (1 + 3 * weight.requires_grad) for weight in model.parameters())
     if needed > (present := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
         raise InputError(
             f"Training {model.num_parameters():,} parameters takes at least {needed / 2**30:,.0f} GiB here, "
@@ -159,6 +175,8 @@ def _initial_checkpoint(recipe: Recipe) -> resuming.Saved | None:
             f"checkpoint.initial_load_path = {recipe.checkpoint.initial_load_path!r} is no checkpoint's "
             "folder. For a model in Hugging Face's format, set checkpoint.initial_load_in_hf = true."
         )
+    if saved and (found := saved.run.adapter_differences(lora.identity_of(recipe.torch_5d.lora))):
+        raise InputError(f"{start} cannot start this run: {found[0]}. Give [torch_5d.lora] its values.")
     return saved
 
 

@@ -8,6 +8,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -18,12 +19,12 @@ import torch.distributed as dist
 from torch_5d import CheckpointError, full_state_dict, init_mesh, parallelize
 from torch_5d.checkpoint import retention
 from torch_5d.checkpoint.preflight import check_storage
-from torch_5d.config.source import empty_model
+from torch_5d.config.source import build_model
 from torch_5d.core import compat
 from torch_5d.core.rank_errors import RankError, has_peers
 from torch_5d.core.rendezvous import start_world
 from torch_5d.model import watched
-from torch_5d.recipe import resuming
+from torch_5d.recipe import resuming, trainable
 from torch_5d.recipe.errors import InputError, Interruption, RunError
 from torch_5d.recipe.identity import RunIdentity
 from torch_5d.tensor.loss import ZLoss
@@ -31,13 +32,13 @@ from torch_5d.train import exporting
 from torch_5d.train import optimizer as optimizers
 from torch_5d.train.checkpoints import Checkpoints, writing
 from torch_5d.train.consensus import Consensus, from_coordinator
-from torch_5d.train.data import Batch, Readers, Stream
+from torch_5d.train.data import Batch, Readers, Rows
 from torch_5d.train.job import Job, source_folder
 from torch_5d.train.lock import check_held, locked
 from torch_5d.train.profiling import profiled
 from torch_5d.train.run_log import RunLog
 from torch_5d.train.sample import sample
-from torch_5d.train.schedules import rate_factor, rows_at
+from torch_5d.train.schedules import last_step, rate_factor, rows_at
 from torch_5d.train.stopping import deferring_sigterm
 
 _IF_DIVERGED = "Try a lower optimizer.lr or a longer warm-up."
@@ -63,7 +64,7 @@ def train(job: Job) -> dict[str, Any]:
     with contextlib.ExitStack() as locks:
         run = from_coordinator(functools.partial(_lock_folders, job, locks))
         try:
-            empty = empty_model(job.config, recipe.training.dtype)
+            empty = trainable.empty_model(recipe, job.config, job.stored)
             return Trainer(job, parallelize(empty, mesh, job.layout.plan, weights=job.source), run).run()
         except RankError as error:
             raise Interruption(str(error)) from None
@@ -95,17 +96,18 @@ class Trainer:
             dist.get_rank(), dist.get_world_size(), self.consensus.total, self.consensus.share
         )
         self.report = RunLog(job, run, device)
-        self.optimizer = optimizers.build(
-            model, job.recipe.optimizer, job.undecayed, job.recipe.torch_5d.offload_optimizer
-        )
+        self.optimizer = optimizers.build(model, job.recipe, job.undecayed)
         checksum = from_coordinator(job.training.checksum)
         self.checkpoints = Checkpoints(
             job.recipe, job.checkpoints, run, model, self.optimizer, self.report, checksum
         )
-        self.training = job.training.for_model(model)
+        with self.consensus.sharing_errors():
+            self.training = job.training.for_model(model).sized(self.readers)
         self.progress, self.stream = self.checkpoints.resume(self._open_data)
-        optimizers.configure(self.optimizer, job.recipe.optimizer)
-        saving = self.checkpoints.saves and self.progress.step < job.recipe.training.steps
+        if job.recipe.torch_5d.epochs:
+            self._count_steps()
+        optimizers.configure(self.optimizer, job.recipe)
+        saving = self.checkpoints.saves and self.progress.step < self.recipe.training.steps
         self._check_storage(saving)
         exporting.prepare_export(job, model, run.id)
         if saving:  # Now, since the folders that the recipe names may be gone by the first save.
@@ -118,21 +120,37 @@ class Trainer:
         self.updating = False  # Whether the weights may be ahead of `progress`.
         self.save_due = False
 
-    def _open_data(self, state: dict[str, Any] | None) -> Stream:
+    def _open_data(self, state: dict[str, Any] | None) -> Rows:
         with self.consensus.sharing_errors():
-            return Stream(self.training, self.readers, state)
+            return self.training.stream(self.readers, state)
+
+    def _count_steps(self) -> None:
+        """The rate's schedule needs the last step, so the rest of the run's data is read once beforehand."""
+        recipe, step = self.recipe, self.progress.step
+        self.report.say(f"Counting the steps for torch_5d.epochs = {recipe.torch_5d.epochs:g}")
+        with self.consensus.sharing_errors():
+            left, _ = self.training.stream(self.readers, self.progress.data).count()
+        steps = last_step(step, left, self.job.layout.rows * self.model.data_size, recipe.torch_5d)
+        recipe = replace(recipe, training=replace(recipe.training, steps=steps))
+        self.recipe = self.checkpoints.recipe = recipe
+        self.report.job = replace(self.job, recipe=recipe)
+        self.checkpoints.check_finished(step)
 
     def _check_storage(self, saving: bool) -> None:
         job = self.job
-        weights = job.parameters * getattr(torch, self.recipe.training.dtype).itemsize
+        # Frozen weights may be in 16 bits, and an adapter's files leave out a base that has files of its own.
+        trained = job.trained * getattr(torch, self.recipe.training.dtype).itemsize
+        weights = trained + 2 * (job.parameters - job.trained)
+        keys = self.recipe.torch_5d
+        stored = trained if keys.lora is not None and job.source.weights else weights
         try:
             if job.checkpoints and saving:
                 count = self.checkpoints.growth(self.progress.step)
                 fewer = f" That is for {count} checkpoints: checkpoint.keep_latest_k sets how many stay."
-                # Each has both of Adam's moments too.
-                check_storage(job.checkpoints, self.model, count * 3 * weights, fewer if count > 1 else "")
+                each = stored + trained * (1 if self.recipe.optimizer.name == "Muon" else 2)  # The moments.
+                check_storage(job.checkpoints, self.model, count * each, fewer if count > 1 else "")
             if job.export:
-                check_storage(job.export.parent, self.model, weights)
+                check_storage(job.export.parent, self.model, weights if keys.merge_lora else stored)
         except CheckpointError as error:
             raise InputError(f"The run could not keep its result. {error}") from None
 
@@ -181,7 +199,11 @@ class Trainer:
         try:
             with self.consensus.sharing_errors():
                 batch = self.stream.take(rows, model.data_rank, model.data_size)
-                return _Prefetched(rows, batch, self.stream.state())
+                if batch is None:
+                    raise InputError(
+                        f"The data has changed, and ends before step {step}. Start the run again."
+                    )
+                return _Prefetched(self.stream.dealt, batch, self.stream.state())
         except Exception as error:
             if error is not self.consensus.error:
                 raise
@@ -338,4 +360,5 @@ class Trainer:
         weights = full_state_dict(self.model)
         if dist.get_rank() != 0:
             return None
-        return sample(job.config, weights, job.prompt, job.training, job.recipe.debug.seed)
+        plain = trainable.applied(build_model(job.config, torch.float32), job.recipe)
+        return sample(plain, weights, job.prompt, job.training, job.recipe.debug.seed)

@@ -23,7 +23,7 @@ class Peak(NamedTuple):
 
 
 def flops_per_token(model: PreTrainedModel) -> int:
-    """Forward and backward: 6 for each weight that a token meets."""
+    """Forward and backward: 6 for each weight that a token meets, or 4 if it is frozen."""
     config = model.config.get_text_config()
     lookups = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     lookups.discard(id(model.get_output_embeddings().weight))  # A tied head is a matmul all the same.
@@ -33,11 +33,12 @@ def flops_per_token(model: PreTrainedModel) -> int:
     for name, weight in model.named_parameters():
         if id(weight) not in met:
             continue
+        cost = 6 if weight.requires_grad else 4
         if ".experts." in name and weight.ndim == 3:
-            active += weight[0].numel() * getattr(config, "num_experts_per_tok", len(weight))
+            active += cost * weight[0].numel() * getattr(config, "num_experts_per_tok", len(weight))
         elif id(weight) not in lookups:
-            active += weight.numel()
-    return 6 * active
+            active += cost * weight.numel()
+    return active
 
 
 def attention_flops(config: PreTrainedConfig, batch: Batch) -> int:

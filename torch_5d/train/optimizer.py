@@ -1,69 +1,80 @@
-"""The optimizer, and the weights that it does not decay."""
+"""The recipe's optimizer, over the weights that train."""
 
-import fnmatch
-from collections.abc import Collection, Sequence
+from collections import ChainMap
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from torch_5d.model import program_of
+from torch_5d.optim.muon import Muon
 from torch_5d.optim.offloaded import OffloadedAdamW
-from torch_5d.recipe.errors import InputError
-from torch_5d.recipe.keys import Optimizer
+from torch_5d.recipe.keys import Recipe
+from torch_5d.recipe.trainable import is_matrix
 
 
-def undecayed(model: nn.Module, patterns: Sequence[str]) -> frozenset[str]:
-    """The names, in the whole model, that `torch_5d.no_weight_decay` picks."""
-    weights = dict(model.named_parameters(remove_duplicate=False))
-    tables = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
-    kinds = {
-        "biases": {name for name in weights if name.endswith("bias")},
-        "norms": {name for name in weights if _is_norm(model, name)},
-        "embeddings": {name for name, weight in weights.items() if any(weight is table for table in tables)},
-    }
-    picked: set[int] = set()
-    for pattern in patterns:
-        names = kinds.get(pattern.strip().lower())
-        if names is None and not (names := {name for name in weights if fnmatch.fnmatchcase(name, pattern)}):
-            raise InputError(
-                f"torch_5d.no_weight_decay: {pattern!r} matches no weight. Use 'norms', 'biases', "
-                f"'embeddings', or a pattern such as '*.{next(iter(weights)).partition('.')[2]}'."
-            )
-        picked |= {id(weights[name]) for name in names}
-    return frozenset(name for name, weight in weights.items() if id(weight) in picked)
+class Optimizers(list[torch.optim.Optimizer]):
+    """Several that step as one. It is a list, which is how a checkpoint takes them."""
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self for group in optimizer.param_groups]
+
+    @property
+    def state(self) -> Mapping[Any, Any]:
+        return ChainMap(*(dict(optimizer.state) for optimizer in self))
+
+    def step(self) -> None:
+        for optimizer in self:
+            optimizer.step()
+
+    def zero_grad(self) -> None:
+        for optimizer in self:
+            optimizer.zero_grad()
 
 
-def _is_norm(model: nn.Module, name: str) -> bool:
-    module = model.get_submodule(name.rpartition(".")[0])
-    return "norm" in type(module).__name__.lower()
+def build(model: nn.Module, recipe: Recipe, undecayed: Collection[str] = ()) -> Any:
+    """With `undecayed` names, each optimizer has two groups, though this rank may own none of them."""
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+    def groups(names: Collection[str]) -> list[dict[str, Any]]:
+        kinds = (False, True) if undecayed else (False,)
+        return [{"params": [weights[x] for x in names if (x in undecayed) == kind]} for kind in kinds]
+
+    optimizers, name = Optimizers(), recipe.optimizer.name
+    matrices = _in_blocks(model, weights) if name == "Muon" else {}
+    others = groups([x for x in weights if x not in matrices])
+    stock = torch.optim.Adam if name == "Adam" else torch.optim.AdamW
+    offload = recipe.torch_5d.offload_optimizer
+    optimizers.append(OffloadedAdamW(others) if offload else stock(others, **_adam_options(recipe)))
+    if name == "Muon":
+        optimizers.append(Muon(groups(matrices)))
+    configure(optimizers, recipe)
+    return optimizers
 
 
-def build(
-    model: nn.Module, settings: Optimizer, exempt: Collection[str], offload: bool = False
-) -> torch.optim.Optimizer:
-    """With `exempt` names, every rank has two groups, though it may own none of them."""
-    groups: list[dict[str, Any]] = [{"params": list(model.parameters())}]
-    if exempt:
-        apart = {id(weight): weight for name, weight in model.named_parameters() if name in exempt}
-        groups = [
-            {"params": [weight for weight in model.parameters() if id(weight) not in apart]},
-            {"params": list(apart.values())},
-        ]
-    stock = getattr(torch.optim, settings.name)
-    optimizer = OffloadedAdamW(groups) if offload else stock(groups, **_options(settings))
-    configure(optimizer, settings)
-    return optimizer
+def _in_blocks(model: nn.Module, weights: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+    """The blocks' matrices."""
+    blocks = tuple(f"{name}." for name in program_of(model).parts.blocks)
+    return {name: x for name, x in weights.items() if name.startswith(blocks) and is_matrix(name, x)}
 
 
-def configure(optimizer: torch.optim.Optimizer, settings: Optimizer) -> None:
+def configure(optimizers: Optimizers, recipe: Recipe) -> None:
     """Sets the recipe's values, which win over a checkpoint's."""
-    for index, group in enumerate(optimizer.param_groups):
-        group.update(_options(settings), decoupled_weight_decay=settings.name == "AdamW")
-        if index:
-            group["weight_decay"] = 0.0
+    adam = _adam_options(recipe) | {"decoupled_weight_decay": recipe.optimizer.name != "Adam"}
+    # Scaled to the size of AdamW's updates, Muon's take the same rate and decay.
+    muon = {name: adam[name] for name in ("lr", "weight_decay")}
+    muon |= {"momentum": recipe.torch_5d.muon_momentum, "adjust_lr_fn": "match_rms_adamw"}
+    for optimizer in optimizers:
+        for index, group in enumerate(optimizer.param_groups):
+            group.update(muon if isinstance(optimizer, Muon) else adam)
+            if index:
+                group["weight_decay"] = 0.0
 
 
-def _options(settings: Optimizer) -> dict[str, Any]:
+def _adam_options(recipe: Recipe) -> dict[str, Any]:
+    settings = recipe.optimizer
     return {
         "lr": settings.lr,
         "betas": (settings.beta1, settings.beta2),

@@ -1,4 +1,4 @@
-"""What a run tells: a progress bar or plain lines, TensorBoard, and the summary that `--json` prints."""
+"""What a run tells: a progress bar or plain lines, charts, and the summary that `--json` prints."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,8 @@ from torch_5d.recipe.described import initial_checkpoint
 from torch_5d.recipe.identity import RANDOM, RunIdentity
 from torch_5d.recipe.progress import Progress
 from torch_5d.train import metrics
-from torch_5d.train.data import Batch, Stream
+from torch_5d.train.charts import TensorBoard, WeightsAndBiases
+from torch_5d.train.data import Batch, Rows
 from torch_5d.train.job import Job
 
 # torchtitan's tags where it has the same quantity, so that runs of both share a chart.
@@ -46,6 +47,7 @@ class RunLog:
             "world_size": dist.get_world_size(),
             "mesh": job.layout.mesh,
             "parameters": job.parameters,
+            "trained_parameters": job.trained,
             "peak_flops": self.peak.flops,
             "peak_source": self.peak.source,
             "training": [],
@@ -54,7 +56,7 @@ class RunLog:
             "sample": None,
             "export": None,
         }
-        self.board: Any = None
+        self.charts: list[Any] = []
         self.bar: tqdm | None = None
         self.since, self.rows = time.perf_counter(), 0
         self.flops = 0  # Of this rank's batches since the last logged step.
@@ -65,27 +67,26 @@ class RunLog:
         job, steps, self.first = self.job, self.job.recipe.training.steps, first
         self.say(job.recipe.job.description, str(model), *self._banner())
         if first > steps:
-            self.say(
-                f"The run has had {first - 1} steps, so nothing is trained. Raise training.steps to go on."
-            )
+            key = "torch_5d.epochs" if job.recipe.torch_5d.epochs else "training.steps"
+            self.say(f"The run has had {first - 1} steps, so nothing is trained. Raise {key} to go on.")
         self._show_keys()
         if self.is_first and job.tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            with self._using_board():
-                self.board = SummaryWriter(str(job.tensorboard))
-                self.say(f"TensorBoard: {job.tensorboard}")
+            self._open_chart(TensorBoard, job.tensorboard)
+        if self.is_first and job.recipe.metrics.enable_wandb:
+            self._open_chart(WeightsAndBiases, job.recipe, self.run.id)
         if self.is_first and sys.stdout.isatty():
             self.bar = tqdm(total=steps, initial=first - 1, unit="step", file=sys.stdout, dynamic_ncols=True)
         self.since = time.perf_counter()
+        failed = True
         try:
             yield
+            failed = False
         finally:
             if self.bar is not None:
                 self.bar.close()
-            if self.board is not None:
-                with self._using_board():
-                    self.board.close()
+            for chart in list(self.charts):
+                with self._using(type(chart)):
+                    chart.close(failed)
 
     def _banner(self) -> list[str]:
         job, recipe, origins = self.job, self.job.recipe, self.job.source.origins
@@ -97,6 +98,7 @@ class RunLog:
         tokenizer = recipe.torch_5d.tokenizer or origins["tokenizer"] or "bytes"
         if not job.training.encoder.needs_tokenizer:
             tokenizer = "none, since the data holds tokens"
+        trained = f", of which {job.trained:,} train" * (job.trained < job.parameters)
         keeps = "not saved"
         if job.checkpoints and not recipe.checkpoint.load_only:
             keeps = f"{job.checkpoints}, every {recipe.checkpoint.interval} steps and at the end"
@@ -105,7 +107,7 @@ class RunLog:
             f"Tokenizer: {tokenizer}",
             *(data.describe() for data in (job.training, job.validation) if data),
             f"Checkpoints: {keeps}",
-            f"{job.parameters:,} parameters; {recipe.training.steps} steps of "
+            f"{job.parameters:,} parameters{trained}; {recipe.training.steps} steps of "
             f"{job.layout.rows * job.layout.data_size} rows of {job.training.length} tokens",
             f"MFU is a share of {self.peak.flops / 1e12:.3g} TFLOP/s: {self.peak.source}",
         ]
@@ -160,8 +162,7 @@ class RunLog:
         values = values | {"batch_size": rows} | self._speed()
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
         self.summary["training"].append({"step": step} | finite)  # JSON has no NaN.
-        for name, value in values.items():
-            self._plot(_TAGS[name], value, step)
+        self._plot({_TAGS[name]: value for name, value in values.items()}, step)
         speed = "{tokens_per_second:,.0f} tokens/s  MFU {mfu_percent:.1f}%".format(**values)
         if self.bar is not None:
             self.bar.set_postfix_str(f"loss {loss:.3f}  {speed}")
@@ -174,10 +175,10 @@ class RunLog:
     def validation(self, step: int, loss: float, seconds: float) -> None:
         self.since += seconds  # Speed is that of training alone.
         self.summary["validation"].append({"step": step, "loss": loss})
-        self._plot("validation_metrics/loss", loss, step)
+        self._plot({"validation_metrics/loss": loss}, step)
         self.say(f"step {step:>{len(str(self.job.recipe.training.steps))}}  held-out loss {loss:.4f}")
 
-    def finish(self, progress: Progress, stream: Stream, sample: str | None) -> None:
+    def finish(self, progress: Progress, stream: Rows, sample: str | None) -> None:
         self.say(stream.totals())
         if (held_out := self.summary["validation"]) and held_out[0]["step"] == 0:
             self.say(f"\nHeld-out loss: {held_out[0]['loss']:.4f} before, {held_out[-1]['loss']:.4f} after")
@@ -203,15 +204,20 @@ class RunLog:
         self.since, self.rows, self.flops = now, 0, 0
         return {"tokens_per_second": rate, "mfu_percent": mfu, "memory_gib": memory}
 
-    def _plot(self, tag: str, value: float, step: int) -> None:
-        if self.board is not None:
-            with self._using_board():
-                self.board.add_scalar(tag, value, step)
+    def _open_chart(self, kind: Any, *arguments: Any) -> None:
+        with self._using(kind):
+            self.charts.append(chart := kind(*arguments))
+            self.say(f"{kind.NAME}: {chart.place}")
+
+    def _plot(self, values: dict[str, float], step: int) -> None:
+        for chart in list(self.charts):
+            with self._using(type(chart)):
+                chart.plot(values, step)
 
     @contextlib.contextmanager
-    def _using_board(self) -> Iterator[None]:
+    def _using(self, kind: Any) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # Its writer raises whatever its file system does.
-            self.board = None
-            self.warn(f"TensorBoard's files cannot be written, so the run goes on without them: {error}.")
+        except Exception as error:  # A writer raises whatever its file system or its server does.
+            self.charts = [chart for chart in self.charts if not isinstance(chart, kind)]
+            self.warn(f"{kind.FAILURE}, so the run goes on without that: {error}.")

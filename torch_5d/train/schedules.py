@@ -35,6 +35,13 @@ def rows_at(step: int, rows: int, keys: Torch5D) -> int:
     return start + increment * (increments * (step - 1) // steps)
 
 
+def last_step(step: int, left: int, rows: int, keys: Torch5D) -> int:
+    """The one that takes the last of the rows that are `left` after `step`. Full steps have `rows`."""
+    while left > 0 and step < keys.batch_warmup_steps:
+        step, left = step + 1, left - rows_at(step + 1, rows, keys)
+    return step + max(math.ceil(left / rows), 0)
+
+
 def check_warmup(rows: int, keys: Torch5D) -> None:
     start = keys.batch_warmup_start
     if keys.batch_warmup_steps and start is None:

@@ -1,21 +1,25 @@
 """Opens a recipe's training and validation data, and checks their start."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from transformers import PreTrainedConfig
 
 from torch_5d.config.text_files import read_text
 from torch_5d.recipe.command import is_first_rank
 from torch_5d.recipe.errors import InputError, RecordError
-from torch_5d.recipe.keys import Recipe, Torch5D
+from torch_5d.recipe.keys import MixtureEntry, Recipe, Torch5D
 from torch_5d.train.data import order, tokenizer
 from torch_5d.train.data.corpus import Corpus, Files, open_corpus
 from torch_5d.train.data.encoder import Encoder
 from torch_5d.train.data.files import few
 from torch_5d.train.data.messages import present
+from torch_5d.train.data.mixture import MixedData
 from torch_5d.train.data.sources import START, BadRecord, Record
 from torch_5d.train.data.stream import Data
 from torch_5d.train.data.tokenizer import Tokenizer
@@ -35,16 +39,17 @@ def open_data(
         kept: The tokenizer that the run has learnt before, as its `backend.to_str()`.
     """
     training, validation = _data(recipe, config.get_text_config(), assets, kept)
-    both = list(filter(None, (training, validation)))
-    warnings = [warning for data in both for warning in _check_length(data, config)]
+    both = [*training.sets] if isinstance(training, MixedData) else [training]
+    both += [validation] if validation else []
+    warnings = [warning for data in (training, validation) if data for warning in _check_length(data, config)]
     # The other ranks of a launcher leave the network to the first, whose error ends them too.
     if is_first_rank() or not any(data.corpus.streamed for data in both):
-        _check_keys(both, recipe.torch_5d)
+        _check_keys(both)
         for data in both:
             data.check(CHECKED_TOKENS)
             _check_files(data)
     if validation:
-        warnings += _check_held_out(training.corpus, validation.corpus)
+        warnings += [x for data in training.parts for x in _check_held_out(data.corpus, validation.corpus)]
     return training, validation, warnings
 
 
@@ -68,7 +73,7 @@ def _data(
 ) -> tuple[Data, Data | None]:
     training, validation, ours = recipe.training, recipe.validation, recipe.torch_5d
     job, folders = recipe.job, (recipe.metrics.save_tb_folder, recipe.profiling.save_traces_folder)
-    written = ("", "source", "hf", recipe.checkpoint.folder, *folders, job.save_config_file)
+    written = ("", "source", "hf", "wandb", recipe.checkpoint.folder, *folders, job.save_config_file)
     outputs = [Path(job.dump_folder, name).expanduser() for name in written]
     held_out = None
     if validation.enable:
@@ -76,16 +81,35 @@ def _data(
             "validation", validation.dataset, validation.dataset_path, ours, config.vocab_size, outputs
         )
     theirs = held_out.paths if isinstance(held_out, Files) else ()
-    corpus = open_corpus(
-        "training", training.dataset, training.dataset_path, ours, config.vocab_size, outputs, theirs
+    open_training = partial(
+        open_corpus, "training", vocab_size=config.vocab_size, outputs=outputs, held_out=theirs
     )
-    encoder = _encoder(recipe, config, _tokenizer(recipe, config, assets, kept, corpus, held_out))
+    sets = [
+        _mixture_entry(number, entry, ours, open_training) for number, entry in enumerate(ours.mixture, 1)
+    ]
+    sets = sets or [(open_training(training.dataset, training.dataset_path, ours), ours)]
+    encoder = _encoder(recipe, config, _tokenizer(recipe, config, assets, kept, sets, held_out))
     seed = recipe.debug.seed if ours.shuffle else None
-    data = Data("training", corpus, encoder, training.seq_len, repeat=True, seed=seed, packing=ours.packing)
-    length = validation.seq_len or training.seq_len
+    data = Data("training", sets[0][0], encoder, training.seq_len, True, seed, ours.packing)
+    if ours.mixture:
+        each = [replace(data, corpus=corpus, encoder=replace(encoder, keys=keys)) for corpus, keys in sets]
+        data = MixedData.of(each, [entry.get("weight", 1.0) for entry in ours.mixture])
+    data, length = replace(data, epochs=ours.epochs), validation.seq_len or training.seq_len
     if held_out is None:
         return data, None
     return data, Data("validation", held_out, encoder, length, repeat=False, packing=ours.packing)
+
+
+def _mixture_entry(
+    number: int, entry: MixtureEntry, ours: Torch5D, open_training: Callable[[str, str, Torch5D], Corpus]
+) -> tuple[Corpus, Torch5D]:
+    own: dict[str, Any] = {name: x for name, x in entry.items() if hasattr(ours, name)}
+    keys = replace(ours, **own)
+    try:
+        return open_training(entry.get("dataset", ""), entry.get("path", ""), keys), keys
+    except InputError as error:
+        problem = re.sub(r"training\.(dataset_)?", "", str(error)).replace("[training] has", "It has")
+        raise InputError(f"Entry {number} of torch_5d.mixture: {problem}") from None
 
 
 def _tokenizer(
@@ -93,17 +117,19 @@ def _tokenizer(
     config: PreTrainedConfig,
     assets: str,
     kept: str | None,
-    corpus: Corpus,
+    sets: list[tuple[Corpus, Torch5D]],
     held_out: Corpus | None,
 ) -> Tokenizer | None:
     """None if the data is all tokens, and their tokenizer is not at hand."""
     ours = recipe.torch_5d
-    tokenised = all(isinstance(x, Files) and x.tokenised for x in (corpus, held_out) if x)
+    tokenised = all(isinstance(x, Files) and x.tokenised for x in (*(one for one, _ in sets), held_out) if x)
     if ours.tokenizer == "bpe" and kept:
         return tokenizer.restored(kept)
     if ours.tokenizer == "bpe":
         plain = _encoder(recipe, config, tokenizer.byte_level())
-        return tokenizer.byte_level(config.vocab_size, _texts(corpus, plain))
+        each = [_texts(corpus, replace(plain, keys=keys)) for corpus, keys in sets]
+        in_turn = (text for texts in itertools.zip_longest(*each) for text in texts if text is not None)
+        return tokenizer.byte_level(config.vocab_size, in_turn)
     if ours.tokenizer is None and assets:
         try:
             return tokenizer.pretrained(assets)
@@ -143,13 +169,15 @@ def _texts(corpus: Corpus, plain: Encoder) -> Iterator[str]:
             yield plain.tokenizer.decode(plain(part).ids.tolist())
 
 
-def _check_keys(both: list[Data], keys: Torch5D) -> None:
+def _check_keys(every: list[Data]) -> None:
     """A misspelt key would leave every record to be read in another way."""
-    for setting in ("messages_key", "text_key"):
-        if (key := getattr(keys, setting)) == getattr(Torch5D, setting):
-            continue
+    named: dict[tuple[str, str], list[Data]] = {}
+    for data, setting in itertools.product(every, ("messages_key", "text_key")):
+        if (key := getattr(data.encoder.keys, setting)) != getattr(Torch5D, setting):
+            named.setdefault((setting, key), []).append(data)
+    for (setting, key), sets in named.items():
         seen: dict[str, None] = {}
-        for record in (x for data in both for x in itertools.islice(data.records(), KEY_RECORDS)):
+        for record in (x for data in sets for x in itertools.islice(data.records(), KEY_RECORDS)):
             fields = _fields(record)
             if fields is None or key in present(fields):
                 break

@@ -14,7 +14,9 @@ from torch_5d.runtime.batch import InputSpec
 from torch_5d.testing.subjects import build
 from torch_5d.train.data.corpus import Files
 from torch_5d.train.data.encoder import IGNORED
-from torch_5d.train.data.stream import Batch, Data, Stream
+from torch_5d.train.data.mixture import MixedData
+from torch_5d.train.data.rows import Batch
+from torch_5d.train.data.stream import Data
 
 _TOKENS_AT_ONCE = 2**16
 
@@ -32,7 +34,13 @@ def fitted(data: Data, config: PreTrainedConfig) -> Data:
 
 def preview(data: Data, rows_a_step: int, shown: int, most_tokens: int | None) -> dict[str, Any]:
     """Of the first epoch, or of its first rows if they hold `most_tokens`."""
-    stream = Stream(replace(data, repeat=False))
+    sets = []
+    if isinstance(data, MixedData):
+        sets = [preview(part, rows_a_step, 0, most_tokens) for part in data.parts]
+        sets = [one | {"share": share} for one, share in zip(sets, data.shares, strict=True)]
+        stream = replace(data, epochs=1, epoch_tokens=sum(one["tokens"] for one in sets)).stream()
+    else:
+        stream = replace(data, repeat=False, epochs=None).stream()
     rows = tokens = counted = 0
     examples: list[dict[str, Any]] = []
     while batch := stream.take(max(_TOKENS_AT_ONCE // data.length, 1)):
@@ -42,10 +50,12 @@ def preview(data: Data, rows_a_step: int, shown: int, most_tokens: int | None) -
         rows, counted = rows + size, counted + int((batch["labels"] != IGNORED).sum())
         if most_tokens is not None and rows * data.length >= most_tokens:
             break
-    complete, notes, statistics = batch is None, stream.notes(), asdict(stream.statistics)
-    left_out = data.corpus.left_out if isinstance(data.corpus, Files) else ()
+    complete = batch is None and all(one["complete"] for one in sets)
+    notes, statistics = stream.notes(), asdict(stream.statistics)
+    corpora = [part.corpus for part in data.parts]
+    left_out = [entry for corpus in corpora if isinstance(corpus, Files) for entry in corpus.left_out]
     return {
-        "files": data.corpus.names,
+        "files": [name for corpus in corpora for name in corpus.names],
         "files_left_out": {str(path): reason for path, reason in left_out},
         "complete": complete,
         **statistics,
@@ -58,7 +68,26 @@ def preview(data: Data, rows_a_step: int, shown: int, most_tokens: int | None) -
         "steps_per_epoch": math.ceil(rows / rows_a_step),
         "notes": notes,
         "examples": examples,
-    }
+    } | ({"mixture": sets} if sets else {})
+
+
+def first_rows(data: Data, most: int) -> Batch:
+    """Those with which a run starts. Training data that has fewer starts over."""
+    batch = replace(data, epochs=None).stream().take(most)
+    assert batch is not None
+    return batch
+
+
+def document_lengths(batch: Batch) -> list[tuple[int, ...]]:
+    """For each row, without its padding."""
+    found = []
+    for index in range(len(batch["input_ids"])):
+        end = _length(batch, index)
+        starts = [0] if end else []
+        if "position_ids" in batch:
+            starts = (batch["position_ids"][index, :end] == 0).nonzero().flatten().tolist()
+        found.append(tuple(stop - start for start, stop in itertools.pairwise([*starts, end])))
+    return found
 
 
 def _length(batch: Batch, index: int) -> int:

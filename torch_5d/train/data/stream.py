@@ -1,4 +1,4 @@
-"""Packs documents into rows, and deals the rows to data ranks.
+"""Packs documents into rows.
 
 All ranks follow one stream of rows, so a step's global batch does not depend on the layout, and a bad line
 stops all ranks at the same step.
@@ -12,31 +12,31 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from datetime import date
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from torch_5d.core.shard_spec import even
 from torch_5d.model import inputs_of
 from torch_5d.recipe.errors import InputError
 from torch_5d.runtime.batch import InputSpec
 from torch_5d.train.data import migration, order
 from torch_5d.train.data.consumed import Consumed
 from torch_5d.train.data.corpus import Corpus, Files
-from torch_5d.train.data.encoder import IGNORED, EncodedRecord, Encoder, fields_of
+from torch_5d.train.data.encoder import EncodedRecord, Encoder, fields_of
 from torch_5d.train.data.feed import ALONE, Feed, Item, Kind, Readers
 from torch_5d.train.data.files import few
 from torch_5d.train.data.order import Place
+from torch_5d.train.data.rows import Batch, RowPart, Rows
 from torch_5d.train.data.sources import BadRecord, Record
 from torch_5d.train.data.statistics import DataStatistics
 from torch_5d.train.data.tokenizer import Tokenizer
 
-Batch = dict[str, Tensor]
 VERSION = 2  # Of a state. The first had no such key.
 _LONG_RECORD = 2**21  # Characters.
-_AHEAD_SIZE = 4  # Characters that are read ahead for each token that a batch needs.
+RESTORE = (
+    "Restore them, start anew with another job.dump_folder, or go on from the data's start with "
+    "--checkpoint.exclude_from_loading dataloader."
+)
 
 
 class DataChanged(InputError):
@@ -52,6 +52,8 @@ class Data:
     repeat: bool
     seed: int | None = None  # Shuffles.
     packing: bool | None = None  # None packs, unless `for_model` finds that the model cannot take it.
+    epochs: float | None = None  # After which data that repeats ends.
+    epoch_tokens: int = 0  # Of one pass, where `sized` finds that `epochs` needs them.
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -60,6 +62,11 @@ class Data:
     @property
     def vocab_size(self) -> int:
         return self.encoder.vocab_size
+
+    @property
+    def parts(self) -> list["Data"]:
+        """The data sets that it is made of."""
+        return [self]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -105,9 +112,21 @@ class Data:
             line += f". Left out: {few([f'{path} ({reason})' for path, reason in corpus.left_out], 8)}"
         return line
 
+    def stream(self, readers: Readers = ALONE, state: dict[str, Any] | None = None) -> Rows:
+        if state and "place" not in state:
+            raise DataChanged(f"The checkpoint was trained on a mixture of data sets. {RESTORE}")
+        return Stream(self, readers, state)
+
+    def sized(self, readers: Readers) -> "Data":
+        """A part of an epoch is a share of its tokens, so these are counted."""
+        return replace(self, epoch_tokens=self.count_tokens(readers)) if (self.epochs or 0) % 1 else self
+
+    def count_tokens(self, readers: Readers) -> int:
+        return replace(self, repeat=False, epochs=None).stream(readers).count()[1]
+
     def batches(self, rows: int, rank: int = 0, size: int = 1, readers: Readers = ALONE) -> Iterator[Batch]:
         """Batches of `rows` rows for one of `size` data ranks. The last may have fewer, or none."""
-        stream = Stream(self, readers)
+        stream = self.stream(readers)
         return iter(lambda: stream.take(rows * size, rank, size), None)
 
     def records(self) -> Iterator[Record]:
@@ -136,19 +155,16 @@ class Data:
             raise InputError(f"The {self.name} data holds no text.")
 
 
-class _Span(NamedTuple):
-    item: Item
-    part: slice
-
-
-class Stream:
-    """The rows of some data, from its start or from a `state()`. All readers make the same calls."""
+class Stream(Rows):
+    """The rows of one data set."""
 
     def __init__(self, data: Data, readers: Readers = ALONE, state: dict[str, Any] | None = None) -> None:
         self.readers, place = readers, _place_of(state)
         self._notes = ["Each document has a row of its own."] * (data.packing is False)
         self._item: Item | None = None
         self._taken = 0  # Of the item's tokens.
+        self._begun = state.get("begun", 0) if state else 0  # The tokens of this epoch's records so far.
+        self._ended = False
         self._last_nonempty = place.epoch  # The last epoch that gave a token.
         self.statistics = DataStatistics(**state.get("tally", {})) if state else DataStatistics()
         # The ranks' clocks may lie on either side of midnight.
@@ -171,24 +187,14 @@ class Stream:
             cause = "" if isinstance(error, DataChanged) else f" ({str(error).rstrip('.')})"
             raise DataChanged(
                 f"The checkpoint's place in the {data.name} data no longer holds what it held{cause}. The "
-                "files, the tokenizer or the shuffling have changed. Restore them, start anew with another "
-                "job.dump_folder, or go on from the data's start with --checkpoint.exclude_from_loading "
-                "dataloader."
+                f"files, the tokenizer or the shuffling have changed. {RESTORE}"
             ) from None
 
     @property
     def epoch(self) -> int:
         return self._item.place.epoch if self._item else 0
 
-    def take(self, rows: int, rank: int = 0, size: int = 1) -> Batch | None:
-        """One of `size` data ranks' share of the next `rows` rows, or None at the end."""
-        ahead = _AHEAD_SIZE * rows * self.data.length
-        packed = list(itertools.islice(iter(lambda: self._row(ahead), []), rows))
-        mine = even(len(packed), size, rank)
-        return self._batch(packed[mine.start : mine.stop]) if packed else None
-
     def notes(self) -> list[str]:
-        """What the user should hear of, since the last call."""
         notes, self._notes = self._notes, []
         epochs = [note for note in notes if note.startswith("Epoch")]
         return [note for note in notes if note not in epochs[:-1]]
@@ -200,7 +206,6 @@ class Stream:
         return {"files": self.data.corpus.names, "epoch": self.epoch, **asdict(self.statistics)}
 
     def state(self) -> dict[str, Any] | None:
-        """The place in the data, as JSON values. It is the same on every rank, and on every layout."""
         if self._item is None:
             return None
         epoch, group, marks, turn, part = self._item.place
@@ -209,6 +214,7 @@ class Stream:
             "place": [epoch, group, [list(mark) for mark in marks], turn],
             "part": part,
             "taken": self._taken,
+            "begun": self._begun,
             "order": self._order(epoch),
             "checksum": self._checksum(self._item),
             "consumed": self._consumed.state(),
@@ -298,8 +304,8 @@ class Stream:
         self._feed.put_back(items[1:])
         return items[0], taken
 
-    def _row(self, ahead: int) -> list[_Span]:
-        spans: list[_Span] = []
+    def row(self, ahead: int) -> list[RowPart]:
+        spans: list[RowPart] = []
         room, packs = self.data.length, self.data.packing is not False
         while room and (item := self._unfinished(ahead)):
             if item.kind & Kind.WHOLE and spans and item.length > room:
@@ -309,48 +315,43 @@ class Stream:
             if not packs and item.kind & Kind.DIVIDED:
                 ends = np.flatnonzero(self._feed.tokens(item).ends[self._taken : self._taken + count])
                 count, closes = (int(ends[0]) + 1, True) if len(ends) else (count, closes)
-            spans.append(_Span(item, slice(self._taken, self._taken + count)))
+            spans.append(RowPart(item, slice(self._taken, self._taken + count), self._feed))
             self._taken, room = self._taken + count, room - count
             if closes and not packs:
                 break
         return spans
 
     def _unfinished(self, ahead: int) -> Item | None:
+        read: list[Item] = []
         while self._item is None or self._taken == self._item.length:
-            item = self._feed.next(ahead)
+            item = None if self._ended else self._feed.next(ahead)
+            if self._ended or (item and self._item and self._is_past_end(item)):
+                self._ended = True
+                return None
             if self.data.repeat and (item is None or item.place.epoch > self._last_nonempty + 1):
                 raise InputError(f"The {self.data.name} data holds no text.")
             if item is None:
                 return None
             if item.length and item.place.epoch > self.epoch:
                 self._notes.append(f"Epoch {item.place.epoch + 1}: the {self.data.name} data starts over.")
+                self._begun = 0
             self._notes += self.statistics.count(item, self.data.length)
-            if self.data.repeat and item.place.epoch != self._old_epoch:
-                self._consumed.add(item.record, item.place)
+            read.append(item)
             if item.length:
                 self._item, self._taken, self._last_nonempty = item, 0, item.place.epoch
+                self._begun += item.length
+        # Only now, since a longer run reads again the empty records that came just before the end.
+        for item in read:
+            if self.data.repeat and item.place.epoch != self._old_epoch:
+                self._consumed.add(item.record, item.place)
         return self._item
 
-    def _batch(self, rows: list[list[_Span]]) -> Batch:
-        shape = len(rows), self.data.length
-        ids, labels = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
-        ends, real = np.zeros(shape, bool), np.zeros(shape, np.int64)
-        for index, spans in enumerate(rows):
-            end = 0
-            for item, part in spans:
-                tokens = self._feed.tokens(item)
-                if len(tokens.ids) != item.length + item.lost:
-                    raise InputError(f"{item.record.where()}: the ranks see different data here.")
-                start, end = end, end + part.stop - part.start
-                for target, source in ((ids, tokens.ids), (labels, tokens.labels), (ends, tokens.ends)):
-                    target[index, start:end] = source[part]
-            ends[index, end - 1], real[index, :end] = True, 1  # Padding is one more document, with no labels.
-        places = np.arange(shape[1])
-        positions = places - np.maximum.accumulate(places * np.roll(ends, 1, axis=1), axis=1)
-        labels[positions == 0] = IGNORED
-        layout = {"attention_mask": real} if self.data.packing is False else {"position_ids": positions}
-        batch = {"input_ids": ids, **layout, "labels": labels}
-        return {key: torch.from_numpy(value) for key, value in batch.items()}
+    def _is_past_end(self, item: Item) -> bool:
+        if self.data.epochs is None:
+            return False
+        whole, part = divmod(self.data.epochs, 1)
+        begun = self._begun if item.place.epoch == self.epoch else 0
+        return (item.place.epoch, begun) >= (whole, part * self.data.epoch_tokens)
 
 
 def _place_of(state: dict[str, Any] | None) -> Place:
