@@ -23,7 +23,8 @@ from tests.invariant import (
     share,
 )
 from torch_5d.expert.routing import Rule
-from torch_5d.recipe.architecture import config_of, empty_model
+from torch_5d.recipe import trainable
+from torch_5d.recipe.architecture import config_of
 from torch_5d.recipe.layout import lay_out, world_of
 from torch_5d.recipe.reader import read_recipe, shipped
 from torch_5d.recipe.shrink import shrink
@@ -32,7 +33,7 @@ from torch_5d.train.job import prepare
 from torch_5d.train.loop import Trainer
 
 BY_RANKS = {
-    2: "llama3-8b olmo-7b",
+    2: "llama3-8b olmo-7b smollm2-135m-chat smollm2-135m-lora",
     4: "llama3-8b-128k llama3-8b-1m mixtral-8x7b smollm2-135m",
     8: "deepseek-llm-67b deepseek-v3 gemma2-27b gpt-175b gpt-1t llama3-405b llama3-70b llama3-70b-128k "
     "yi-34b yi-lightning",
@@ -70,6 +71,7 @@ def reference_of(job, weights):
     plain = AutoModelForCausalLM.from_config(
         job.config, attn_implementation="eager", experts_implementation="eager"
     )
+    plain = trainable.applied(plain, job.recipe)
     plain.load_state_dict(weights)
     if (
         routing := job.layout.plan.routing
@@ -104,7 +106,7 @@ class Shrunk(InvariantTest):
             jobs = [job_of(name, folder) if self.rank == 0 else None]
             dist.broadcast_object_list(jobs)
             (job,), grads = jobs, {}
-            empty = empty_model(job.config, "float32")
+            empty = trainable.empty_model(job.recipe, job.config)
             model = t5.parallelize(empty, t5.init_mesh(**job.layout.mesh), job.layout.plan)
             start = t5.full_state_dict(model)
 
