@@ -138,13 +138,15 @@ class ParallelModel(nn.Module):
         ):
             if grad:
                 self._monitor.compare_if_due()
-            call = self._runner.prepare(self, Request(batch, trains=trains, temperature=temperature))
+            call = self._runner.prepare(
+                self, Request(batch, trains=trains, log_probs=True, temperature=temperature)
+            )
             divisor = 1.0 if call.given.fault else temperature  # A rank at fault only keeps step.
             head = LogProbs(call.places(len(STATISTICS) if stats else 1), divisor)
-            found, balance = autograd_call.scores(call, head)
+            found, attached = autograd_call.scores(call, head)
         self._state.calls += bool(grad) and self.training
-        self._monitor.metrics = call.metrics | ({"balance_loss": balance} if balance.requires_grad else {})
-        return by_name(call.given, found, stats) | {"balance_loss": balance}
+        self._monitor.metrics = call.metrics | attached
+        return by_name(call.given, found, stats) | {"balance_loss": found.new_zeros(())} | attached
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Scales the gradients to at most `max_norm`, and returns the whole model's norm before that.
@@ -159,7 +161,10 @@ class ParallelModel(nn.Module):
         return norm
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """As the original model: `.loss` with `labels`, and else whole logits. Not under a pipeline."""
+        """As the original model: `.loss` with `labels`, and else whole logits.
+
+        Under a pipeline it gives only a classifier's logits.
+        """
         return self._forward(args, kwargs, torch.compiler.is_compiling())
 
     @torch.compiler.disable
@@ -169,25 +174,31 @@ class ParallelModel(nn.Module):
             warnings.warn(
                 "torch.compile leaves a parallel model as it is. Use Plan(compile=True).", stacklevel=2
             )
-        if program.axes.pp.size > 1:
-            raise PlanError(
-                "A pipelined model cannot be called. Use forward_backward, evaluate or log_probs."
-            )
         given = dict(zip(program.adapter.arguments, args, strict=False)) | kwargs
         batch = {key: x for key, x in given.items() if x is not None and _IDLE.get(key) is not x}
         if program.adapter.arguments[0] in batch:
             batch[program.inputs.keys[0]] = batch.pop(program.adapter.arguments[0])
+        labelled = "labels" in batch
+        scores = program.inputs.classifies and not labelled
+        if program.axes.pp.size > 1 and not scores:
+            how = " with labels. Leave them out, or use" if program.inputs.classifies else ". Use"
+            raise PlanError(
+                f"A pipelined model cannot be called{how} forward_backward, evaluate or log_probs."
+            )
+        batch, attached = batch if labelled else program.inputs.unlabelled(batch), dict[str, Tensor]()
         with self._monitor.during(f"forward (call {self._state.calls + 1})"):
             self._monitor.compare_if_due()
-            labelled = "labels" in batch
-            batch = batch if labelled else program.inputs.unlabelled(batch)
-            call = self._runner.prepare(self, Request(batch, trains=torch.is_grad_enabled(), called=True))
-            result = autograd_call.loss(call) if labelled else autograd_call.logits(call)
+            request = Request(batch, trains=torch.is_grad_enabled(), called=True, scores=scores)
+            call = self._runner.prepare(self, request)
+            if scores:
+                result, attached = autograd_call.class_scores(call)
+            else:
+                result = autograd_call.loss(call) if labelled else autograd_call.logits(call)
         self._state.calls += self.training
-        self._monitor.metrics = call.metrics
+        self._monitor.metrics = call.metrics | attached
         if labelled:
             return program.adapter.output(program.wiring.output, result, None)
-        if not len(rows := call.given.parts[0]):  # The other ranks still wait for its backward pass.
+        if not (scores or len(rows := call.given.parts[0])):  # Other ranks still wait for its backward pass.
             result = result[:0].expand(*rows.ids.shape[: result.ndim - 1], result.size(-1))
         return program.adapter.output(program.wiring.output, None, result)
 

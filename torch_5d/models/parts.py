@@ -40,7 +40,7 @@ class ModelParts:
             versions.require("transformers")
         self.known = spec is None and from_transformers and families.is_known(self.core)
         self.derived = spec is None and from_transformers and not self.known
-        self.task = structure.task(self.core) if self.derived else Task.NEXT
+        self.task = structure.task(self.core) if self.derived or self.known else Task.NEXT
         self.late: set[str] = set()  # used after the last block, though in neither the norm nor the head
         self.unused = lora.replaced(model)  # weights that the forward never reads
         self._kept: dict[torch.dtype | None, set[Slot]] = {}
@@ -78,7 +78,7 @@ class ModelParts:
     @property
     def cuts_head(self) -> bool:
         """A classifier may have fewer classes than there are ranks, and is small."""
-        return not self.derived or self.core.get_output_embeddings() is not None
+        return self.task is Task.NEXT or self.core.get_output_embeddings() is not None
 
     @cached_property
     def outputs(self) -> int:

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_5d.core import collectives, compat, hf_compat, mesh
+from torch_5d.core import collectives, compat, hf_compat, host, mesh
 from torch_5d.core.patch import Change, patched
 from torch_5d.expert.routing import BIAS
+from torch_5d.runtime.batch import IGNORED
 from torch_5d.runtime.call import Call
 from torch_5d.runtime.loss_heads import Logits, Loss, LossHead
 from torch_5d.runtime.program import Program
-from torch_5d.runtime.scores import Scores
+from torch_5d.runtime.scores import ClassScores, Scores
 from torch_5d.runtime.stage import Stage
 
 _SWITCHES = ("training", *hf_compat.ADAPTER_SWITCHES)
@@ -123,8 +124,20 @@ def logits(call: Call) -> Tensor:
     return _Passes(call, head).attach([head.take()], take)[0]
 
 
-def scores(call: Call, head: Scores) -> tuple[Tensor, Tensor]:
-    """[places, k] for the given batch, and the routers' balance loss.
+def class_scores(call: Call) -> tuple[Tensor, dict[str, Tensor]]:
+    """A classifier's logits, under any layout."""
+    rows, outputs = call.given.parts[0], call.program.parts.outputs
+    counted = (rows.targets != IGNORED).flatten().nonzero()[:, 0]
+    found, metrics = scores(call, ClassScores(call.places(outputs, len(counted)), counted))
+    found = found.to(call.program.wiring.final.dtype)
+    if not rows.task.by_row:
+        whole = found.new_zeros(rows.ids.numel(), outputs)
+        found = whole.index_copy(0, host.send(counted, found.device), found).unflatten(0, rows.ids.shape)
+    return found, metrics
+
+
+def scores(call: Call, head: Scores) -> tuple[Tensor, dict[str, Tensor]]:
+    """All of `head.found`, and for the metrics the routers' balance loss, which is differentiable too.
 
     Every rank has a loss of its own, and the gradients are those of the mean of them all.
     """
@@ -133,11 +146,11 @@ def scores(call: Call, head: Scores) -> tuple[Tensor, Tensor]:
 
     def take(grad: Tensor, by_balance: Tensor) -> None:
         ranks = axes.same_batch.size * axes.data_size
-        head.expect(call.spread(collectives.all_reduce(grad, axes.same_batch.group) / ranks))
+        head.expect(call.collect(grad) / ranks)
         if balanced:
             head.scale = collectives.all_reduce(by_balance, mesh.world()) * (call.scale / ranks)
 
     passes = _Passes(call, head)
     found = call.collect(head.found)
     found, balance = passes.attach([found, (call.outcome.routers.balance * call.scale).to(found.dtype)], take)
-    return found, balance if balanced else balance.detach()
+    return found, {"balance_loss": balance} if balanced else {}

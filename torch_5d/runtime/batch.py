@@ -16,9 +16,12 @@ from torch_5d.models.hf import structure
 from torch_5d.models.hf.structure import Task
 from torch_5d.models.parts import ModelParts
 from torch_5d.models.trace.wiring import Wiring
+from torch_5d.runtime.classifiers import checked_values, loss_of, scoring_places
+from torch_5d.tensor.loss import LossFn
 
 IGNORED = -100
 KEYS = ("input_ids", "labels", "attention_mask", "position_ids", "loss_weights", "extras")
+_UNLABELLED = object()
 
 Batch = Mapping[str, Any] | list[Mapping[str, Any]]
 
@@ -37,6 +40,9 @@ class InputSpec:
     segments: int = 0  # kinds of token, if it takes token_type_ids
     image: tuple[int, ...] = ()  # channels, height and width
     patches: int = 0  # of an image, with its class token
+    classifies: bool = False  # whether the head gives a few scores, in place of a vocabulary's logits
+    skips_padding: bool = False  # whether a classifier's scores for padding are left at 0
+    config: Any = None  # a classifier's, which says in each call how rows are padded and what the loss is
 
     @classmethod
     def of(cls, parts: ModelParts, adapter: ModelAdapter, wiring: Wiring, maskable: bool) -> "InputSpec":
@@ -54,14 +60,14 @@ class InputSpec:
             segments=getattr(adapter.config, "type_vocab_size", 0) if parts.task is not Task.NEXT else 0,
             image=image,
             patches=patches,
+            classifies=parts.task.by_row or not parts.cuts_head,
+            skips_padding=adapter.by_token,
+            config=adapter.config,
         )
 
     def unlabelled(self, batch: dict[str, Any]) -> dict[str, Any]:
         """The batch of a call that asks only for logits."""
-        x = batch.get(self.keys[0])
-        if self.task is Task.NEXT or not isinstance(x, Tensor):
-            return batch
-        return batch | {"labels": torch.full(x.shape[: 1 if self.task.by_row else 2], IGNORED, device="cpu")}
+        return batch if self.task is Task.NEXT else batch | {"labels": _UNLABELLED}
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -84,6 +90,8 @@ class CheckedBatch:
     others: dict[str, Tensor] = field(default_factory=dict)  # an encoder's further inputs, each [rows, ...]
     placed: bool = False  # whether the user gave the positions
     task: Task = Task.NEXT
+    values: Tensor | None = None  # labels that are no class numbers. `targets` then marks those that count
+    loss_fn: LossFn | None = None  # the model's own for them
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -99,7 +107,7 @@ class CheckedBatch:
             if x is not None:
                 odd = torch.arange(1, 2 * x.numel() + 1, 2, device="cpu")
                 total = hash((total, int((x.flatten() * odd).sum())))
-        scaling = [self.weights, *(self.extras[key] for key in sorted(self.extras))]
+        scaling = [self.weights, self.values, *(self.extras[key] for key in sorted(self.extras))]
         others = (float(x.sum(dtype=torch.float64).nan_to_num()) for x in self.others.values())
         return hash((total, *others, *(sampled(x) for x in scaling if x is not None)))
 
@@ -137,7 +145,20 @@ def read(batch: Any, spec: InputSpec) -> CheckedBatch:
     padding = _padding(batch.get("attention_mask"), shape, spec)
     positions, starts = _positions(batch.get("position_ids"), shape, padding, spec)
     labelled = shape[:1] if task.by_row else shape
-    if (labels := batch.get("labels")) is not None:
+    values = loss_fn = None
+    if (labels := batch.get("labels")) is _UNLABELLED:  # A classifier's scores are found where labels count.
+        labels = ids.new_full(labelled, 0 if spec.classifies else IGNORED)
+        if spec.skips_padding and padding is not None and not task.by_row:
+            labels.masked_fill_(padding, IGNORED)
+    elif (
+        labels is not None
+        and spec.classifies
+        and (loss_fn := loss_of(labels, task, spec.outputs, spec.config))
+    ):
+        values, labels = checked_values(labels, labelled, spec.outputs), ids.new_zeros(labelled)
+        if not task.by_row:
+            labels.masked_fill_(values.view(labelled) == IGNORED, IGNORED)
+    elif labels is not None:
         labels = _integers(labels, "labels", labelled)
     elif task is Task.NEXT:
         labels = ids.masked_fill(~_follows(starts, padding), IGNORED)
@@ -155,18 +176,23 @@ def read(batch: Any, spec: InputSpec) -> CheckedBatch:
         x = x.detach()
         return x[:, None].expand(*shape, *x.shape[1:]) if task.by_row else x.roll(-task.shift, 1)
 
-    counting = 1 if task.by_row else shape[1] - task.shift
+    places = torch.arange(shape[1], device="cpu")
+    predicts = places < shape[1] - task.shift
+    if task.by_row:
+        predicts = places == scoring_places(ids, padding, task, spec.config)
     return CheckedBatch(
         ids,
         positions,
         starts.cumsum(1) if starts[:, 1:].any() else None,
         padding,
-        F.pad(placed(labels)[:, :counting], (0, shape[1] - counting), value=IGNORED),
+        placed(labels).masked_fill(~predicts, IGNORED),
         None if weights is None else placed(weights),
         {key: placed(_shaped(x, f"extras[{key!r}]", labelled, more=True)) for key, x in extras.items()},
         others,
         batch.get("position_ids") is not None,
         task,
+        values=None if values is None else placed(values),
+        loss_fn=loss_fn,
     )
 
 

@@ -34,7 +34,9 @@ class Request:
     loss_fn: Any = None
     tokens: Any = None
     trains: bool = False
-    called: bool = False  # whether by `model(...)`, which is one microbatch
+    called: bool = False  # whether by `model(...)`, which but for `scores` is one microbatch
+    scores: bool = False  # whether it asks a classifier for those
+    log_probs: bool = False
     temperature: Any = 1.0
 
 
@@ -51,11 +53,15 @@ class Runner:
         plan, axes, busy = program.plan, program.axes, stragglers.busy() if stragglers else 0.0
         try:
             given = self._read(model, request)
+            if request.log_probs and any(rows.values is not None for rows in given.parts):
+                raise ValueError(
+                    "log_probs needs labels that are class numbers. Call the model with none for its scores."
+                )
         except ValueError as error:  # The other ranks must hear of it, or they would wait.
             given = GivenBatch([blank(1, 1)], fault=error)
         agreed = agreement.agree(given, axes, busy, self.changes)
 
-        most = 1 if request.called else plan.microbatches or 1
+        most = 1 if request.called and not request.scores else plan.microbatches or 1
         pieces = cut(given, most if program.stages.own else max(1, min(most, agreed.rows)))
         pieces = agreement.follow_first_stage(agreed, pieces, axes)
         # Rotary tables that read the longest position must read the same one however rows are cut.
@@ -191,19 +197,15 @@ class Call:
         self.outcome = Outcome(self.agreed, self.outcome.routers.load.shape, self.program.axes)
 
     @torch.inference_mode(False)
-    def places(self, columns: int) -> Tensor:
-        """Zeros, with a row for every `origin` that a prediction of this call may have."""
+    def places(self, columns: int, rows: int | None = None) -> Tensor:
+        """Zeros for a loss head to fill, by default with a row for every place of the given batch."""
         dtype = torch.promote_types(self.program.wiring.final.dtype, torch.float32)
-        places = sum(rows.ids.numel() for rows in self.given.parts)
-        return torch.zeros(places, columns, dtype=dtype, device=self.program.axes.device)
+        rows = sum(part.ids.numel() for part in self.given.parts) if rows is None else rows
+        return torch.zeros(rows, columns, dtype=dtype, device=self.program.axes.device)
 
     def collect(self, found: Tensor) -> Tensor:
-        """From `places` whose rows are each filled on one rank, all those of the given batch."""
+        """From `places` whose rows are each filled on one rank, all of them."""
         return collectives.all_reduce(found, self.program.axes.same_batch.group)
-
-    def spread(self, grad: Tensor) -> Tensor:
-        """From the gradient of what `collect` returned, that of `places`, wherever this rank filled them."""
-        return grad
 
     def finish(self) -> None:
         self.outcome.finish(self.may_fail)

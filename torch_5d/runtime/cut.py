@@ -67,7 +67,7 @@ def cut(given: GivenBatch, count: int) -> list[Piece]:
 def restore(given: GivenBatch, flat: Tensor) -> Tensor | list[Tensor]:
     """Values at their labels' `origin`, in the shapes that the user passed."""
     shaped = [
-        x.unflatten(0, rows.ids.shape)[:, 0] if rows.task.by_row else x.unflatten(0, rows.ids.shape)
+        x.view(rows.ids.shape).sum(1).to(x.dtype) if rows.task.by_row else x.view(rows.ids.shape)
         for rows, x in zip(given.parts, flat.split([rows.ids.numel() for rows in given.parts]), strict=True)
     ]
     return shaped if given.listed else shaped[0].contiguous()

@@ -69,7 +69,8 @@ class Loss:
     def _run(self, micro: Microbatch, head: Head, hidden: Tensor, backward: bool) -> Tensor | None:
         rows, index = micro.counted.source, micro.counted_index
         extras = {key: micro.of_counted(x) for key, x in rows.extras.items()}
-        targets = Targets(micro.of_counted(rows.targets), self.loss_fn, extras)
+        labels = rows.targets if rows.values is None else rows.values
+        targets = Targets(micro.of_counted(labels), self.loss_fn or rows.loss_fn, extras)
         dtype = torch.promote_types(hidden.dtype, torch.float32)
         weights = hidden.new_ones(len(index), dtype=dtype)
         if rows.weights is not None:
@@ -99,7 +100,7 @@ class Loss:
 
 
 def _fault_of(losses: Tensor, logits: Tensor, targets: Tensor) -> Exception | None:
-    if getattr(losses, "shape", None) != targets.shape:
+    if getattr(losses, "shape", None) != targets.shape[:1]:
         found = f"the shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else repr(losses)
         return ValueError(
             f"loss_fn returned {found} for {len(targets)} tokens. Return one loss for each token, "
@@ -127,9 +128,6 @@ class Logits:
         self.result = self.grad = torch.empty(0)
 
     def forward(self, micro: Microbatch, head: Head, hidden: Tensor) -> None:
-        if micro.rows.task.by_row:
-            self.result = head.logits(hidden[:, 0])
-            return
         if self.cp.size > 1:
             hidden = unshard(hidden, self.cp.group, 1)
         hidden = hidden[:, : micro.tokens.length]
@@ -140,11 +138,7 @@ class Logits:
         return result
 
     def backward(self, micro: Microbatch, head: Head, hidden: Tensor) -> Tensor:
-        if micro.rows.task.by_row:
-            grad, others = self.grad[:, None].repeat(1, len(micro.places), 1), micro.tokens.positions > 0
-        else:
-            grad, others = self.grad[:, micro.places], micro.beyond
-        grad.masked_fill_((others | head.idle).to(micro.device)[:, None], 0)
+        grad = self.grad[:, micro.places].masked_fill_(micro.beyond.to(micro.device)[:, None], 0)
         grad /= self.data_size
         with training(head):
             return head.logits_backward(hidden.flatten(0, 1), grad.flatten(0, 1)).view_as(hidden)

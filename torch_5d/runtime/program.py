@@ -53,7 +53,7 @@ class Program:
         parts, wiring, spans = self.parts, self.wiring, micro.spans
         if wiring.ends_whole:
             x = self.recorder.tail([spans.whole.gather(x) for x in results], micro)
-            x = x[:, None].expand(-1, len(micro.places), -1) if parts.task.by_row else x[:, micro.places]
+            x = x[:, None].expand(-1, len(micro.places), -1) if parts.task.pooled else x[:, micro.places]
         elif parts.derived:
             x = spans.local.gather(self.recorder.tail(results, micro))
         else:

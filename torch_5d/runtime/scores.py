@@ -43,6 +43,10 @@ class Scores:
         """[n, k] -> [n, h]"""
         raise NotImplementedError
 
+    def rows(self, micro: Microbatch) -> Tensor:
+        """Those of `found` that the microbatch's predictions fill."""
+        return micro.counted.origin
+
     def expect(self, grad: Tensor) -> None:
         """Before the backward pass. A forward pass that is repeated for it then stops short of the head."""
         self.grad, self.fused = grad, True
@@ -50,16 +54,33 @@ class Scores:
     def forward(self, micro: Microbatch, head: Head, hidden: Tensor) -> None:
         found = self.compute(head, hidden.flatten(0, 1).index_select(0, micro.counted_index), micro)
         if head.tp.rank == 0 and not head.idle:
-            self.found[host.send(micro.counted.origin, micro.device)] = found.to(self.found.dtype)
+            self.found[host.send(self.rows(micro), micro.device)] = found.to(self.found.dtype)
 
     def backward(self, micro: Microbatch, head: Head, hidden: Tensor) -> Tensor:
         flat, index = hidden.flatten(0, 1), micro.counted_index
-        grad = self.grad[host.send(micro.counted.origin, micro.device)]
+        grad = self.grad[host.send(self.rows(micro), micro.device)]
         with training(head):
             grad = self.differentiate(
                 head, flat.index_select(0, index), micro, torch.zeros_like(grad) if head.idle else grad
             )
         return torch.zeros_like(flat).index_add_(0, index, grad).view_as(hidden)
+
+
+class ClassScores(Scores):
+    """A classifier's logits, with a row for each of the `counted` places of the given batch."""
+
+    def __init__(self, found: Tensor, counted: Tensor) -> None:
+        super().__init__(found)
+        self.counted = counted
+
+    def rows(self, micro: Microbatch) -> Tensor:
+        return torch.searchsorted(self.counted, micro.counted.origin)
+
+    def compute(self, head: Head, hidden: Tensor, micro: Microbatch) -> Tensor:
+        return head.logits(hidden)
+
+    def differentiate(self, head: Head, hidden: Tensor, micro: Microbatch, grad: Tensor) -> Tensor:
+        return head.logits_backward(hidden, grad)
 
 
 class LogProbs(Scores):

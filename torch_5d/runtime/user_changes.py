@@ -133,7 +133,7 @@ class UserChanges:
         shards = [weight.shard.view(-1) for weight, _ in self._owned]
         samples = [x[:: max(len(x) // _SAMPLED, 1) | 1] for x in shards]
         versions = [compat.version(parameter) for _, parameter in self._owned]
-        return versions, torch.cat(samples)
+        return versions, torch.cat([torch.empty(0, device=self.program.axes.device), *samples])
 
     def changed_since(self, mark: tuple[list[int], Tensor]) -> bool:
         """On any rank."""

@@ -88,6 +88,8 @@ class Draws:
         ids, mask = self._ids(length), self._mask(length, left=False)
         if name.endswith("SequenceClassification"):
             labels = self._classes()
+            if (pad := config.get_text_config().pad_token_id) is not None:
+                ids = ids.masked_fill(mask == 0, pad)  # A decoder finds a row's last token by it.
         elif name.endswith(("MaskedLM", "TokenClassification")):
             each = self._ids(length) if name.endswith("MaskedLM") else self._below(config.num_labels, length)
             labels = self._uneven(each).masked_fill(mask == 0, IGNORED)
@@ -97,7 +99,10 @@ class Draws:
         return Sample(f"{self.rows} x {length} tokens, padded on the right", batch)
 
     def _classes(self) -> Tensor:
-        return self._below(self.model.config.num_labels)
+        config = self.model.config
+        if config.num_labels == 1 or config.problem_type in ("regression", "multi_label_classification"):
+            return torch.rand(self.rows, config.num_labels, generator=self.generator)
+        return self._below(config.num_labels)
 
 
 def _first(samples: Iterable[Sample], takes: Callable[[Any], bool]) -> Sample:

@@ -48,7 +48,8 @@ def loss(model: nn.Module, batch: Any, loss_fn: LossFn | None) -> Tensor:
     for one in batch if isinstance(batch, list | tuple) else [batch]:
         for logits, targets, weights, extras in each(model, one):
             if len(targets):
-                losses.append((loss_fn or _cross_entropy)(logits.float(), targets, **extras) * weights)
+                own = _cross_entropy if is_causal(model) else partial(_classifier_loss, core(model).config)
+                losses.append((loss_fn or own)(logits.float(), targets, **extras) * weights)
     if not losses:
         raise PlanError("The batch has no label that counts, so there is no gradient to compare.")
     return torch.cat(losses).mean()
@@ -93,8 +94,18 @@ def _cross_entropy(logits: Tensor, targets: Tensor, **_: Tensor) -> Tensor:
     return F.cross_entropy(logits, targets, reduction="none")
 
 
+def _classifier_loss(config: Any, logits: Tensor, targets: Tensor, **_: Tensor) -> Tensor:
+    if targets.numel() != logits.numel():
+        return _cross_entropy(logits, targets)
+    regresses = config.problem_type == "regression" or (logits.size(1) == 1 and not config.problem_type)
+    each = F.mse_loss if regresses else F.binary_cross_entropy_with_logits
+    return each(logits, targets.view_as(logits).float(), reduction="none").mean(1)
+
+
 def _counted(logits: Tensor, labels: Tensor, about: Mapping[str, Any]) -> tuple[Any, ...]:
     counted = labels != IGNORED
+    if labels.is_floating_point() and logits.ndim == 2:  # A row's numbers always count.
+        counted = torch.ones(len(labels), dtype=torch.bool)
     weights = about.get("loss_weights")
     extras = {key: x[counted] for key, x in (about.get("extras") or {}).items()}
     return logits[counted], labels[counted], 1.0 if weights is None else weights[counted], extras

@@ -53,7 +53,7 @@ def match(
 ) -> dict[str, Resized]:
     """What is `stored` of `tensors`, each under the first of its names.
 
-    Only buffers and PEFT's adapters may be absent. If it `grows`, the model may have more tokens.
+    Only buffers, adapters and a classifier's head may be absent. If it `grows`, it may have more tokens.
     """
     base, state = peft_files.base(model), model.state_dict()
     growing = {id(x) for x in tensor_names.vocabulary_weights(base)} if grows else set()
@@ -61,7 +61,7 @@ def match(
     if tensor_names.is_transformers(base):
         stored = tensor_names.convert(base, stored, {key: state[name] for name, key in keys.items()})
     found: dict[str, Resized] = {}
-    missing = []
+    missing, fresh, head = [], [], tensor_names.classifier_modules(base)
     for tensor, names in tensors:
         wanted = [keys[name] for name in names if name in keys]
         copies = {key: stored[key] for key in wanted if key in stored}
@@ -71,13 +71,17 @@ def match(
             _check_tie(copies, weights)
             found[names[0]] = Resized(next(iter(copies.values())), tuple(tensor.shape))
         elif wanted and isinstance(tensor, nn.Parameter) and not tensor_names.may_be_missing(base, wanted[0]):
-            missing.append(wanted[0])
+            (fresh if wanted[0].partition(".")[0] in head else missing).append(wanted[0])
     used = set(keys.values())
     unused = tensor_names.unexpected(base, [key for key in stored if key not in used])
     if missing:
         instead = f" It holds {some(unused)} instead." if unused else ""
         raise PlanError(
             f"{weights} lacks {some(missing)}.{instead} Build the model from the checkpoint's own config."
+        )
+    if fresh:
+        warnings.warn(
+            f"{weights} has no {some(fresh)}, so the classifier's head is initialised.", stacklevel=4
         )
     if unused:
         warnings.warn(f"{type(model).__name__} does not use {some(unused)} of {weights}.", stacklevel=4)

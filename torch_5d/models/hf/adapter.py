@@ -112,6 +112,9 @@ class TransformersAdapter(ModelAdapter):
                         hf_compat.set_attention(copies[id(config)], self.attention)
                     if getattr(config, "output_router_logits", False):
                         copies[id(config)].output_router_logits = False
+                    if self.task is Task.LAST and (text := copies[id(config)].get_text_config()):
+                        # With none, the model refuses the two rows of a trace.
+                        text.pad_token_id = -1 if text.pad_token_id is None else text.pad_token_id
                 changes.append((vars(module), "config", copies[id(config)]))
         return changes
 
@@ -119,7 +122,8 @@ class TransformersAdapter(ModelAdapter):
         ids, positions, padding, others = inputs
         if self.task is Task.IMAGE:
             return self._look(ids, others)
-        named = {"input_ids": ids, **others} | ({"use_cache": False} if self.task is Task.NEXT else {})
+        caches = self.task is Task.NEXT or "use_cache" in self.arguments
+        named = {"input_ids": ids, **others} | ({"use_cache": False} if caches else {})
         if positions is not None and "position_ids" in self.arguments:
             named["position_ids"] = positions
         if padding is not None:

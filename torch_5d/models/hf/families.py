@@ -34,6 +34,7 @@ _ATTENTION = {
     **dict.fromkeys(("qkv_proj", "c_attn"), "qkv"),
 }
 _MLP = {"gate_proj": 1, "up_proj": 1, "c_fc": 1, "gate_up_proj": 2}
+_HEADS = ("ForCausalLM", "LMHeadModel", "ForSequenceClassification")
 _ROWS = ("o_proj", "down_proj", "c_proj")
 
 
@@ -42,10 +43,10 @@ def is_transformers(model: nn.Module) -> bool:
 
 
 def is_known(model: Any) -> bool:
-    """Whether it is a causal language model of one of `FAMILIES`, with the library's own forward."""
+    """Whether it is a language or reward model of one of `FAMILIES`, with the library's own forward."""
     name = type(model).forward.__qualname__.partition(".")[0]
     own = is_from(type(model).forward, ("transformers.", "torch."))
-    return own and model.config.model_type in FAMILIES and name.endswith(("ForCausalLM", "LMHeadModel"))
+    return own and model.config.model_type in FAMILIES and name.endswith(_HEADS)
 
 
 def spec(model: Any) -> ModelSpec:
@@ -60,7 +61,7 @@ def spec(model: Any) -> ModelSpec:
         embedding=f"{base}.{embedding}",
         blocks=f"{base}.{blocks}",
         norm=f"{base}.{norm}",
-        head="lm_head",
+        head="score" if model.get_output_embeddings() is None else "lm_head",
         tensor_plan=plan,
         experts=f"{base}.{blocks}.*.*.experts" if any(name.endswith(".experts") for name in inside) else None,
     )

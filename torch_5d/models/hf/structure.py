@@ -10,6 +10,7 @@ from torch import nn
 
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside
+from torch_5d.core.patch import is_from
 from torch_5d.models.hf import quirks
 from torch_5d.models.spec import ModelSpec
 from torch_5d.models.trace.stubs import close, on_random_weights
@@ -21,6 +22,7 @@ class Task(enum.Enum):
     NEXT = "the next token"
     TOKEN = "its own token"
     ROW = "a row of tokens"
+    LAST = "a row, which its last token scores"
     IMAGE = "an image"
 
     @property
@@ -30,7 +32,17 @@ class Task(enum.Enum):
 
     @property
     def by_row(self) -> bool:
+        return self.pooled or self is Task.LAST
+
+    @property
+    def pooled(self) -> bool:
+        """Whether the head takes one hidden state for each row."""
         return self in (Task.ROW, Task.IMAGE)
+
+
+def last_tokens(real: torch.Tensor) -> torch.Tensor:
+    """[rows, length] -> [rows, 1]: each row's last place that is `real`, or else its first."""
+    return (torch.arange(real.size(1), device=real.device) * real).argmax(1, keepdim=True)
 
 
 _TOWER = re.compile("vision|visual|image|audio")
@@ -51,9 +63,13 @@ def task(model: Any) -> Task:
     found = head_of(base.__name__ for base in type(model).__mro__)
     if found is None and (model.get_output_embeddings() is None or model.config.is_encoder_decoder):
         raise PlanError(
-            f"{type(model).__name__} is neither a causal language model nor an encoder with one of these "
+            f"{type(model).__name__} is neither a causal language model nor a model with one of these "
             f"heads: {', '.join(HEADS)}. Load it as one of those."
         )
+    # transformers' decoders call their head `score`, and run it on every token.
+    stock = is_from(type(model).forward, ("transformers.", "torch."))
+    if found and HEADS[found] is Task.ROW and stock and hasattr(model, "score"):
+        return Task.LAST
     return HEADS[found] if found else Task.NEXT
 
 

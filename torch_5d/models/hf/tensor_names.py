@@ -10,6 +10,7 @@ from torch import nn
 
 from torch_5d.core import hf_compat
 from torch_5d.core.errors import PlanError
+from torch_5d.models.hf import structure
 from torch_5d.models.hf.families import is_transformers
 
 T = TypeVar("T")
@@ -95,6 +96,14 @@ def vocabulary_weights(model: Any) -> list[nn.Parameter]:
     """Those with a row for each token."""
     ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
     return [weight for module in ends for weight in module.parameters()]
+
+
+def classifier_modules(model: Any) -> set[str]:
+    """Those beside a classifier's base model, which a language model's checkpoint lacks."""
+    kind = structure.head_of(x.__name__ for x in type(model).__mro__) if is_transformers(model) else None
+    if kind is None or not kind.endswith("Classification"):
+        return set()
+    return {name for name, module in model.named_children() if module is not model.base_model}
 
 
 def _run(converter: Any, name: str, model: Any) -> dict[str, Any]:

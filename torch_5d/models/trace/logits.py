@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_5d.core.errors import PlanError
+from torch_5d.models.hf.structure import last_tokens
 
 _TINY, _HUGE = 2.0**-14, 2.0**60
 
@@ -30,6 +31,18 @@ def scale_and_cap(given: Tensor, final: Any) -> tuple[float, float | None]:
             "Return them as they are, and do the rest in a loss_fn."
         )
     return scale, cap
+
+
+def check_last(given: Tensor, final: Any, real: Tensor) -> None:
+    """That a row's score is what the head gave its last token that is `real`."""
+    if given.shape[:2] == real.shape and isinstance(final, Tensor):
+        expected = given.take_along_dim(last_tokens(real)[..., None], 1)[:, 0]
+        if torch.equal(final.to(given.dtype), expected):
+            return
+    raise PlanError(
+        "The model does not score a row by its head's result for the last token before the padding. Subclass "
+        "it, and pick or pool the hidden states before the head."
+    )
 
 
 def hidden_scale(normed: Tensor, taken: Tensor) -> float:

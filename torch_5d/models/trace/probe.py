@@ -146,7 +146,11 @@ def _around_head(parts: ModelParts, run: ForwardTrace, final: int) -> tuple[floa
     normed = run.ends["norm"][1] if "norm" in run.ends else run.results[-1].leaves[final]
     taken, given = run.ends["head"]
     scale = 1.0 if parts.derived else logits.hidden_scale(normed, taken)
-    return scale, *logits.scale_and_cap(given, run.setting.adapter.logits(run.output))
+    found = run.setting.adapter.logits(run.output)
+    if parts.task is Task.LAST:
+        logits.check_last(given, found, run.inputs.ids != parts.core.config.get_text_config().pad_token_id)
+        return scale, 1.0, None
+    return scale, *logits.scale_and_cap(given, found)
 
 
 def _learned_positions(parts: ModelParts, run: ForwardTrace) -> int | None:

@@ -73,7 +73,7 @@ def check(setting: Setting, wiring: Wiring, whole: ForwardTrace) -> None:
         with patched(whole.state + zeros), forgetting(parts.model):
             return close(run(parts, setting.adapter, wiring, results, LENGTH), expected)
 
-    if expected.shape[:-1] != ((ROWS,) if parts.task.by_row else (ROWS, LENGTH)):
+    if expected.shape[:-1] != ((ROWS,) if parts.task.pooled else (ROWS, LENGTH)):
         raise PlanError(
             f"The head's input is {tuple(expected.shape)} for {ROWS} sequences of {LENGTH} tokens, but the "
             f"loss needs one prediction for each label, which is about {parts.task.value}."
@@ -83,4 +83,4 @@ def check(setting: Setting, wiring: Wiring, whole: ForwardTrace) -> None:
             "The head's input depends on more than the last block's output, which is all that the last "
             "pipeline stage receives. Move the rest into the last block."
         )
-    wiring.ends_whole = parts.task.by_row or not gives([x[:, -2:] for x in results], expected[:, -2:])
+    wiring.ends_whole = parts.task.pooled or not gives([x[:, -2:] for x in results], expected[:, -2:])

@@ -120,7 +120,10 @@ def _try_entry_by_token(setting: Setting, wiring: Wiring, mixing: bool) -> None:
         few = list(arguments(Inputs(ids[:, KEPT], positions[:, KEPT], None, {}), cut=False))
         adapter.enters_by_token = all(map(same, arguments(Inputs(ids, positions, None, {}), cut=True), few))
         padded = arguments(Inputs(ids, None, positions == 0, {}), cut=True)
-        adapter.by_token = adapter.enters_by_token and not mixing and setting.parts.task is Task.NEXT
+        rules = [x for block in wiring.blocks for x in block.example.leaves if isinstance(x, MaskRule)]
+        decodes = all(rule.causal for rule in rules) and not getattr(adapter.config, "type_vocab_size", 0)
+        decodes = setting.parts.task is Task.NEXT or (decodes and not wiring.ends_whole)
+        adapter.by_token = adapter.enters_by_token and not mixing and decodes
         adapter.by_token &= all(map(same, padded, few))
 
 
