@@ -123,7 +123,7 @@ def parallelize(
     materialise(source, zero, buffers)
 
     state = ModelState(parts.model, axes, zero.everything, buffers, routers, plan.seed)
-    recorder = BlockInputRecorder(parts, found.adapter, wiring, zero, axes, zeros)
+    recorder = BlockInputRecorder(parts, found.adapter, wiring, zero, axes, zeros, plan.recompute != "none")
     return ParallelModel(Program(state, inputs, stages, zero, blocks, recorder, costs), mesh)
 
 

@@ -29,6 +29,7 @@ HELD = OptionKind(
 TIME = OptionKind(
     "float", lambda x: type(x) in (int, float) and x > 0, "Use seconds above 0, or float('inf')."
 )
+SHARE = OptionKind("float", lambda x: type(x) in (int, float) and 0 <= x <= 1, "Use a number from 0 to 1.")
 SWITCH = OptionKind("bool", lambda x: type(x) is bool, "Use True or False.")
 BLOCKS = OptionKind(
     "list",
@@ -53,6 +54,7 @@ class PlanOptions:
     schedule_memory: float | None = _option(None, HELD, "activations that a pipeline rank may hold")
     chunks: int | None = _option(None, COUNT, "stages on each pipeline rank")
     stage_layers: Sequence[int] | None = _option(None, BLOCKS, "blocks in each stage")
+    image_share: float | None = _option(None, SHARE, "tokens that stand for images, for balancing stages")
     ep: int = _option(
         1, COUNT, "ranks that the experts are spread over", "parallelism.expert_parallel_degree"
     )

@@ -56,6 +56,13 @@ def multimodal_classes() -> tuple[Any, ...]:
     return auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 
 
+def tower_output(**fields: Any) -> Any:
+    """What a model's `get_image_features` returns."""
+    from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+    return BaseModelOutputWithPooling(**fields)
+
+
 def stock_loss(loss_type: str) -> Any:
     from transformers.loss.loss_utils import LOSS_MAPPING
 

@@ -18,6 +18,7 @@ from torch_5d.models.trace.probe import probe
 from torch_5d.models.trace.wiring import Wiring
 from torch_5d.models.verify import all_blocks, alterations, own_loss
 from torch_5d.models.verify.derive import derive
+from torch_5d.models.vision import trial as images
 from torch_5d.plan import Plan
 
 
@@ -46,7 +47,9 @@ def analyse(parts: ModelParts, plan: Plan, sizes: Mapping[str, int], device: tor
             wiring = wiring or probe(tried)
             own_loss.check(tried, wiring)
             maskable = all_blocks.check(tried, wiring, *layout)
-            return Analysis(adapter, wiring if tried is setting else probe(setting), maskable, changes)
+            parts.vision = images.find(tried, wiring)
+            wiring = wiring if tried is setting else probe(setting)
+        return Analysis(adapter, wiring, maskable, changes + images.adopt(parts, wiring))
     except Exception as error:
         if isinstance(error, PlanError) or not parts.derived:
             raise

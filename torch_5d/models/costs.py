@@ -3,8 +3,10 @@
 from typing import Any
 
 from torch_5d.context.costs import TokenCosts
+from torch_5d.core.segments import ENTRY
 from torch_5d.expert.expert_formats import Form
 from torch_5d.models.parts import ModelParts
+from torch_5d.models.vision.cost import tower_cost
 from torch_5d.pipeline.expert_cost import expert_overhead, rates_of
 from torch_5d.plan import Plan
 
@@ -18,6 +20,8 @@ def segment_costs(parts: ModelParts, top_k: int, plan: Plan, tp: int, on_cpu: bo
         rates = rates_of(on_cpu, (plan.param_dtype or next(module.parameters()).dtype).itemsize)
         (hidden, width), held = Form.of(module).sizes(module), count * tp / (plan.ep * plan.expert_tp)
         costs[parts.segment(name)] += expert_overhead(rates, hidden, width, min(top_k, count), held)
+    if (vision := parts.vision) and vision.tokens:
+        costs[ENTRY] += tower_cost(parts.model, vision.tower).of_token(plan.image_share)
     return costs
 
 

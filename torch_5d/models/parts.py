@@ -20,6 +20,7 @@ from torch_5d.models.hf import families, lora, precision, structure
 from torch_5d.models.hf.adapter import OURS, TransformersAdapter
 from torch_5d.models.hf.structure import Task
 from torch_5d.models.spec import ModelSpec, registered
+from torch_5d.models.vision.spec import Vision
 from torch_5d.tensor.plan import TensorPlan
 
 _LIBRARIES = ("torch.", "transformers.", "kernels.", "peft.", "torch_5d.")
@@ -43,6 +44,7 @@ class ModelParts:
         self.task = structure.task(self.core) if self.derived or self.known else Task.NEXT
         self.late: set[str] = set()  # used after the last block, though in neither the norm nor the head
         self.unused = lora.replaced(model)  # weights that the forward never reads
+        self.vision: Vision | None = None  # how it takes images, once that has been tried
         self._kept: dict[torch.dtype | None, set[Slot]] = {}
         self.wrapped = bool(unwrapped := lora.unwrapped(model))
         with patched(unwrapped):

@@ -117,6 +117,7 @@ def plan_fields(recipe: Recipe, rows: int) -> dict[str, Any]:
         microbatches=microbatches,
         **_pipeline(recipe, microbatches),
         routing=_routing(recipe),
+        image_share=ours.image_share or 0,
         master_dtype=None if training.dtype == "float32" else training.dtype,
         compile=recipe.compile.enable and "model" in recipe.compile.components,
     )

@@ -33,6 +33,7 @@ class Agreed:
     times: StageTimes
     hooked: bool  # whether a rank of this stage has hooks, which may report a fault
     stopped: bool  # whether one of them has a fault already
+    images: bool  # whether any data rank's batch has images, spans or several rows of positions
     fault: Exception | None = None
     sent: list[Pending] = field(default_factory=list)
 
@@ -51,6 +52,7 @@ class _Header(NamedTuple):
     microseconds: int
     frozen: int  # a checksum of which weights are
     hooked: int
+    images: int
 
 
 def agree(given: GivenBatch, axes: Axes, busy: float, changes: UserChanges) -> Agreed:
@@ -68,6 +70,7 @@ def agree(given: GivenBatch, axes: Axes, busy: float, changes: UserChanges) -> A
         int(busy * _MICRO),
         changes.frozen_checksum,
         changes.has_hooks,
+        any(rows.images for rows in given.parts),
     )
     headers = [_Header(*row) for row in _gather(list(mine), axes)]
     if not (bad := any(header.bad for header in headers)):
@@ -82,6 +85,7 @@ def agree(given: GivenBatch, axes: Axes, busy: float, changes: UserChanges) -> A
         StageTimes.of([x.microseconds / _MICRO for x in headers], [x.rank for x in headers]),
         any(header.hooked for header in headers),
         stopped,
+        any(header.images for header in headers),
         fault,
     )
 

@@ -16,7 +16,10 @@ from torch_5d.models.hf import structure
 from torch_5d.models.hf.structure import Task
 from torch_5d.models.parts import ModelParts
 from torch_5d.models.trace.wiring import Wiring
+from torch_5d.models.vision.spec import Vision
+from torch_5d.runtime import images as with_images
 from torch_5d.runtime.classifiers import checked_values, loss_of, scoring_places
+from torch_5d.runtime.images import Images
 from torch_5d.tensor.loss import LossFn
 
 IGNORED = -100
@@ -43,6 +46,7 @@ class InputSpec:
     classifies: bool = False  # whether the head gives a few scores, in place of a vocabulary's logits
     skips_padding: bool = False  # whether a classifier's scores for padding are left at 0
     config: Any = None  # a classifier's, which says in each call how rows are padded and what the loss is
+    vision: Vision | None = None
 
     @classmethod
     def of(cls, parts: ModelParts, adapter: ModelAdapter, wiring: Wiring, maskable: bool) -> "InputSpec":
@@ -63,6 +67,7 @@ class InputSpec:
             classifies=parts.task.by_row or not parts.cuts_head,
             skips_padding=adapter.by_token,
             config=adapter.config,
+            vision=parts.vision,
         )
 
     def unlabelled(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -73,7 +78,7 @@ class InputSpec:
     def keys(self) -> tuple[str, ...]:
         if self.task is Task.IMAGE:
             return ("pixel_values", "labels", "loss_weights", "extras")
-        return KEYS + ("token_type_ids",) * bool(self.segments)
+        return KEYS + ("token_type_ids",) * bool(self.segments) + (self.vision.keys if self.vision else ())
 
 
 @dataclass
@@ -92,6 +97,7 @@ class CheckedBatch:
     task: Task = Task.NEXT
     values: Tensor | None = None  # labels that are no class numbers. `targets` then marks those that count
     loss_fn: LossFn | None = None  # the model's own for them
+    images: Images | None = None
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -99,6 +105,7 @@ class CheckedBatch:
     def __getitem__(self, rows: slice) -> "CheckedBatch":
         cut: dict[str, Any] = {name: x[rows] for name, x in vars(self).items() if isinstance(x, Tensor)}
         extras, others = ({key: x[rows] for key, x in table.items()} for table in (self.extras, self.others))
+        cut["images"] = self.images and self.images[rows]
         return dataclasses.replace(self, **cut, extras=extras, others=others)
 
     def checksum(self) -> int:
@@ -108,6 +115,7 @@ class CheckedBatch:
                 odd = torch.arange(1, 2 * x.numel() + 1, 2, device="cpu")
                 total = hash((total, int((x.flatten() * odd).sum())))
         scaling = [self.weights, self.values, *(self.extras[key] for key in sorted(self.extras))]
+        total = hash((total, self.images.checksum())) if self.images else total
         others = (float(x.sum(dtype=torch.float64).nan_to_num()) for x in self.others.values())
         return hash((total, *others, *(sampled(x) for x in scaling if x is not None)))
 
@@ -140,10 +148,12 @@ def read(batch: Any, spec: InputSpec) -> CheckedBatch:
     for key in batch:
         if key not in spec.keys:
             raise ValueError(f"The batch has an unknown key {key!r}. {suggest(str(key), spec.keys)}")
+    batch, visual = with_images.set_aside(batch, spec.vision) if spec.vision else (batch, {})
     ids, others = _images(batch, spec) if spec.task is Task.IMAGE else _tokens(batch, spec)
     shape, task = ids.shape, spec.task
     padding = _padding(batch.get("attention_mask"), shape, spec)
     positions, starts = _positions(batch.get("position_ids"), shape, padding, spec)
+    images = spec.vision and with_images.read(visual, spec.vision, ids, positions, starts, padding)
     labelled = shape[:1] if task.by_row else shape
     values = loss_fn = None
     if (labels := batch.get("labels")) is _UNLABELLED:  # A classifier's scores are found where labels count.
@@ -162,6 +172,7 @@ def read(batch: Any, spec: InputSpec) -> CheckedBatch:
         labels = _integers(labels, "labels", labelled)
     elif task is Task.NEXT:
         labels = ids.masked_fill(~_follows(starts, padding), IGNORED)
+        labels = labels.masked_fill(images.placeholders, IGNORED) if images else labels
     else:
         raise ValueError(f"The batch needs labels of the shape {tuple(labelled)}, each about {task.value}.")
     _within(labels[labels != IGNORED], "labels", spec.outputs, f", or {IGNORED} to ignore a token")
@@ -193,6 +204,7 @@ def read(batch: Any, spec: InputSpec) -> CheckedBatch:
         task,
         values=None if values is None else placed(values),
         loss_fn=loss_fn,
+        images=images,
     )
 
 
@@ -214,7 +226,10 @@ def _tokens(batch: Mapping[str, Any], spec: InputSpec) -> tuple[Tensor, dict[str
     ids, kinds = batch.get("input_ids"), batch.get("token_type_ids")
     if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.size(1) == 0:
         raise ValueError(f"The batch needs input_ids, a tensor of [rows, length], but has {_found(ids)}.")
-    ids = _within(_integers(ids, "input_ids", ids.shape), "input_ids", spec.inputs)
+    ids = words = _integers(ids, "input_ids", ids.shape)
+    for token in spec.vision.tokens if spec.vision else ():  # A placeholder may lie past the vocabulary.
+        words = words.masked_fill(ids == token, 0)
+    _within(words, "input_ids", spec.inputs)
     if kinds is None:
         return ids, {}
     kinds = _integers(kinds, "token_type_ids", ids.shape)

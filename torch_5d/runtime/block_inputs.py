@@ -5,7 +5,9 @@ and zeros stand in for them: the probe has shown that no other argument depends 
 """
 
 import contextlib
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -21,9 +23,13 @@ from torch_5d.models.trace import tail
 from torch_5d.models.trace.stubs import Arguments, Enough, stubs
 from torch_5d.models.trace.wiring import BlockWiring, Wiring
 from torch_5d.runtime.microbatch import Microbatch
+from torch_5d.runtime.tower import Features, Tower
 from torch_5d.tensor.embedding import Lookups, lookup
 from torch_5d.tensor.gathered import mark
 from torch_5d.zero.engine import ZeroEngine
+
+if TYPE_CHECKING:
+    from torch_5d.runtime.outcome import Outcome
 
 
 class BlockInputRecorder:
@@ -35,19 +41,24 @@ class BlockInputRecorder:
         zero: ZeroEngine,
         axes: Axes,
         zeros: list[Change],
+        recompute: bool,
     ) -> None:
         self.parts, self.adapter, self.wiring, self.axes = parts, adapter, wiring, axes
         self.entry = [weight for weight in zero.everything if ENTRY in map(parts.segment, weight.names)]
         self.zeros = zeros
+        self.tower = parts.vision and Tower(parts.vision, self.entry, parts.embedding, axes, recompute)
 
     def _inputs(self, micro: Microbatch, first: bool) -> tuple[Inputs, Tensor | None]:
         """The forward's inputs, and which of their places this rank keeps if not all."""
         rows = micro.rows
+        positions, placed = rows.positions, rows.placed
+        if rows.images and rows.images.rotary is not None:
+            positions, placed = rows.images.rotary.permute(2, 0, 1), True  # [3, rows, length]
         if not self.adapter.by_token:
             others = rows.others if first else {}
-            inputs = Inputs(rows.ids, rows.positions if rows.placed else None, rows.padding, others)
+            inputs = Inputs(rows.ids, positions if placed else None, rows.padding, others)
             return inputs, None if micro.whole else micro.places
-        ids, positions = rows.ids[:, micro.places], rows.positions[:, micro.places]
+        ids, positions = rows.ids[:, micro.places], positions[..., micro.places]
         if not self.adapter.reads_longest:
             return Inputs(ids, positions, None, {}), None
         keep = torch.arange(len(micro.places), device="cpu")
@@ -65,10 +76,25 @@ class BlockInputRecorder:
         mine = autograd_collectives.scatter_sum(tp.group)(found)  # [b, s/tp, h]
         return F.pad(mine, (0, 0, own.start, found.size(1) - own.stop))
 
-    def run(self, micro: Microbatch, blocks: range, first: bool) -> tuple[list[Tensor], dict[int, Arguments]]:
+    def enter(
+        self, micro: Microbatch, blocks: range, outcome: "Outcome"
+    ) -> tuple[list[Tensor], dict[int, Arguments]]:
+        """`run` on the first stage, which encodes the microbatch's images first."""
+        if self.tower is None:
+            return self.run(micro, blocks, True)
+        features = self.tower.encode(micro, outcome.fail)
+        carried, calls = self.run(micro, blocks, True, features)
+        return self.tower.carried(features, carried, outcome.reached), calls
+
+    def run(
+        self, micro: Microbatch, blocks: range, first: bool, features: Sequence[Features] = ()
+    ) -> tuple[list[Tensor], dict[int, Arguments]]:
         """On the first stage what enters block 0, and on any the other arguments of `blocks`."""
         inputs, keep = self._inputs(micro, first)
-        inputs = compat.tree_map_only(Tensor, lambda x: host.send(x, micro.device), inputs)
+        ids, inputs = inputs.ids, compat.tree_map_only(Tensor, lambda x: host.send(x, micro.device), inputs)
+        if self.tower and features:
+            columns = torch.arange(ids.size(1), device="cpu") if keep is None else keep
+            inputs = inputs._replace(others=self.tower.inputs(features, ids, columns[micro.own]))
         calls, entry = {}, self.wiring.entry if first else []
         last = max([blocks.stop - 1, *(index for index, _ in entry)])
         apart = self.adapter.by_token and keep is None and micro.own != slice(0, len(micro.places))
@@ -110,16 +136,16 @@ class BlockInputRecorder:
         self, calls: dict[int, Arguments], blocks: range, keep: Tensor | None, micro: Microbatch
     ) -> dict[int, Arguments]:
         cut: dict[int, Any] = {}  # Blocks share their tables, and so share the cut ones.
-        found = {}
+        found, images = {}, micro.rows.images
+        rule = self.tower.vision.spans if self.tower and images and images.spans is not None else None
         for index in blocks:
             wiring, leaves = self.wiring.blocks[index], []
+            attention = partial(micro.attention, spans=rule.modes.get(index)) if rule else micro.attention
             for i, x in enumerate(calls[index].leaves):
                 if i not in wiring.carried and id(x) not in cut:
                     own = x if keep is None else _for_places(wiring, i, x, keep, micro)
-                    cut[id(x)] = self.adapter.bind(
-                        mark(own, x) if self.parts.derived else own, micro.attention
-                    )
-                leaves.append(None if i in wiring.carried else cut[id(x)])
+                    cut[id(x)] = mark(own, x) if self.parts.derived else own
+                leaves.append(None if i in wiring.carried else self.adapter.bind(cut[id(x)], attention))
             found[index] = Arguments(leaves, calls[index].structure)
         return found
 

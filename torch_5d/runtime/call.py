@@ -182,6 +182,8 @@ class Call:
                 program.zero.reduce()
             self.finish()
             if backward:
+                if tower := program.recorder.tower:
+                    tower.mark_used(self.outcome.reached if self.agreed.images else None)
                 program.zero.deliver()
 
     def move_biases(self, load: Tensor) -> None:
@@ -194,7 +196,9 @@ class Call:
     def restart(self) -> None:
         """Between two runs, of which the second adds up an outcome of its own."""
         self.agreed, self._judged = dataclasses.replace(self.agreed, sent=[]), True
+        reached = self.outcome.reached  # by the graphs that the first has left
         self.outcome = Outcome(self.agreed, self.outcome.routers.load.shape, self.program.axes)
+        self.outcome.reached = reached
 
     @torch.inference_mode(False)
     def places(self, columns: int, rows: int | None = None) -> Tensor:
@@ -208,7 +212,7 @@ class Call:
         return collectives.all_reduce(found, self.program.axes.same_batch.group)
 
     def finish(self) -> None:
-        self.outcome.finish(self.may_fail)
+        self.outcome.finish(self.may_fail or self.agreed.images)
         if self.monitor.stragglers and not self._judged:
             self.slow_rank = self.monitor.stragglers.judge(self.outcome.times)
 

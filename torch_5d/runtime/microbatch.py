@@ -36,6 +36,7 @@ class Microbatch:
             padding=rows.padding,
             costs=costs,
             balanced=plan.repack,
+            spans=rows.images.spans if rows.images else None,
             transport=plan.context,
             ranks_per_node=max(1, (plan.ranks_per_node or 1) // axes.tp.size),
         )

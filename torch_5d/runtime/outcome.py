@@ -20,6 +20,7 @@ class Outcome:
         self.loss = torch.zeros((), dtype=torch.float64, device=axes.device)
         self.routers = RouterStatistics(*experts, axes.device)
         self.fault = agreed.fault
+        self.reached: set[Tensor] = set()  # the weights that this rank's images went through
         self.times = [agreed.times]  # of every pipeline rank, after `finish`
         self._sum: tuple[Tensor, Pending] | None = None
 

@@ -97,7 +97,7 @@ class Stage:
                 self._seed(microbatch, segment)
                 if segment == ENTRY:
                     with torch.set_grad_enabled(context.graph):
-                        inputs, calls = program.recorder.run(micro, self.blocks, True)
+                        inputs, calls = program.recorder.enter(micro, self.blocks, context.outcome)
                     kept.outputs = inputs
                 else:
                     inputs = self._first_run(kept, micro)
@@ -151,7 +151,8 @@ class Stage:
                 for i, n in wiring.carried.items()
             }
             results, _ = compat.flatten(kept.arguments.call(kept.compiled or program.blocks[index], carried))
-        return [(results + kept.inputs)[i] for i in wiring.handed_on]
+        outputs = [(results + kept.inputs)[i] for i in wiring.handed_on]
+        return outputs if wiring.adds is None else [outputs[0] + kept.inputs[wiring.adds], *outputs[1:]]
 
     def backward(self, microbatch: int, grads: list[Tensor], split: bool) -> list[Tensor]:
         held = self.held.pop(microbatch)

@@ -27,12 +27,16 @@ class MaskRule:
     causal: bool
     window: int | None
     attention: Callable[..., Tensor] | None = None
+    # PaliGemma's language model asks for a mask again, and passes the one that it got.
+    ndim, shape = 4, (1, 1, 1, 1)
 
 
 def _mask(
     mask_function: Callable[..., Tensor], local_size: int | None = None, **options: Any
 ) -> MaskRule | None:
     """Reads the rule off the model's own predicate, if it is causal or bidirectional, within any window."""
+    if isinstance(made := options.get("attention_mask"), MaskRule):
+        return made
     edge = local_size or 1
     places = torch.tensor([0, 1, edge - 1, edge, edge + 1, 2 * edge, 2 * edge + 1], device="cpu")
     zero, q, k = places[0], places[:, None], places[None]

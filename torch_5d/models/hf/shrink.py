@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch_5d.core.errors import PlanError, one_line
+from torch_5d.models.vision import shrink as towers
 
 HEAD, POSITIONS, WINDOW = 8, 256, 5
 
@@ -48,7 +49,7 @@ _VOCABULARY = r"(decoder_|unpadded_)?vocab_size(_per_layer_input)?"
 
 
 def _first(values: dict[str, Any], pattern: str) -> int | None:
-    return next((x for key, x in values.items() if type(x) is int and re.fullmatch(pattern, key)), None)
+    return next((x for key, x in values.items() if type(x) is int and re.fullmatch(pattern, str(key))), None)
 
 
 def _head_counts(heads: int, kv: int, tp: int) -> tuple[int, int]:
@@ -183,6 +184,7 @@ def _shrunk(values: dict[str, Any], *limits: int) -> dict[str, Any]:
 def shrink(config: Any, *, blocks: int = 2, tp: int = 1, ep: int = 1, vocabulary: int = 96) -> Any:
     """At least `blocks` blocks, with one of each kind; heads for `tp` ranks, and experts for `ep`."""
     values = _shrunk(copy.deepcopy(config.to_dict()), blocks, tp, ep, vocabulary)
+    towers.fit(values, config.to_dict())
     try:
         return type(config).from_dict(values)
     except Exception as error:  # Each config class validates in its own way.

@@ -39,6 +39,7 @@ class BlockWiring:
     handed_on: list[int]  # what the next segment takes, in its order: of the results, and then the inputs
     example: Arguments
     overwrites: bool  # whether it changes an input in place
+    adds: int | None = None  # an input that is added to its result: deep-stack features of images
 
     def cut(self, index: int, argument: Any, places: Tensor) -> Any:
         """An argument for only the tokens at these places."""

@@ -21,7 +21,7 @@ from torch_5d.titan.v0_2.families import FAMILIES, data_sections, family_of
 
 # Our trainer's keys that leave the result as it is. Its others are refused, unless at their defaults.
 _HARMLESS = {"sample_prompt", "max_restarts", "max_skipped_steps", "gpu", "world_size", "compare_every"}
-_HARMLESS |= {"repack"}
+_HARMLESS |= {"repack", "image_share"}
 _HARMLESS |= {"zero", "sequence_parallel"}
 _RESHARD = {2: "never", 3: "always"}
 

@@ -1,0 +1,1 @@
+"""Models that take images and videos beside their text."""
