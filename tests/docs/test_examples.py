@@ -63,6 +63,15 @@ class TestByHand(InvariantTest):
         assert_same_gradients(ours, {name: x for name, x in gradients(plain).items() if name in ours})
 
 
+def test_the_student_nears_its_teacher(tmp_path):
+    for family in ("qwen3", "llama"):
+        tiny(family, vocab_size=384).save_pretrained(tmp_path / family)
+    ByT5Tokenizer().save_pretrained(tmp_path / "qwen3")
+    output = run(EXAMPLES / "distil.py", tmp_path, ranks=2, arguments=["qwen3", "llama"])
+    first, second, third = losses(output)
+    assert first > second > third > 0
+
+
 class TestDpo(InvariantTest):
     world_size = 4
 

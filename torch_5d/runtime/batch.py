@@ -19,11 +19,12 @@ from torch_5d.models.trace.wiring import Wiring
 from torch_5d.models.vision.spec import Vision
 from torch_5d.runtime import images as with_images
 from torch_5d.runtime.classifiers import checked_values, loss_of, scoring_places
+from torch_5d.runtime.extras import EXTRAS, check_not_logits, tables_of
 from torch_5d.runtime.images import Images
 from torch_5d.tensor.loss import LossFn
 
 IGNORED = -100
-KEYS = ("input_ids", "labels", "attention_mask", "position_ids", "loss_weights", "extras")
+KEYS = ("input_ids", "labels", "attention_mask", "position_ids", "loss_weights", *EXTRAS)
 _UNLABELLED = object()
 
 Batch = Mapping[str, Any] | list[Mapping[str, Any]]
@@ -77,7 +78,7 @@ class InputSpec:
     @property
     def keys(self) -> tuple[str, ...]:
         if self.task is Task.IMAGE:
-            return ("pixel_values", "labels", "loss_weights", "extras")
+            return ("pixel_values", "labels", "loss_weights", *EXTRAS)
         return KEYS + ("token_type_ids",) * bool(self.segments) + (self.vision.keys if self.vision else ())
 
 
@@ -179,13 +180,18 @@ def read(batch: Any, spec: InputSpec) -> CheckedBatch:
     weights = batch.get("loss_weights")
     if weights is not None and not _shaped(weights, "loss_weights", labelled).isfinite().all():
         raise ValueError("loss_weights holds a NaN or an infinity. Use finite weights.")
-    extras = {} if batch.get("extras") is None else batch["extras"]
-    if not isinstance(extras, Mapping) or not all(isinstance(key, str) for key in extras):
-        raise ValueError(f"extras is a {type(extras).__name__}. Use a dict from names to tensors.")
+    extras, logit_extras = (
+        {name: _shaped(x, f"{key}[{name!r}]", labelled, more=True) for name, x in table.items()}
+        for key, table in tables_of(batch).items()
+    )
+    for name, x in extras.items() if task.shift else ():
+        check_not_logits(name, x, labels, spec.outputs)
 
-    def placed(x: Tensor) -> Tensor:
+    def placed(x: Tensor, shift: int = task.shift) -> Tensor:
         x = x.detach()
-        return x[:, None].expand(*shape, *x.shape[1:]) if task.by_row else x.roll(-task.shift, 1)
+        if task.by_row:
+            return x[:, None].expand(*shape, *x.shape[1:])
+        return x.roll(-shift, 1) if shift else x
 
     places = torch.arange(shape[1], device="cpu")
     predicts = places < shape[1] - task.shift
@@ -198,7 +204,7 @@ def read(batch: Any, spec: InputSpec) -> CheckedBatch:
         padding,
         placed(labels).masked_fill(~predicts, IGNORED),
         None if weights is None else placed(weights),
-        {key: placed(_shaped(x, f"extras[{key!r}]", labelled, more=True)) for key, x in extras.items()},
+        {key: placed(x) for key, x in extras.items()} | {k: placed(x, 0) for k, x in logit_extras.items()},
         others,
         batch.get("position_ids") is not None,
         task,

@@ -19,7 +19,7 @@ from torch_5d.runtime.batch import IGNORED
 from torch_5d.tensor.loss import LossFn
 
 _SAME = 1e-4  # as in the invariant
-_OURS = ("labels", "loss_weights", "extras")
+_OURS = ("labels", "loss_weights", "extras", "logit_extras")
 
 
 def core(model: nn.Module) -> Any:
@@ -107,7 +107,7 @@ def _counted(logits: Tensor, labels: Tensor, about: Mapping[str, Any]) -> tuple[
     if labels.is_floating_point() and logits.ndim == 2:  # A row's numbers always count.
         counted = torch.ones(len(labels), dtype=torch.bool)
     weights = about.get("loss_weights")
-    extras = {key: x[counted] for key, x in (about.get("extras") or {}).items()}
+    extras = {name: x[counted] for key in _OURS[2:] for name, x in (about.get(key) or {}).items()}
     return logits[counted], labels[counted], 1.0 if weights is None else weights[counted], extras
 
 
@@ -144,8 +144,8 @@ def _next_tokens(model: nn.Module, batch: Mapping[str, Any]) -> Iterator[tuple[A
         else:
             targets = labels[row, following]
         targets = targets.long().masked_fill(following == place, IGNORED)
-        about = {key: batch.get(key) for key in _OURS[1:]}
-        yield _counted(logits, targets, _at(about, row, following))
+        about = _at({key: batch.get(key) for key in _OURS[1:3]}, row, following)
+        yield _counted(logits, targets, about | _at({key: batch.get(key) for key in _OURS[3:]}, row, place))
 
 
 def _starts(positions: list[int], real: list[int]) -> list[bool]:
