@@ -113,6 +113,14 @@ def test_the_lengths_of_the_first_rows_documents(folder, packing):
     assert lengths == ([(4, 5, 6), (7, 8)] if packing == "true" else [(4,), (5,)])
 
 
+def test_a_set_beside_the_model_stays_out_of_its_export(tmp_path):
+    recipe = write_recipe(tmp_path)
+    for name in ("notes.txt", "LICENSE.txt"):
+        (tmp_path / "model" / name).write_text("some words")
+    job = job_of(recipe, {"torch_5d.mixture": f"[{{path = '{tmp_path}/model/notes.txt'}}]"})
+    assert job.source.side_files().keys() & {"notes.txt", "LICENSE.txt"} == {"LICENSE.txt"}
+
+
 def test_steps_follow_the_batchs_warm_up():
     keys = Torch5D(batch_warmup_start=2, batch_warmup_steps=3)  # 2, 4 and 6 rows, and then 8
     assert [last_step(0, rows, 8, keys) for rows in (0, 2, 3, 12, 13, 20, 21)] == [0, 1, 2, 3, 4, 4, 5]
@@ -122,6 +130,9 @@ def test_steps_follow_the_batchs_warm_up():
 def test_an_override_replaces_the_key_that_it_stands_for(folder, tmp_path):
     assert read_recipe("smollm2-135m-chat", {"training.steps": "3"})[0].torch_5d.epochs is None
     assert read_recipe(str(folder / "recipe.toml"), mixture(folder, a=1))[0].training.dataset_path == ""
+    (tmp_path / "mixed.toml").write_text("[[torch_5d.mixture]]\npath = 'a'")
+    assert read_recipe(str(tmp_path / "mixed.toml"), {})[0].torch_5d.mixture == ({"path": "a"},)
+    assert read_recipe(str(tmp_path / "mixed.toml"), {"training.dataset": "pydoc"})[0].torch_5d.mixture == ()
     (tmp_path / "both.toml").write_text("[training]\nsteps = 3\n[torch_5d]\nepochs = 2")
     with pytest.raises(InputError, match=r"both training\.steps and torch_5d\.epochs"):
         read_recipe(str(tmp_path / "both.toml"), {})
@@ -149,9 +160,8 @@ def test_the_data_command_shows_each_set_and_the_steps(folder, capfd):
     keys = [f"--{key}={x}" for key, x in mixture(folder, a=3, b=1).items()] + ["--torch_5d.epochs=2"]
     assert main(["data", str(folder / "recipe.toml"), *keys]) == 0
     out = capfd.readouterr().out
-    assert (
-        "b.jsonl. Its share of the tokens is 25.0%." in out and "set 1           810 tokens, read 1.8" in out
-    )
+    assert "b.jsonl. Its share of the tokens is 25.0%." in out
+    assert "20 records of 810 tokens, read 1.81 times" in out
     assert main(["data", str(folder / "recipe.toml"), "--json", *keys]) == 0
     found = json.loads(capfd.readouterr().out)
     assert [(one["records"], one["share"]) for one in found["mixture"]] == [(20, 0.75), (26, 0.25)]

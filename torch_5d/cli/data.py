@@ -87,10 +87,12 @@ def _lines(found: dict[str, Any], steps: int | None, epochs: float | None = None
     elif steps and found["complete"]:
         table["epochs"] = f"{steps * found['rows_per_step'] / found['rows']:,.2f} in {steps:,} steps"
     for number, one in enumerate(found.get("mixture", ()), 1):
-        table[f"set {number}"] = f"{'' if one['complete'] else 'at least '}{one['tokens']:,} tokens"
+        sizes = f"{one['records']:,} records of {one['tokens']:,} tokens"
+        table[f"set {number}"] = sizes if one["complete"] else f"at least {sizes}"
         if steps and found["complete"]:
-            passes = (epochs or steps * found["rows_per_step"] / found["rows"]) * found["tokens"]
-            table[f"set {number}"] += f", read {passes * one['share'] / one['tokens']:,.2f} times in the run"
+            total = steps * found["rows_per_step"] / found["rows"] * found["tokens"]
+            total = epochs * sum(x["tokens"] for x in found["mixture"]) if epochs else total
+            table[f"set {number}"] += f", read {total * one['share'] / one['tokens']:,.2f} times in the run"
     for key in ("cut", "left_out", "empty"):
         table |= {key.replace("_", " "): f"{found[key]:,} of the records"} if found[key] else {}
     lines = [f"  {name:<16}{value}" for name, value in table.items()]

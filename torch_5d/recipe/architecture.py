@@ -199,8 +199,9 @@ class _Repositories:
             # A run that resumes does not need its starting weights, though it may have stored nothing.
             elif not (found := Repository.open(name)).folder.is_dir() and not (self.stored and key == _START):
                 raise InputError(f"{key} = {name!r} is no folder (looked from {Path.cwd()}).")
-            data = filter(None, (self.recipe.training.dataset_path, self.recipe.validation.dataset_path))
-            private = tuple(os.path.abspath(os.path.expanduser(path)) for path in data)
+            data = [self.recipe.training.dataset_path, self.recipe.validation.dataset_path]
+            data += [entry.get("path", "") for entry in self.recipe.torch_5d.mixture]
+            private = tuple(os.path.abspath(os.path.expanduser(path)) for path in data if path)
             self.opened[name] = dataclasses.replace(found, private=private)
         return self.opened.get(name)
 

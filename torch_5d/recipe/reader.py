@@ -16,7 +16,11 @@ from torch_5d.recipe.values import Typed, checked
 _SHIPPED = Path(__file__).parent / "recipes"
 _CONFIG, _LORA = "torch_5d.config", "torch_5d.lora"  # Their keys are transformers' and PEFT's, and not ours.
 # A recipe has one key of each pair. An override of either replaces the other too.
-_ALTERNATIVES = (("training.steps", "torch_5d.epochs"), ("training.dataset_path", "torch_5d.mixture"))
+_ALTERNATIVES = (
+    ("training.steps", "torch_5d.epochs"),
+    ("training.dataset_path", "torch_5d.mixture"),
+    ("training.dataset", "torch_5d.mixture"),
+)
 _SECTIONS: dict[str, Any] = {section.name: section.type for section in fields(Recipe)}
 KEYS = {f"{name}.{key.name}": key.type for name, section in _SECTIONS.items() for key in fields(section)}
 
@@ -31,6 +35,7 @@ def read_recipe(source: str, overrides: Mapping[str, str]) -> tuple[Recipe, dict
     for pair in _ALTERNATIVES:
         if typed.keys() & pair:
             stored = {key: x for key, x in stored.items() if key not in pair}
+    for pair in _ALTERNATIVES:
         if all((stored | typed).get(key) for key in pair):
             raise InputError(f"The recipe has both {pair[0]} and {pair[1]}. Keep one.")
     return _laid_over({name: {} for name in _SECTIONS}, stored | typed)

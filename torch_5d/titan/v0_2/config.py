@@ -43,7 +43,7 @@ def read(path: Path, overrides: dict[str, str]) -> tuple[Any, list[str]]:
         if key in slots:
             section, field = slots[key]
             setattr(section, field.name, _value(key, value, field.type))
-        elif key in KEYS or key.startswith("torch_5d.config."):
+        elif key in KEYS or key.startswith(("torch_5d.config.", "torch_5d.lora.")):
             warnings += _not_honoured(key, value)
         else:
             raise InputError(f"Unknown key {key!r}. {suggest_key(key, slots)}")

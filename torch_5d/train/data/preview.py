@@ -52,6 +52,9 @@ def preview(data: Data, rows_a_step: int, shown: int, most_tokens: int | None) -
             break
     complete = batch is None and all(one["complete"] for one in sets)
     notes, statistics = stream.notes(), asdict(stream.statistics)
+    if sets:  # Each once, though the mixture has read some of them again.
+        notes = list(dict.fromkeys(note for one in sets for note in one["notes"]))
+        statistics = {name: sum(one[name] for one in sets) for name in statistics}
     corpora = [part.corpus for part in data.parts]
     left_out = [entry for corpus in corpora if isinstance(corpus, Files) for entry in corpus.left_out]
     return {
