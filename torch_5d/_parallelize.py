@@ -124,7 +124,7 @@ def parallelize(
 
     state = ModelState(parts.model, axes, zero.everything, buffers, routers, plan.seed)
     recorder = BlockInputRecorder(parts, found.adapter, wiring, zero, axes, zeros, plan.recompute != "none")
-    return ParallelModel(Program(state, inputs, stages, zero, blocks, recorder, costs), mesh)
+    return ParallelModel(Program(state, inputs, stages, zero, blocks, recorder, costs, found.movable), mesh)
 
 
 def _in_fp8(parts: ModelParts, tp: int) -> list[str]:

@@ -15,8 +15,10 @@ from torch_5d.core.mesh import Grid
 from torch_5d.core.rank_errors import describe_ranks
 from torch_5d.core.segments import ENTRY
 from torch_5d.core.shard_spec import ShardLayout, chunk
+from torch_5d.models.verify import alterations
 from torch_5d.plan import COMPARE_EVERY
 from torch_5d.runtime.program import Program
+from torch_5d.runtime.repack.limits import Freedom, RepackLimits
 from torch_5d.zero.weight import Weight
 
 _LISTED = 32  # ranks. Of more, each pipeline rank's fullest stands for the rest
@@ -39,7 +41,17 @@ def describe(program: Program, mesh: DeviceMesh) -> str:
         lines.append(
             f"  stage {stage} on pp rank {' and '.join(map(str, ranks))}: {_contents(program, stage)}"
         )
+    lines += _repacking(program)
     return "\n".join([*lines, "", *_placements(program), "", *_memory(program, mesh)])
+
+
+def _repacking(program: Program) -> list[str]:
+    """Why batches are repacked less than the plan allows, if they are."""
+    freedom, reason = RepackLimits(program).now(list(alterations.hooks(program.parts.model)))
+    if not reason and program.inputs.vision:
+        return ["  repack: a data rank's rows run as given when they hold images"] * program.plan.repack
+    what = "rows run as given" if freedom is Freedom.AS_GIVEN else "no prefix is shared"
+    return [f"  repack: {what}, because {reason}"] if reason and program.plan.repack else []
 
 
 def _contents(program: Program, stage: int) -> str:

@@ -133,7 +133,8 @@ def _run(step: DryRunJob, rank: int) -> DryRunReport:
             model = parallelize(empty.train(), mesh, plan)
             program, optimizer = program_of(model), step.optimizer(model)
             _make_state(model, optimizer)
-            batch = {"input_ids": torch.zeros(step.rows, step.length, dtype=torch.long, device="cpu")}
+            ids = torch.arange(step.rows, device="cpu") % program.inputs.inputs  # Equal rows would be one.
+            batch = {"input_ids": ids[:, None].expand(-1, step.length)}
             with (
                 evenly_loaded(*_groups(model)),
                 repeating_attention(meter),

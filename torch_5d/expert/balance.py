@@ -82,21 +82,20 @@ class _BalanceLoss(Operator):
         here, routed = moe_context.current(), owner.routed
         ctx.here, ctx.shape = here, shares.shape
         if here is not None:
-            rule, shape, group = routed.rule, (*here.real.shape, -1), owner.sequence.group
+            rule, given, group = routed.rule, here.given, owner.sequence.group
             choices = save_or_reuse(
-                lambda: collectives.all_reduce(rule.choices(index.reshape(shape), here.real), group)
+                lambda: collectives.all_reduce(given.choices(index.flatten(0, -2), rule.experts), group)
             )
             # A row counts as much as its tokens do in the loss, so that `tokens=` scales both alike.
-            weight = here.counted.to(shares.dtype) * (routed.routing.balance_loss / owner.repeats)
-            ctx.slopes = rule.slopes(choices.to(shares.dtype), here.lengths) * weight[:, None]
+            weight = given.counted.to(shares.dtype) * (routed.routing.balance_loss / owner.repeats)
+            ctx.slopes = rule.slopes(choices.to(shares.dtype), given.lengths) * weight[:, None]
             if here.first:
-                own = (shares.reshape(shape) * here.real[..., None]).sum(1)
-                here.tally.balance += (own * ctx.slopes).sum()
+                here.tally.balance += (shares.flatten(0, -2) * given.by_token(ctx.slopes)).sum()
         return (weights.clone(),)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         here, by_share = ctx.here, None
         if here is not None:
-            by_share = ((ctx.slopes * here.scale())[:, None] * here.real[..., None]).reshape(ctx.shape)
+            by_share = here.given.by_token(ctx.slopes * here.scale()).view(ctx.shape)
         return None, None, grad, by_share, None

@@ -146,13 +146,13 @@ class _CountLoad(Operator):
         here = moe_context.current()
         if here is None:
             return (experts.clone(),)
-        real, counts = here.real.reshape(-1, 1), here.first and owner.part == 0
+        copies, counts = here.given.copies[:, None], here.first and owner.part == 0
         if counts:
             load = here.tally.load[owner.layer]
-            load[: owner.experts].add_(count(experts, owner.experts + 1, real)[:-1])
+            load[: owner.experts].add_(count(experts, owner.experts + 1, copies)[:-1])
         if not owner.capacity_factor:
             return (experts.clone(),)
-        late = owner.over_capacity(experts, real, owner.capacity_factor)
+        late = owner.over_capacity(experts, copies > 0, owner.capacity_factor)
         if counts:
             here.tally.dropped += late.sum()
         return (experts.masked_fill(late, owner.experts),)

@@ -7,12 +7,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_5d.core import host
+from torch_5d.expert.token_copies import count
 
 
 class RouterStatistics:
@@ -49,11 +50,32 @@ class RouterStatistics:
         }
 
 
-@dataclass
-class MoEContext:
-    real: Tensor  # [rows, this rank's length], false for padding
+class GivenRows(NamedTuple):
+    """How a rank's tokens, flattened, stand for the real tokens of the rows that the user passed."""
+
+    copies: Tensor  # [tokens]: 0 for padding, and more than 1 in a shared prefix
+    token: Tensor  # [copies in all]: which of the rank's tokens each is
+    row: Tensor  # and in which row it was given
     lengths: Tensor  # [rows]: real tokens of the whole row
     counted: Tensor  # [rows]: those with a target
+
+    def choices(self, index: Tensor, experts: int) -> Tensor:
+        """[tokens, top_k] -> [rows, experts]: how often each row's tokens on this rank chose each expert"""
+        flat = self.row[:, None] * experts + index.index_select(0, self.token)
+        return count(flat, len(self.lengths) * experts).view(-1, experts)
+
+    def by_token(self, x: Tensor) -> Tensor:
+        """[rows, n] -> [tokens, n]: the sum over the rows that a token was given in"""
+        found = x.new_zeros(len(self.copies), x.size(1))
+        # No more copies at once than there are tokens, so that sharing takes no memory.
+        for token, row in zip(self.token.split(len(found)), self.row.split(len(found)), strict=True):
+            found.index_add_(0, token, x.index_select(0, row))
+        return found
+
+
+@dataclass
+class MoEContext:
+    given: GivenRows
     tally: RouterStatistics
     first: bool  # false when the block is recomputed
     scale: Callable[[], float | Tensor]  # the gradient of a token's loss, known by the backward pass

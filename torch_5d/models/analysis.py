@@ -16,7 +16,7 @@ from torch_5d.models.parts import ModelParts
 from torch_5d.models.trace.forward_trace import Setting
 from torch_5d.models.trace.probe import probe
 from torch_5d.models.trace.wiring import Wiring
-from torch_5d.models.verify import all_blocks, alterations, own_loss
+from torch_5d.models.verify import all_blocks, alterations, movability, own_loss
 from torch_5d.models.verify.derive import derive
 from torch_5d.models.vision import trial as images
 from torch_5d.plan import Plan
@@ -27,6 +27,7 @@ class Analysis(NamedTuple):
     wiring: Wiring
     maskable: bool  # whether we can keep documents and padding apart
     changes: list[Change]  # which the rest takes for granted
+    movable: movability.Movability
 
 
 def analyse(parts: ModelParts, plan: Plan, sizes: Mapping[str, int], device: torch.device) -> Analysis:
@@ -47,9 +48,10 @@ def analyse(parts: ModelParts, plan: Plan, sizes: Mapping[str, int], device: tor
             wiring = wiring or probe(tried)
             own_loss.check(tried, wiring)
             maskable = all_blocks.check(tried, wiring, *layout)
+            movable = movability.find(tried, wiring, maskable, plan.repack)
             parts.vision = images.find(tried, wiring)
             wiring = wiring if tried is setting else probe(setting)
-        return Analysis(adapter, wiring, maskable, changes + images.adopt(parts, wiring))
+        return Analysis(adapter, wiring, maskable, changes + images.adopt(parts, wiring), movable)
     except Exception as error:
         if isinstance(error, PlanError) or not parts.derived:
             raise

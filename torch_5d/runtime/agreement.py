@@ -24,10 +24,22 @@ from torch_5d.runtime.user_changes import UserChanges
 _MICRO = 10**6
 
 
+class OwnWork(NamedTuple):
+    """What a rank has made of its batch."""
+
+    freedom: int  # to repack it
+    microbatches: int
+    computed: int  # tokens
+    work: int
+
+
 @dataclass
 class Agreed:
     checksum: int  # of this rank's batch
-    rows: int  # the most on any data rank
+    freedoms: set[int]  # to repack, of the ranks
+    microbatches: int  # the most on any data rank
+    computed: int  # the tokens that go through the blocks, of the global batch
+    imbalance: float  # the busiest rank's work over the mean, in this stage
     tokens: int  # counted, in the global batch
     longest: int  # its largest position
     times: StageTimes
@@ -46,7 +58,10 @@ class _Header(NamedTuple):
     data_rank: int
     checksum: int
     listed: int  # the length of its list, or 0 for a dict
-    rows: int
+    freedom: int
+    microbatches: int
+    computed: int
+    work: int
     tokens: int
     longest: int
     microseconds: int
@@ -55,7 +70,7 @@ class _Header(NamedTuple):
     images: int
 
 
-def agree(given: GivenBatch, axes: Axes, busy: float, changes: UserChanges) -> Agreed:
+def agree(given: GivenBatch, workload: OwnWork, axes: Axes, busy: float, changes: UserChanges) -> Agreed:
     """Among the ranks of one stage. `busy` is this rank's seconds of work since the last call."""
     fault = given.fault
     mine = _Header(
@@ -64,12 +79,12 @@ def agree(given: GivenBatch, axes: Axes, busy: float, changes: UserChanges) -> A
         axes.data_rank,
         given.checksum(),
         len(given.parts) * given.listed,
-        len(given.parts[0]),
+        *workload,
         sum(int((rows.targets != IGNORED).sum()) for rows in given.parts),
         max(int(rows.positions.max()) if len(rows) else 0 for rows in given.parts),
         int(busy * _MICRO),
         changes.frozen_checksum,
-        changes.has_hooks,
+        bool(changes.hooked),
         any(rows.images for rows in given.parts),
     )
     headers = [_Header(*row) for row in _gather(list(mine), axes)]
@@ -79,7 +94,10 @@ def agree(given: GivenBatch, axes: Axes, busy: float, changes: UserChanges) -> A
         changes.follow()
     return Agreed(
         mine.checksum,
-        max(header.rows for header in headers),
+        {header.freedom for header in headers},
+        max(header.microbatches for header in headers),
+        sum({header.data_rank: header.computed for header in headers}.values()),
+        max(work) * len(work) / sum(work) if any(work := [header.work for header in headers]) else 1.0,
         sum({header.data_rank: header.tokens for header in headers}.values()),
         max(header.longest for header in headers),
         StageTimes.of([x.microseconds / _MICRO for x in headers], [x.rank for x in headers]),
@@ -90,9 +108,9 @@ def agree(given: GivenBatch, axes: Axes, busy: float, changes: UserChanges) -> A
     )
 
 
-def longest_of_each(pieces: list[Piece], axes: Axes) -> list[int]:
+def longest_of_each(given: GivenBatch, axes: Axes) -> list[int]:
     """Each microbatch's largest position on any data rank."""
-    table = _gather([int(piece.rows.positions.max()) for piece in pieces], axes)
+    table = _gather([int(rows.positions.max()) if len(rows) else 0 for rows in given.parts], axes)
     return [max(column) for column in zip(*table, strict=True)]
 
 
@@ -133,26 +151,42 @@ def _different(one: int, other: int) -> Exception:
     )
 
 
-def follow_first_stage(agreed: Agreed, pieces: list[Piece], axes: Axes) -> list[Piece]:
-    """`pieces`, or blank ones of the first stage's shapes if this stage's batch is bad or different."""
-    pp, stopped, checksum = axes.pp, agreed.stopped, agreed.checksum
-    first = [int(stopped), len(pieces), checksum]
-    own = first, [piece.rows.ids.shape for piece in pieces]
-    header, shapes = (host.send(torch.tensor(x, device="cpu"), axes.device) for x in own)
+class FirstStage(NamedTuple):
+    """What it made of the batch. The other stages must take the same shapes."""
+
+    checksum: int
+    freedom: int
+    shapes: list[list[int]]
+    sent: list[Pending]
+
+    def followed(self, agreed: Agreed, pieces: list[Piece], axes: Axes) -> list[Piece] | None:
+        """Blank pieces of its shapes, if this stage's batch is bad or different."""
+        agreed.sent, shapes = self.sent, [list(piece.rows.ids.shape) for piece in pieces]
+        if not agreed.stopped and (agreed.checksum, shapes) == (self.checksum, self.shapes):
+            return None
+        if not agreed.stopped:
+            agreed.fault = _different(dist.get_global_rank(axes.pp.group, 0), dist.get_rank())
+        return [Piece.blank(*shape) for shape in self.shapes]
+
+
+def hear_first_stage(agreed: Agreed, pieces: list[Piece], axes: Axes) -> FirstStage:
+    """Raises on every rank if the first stage has a fault."""
+    pp, sent = axes.pp, []
+    first = [int(agreed.stopped), len(pieces), agreed.checksum, min(agreed.freedoms)]
+    sizes = [list(piece.rows.ids.shape) for piece in pieces]
+    if pp.size > 1:
+        header, shapes = (host.send(torch.tensor(x, device="cpu"), axes.device) for x in (first, sizes))
     if pp.rank > 0:
         collectives.exchange((), [(pp.rank - 1, header)], pp.group).wait()
         first = header.tolist()
-        shapes = shapes.new_empty(first[1], 2)
+        shapes = shapes if first[1] == len(pieces) else shapes.new_empty(first[1], 2)
         collectives.exchange((), [(pp.rank - 1, shapes)], pp.group).wait()
+        sizes = shapes.tolist()
     if pp.rank < pp.size - 1:
-        agreed.sent = [collectives.exchange([(pp.rank + 1, x)], (), pp.group) for x in (header, shapes)]
-    first_stopped, count, first_checksum = first
-    if first_stopped:
-        for pending in agreed.sent:
+        sent = [collectives.exchange([(pp.rank + 1, x)], (), pp.group) for x in (header, shapes)]
+    stopped, _, checksum, freedom = first
+    if stopped:
+        for pending in sent:
             pending.wait()
         raise_on_all_ranks(agreed.fault)
-    if not stopped and (count, first_checksum) == (len(pieces), checksum):
-        return pieces
-    if not stopped:
-        agreed.fault = _different(dist.get_global_rank(pp.group, 0), dist.get_rank())
-    return [Piece.blank(*shape) for shape in shapes.tolist()]
+    return FirstStage(checksum, freedom, sizes, sent)

@@ -17,6 +17,7 @@ from torch_5d.models.hf.structure import Task
 from torch_5d.models.parts import ModelParts
 from torch_5d.models.trace.wiring import Wiring
 from torch_5d.models.vision.spec import Vision
+from torch_5d.runtime import collated
 from torch_5d.runtime import images as with_images
 from torch_5d.runtime.classifiers import checked_values, loss_of, scoring_places
 from torch_5d.runtime.extras import EXTRAS, check_not_logits, tables_of
@@ -42,6 +43,7 @@ class InputSpec:
     takes_padding: bool
     task: Task = Task.NEXT
     segments: int = 0  # kinds of token, if it takes token_type_ids
+    untyped: bool = False  # whether its forward has no use for them
     image: tuple[int, ...] = ()  # channels, height and width
     patches: int = 0  # of an image, with its class token
     classifies: bool = False  # whether the head gives a few scores, in place of a vocabulary's logits
@@ -63,6 +65,7 @@ class InputSpec:
             takes_padding=maskable or "attention_mask" in adapter.arguments,
             task=parts.task,
             segments=getattr(adapter.config, "type_vocab_size", 0) if parts.task is not Task.NEXT else 0,
+            untyped="token_type_ids" not in adapter.arguments,
             image=image,
             patches=patches,
             classifies=parts.task.by_row or not parts.cuts_head,
@@ -111,7 +114,7 @@ class CheckedBatch:
 
     def checksum(self) -> int:
         total = hash(tuple(self.ids.shape))
-        for x in (self.ids, self.positions, self.targets, self.padding):
+        for x in (self.ids, self.positions, self.targets, self.padding, self.documents):
             if x is not None:
                 odd = torch.arange(1, 2 * x.numel() + 1, 2, device="cpu")
                 total = hash((total, int((x.flatten() * odd).sum())))
@@ -147,13 +150,14 @@ def read(batch: Any, spec: InputSpec) -> CheckedBatch:
             f"A batch is a dict of tensors or a list of such dicts, not a {type(batch).__name__}."
         )
     for key in batch:
-        if key not in spec.keys:
+        if key not in spec.keys and not _collated(key, spec):
             raise ValueError(f"The batch has an unknown key {key!r}. {suggest(str(key), spec.keys)}")
     batch, visual = with_images.set_aside(batch, spec.vision) if spec.vision else (batch, {})
     ids, others = _images(batch, spec) if spec.task is Task.IMAGE else _tokens(batch, spec)
     shape, task = ids.shape, spec.task
     padding = _padding(batch.get("attention_mask"), shape, spec)
-    positions, starts = _positions(batch.get("position_ids"), shape, padding, spec)
+    marked = collated.document_starts(batch, shape, padding)
+    positions, starts = _positions(batch.get("position_ids"), marked, shape, padding, spec)
     images = spec.vision and with_images.read(visual, spec.vision, ids, positions, starts, padding)
     labelled = shape[:1] if task.by_row else shape
     values = loss_fn = None
@@ -176,6 +180,8 @@ def read(batch: Any, spec: InputSpec) -> CheckedBatch:
         labels = labels.masked_fill(images.placeholders, IGNORED) if images else labels
     else:
         raise ValueError(f"The batch needs labels of the shape {tuple(labelled)}, each about {task.value}.")
+    for key in (key for key in collated.COUNTING if batch.get(key) is not None):
+        labels = labels.masked_fill(_shaped(batch[key], key, labelled).cpu() == 0, IGNORED)
     _within(labels[labels != IGNORED], "labels", spec.outputs, f", or {IGNORED} to ignore a token")
     weights = batch.get("loss_weights")
     if weights is not None and not _shaped(weights, "loss_weights", labelled).isfinite().all():
@@ -206,11 +212,18 @@ def read(batch: Any, spec: InputSpec) -> CheckedBatch:
         None if weights is None else placed(weights),
         {key: placed(x) for key, x in extras.items()} | {k: placed(x, 0) for k, x in logit_extras.items()},
         others,
-        batch.get("position_ids") is not None,
+        batch.get("position_ids") is not None or marked is not None,
         task,
         values=None if values is None else placed(values),
         loss_fn=loss_fn,
         images=images,
+    )
+
+
+def _collated(key: str, spec: InputSpec) -> bool:
+    """Some tokenizers make token types for a model that never reads them."""
+    return spec.task is not Task.IMAGE and (
+        key in collated.KEYS or (key == "token_type_ids" and spec.untyped)
     )
 
 
@@ -236,7 +249,7 @@ def _tokens(batch: Mapping[str, Any], spec: InputSpec) -> tuple[Tensor, dict[str
     for token in spec.vision.tokens if spec.vision else ():  # A placeholder may lie past the vocabulary.
         words = words.masked_fill(ids == token, 0)
     _within(words, "input_ids", spec.inputs)
-    if kinds is None:
+    if kinds is None or not spec.segments:
         return ids, {}
     kinds = _integers(kinds, "token_type_ids", ids.shape)
     return ids, {"token_type_ids": _within(kinds, "token_type_ids", spec.segments, what="token types")}
@@ -275,18 +288,22 @@ def _within(x: Tensor, name: str, size: int, note: str = "", what: str = "vocabu
 
 
 def _positions(
-    given: Any, shape: torch.Size, padding: Tensor | None, spec: InputSpec
+    given: Any, marked: Tensor | None, shape: torch.Size, padding: Tensor | None, spec: InputSpec
 ) -> tuple[Tensor, Tensor]:
-    """Each token's position, and whether it starts a document."""
+    """Each token's position, and whether it starts a document, which a collator may have `marked`."""
     positions = counted = torch.arange(shape[1], device="cpu").expand(shape)
     if given is not None:
         one_for_all = isinstance(given, Tensor) and given.shape == (1, shape[1])
         positions = _integers(given.expand(shape) if one_for_all else given, "position_ids", shape)
+    elif marked is not None and marked[:, 1:].any():
+        positions = collated.positions_from(marked)
     if not spec.takes_positions and not torch.equal(positions, counted):
         raise ValueError("The model's forward takes no position_ids, so it cannot use these. Leave them out.")
     if spec.positions is not None:
         _within(positions, "position_ids", spec.positions, ": shorten the rows", "table of positions")
     starts = _starts(positions, padding)
+    if marked is not None:  # Positions may run on from one document into the next.
+        collated.check_same(starts := starts | marked, marked, "position_ids", "cu_seq_lens_q or seq_idx")
     if not spec.takes_documents and starts[:, 1:].any():
         raise ValueError(
             "The batch has packed documents, but the model's blocks mix tokens in a way that we cannot mask. "

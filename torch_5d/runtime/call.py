@@ -1,4 +1,4 @@
-"""A batch goes one way: `Runner.prepare` reads, agrees and cuts, and `Call.run` runs and reduces."""
+"""A batch goes one way: `Runner.prepare` reads, cuts and agrees, and `Call.run` runs and reduces."""
 
 import contextlib
 import dataclasses
@@ -16,12 +16,14 @@ from torch_5d.pipeline import executor
 from torch_5d.pipeline.trace import Trace
 from torch_5d.runtime import agreement
 from torch_5d.runtime.batch import Batch, GivenBatch, blank, check_detached, read
-from torch_5d.runtime.cut import cut
+from torch_5d.runtime.cut import Piece
 from torch_5d.runtime.loss_heads import LossHead
 from torch_5d.runtime.microbatch import Microbatch
 from torch_5d.runtime.monitor import Monitor
 from torch_5d.runtime.outcome import Outcome
 from torch_5d.runtime.program import Program
+from torch_5d.runtime.repack.limits import Freedom
+from torch_5d.runtime.repack.repacker import Repacker
 from torch_5d.runtime.stage import Context, Stage
 from torch_5d.runtime.user_changes import UserChanges, check_wrapper
 
@@ -45,12 +47,13 @@ class Runner:
 
     def __init__(self, program: Program) -> None:
         self.program, self.monitor, self.changes = program, Monitor(program), UserChanges(program)
+        self.repacker = Repacker(program)
 
     @torch.inference_mode(False)
     def prepare(self, model: nn.Module, request: Request) -> "Call":
         """All ranks call it together. It changes nothing."""
         program, stragglers = self.program, self.monitor.stragglers
-        plan, axes, busy = program.plan, program.axes, stragglers.busy() if stragglers else 0.0
+        axes, busy = program.axes, stragglers.busy() if stragglers else 0.0
         try:
             given = self._read(model, request)
             if request.log_probs and any(rows.values is not None for rows in given.parts):
@@ -59,17 +62,39 @@ class Runner:
                 )
         except ValueError as error:  # The other ranks must hear of it, or they would wait.
             given = GivenBatch([blank(1, 1)], fault=error)
-        agreed = agreement.agree(given, axes, busy, self.changes)
+        whole = request.called and not request.scores
+        most = 1 if whole else program.plan.microbatches or 1
+        freedom = Freedom.AS_GIVEN if whole else self.repacker.limits.now(self.changes.hooked)[0]
+        agreed, micros = self._cut(given, most, freedom, busy)
+        first = agreement.hear_first_stage(agreed, [micro.piece for micro in micros], axes)
+        if {first.freedom} != agreed.freedoms and not agreed.stopped:
+            agreed, micros = self._cut(given, most, Freedom(first.freedom), busy)
+        if blanks := first.followed(agreed, [micro.piece for micro in micros], axes):
+            micros = self._microbatches(blanks)
 
-        most = 1 if request.called and not request.scores else plan.microbatches or 1
-        pieces = cut(given, most if program.stages.own else max(1, min(most, agreed.rows)))
-        pieces = agreement.follow_first_stage(agreed, pieces, axes)
         # Rotary tables that read the longest position must read the same one however rows are cut.
-        longest = [agreed.longest] * len(pieces)
+        longest = [agreed.longest] * len(micros)
         if program.adapter.reads_longest and given.listed and not agreed.stopped:
-            longest = agreement.longest_of_each(pieces, axes)
-        micros = [Microbatch(*pair, plan, axes, program.costs) for pair in zip(pieces, longest, strict=True)]
+            longest = agreement.longest_of_each(given, axes)
+        for micro, position in zip(micros, longest, strict=False):
+            micro.longest = position
         return Call(self, given, agreed, micros, may_fail=request.loss_fn is not None or agreed.hooked)
+
+    def _cut(
+        self, given: GivenBatch, most: int, freedom: Freedom, busy: float
+    ) -> tuple[agreement.Agreed, list[Microbatch]]:
+        """With the least freedom of any rank in the stage, of which only some may have hooks."""
+        pieces = self.repacker.cut(given, most, freedom)
+        micros, computed = self._microbatches(pieces), sum(x.rows.ids.numel() for x in pieces if x.real)
+        workload = agreement.OwnWork(freedom, len(micros), computed, sum(micro.work for micro in micros))
+        agreed = agreement.agree(given, workload, self.program.axes, busy, self.changes)
+        if len(agreed.freedoms) > 1 and not agreed.stopped:
+            return self._cut(given, most, Freedom(min(agreed.freedoms)), busy)
+        return agreed, micros + self._microbatches([Piece.blank()] * (agreed.microbatches - len(micros)))
+
+    def _microbatches(self, pieces: list[Piece]) -> list[Microbatch]:
+        program = self.program
+        return [Microbatch(piece, program.plan, program.axes, program.costs) for piece in pieces]
 
     def _read(self, model: nn.Module, request: Request) -> GivenBatch:
         """Raises `ValueError` for a request that is wrong in any way. No collective happens here."""
@@ -150,6 +175,7 @@ class Call:
             torch.no_grad(),
             torch.autocast(device.type, enabled=False) if autocast else contextlib.nullcontext(),
             patched([(hooks, "report", self.outcome.fail), (hooks, "rows_split", rows_split)]),
+            patched([(hooks, "repacked", any(micro.piece.origin is not None for micro in self.micros))]),
             torch.random.fork_rng(devices),
             program.zero.call(passes),
         ):
@@ -223,6 +249,12 @@ class Call:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        found = {"tokens": self.agreed.tokens, "microbatches": len(self.micros)}
+        agreed, stages = self.agreed, self.monitor.stage_costs
+        found = {
+            "tokens": agreed.tokens,
+            "computed_tokens": agreed.computed,
+            "microbatches": len(self.micros),
+        }
+        found |= {"imbalance": agreed.imbalance * max(stages) * len(stages) / sum(stages)}
         slow = {} if self.slow_rank is None else {"slow_rank": self.slow_rank}
         return found | slow | self.outcome.routers.metrics(self.scale)

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from torch_5d.core.shard_spec import even
@@ -37,13 +39,34 @@ class Predictions:
         return self.offset + self.index + self.source.task.shift
 
 
+class GivenTokens(NamedTuple):
+    """An entry for each real token of the rows as given. Several may be computed as one."""
+
+    token: Tensor  # its place in the microbatch, flattened
+    row: Tensor  # the row that it was given in, numbered from 0
+    counted: Tensor  # for each such row, its labels
+
+    @classmethod
+    def of(cls, rows: CheckedBatch, real: bool) -> "GivenTokens":
+        there = torch.full_like(rows.ids, real, dtype=torch.bool) if rows.padding is None else ~rows.padding
+        token = there.flatten().nonzero().flatten()
+        return cls(token, token // rows.ids.size(1), (rows.targets != IGNORED).sum(1))
+
+
 @dataclass
 class Piece:
-    """One microbatch, before context and tensor ranks share its tokens out."""
+    """One microbatch, before context and tensor ranks share its tokens out.
+
+    The other fields are those of a repacked one, whose `rows` have no targets: `predictions` has its labels.
+    """
 
     rows: CheckedBatch
     predictions: Predictions
     real: bool = True
+    origin: Tensor | None = None  # each token's place in `predictions.source`, flattened. Filler has none
+    parents: Tensor | None = None  # as `Tokens` takes them, if its documents fork
+    given: GivenTokens | None = None  # if the model has experts
+    work: int | None = None  # in the unit of `TokenCosts`
 
     @classmethod
     def blank(cls, rows: int = 1, length: int = 1) -> "Piece":
@@ -52,11 +75,15 @@ class Piece:
         return cls(empty, Predictions.of(empty, 0), real=False)
 
 
+def shares(rows: CheckedBatch, count: int) -> list[range]:
+    return [even(len(rows), count, i) for i in range(count)]
+
+
 def cut(given: GivenBatch, count: int) -> list[Piece]:
     """The user's own microbatches if the batch was a list, and else `count` even shares of its rows."""
     parts = given.parts
     if not given.listed:
-        parts = [parts[0][r.start : r.stop] for r in (even(len(parts[0]), count, i) for i in range(count))]
+        parts = [parts[0][r.start : r.stop] for r in shares(parts[0], count)]
     offsets = accumulate((rows.ids.numel() for rows in parts), initial=0)
     return [
         Piece(rows, Predictions.of(rows, offset)) if len(rows) else Piece.blank()

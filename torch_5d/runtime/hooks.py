@@ -115,6 +115,7 @@ class HookState:
     report: Callable[[Exception], None] | None = None  # takes a fault, while a stage runs
     attached: bool = False  # whether the call's result will join the user's autograd graph
     rows_split: bool = False  # whether the call's rows are divided between data ranks or microbatches
+    repacked: bool = False  # whether they are, as when the first stage's ranks have no hooks
     _seen: list[tuple[str, "weakref.ref[Tensor]"]] = field(default_factory=list)
 
     def fail(self, fault: Exception) -> None:
@@ -166,7 +167,7 @@ class CheckedHook:
             with operations:
                 result = self.function(module, *given)
         except Exception:
-            if not (self.split and operations.error):
+            if not (self._sees_a_part and operations.error):
                 raise
             self.state.fail(self._split_fault(f"fails on them ({operations.error})"))
             return None
@@ -175,6 +176,10 @@ class CheckedHook:
             self.state.fail(fault)
             return None
         return result
+
+    @property
+    def _sees_a_part(self) -> bool:
+        return bool(self.split) or self.state.repacked
 
     @property
     def _about(self) -> str:
@@ -187,9 +192,9 @@ class CheckedHook:
                 "is not the module's, so each rank would get only a share of its gradient. Make it a "
                 "parameter of that module before parallelize, or detach it."
             )
-        if self.split and "backward" in self.hook.kind:
+        if self._sees_a_part and "backward" in self.hook.kind:
             return self._split_fault("changes their gradient, of which a rank has only a share")
-        if self.split and operations.across:
+        if self._sees_a_part and operations.across:
             return self._split_fault(f"uses more than element-wise operators ({min(operations.across)})")
         if self.state.rows_split and (across := frozenset(operations.across)) and _tensors(given):
             if across not in self._mixes:
@@ -207,6 +212,11 @@ class CheckedHook:
         return None
 
     def _split_fault(self, what: str) -> Exception:
+        if not self.split:
+            return ValueError(
+                f"{self._about} gets repacked tokens, since the first pipeline stage's ranks have no hook, "
+                f"and {what}. Register it on all ranks, or use Plan(repack=False)."
+            )
         return ValueError(
             f"{self._about} gets only one rank's tokens or features under {self.split}, and {what}. "
             "Remove it, or use tp=1 and cp=1."

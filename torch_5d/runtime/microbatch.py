@@ -10,11 +10,11 @@ from torch_5d.context.costs import TokenCosts
 from torch_5d.context.tokens import Tokens
 from torch_5d.core import autograd_collectives, host
 from torch_5d.core.mesh import Axes
+from torch_5d.expert.moe_context import GivenRows
 from torch_5d.models.adapter import Attention
 from torch_5d.models.trace.wiring import CarriedTensor
 from torch_5d.plan import Plan
-from torch_5d.runtime.batch import IGNORED
-from torch_5d.runtime.cut import Piece, Predictions
+from torch_5d.runtime.cut import GivenTokens, Piece, Predictions
 from torch_5d.tensor.gathered import Span, Spans
 
 
@@ -24,8 +24,9 @@ class Microbatch:
     Attention and the head see all of them. Between those the rank holds only its `own` part.
     """
 
-    def __init__(self, piece: Piece, longest: int, plan: Plan, axes: Axes, costs: TokenCosts) -> None:
-        self.piece, self.rows, self.longest, self.device = piece, piece.rows, longest, axes.device
+    def __init__(self, piece: Piece, plan: Plan, axes: Axes, costs: TokenCosts) -> None:
+        self.piece, self.rows, self.device = piece, piece.rows, axes.device
+        self.longest = 0  # the position that rotary tables take for the largest, once ranks have agreed on it
         rows = piece.rows
         parts, part = (axes.tp.size, axes.tp.rank) if plan.sequence_parallel else (1, 0)
         self.tokens = Tokens(
@@ -34,6 +35,7 @@ class Microbatch:
             multiple=parts,
             documents=rows.documents,
             padding=rows.padding,
+            parents=piece.parents,
             costs=costs,
             balanced=plan.repack,
             spans=rows.images.spans if rows.images else None,
@@ -89,31 +91,40 @@ class Microbatch:
         shape = (len(self.rows), self.own.stop - self.own.start, *kind.trailing)
         return torch.empty(shape, dtype=kind.dtype, device=self.device)
 
+    @property
+    def work(self) -> int:
+        """This rank's, in the unit of `TokenCosts`."""
+        if self.piece.work is not None and self.axes.cp.size == 1:
+            return self.piece.work
+        return round(self.tokens.layout.work[self.axes.cp.rank] * len(self.rows)) * self.piece.real
+
+    def _among(self, part: slice) -> Tensor:
+        """For each place in a row, its number in this part of the rank's tokens, or -1."""
+        found, there = torch.full((self.tokens.length,), -1, device="cpu"), ~self.beyond[part]
+        found[self.places[part][there]] = there.nonzero()[:, 0]
+        return found
+
     @cached_property
-    def sequences(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Which of the [rows, own] tokens are no kind of padding, and each row's real and counted tokens."""
-        rows = self.rows
-        whole = (
-            torch.full_like(rows.ids, self.piece.real, dtype=torch.bool)
-            if rows.padding is None
-            else ~rows.padding
+    def given_rows(self) -> GivenRows:
+        """For this rank's `own` tokens."""
+        token, row, counted = self.piece.given or GivenTokens.of(self.rows, self.piece.real)
+        lengths, length, own = (
+            row.bincount(minlength=len(counted)),
+            self.tokens.length,
+            len(self.places[self.own]),
         )
-        own = (whole[:, self.places] & ~self.beyond)[:, self.own].contiguous()
-        counted = (rows.targets != IGNORED).sum(1)
-        return (
-            host.send(own, self.device),
-            host.send(whole.sum(1), self.device),
-            host.send(counted, self.device),
-        )
+        if own < len(self.places) or not self.whole:
+            place = self._among(self.own)[token % length]
+            token, row = (token // length * own + place)[place >= 0], row[place >= 0]
+        copies = token.bincount(minlength=len(self.rows) * own)
+        return GivenRows(*(host.send(x, self.device) for x in (copies, token, row, lengths, counted)))
 
     @cached_property
     def counted(self) -> Predictions:
         """Those that this context rank's tokens make. `place` is among those tokens."""
         found = self.piece.predictions
         if self.axes.cp.size > 1:
-            local = torch.full((self.tokens.length,), -1, device="cpu")
-            local[self.places[~self.beyond]] = (~self.beyond).nonzero()[:, 0]
-            found = dataclasses.replace(found, place=local[found.place])
+            found = dataclasses.replace(found, place=self._among(slice(None))[found.place])
             found = found[found.place >= 0]
         return found
 

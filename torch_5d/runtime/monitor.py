@@ -33,7 +33,8 @@ class Monitor:
         self.metrics: dict[str, Any] = {}
         self.watchdog = watchdog_of_world(program.axes.device)
         self.timeout = _timeout(program, self.watchdog)
-        self.stragglers = StragglerDetector(self.watchdog.waits, _costs(program)) if self.watchdog else None
+        self.stage_costs = _costs(program)
+        self.stragglers = StragglerDetector(self.watchdog.waits, self.stage_costs) if self.watchdog else None
         # A fake group leaves whatever was in memory where its messages should have come.
         guarded = plan.skip_nonfinite and dist.get_backend() != "fake"
         self.nan_guard = (

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_5d.context.costs import TokenCosts
 from torch_5d.core.mesh import Axis
 from torch_5d.models.hf.trainable_tokens import head_weight
+from torch_5d.models.verify.movability import Movability
 from torch_5d.runtime.batch import InputSpec
 from torch_5d.runtime.block_inputs import BlockInputRecorder
 from torch_5d.runtime.microbatch import Microbatch
@@ -28,6 +29,7 @@ class Program:
     blocks: Sequence[Callable[..., Any]]  # compiled, if the plan says so
     recorder: BlockInputRecorder
     costs: TokenCosts  # of the whole model, and so the same on every rank
+    movability: Movability
 
     def __post_init__(self) -> None:
         self.plan, self.axes = self.stages.plan, self.state.axes

@@ -137,7 +137,7 @@ class Stage:
         if program.parts.experts:
             statistics = self.context.outcome.routers
             moe = MoEContext(
-                *micro.sequences, statistics, first, lambda: loss_head.scale, lambda: _work_off(filler)
+                micro.given_rows, statistics, first, lambda: loss_head.scale, lambda: _work_off(filler)
             )
         ours = None if micro.whole and micro.tokens.plain else micro.attention
         with (

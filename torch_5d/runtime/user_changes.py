@@ -44,7 +44,7 @@ class UserChanges:
         self._storages = [parameter.untyped_storage() for _, parameter in self._owned]
         self._hooks_seen = -1
         self._trainable = [weight.trainable for weight, _ in self._owned]
-        self.has_hooks = False
+        self._found_hooks: list[alterations.Hook] = []
         self.hooks = HookState()
 
     def _flat(self) -> list[Any]:
@@ -113,7 +113,12 @@ class UserChanges:
         for hook in hooks:
             if not isinstance(function := hook.table[hook.key], CheckedHook):
                 hook.table[hook.key] = CheckedHook(function, hook, split, self.hooks)
-        self.has_hooks = bool(hooks)
+        self._found_hooks = hooks
+
+    @property
+    def hooked(self) -> list[alterations.Hook]:
+        """The user's hooks, as of the last check, that have not been removed."""
+        return [hook for hook in self._found_hooks if hook.key in hook.table]
 
     @property
     def frozen_checksum(self) -> int:

@@ -33,7 +33,7 @@ _BLIND = 0.05  # With more noise than this in fp32, passing would mean nothing.
 
 
 def _alone(**plan: Any) -> CheckedLayout:
-    return CheckedLayout(dict.fromkeys(DIMENSIONS, 1), Plan(**plan))
+    return CheckedLayout(dict.fromkeys(DIMENSIONS, 1), Plan(repack=False, **plan))
 
 
 def samples(subject: CheckSubject, plan: Plan, batch: Any, rows: int) -> list[Sample]:
