@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM
 import torch_5d as t5
 from tests import tiny
 from torch_5d.cli import main
+from torch_5d.core.shard_spec import corner
+from torch_5d.weights.sources import open_source
 
 IDS = torch.arange(24).view(2, 12)
 TIED = {"tie_word_embeddings": True}
@@ -60,6 +62,19 @@ def test_from_the_model_and_from_its_checkpoint(case, tmp_path):
     for folder in (tmp_path / "a", tmp_path / "b"):
         assert set(load_file(folder / "model.safetensors")) == keys
         assert_computes_as(folder, model)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("case", ["tokens", "copied head"])
+def test_on_the_meta_device_pefts_copies_start_from_the_tied_weight_in_the_files(case, tmp_path):
+    family, config, lora = CASES[case]
+    (base := tiny.tiny(family, **config)).save_pretrained(tmp_path)
+    with torch.device("meta"):
+        empty = get_peft_model(AutoModelForCausalLM.from_config(base.config), LoraConfig(r=2, **lora))
+    source = open_source(empty, tmp_path, seed=0)
+    for name, wanted in get_peft_model(base, LoraConfig(r=2, **lora)).state_dict().items():
+        source.fill(name, corner(wanted.shape), found := torch.empty_like(wanted))
+        assert "lora_A" in name or found.equal(wanted), name
 
 
 def test_only_the_active_adapter_is_merged_and_only_once(tmp_path):

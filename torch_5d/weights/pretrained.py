@@ -60,10 +60,14 @@ def match(
     keys = {name: key for name in state if (key := peft_files.base_name(model, name))}
     if tensor_names.is_transformers(base):
         stored = tensor_names.convert(base, stored, {key: state[name] for name, key in keys.items()})
+    ties = tensor_names.ties(base).items()
     found: dict[str, Resized] = {}
     missing, fresh, head = [], [], tensor_names.classifier_modules(base)
     for tensor, names in tensors:
         wanted = [keys[name] for name in names if name in keys]
+        if ".modules_to_save." in names[0] and wanted and wanted[0] not in stored:
+            # PEFT's copy of a tied weight, which the files have under its other name.
+            wanted += [name for pair in ties if wanted[0] in pair for name in pair]
         copies = {key: stored[key] for key in wanted if key in stored}
         for key, copy in copies.items():
             _check(key, tensor, copy, weights, id(tensor) in growing)

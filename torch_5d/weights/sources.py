@@ -13,7 +13,7 @@ from torch_5d.core.errors import PlanError
 from torch_5d.core.names import named_tensors
 from torch_5d.core.rank_errors import has_peers
 from torch_5d.core.shard_spec import Box, corner
-from torch_5d.models.hf import tensor_names
+from torch_5d.models.hf import peft_files, tensor_names
 from torch_5d.weights import carried, pretrained, weight_files
 from torch_5d.weights.boxes import extent, overlap
 from torch_5d.weights.deferred_init import record
@@ -62,8 +62,11 @@ def open_source(
     for tensor, (name, *_) in tensors:
         if name not in readers and not tensor.is_meta:
             readers[name] = partial(_copy, tensor.detach())
-    if left := [names[0] for _, names in tensors if names[0] not in readers]:
+    rows = {name: x for name, x in peft_files.copied_rows(model).items() if name not in readers}
+    if left := [names[0] for _, names in tensors if names[0] not in readers and names[0] not in rows]:
         readers |= {name: x.fill for name, x in record.record(model, left, seed).items()}
+    first = {name: names[0] for _, names in tensors for name in names}
+    readers |= {name: partial(_take_rows, readers[first[x]], tokens) for name, (x, tokens) in rows.items()}
     carried.attach(model, carries)
     return WeightSource({name: (x.shape, readers[names[0]]) for x, names in tensors for name in names})
 
@@ -82,6 +85,11 @@ def _distinct_tensors(model: nn.Module) -> list[tuple[Tensor, list[str]]]:
     for name, tensor in sorted(named_tensors(model).items(), key=lambda item: item[0] in followers):
         groups.setdefault(id(tensor), (tensor, []))[1].append(name)
     return list(groups.values())
+
+
+def _take_rows(read: Reader, rows: list[int], box: Box, out: Tensor) -> None:
+    for place, row in enumerate(rows[box[0]]):
+        read((slice(row, row + 1), *box[1:]), out[place : place + 1])
 
 
 def _copy(values: Tensor, box: Box, out: Tensor) -> None:

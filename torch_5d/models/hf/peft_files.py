@@ -46,6 +46,17 @@ def initialise(model: Any) -> None:
                 module.reset_lora_parameters(adapter, how)
 
 
+def copied_rows(model: Any) -> dict[str, tuple[str, list[int]]]:
+    """The tensors of `trainable_token_indices`, each with the weight and the rows of it that it starts as."""
+    return {
+        f"{path}.{table}.{adapter}": (f"{path}.base_layer.weight", list(tokens))
+        for path, layer in model.named_modules()
+        if hf_compat.is_a(layer, "TrainableTokensLayer")
+        for table in ("trainable_tokens_delta", "trainable_tokens_original")
+        for adapter, tokens in layer.token_indices.items()
+    }
+
+
 def adapters(
     model: Any, forms: Mapping[str, tuple[torch.dtype, Sequence[int]]], resized: bool
 ) -> dict[str, Any]:
