@@ -69,7 +69,7 @@ def test_shrinking_keeps_every_dimension_and_feature():
 
 def reference_of(job, weights):
     plain = AutoModelForCausalLM.from_config(
-        job.config, attn_implementation="eager", experts_implementation="eager"
+        job.config, attn_implementation="eager", experts_implementation="eager", dtype="float32"
     )
     plain = trainable.applied(plain, job.recipe)
     plain.load_state_dict(weights)
