@@ -83,8 +83,8 @@ class TestDerived(InvariantTest):
         self.assertEqual(*losses, rtol=1e-2, atol=0)
 
     def test_repeated_work_is_said_and_packing_refused(self):
-        with self.assertWarnsRegex(UserWarning, "cp=4 cannot divide the work of mixer"):
-            model = Layout(cp=4).apply(zoo.build("mamba"))
+        with self.assertWarnsRegex(UserWarning, "cp=4 cannot divide the work of mlstm_layer"):
+            model = Layout(cp=4).apply(zoo.build("xlstm"))
         with self.assertRaisesRegex(ValueError, "position_ids"):
             model.forward_backward(packed())
 

@@ -3,6 +3,7 @@
 None of them is imported until a function needs it.
 """
 
+import inspect
 import sys
 from typing import Any
 
@@ -90,6 +91,13 @@ def deepseek_expansion() -> Any:
     from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
 
     return getattr(DeepseekV3Attention, "expand_kv", None)
+
+
+def torch_fallback(kernel: Any) -> Any:
+    """The plain function inside a modeling file's kernel, which `kernels` makes a module of."""
+    if inspect.isfunction(forward := getattr(type(kernel), "forward", None)):
+        kernel = inspect.getclosurevars(forward).nonlocals.get("func", kernel)
+    return inspect.unwrap(kernel)
 
 
 def has_own_gate(experts: Any) -> bool:

@@ -17,6 +17,7 @@ from torch_5d.context.tokens import Tokens
 from torch_5d.core import compat
 from torch_5d.core.patch import Change
 from torch_5d.models.hf import quirks
+from torch_5d.models.hf.seams import Seams
 
 
 class Inputs(NamedTuple):
@@ -65,9 +66,15 @@ class ModelAdapter:
     takes_attention = True  # Whether our attention runs in place of the model's own, where it can.
     enters_by_token = True  # Whether tokens stay apart in what precedes the blocks.
     by_token = False  # Whether what precedes the blocks can run on a rank's own tokens alone.
+    recurrent = False  # Whether a document's tokens meet in scans or convolutions, which run over padding.
     reads_longest = False  # Whether its rotary tables depend on the largest position.
     recomputes = False  # Whether it was told to recompute its blocks, which stages then do in its place.
     experts_per_token = 2  # Only for balancing stages.
+
+    # What a block's run is like, for a family whose kernels we answer for.
+    seams: Seams | None = None
+    trial = cut = False
+    observer: Callable[..., None] | None = None
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model

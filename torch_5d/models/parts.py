@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -99,6 +99,7 @@ class ModelParts:
         model, plan = self.model, self.tensor
         plan.linears = {n: s for item in plan.linears.items() for n, s in lora.styles(model, *item).items()}
         plan.regions = {lora.inner_name(model, name): style for name, style in plan.regions.items()}
+        plan.slices = {name: x.renamed(partial(lora.inner_name, model)) for name, x in plan.slices.items()}
         plan.across = {lora.inner_name(model, a): lora.inner_name(model, b) for a, b in plan.across.items()}
 
     def _one(self, name: str, field: str) -> str:

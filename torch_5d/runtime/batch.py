@@ -60,7 +60,7 @@ class InputSpec:
             inputs=getattr(parts.embedding, "num_embeddings", 0),
             outputs=parts.outputs,
             positions=wiring.positions,
-            takes_positions="position_ids" in adapter.arguments and not stretched,
+            takes_positions=("position_ids" in adapter.arguments or adapter.by_token) and not stretched,
             takes_documents=maskable and adapter.enters_by_token and not wiring.ends_whole,
             takes_padding=maskable or "attention_mask" in adapter.arguments,
             task=parts.task,

@@ -59,10 +59,14 @@ class BlockInputRecorder:
             inputs = Inputs(rows.ids, positions if placed else None, rows.padding, others)
             return inputs, None if micro.whole else micro.places
         ids, positions = rows.ids[:, micro.places], positions[..., micro.places]
+        padding = (
+            rows.padding[:, micro.places] if self.adapter.recurrent and rows.padding is not None else None
+        )
         if not self.adapter.reads_longest:
-            return Inputs(ids, positions, None, {}), None
+            return Inputs(ids, positions, padding, {}), None
+        padding = None if padding is None else F.pad(padding, (0, 1))
         keep = torch.arange(len(micro.places), device="cpu")
-        return Inputs(F.pad(ids, (0, 1)), F.pad(positions, (0, 1), value=micro.longest), None, {}), keep
+        return Inputs(F.pad(ids, (0, 1)), F.pad(positions, (0, 1), value=micro.longest), padding, {}), keep
 
     def _embed(self, ids: Tensor, table: Tensor, padding: int | None, own: slice | None) -> Tensor:
         weight = next((weight for weight in self.entry if weight.unsharded is table), None)

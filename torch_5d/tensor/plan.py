@@ -14,16 +14,17 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
 )
 
-from torch_5d.core import autograd_collectives, linear
+from torch_5d.core import autograd_collectives, compat, linear
 from torch_5d.core.autograd_collectives import AutogradCollective
 from torch_5d.core.errors import PlanError
 from torch_5d.core.mesh import Axis
 from torch_5d.core.names import inside, matching
-from torch_5d.core.patch import Change, Slot, commit
+from torch_5d.core.patch import Change, Slot, commit, patched
 from torch_5d.core.shard_spec import ShardSpec
 from torch_5d.tensor.async_tp import AllGatherMatmul, ColumnForward, RowForward
 from torch_5d.tensor.gathered import Across, Gathered, Narrowed
 from torch_5d.tensor.region import RegionForward
+from torch_5d.tensor.sliced import InnerRow, Slices
 from torch_5d.tensor.styles import Column, Region, Row, Vocabulary
 
 
@@ -64,6 +65,7 @@ class TensorPlan:
         narrowed: Modules that get a block's arguments for only the rank's own tokens.
         across: Modules that get all the features of a linear layer, with that layer's name.
         by_head: Parameters with an entry for each head.
+        slices: What else is cut in the regions of recurrent layers.
     """
 
     def __init__(
@@ -79,6 +81,7 @@ class TensorPlan:
         self.narrowed: set[str] = set()
         self.across: dict[str, str] = {}
         self.by_head: dict[str, Column] = {}
+        self.slices: dict[str, Slices] = {}
         within = set(blocks)
         for pattern, style in plan.items():
             for name in matching(model, pattern, "The tensor plan"):
@@ -111,6 +114,7 @@ class TensorPlan:
         """Without the modules that need more than styles can do."""
         special = {*self.across, *self.by_head}
         left = {region for region in self.regions if any(inside(name, {region}) for name in special)}
+        left |= self.slices.keys()
         styles: dict[str, ParallelStyle] = {**self.linears, **self.regions}
         styles = {name: x for name, x in styles.items() if not (name in left or inside(name, left))}
         return {**dict.fromkeys(self.vocabulary, ends), **styles}
@@ -125,6 +129,11 @@ class TensorPlan:
                     cuts |= self._cuts(name, style, ranks)
             except PlanError as error:
                 raise PlanError(f"Cannot cut {name}: {error}") from None
+        for region, slices in self.slices.items():
+            for name, cut in slices.tensors.items() if block is None or inside(region, {block}) else ():
+                path, _, key = name.rpartition(".")
+                if key in compat.parameters(module := self.model.get_submodule(path)):
+                    cuts[module, key] = cut
         return cuts
 
     def _cuts(self, name: str, style: Any, ranks: int) -> dict[Slot, ShardSpec]:
@@ -142,7 +151,8 @@ class TensorPlan:
         """What makes a block compute with one rank's parts."""
         changes: list[Change] = []
         for name, module in self.model.get_submodule(block).named_modules(prefix=block):
-            enter, leave = (None, ways.total) if self.is_gathered(name) else (ways.enter, ways.leave)
+            summed = self.is_gathered(name) or isinstance(self.linears.get(name), InnerRow)
+            enter, leave = (None, ways.total) if summed else (ways.enter, ways.leave)
             enter = None if inside(name, self.regions) else enter
             if (style := self.linears.get(name)) or linear.is_plain(module):
                 options: dict[str, Any] = {
@@ -161,15 +171,21 @@ class TensorPlan:
                 changes += [
                     (vars(module), *item) for item in self.regions[name].settings(ranks, rank).items()
                 ]
+                sliced = (
+                    self.slices[name].changes(self.model, rank, ways.total) if name in self.slices else []
+                )
+                with patched(sliced):
+                    inner, changes = module.forward, changes + sliced
                 if enter:
-                    changes.append((vars(module), "forward", self._way_in(name, enter, ways.overlapping)))
+                    changes.append(
+                        (vars(module), "forward", self._way_in(name, inner, enter, ways.overlapping))
+                    )
         return changes
 
-    def _way_in(self, region: str, enter: AutogradCollective, group: ProcessGroup | None) -> RegionForward:
-        inner, (names, by_token) = (
-            self.model.get_submodule(region).forward,
-            self.doors.get(region, ([], False)),
-        )
+    def _way_in(
+        self, region: str, inner: Callable[..., Any], enter: AutogradCollective, group: ProcessGroup | None
+    ) -> RegionForward:
+        names, by_token = self.doors.get(region, ([], False))
         # A layer with an adapter is in the plan under another name.
         if not (
             group and names and all(name in self.linears and name not in self.products for name in names)

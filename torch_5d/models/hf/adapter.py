@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from torch_5d.core import compat, hf_compat
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change, patched
-from torch_5d.models.adapter import Inputs, ModelAdapter
+from torch_5d.models.adapter import Attention, Inputs, ModelAdapter
+from torch_5d.models.hf import recurrent
+from torch_5d.models.hf.seams import Seams, Situation
 from torch_5d.models.hf.structure import Task
 
 OURS = "torch_5d"
@@ -91,6 +93,8 @@ class TransformersAdapter(ModelAdapter):
         super().__init__(model)
         self.attention, self.task, self.embedding = attention, task, embedding
         self.takes_attention = attention == OURS
+        self.seams = Seams(model, recurrent.HANDLERS)
+        self.recurrent = bool(self.seams)
         config = model.config.get_text_config()
         self.width = getattr(config, "hidden_size", 0)
         rope = str(getattr(config, "rope_parameters", None))
@@ -151,7 +155,11 @@ class TransformersAdapter(ModelAdapter):
         )
 
     def around_block(self, attention: Callable[..., Tensor] | None) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
+        if not self.seams:
+            return contextlib.nullcontext()
+        tokens = attention.tokens if isinstance(attention, Attention) else None
+        stand_in = attention is not None and tokens is None
+        return self.seams.open(Situation(attention, tokens, stand_in, self.trial, self.cut, self.observer))
 
     def output(self, example: Any, loss: Tensor | None, logits: Tensor | None) -> Any:
         return type(example)(loss=loss, logits=logits)

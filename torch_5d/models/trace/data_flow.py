@@ -21,6 +21,7 @@ from torch_5d.models.trace.forward_trace import LENGTH, ROWS
 from torch_5d.models.trace.stubs import close
 from torch_5d.models.verify.block import BlockVerifier, first_tensor, token_by_token
 from torch_5d.tensor import Column, Row
+from torch_5d.tensor.sliced import Slices
 
 _ONE_EXPERT = re.compile(r"experts\.(expert_)?\d+\.")  # which gets other tokens on each rank
 
@@ -35,6 +36,7 @@ class Guess:
     width: int | None = None  # of all heads, if the region's attributes that equal it are to be cut too
     across: dict[str, str] = field(default_factory=dict)
     by_head: dict[str, Column] = field(default_factory=dict)
+    slices: Slices | None = None
 
 
 def _is_transposed(module: nn.Module) -> bool:

@@ -42,7 +42,7 @@ class Setting(NamedTuple):
         """What a block needs for a trial run. Its experts, which are ours to run, just pass tokens on."""
         experts = [module for module in block.modules() if module in self.parts.experts.values()]
         idle: list[Change] = [(vars(module), "forward", passing) for module in experts]
-        return self.state(block, None, training=False) + idle
+        return self.state(block, None, training=False) + idle + [(vars(self.adapter), "trial", True)]
 
     def without_late_hooks(self) -> list[Change]:
         """A stage calls the norm with its hooks, so what they do is no part of the model's wiring."""
@@ -188,7 +188,7 @@ class ForwardTrace(TorchFunctionMode):
         given = [x.clone() if isinstance(x, Tensor) else x for x in given]
         args, kwargs = compat.unflatten(given, arguments.structure)
         before = _versions(given)
-        with patched(self.setting.block_state(block)):
+        with patched(self.setting.block_state(block)), self.setting.adapter.around_block(None):
             leaves, structure = compat.flatten(block.forward(*args, **kwargs))
         if list(map(id, compat.flatten((args, kwargs))[0])) != list(map(id, given)):
             raise PlanError(

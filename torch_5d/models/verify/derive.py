@@ -17,7 +17,7 @@ from torch_5d.models.hf import heads, lora
 from torch_5d.models.hf.adapter import MaskRule
 from torch_5d.models.hf.structure import Task
 from torch_5d.models.parts import ModelParts
-from torch_5d.models.trace import data_flow
+from torch_5d.models.trace import data_flow, head_slices
 from torch_5d.models.trace.forward_trace import LENGTH, ForwardTrace, Setting
 from torch_5d.models.trace.probe import probe
 from torch_5d.models.trace.stubs import Arguments, close, seeded
@@ -50,9 +50,8 @@ def derive(
                     mixed = mixers.get(trial.name) or token_mixers.find(trial)
                     _plan(trial, alike, mixed, cp, tp, sequence_parallel)
     parts.adapt_tensor_plan()
-    if not setting.adapter.takes_attention:
-        return parts.adapter(None), None
-    return setting.adapter, None if parts.wrapped else wiring
+    adapter = setting.adapter if setting.adapter.takes_attention else parts.adapter(None)
+    return adapter, wiring if adapter.takes_attention and not parts.wrapped else None
 
 
 def _with_our_attention(own: Setting, own_wiring: Wiring) -> tuple[Setting, Wiring, dict[str, Mixers]] | None:
@@ -75,12 +74,15 @@ def _with_our_attention(own: Setting, own_wiring: Wiring) -> tuple[Setting, Wiri
             expected = theirs.run(Arguments([given.get(i, x) for i, x in enumerate(leaves)], structure))
         if not all(map(close, results, expected)) or set(mixed.whole) & set(mixed.attending):
             return None
-        attends |= bool(mixed.attending)
+        attends |= bool(mixed.attending or mixed.scanning)
     if not attends:
         return None
+    ours.adapter.recurrent = any(mixed.scanning for _, mixed in found)
     if own.parts.task is not Task.IMAGE:
         with patched(ours.adapter.changes()):
             _try_entry_by_token(ours, wiring, mixing=any(mixed.whole for _, mixed in found))
+    # Such a module runs as it was written, and knows nothing of documents.
+    ours.adapter.enters_by_token &= not any(set(mixed.whole) & set(mixed.scanning) for _, mixed in found)
     return ours, wiring, {trial.name: mixed for trial, (_, mixed) in zip(trials, found, strict=True)}
 
 
@@ -93,6 +95,7 @@ def _attended(trial: BlockVerifier) -> tuple[list[Tensor], Mixers]:
     for name, module in trial.modules.items():
         # An indexer, say, that only a longer sequence would call on.
         idle = not seen.get(name, True) and any(True for _ in module.parameters(recurse=False))
+        idle &= not inside(name, mixed.recurrent)  # Its kernels read weights themselves.
         if idle and inside(name, mixed.attending) and f"{name}.weight" not in trial.parts.unused:
             mixed.whole += mixed.attending
     return results, mixed
@@ -116,10 +119,14 @@ def _try_entry_by_token(setting: Setting, wiring: Wiring, mixing: bool) -> None:
         return type(a) is type(b) and (not isinstance(a, MaskRule) or a == b)
 
     adapter = setting.adapter
-    if "position_ids" in adapter.arguments:
+    if "position_ids" in adapter.arguments or adapter.recurrent:
         few = list(arguments(Inputs(ids[:, KEPT], positions[:, KEPT], None, {}), cut=False))
         adapter.enters_by_token = all(map(same, arguments(Inputs(ids, positions, None, {}), cut=True), few))
-        padded = arguments(Inputs(ids, None, positions == 0, {}), cut=True)
+        padding = positions == 0
+        if adapter.recurrent:  # Its layers are told which of a rank's tokens are padding.
+            padding |= positions == KEPT.start
+            few = list(arguments(Inputs(ids[:, KEPT], positions[:, KEPT], padding[:, KEPT], {}), cut=False))
+        padded = arguments(Inputs(ids, None, padding, {}), cut=True)
         rules = [x for block in wiring.blocks for x in block.example.leaves if isinstance(x, MaskRule)]
         decodes = all(rule.causal for rule in rules) and not getattr(adapter.config, "type_vocab_size", 0)
         decodes = setting.parts.task is Task.NEXT or (decodes and not wiring.ends_whole)
@@ -133,23 +140,27 @@ def _plan(
     """Plans one block, and then those that are like it."""
     plan, chosen = trial.parts.tensor, []
     if tp > 1:
+        for name, counts in mixed.recurrent.items():
+            if name not in mixed.attending and (guess := head_slices.guess(trial, name, counts, tp)):
+                chosen += [guess] * bool(_first_exact(trial, iter([guess]), tp))
         flow = data_flow.DataFlow(trial)
         for row, columns in flow.groups():
+            if inside(row, mixed.recurrent.keys() - mixed.attending):
+                continue
             within = [{name for name in mixed.whole if inside(x, {name})} for x in (row, *columns)]
             if columns and all(names == within[0] for names in within):
                 guesses = data_flow.guesses(flow, row, columns, bool(within[0]))
                 chosen += [guess for guess in [_first_exact(trial, guesses, tp)] if guess]
     cut = {name for guess in chosen for name in guess.linears}
-    uncut = [
-        n for n in {*mixed.attending, *mixed.placed} - {*mixed.whole} if not any(inside(c, {n}) for c in cut)
-    ]
+    meeting = {*mixed.attending, *mixed.scanning}
+    uncut = [n for n in {*meeting, *mixed.placed} - {*mixed.whole} if not any(inside(c, {n}) for c in cut)]
     spread = tp > 1 and sequence_parallel
     for block in alike:
         for guess in chosen:
             _adopt(plan, guess, trial.name, block)
         plan.whole |= {block + name.removeprefix(trial.name) for name in mixed.whole if cp > 1 or spread}
         for name in uncut if spread else ():
-            kind = plan.local if name in mixed.attending else plan.narrowed
+            kind = plan.local if name in meeting else plan.narrowed
             kind.add(block + name.removeprefix(trial.name))
 
 
@@ -158,7 +169,7 @@ def _first_exact(trial: BlockVerifier, guesses: Iterator[data_flow.Guess], tp: i
     try:
         for guess in guesses:
             trial.parts.tensor = alone = copy.copy(plan)
-            alone.linears, alone.regions, alone.across, alone.by_head = {}, {}, {}, {}
+            alone.linears, alone.regions, alone.across, alone.by_head, alone.slices = {}, {}, {}, {}, {}
             _adopt(alone, guess, trial.name, trial.name)
             try:
                 alone.cuts(tp, trial.name)
@@ -180,6 +191,8 @@ def _adopt(plan: TensorPlan, guess: data_flow.Guess, origin: str, block: str) ->
     plan.linears |= {here(name): style for name, style in guess.linears.items()}
     plan.across |= {here(name): here(layer) for name, layer in guess.across.items()}
     plan.by_head |= {here(name): style for name, style in guess.by_head.items()}
+    if guess.region and guess.slices:
+        plan.slices[here(guess.region)] = guess.slices.renamed(here)
     if guess.region and guess.heads:
         module = plan.model.get_submodule(here(guess.region))
         attributes = functools.partial(heads.attributes, module, guess.heads, width=guess.width)

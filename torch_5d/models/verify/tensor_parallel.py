@@ -1,6 +1,7 @@
 """Plays a tensor rank alone, with the whole run's values in place of collectives."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch_5d.models.trace.stubs import close
 from torch_5d.models.verify.block import KEPT, MISFITS, BlockVerifier, Seen, first_tensor
 from torch_5d.tensor import Row
 from torch_5d.tensor.plan import TPCollectives
+from torch_5d.tensor.sliced import InnerRow, Means, part_of
 
 _ALL = slice(None)
 
@@ -28,18 +30,21 @@ def tensor_fault(trial: BlockVerifier, ranks: int, sequence_parallel: bool) -> s
     across = [name for name in modules if name in plan.across]
     cut = [name for name in modules if name in plan.regions or name in plan.linears]
     gathers = [n for n in cut if not (n in rows or inside(n, plan.regions) or plan.is_gathered(n))]
-    whole, seen = trial.watch({*rows, *gathers, *across, *trial.gathered()})
+    pooled = [name for slices in plan.slices.values() for name in slices.pooled if name in modules]
+    whole, seen = trial.watch({*rows, *gathers, *across, *pooled, *trial.gathered()})
+    totals = {name: _pooling(modules[name], seen[name][0]) for name in pooled}
     kept = KEPT if sequence_parallel else _ALL
 
     def played(rank: int) -> list[Change]:
         found = [_gathering(name, modules[name], seen[name], kept) for name in gathers]
         for name in rows + across:
             own = _indices(cuts[modules[plan.across.get(name, name)], "weight"], rank)
-            tokens = _ALL if name in across or plan.is_gathered(name) else kept
+            summed = plan.is_gathered(name) or isinstance(plan.linears.get(name), InnerRow)
+            tokens = _ALL if name in across or summed else kept
             found.append(
                 _replaying(name, modules[name], seen[name], own, tokens, own if name in across else _ALL)
             )
-        return found
+        return found + [(vars(modules[name].forward), "total", total) for name, total in totals.items()]
 
     # Parts grow or shrink with the rank, so the ends show every size.
     for rank in sorted({0, 1, ranks - 1}):
@@ -64,8 +69,14 @@ def _indices(cut: ShardSpec, rank: int) -> list[int]:
 
 def _part(slot: Slot, cut: ShardSpec, rank: int) -> Change:
     table, key = compat.parameters(slot[0]), slot[1]
-    pieces = [table[key].narrow(cut.dim, span.start, len(span)) for span in cut.ranges[rank]]
-    return table, key, torch.cat(pieces, cut.dim)
+    return table, key, part_of(table[key], cut, rank)
+
+
+def _pooling(norm: nn.Module, call: Seen) -> Callable[[Tensor], Tensor]:
+    """In place of the sum of the ranks' means."""
+    with Means() as means:
+        call.arguments.call(norm.forward, {})
+    return lambda partial: means.seen[0][0].reshape(partial.shape)
 
 
 def _gathering(name: str, module: nn.Module, calls: list[Seen], kept: slice) -> Change:

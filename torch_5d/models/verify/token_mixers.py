@@ -10,6 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from torch_5d.core import compat
 from torch_5d.core.names import inside
+from torch_5d.core.patch import patched
+from torch_5d.models.hf.heads import Heads
 from torch_5d.models.trace.forward_trace import LENGTH
 from torch_5d.models.trace.probe import is_by_token
 from torch_5d.models.trace.stubs import close
@@ -21,6 +23,8 @@ class Mixers:
     whole: list[str] = field(default_factory=list)  # need the whole sequence
     attending: list[str] = field(default_factory=list)  # call our attention
     placed: list[str] = field(default_factory=list)  # take a block's argument that runs along the sequence
+    scanning: list[str] = field(default_factory=list)  # call a scan or a convolution that we can divide
+    recurrent: dict[str, Heads | None] = field(default_factory=dict)  # the layers that do, with their heads
 
 
 class _Counting(TorchFunctionMode):
@@ -67,6 +71,31 @@ def _is_by_token(trial: BlockVerifier, module: nn.Module, call: Seen) -> bool:
     return not counting.counts and all(close(a, b[:, KEPT]) for a, b in pairs if b.shape[2:] != (LENGTH,) * 2)
 
 
+def _find_recurrent(trial: BlockVerifier, found: Mixers) -> None:
+    """A layer is the innermost module around a kernel's call that has linear layers."""
+    stack, sublayers = list[str](), set(_sublayers(trial, trial.name))
+
+    def entering(name: str, inner: Any) -> Any:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            stack.append(name)
+            result = inner(*args, **kwargs)
+            stack.pop()
+            return result
+
+        return forward
+
+    def observer(heads: Heads, is_scan: bool) -> None:
+        found.scanning += [name for name in stack if name in sublayers and name not in found.scanning]
+        layers = [n for n in stack if any(isinstance(m, nn.Linear) for m in trial.modules[n].modules())]
+        if layers and (is_scan or layers[-1] not in found.recurrent):
+            found.recurrent[layers[-1]] = heads if is_scan else None
+
+    inner = ((name, module) for name, module in trial.modules.items() if name != trial.name)
+    changes = [(vars(module), "forward", entering(name, module.forward)) for name, module in inner]
+    with patched([*changes, (vars(trial.setting.adapter), "observer", observer)]):
+        trial.run(trial.wiring.example)
+
+
 def find(trial: BlockVerifier) -> Mixers:
     attended = []
 
@@ -75,6 +104,8 @@ def find(trial: BlockVerifier) -> Mixers:
         return token_by_token(*tensors, **options)
 
     found, along = Mixers(), _along(trial)
+    if trial.setting.adapter.seams:
+        _find_recurrent(trial, found)
     for name, calls in trial.watch(_sublayers(trial, trial.name), attention)[1].items():
         if not calls or not is_by_token(calls[0].x):
             continue
@@ -84,7 +115,8 @@ def find(trial: BlockVerifier) -> Mixers:
         stretches = trial.setting.adapter.reads_longest and any(
             hasattr(m, "inv_freq") for m in module.modules()
         )
-        found.whole += [name] * (not _is_by_token(trial, module, calls[0]) or stretches)
+        with trial.setting.adapter.around_block(attention):
+            found.whole += [name] * (not _is_by_token(trial, module, calls[0]) or stretches)
         found.attending += [name] * bool(attended)
         found.placed += [name] * any(id(x) in along for x in calls[0].arguments.leaves)
     return found

@@ -1,0 +1,207 @@
+"""The kinds of recurrent layer in transformers, by the kernels through which their tokens meet.
+
+Everything else in such a layer treats tokens apart, which a trial has to show. The kernel itself stays the
+model's own, and so is the fast one where that is installed.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_5d.context.recurrent import Boundaries, Sequences
+from torch_5d.core import hf_compat
+from torch_5d.core.operators import Operator, Options
+from torch_5d.models.hf.heads import Heads
+from torch_5d.models.hf.seams import Handler, Situation
+
+_TRIAL_CHUNK = 8  # tokens: a kernel pads a trial's few to a whole chunk
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    """A kernel's arguments, by name. Tokens lie along `dim`, and heads along the other of 1 and 2."""
+
+    positional: tuple[str, ...]
+    by_token: tuple[str, ...]  # The result is shaped like the first, and is zero where all of that is.
+    by_head: tuple[str, ...] = ()
+    shared: tuple[str, ...] = ()  # those by token that all channels read
+    dim: int = 1
+    boundaries: str | None = None  # the keyword by which its fast form takes packed documents
+    pair: bool = False  # whether a final state follows the result
+
+    def __call__(self, function: Any, now: Situation, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(self.positional, args, strict=False)) | kwargs
+        names = tuple(name for name in self.by_token + self.by_head if given.get(name) is not None)
+        if torch.compiler.is_compiling():
+            if now.tokens is None and self is CONVOLUTION:
+                return function(*args, **kwargs)
+            settings = [(k, x) for k, x in given.items() if k not in names and not isinstance(x, Tensor)]
+            number = _number(_KINDS.index(self), function, len(args), names, tuple(settings))
+            (result,) = _Recurrent.run(now.tokens, (number,), *(given[name] for name in names))
+        else:
+            result = _Call(self, function, len(args), given).run(now)
+        return (result, None) if self.pair else result
+
+
+DELTA_RULE = Recurrence(
+    positional=("query", "key", "value", "g", "beta", "chunk_size"),
+    by_token=("value", "query", "key", "g", "beta"),
+    boundaries="cu_seqlens",
+    pair=True,
+)
+MAMBA_2 = Recurrence(
+    positional=("hidden_states", "dt", "A", "B", "C", "chunk_size", "D"),
+    by_token=("hidden_states", "dt", "B", "C", "z"),
+    by_head=("A", "D", "dt_bias"),
+    boundaries="seq_idx",
+)
+MAMBA = Recurrence(
+    positional=("hidden_states", "dt", "A", "B", "C", "D", "z", "delta_bias"),
+    by_token=("hidden_states", "dt", "B", "C", "z"),
+    by_head=("A", "D", "delta_bias"),
+    shared=("B", "C"),
+    dim=2,
+)
+CONVOLUTION = Recurrence(
+    positional=("hidden_states", "weight", "bias", "activation", "dilation"),
+    by_token=("hidden_states",),
+    by_head=("weight", "bias"),
+    dim=2,
+    boundaries="seq_idx",
+)
+_KINDS = [DELTA_RULE, MAMBA_2, MAMBA, CONVOLUTION]
+
+
+def _whole_layer(function: Any, now: Situation, *args: Any, **kwargs: Any) -> Any:
+    """Mamba's kernel for all of a layer. Given None, the layer calls its convolution and its scan."""
+    if now.trial or now.cut or torch.compiler.is_compiling():
+        return None
+    plain = now.tokens is None or Sequences.of(now.tokens, args[0].device).plain
+    return function(*args, **kwargs) if plain else None
+
+
+HANDLERS: dict[str, Handler] = {
+    r"\w*chunk_\w*delta_(rule|attention)": DELTA_RULE,
+    "mamba2_chunk_scan": MAMBA_2,
+    "mamba_selective_scan": MAMBA,
+    "causal_conv1d_fn": CONVOLUTION,
+    "mamba2_split_conv1d_scan_combined|mamba_inner_fn": _whole_layer,
+}
+
+
+@functools.cache
+def _parameters(function: Any) -> set[str]:
+    return set(inspect.signature(hf_compat.torch_fallback(function)).parameters)
+
+
+class _Call:
+    def __init__(self, kind: Recurrence, function: Any, positional: int, given: dict[str, Any]) -> None:
+        self.kind, self.function, self.positional, self.given = kind, function, positional, given
+        self.names = [name for name in kind.by_token if given.get(name) is not None]
+        tensors = [given[name].movedim(kind.dim, 1) for name in self.names]
+        self.tensors = [
+            x[:, :, None] if n in kind.shared else x for n, x in zip(self.names, tensors, strict=True)
+        ]
+
+    def kernel(self, tensors: Sequence[Tensor], heads: slice, boundaries: Boundaries | None) -> Tensor:
+        kind, given = self.kind, dict(self.given)
+        for name, x in zip(self.names, tensors, strict=True):
+            given[name] = (x[:, :, 0] if name in kind.shared else x).movedim(1, kind.dim)
+        if tensors[0].size(2) < self.tensors[0].size(2):
+            given |= {name: given[name][heads] for name in kind.by_head if given.get(name) is not None}
+        if boundaries is not None and kind.boundaries:
+            given[kind.boundaries] = getattr(boundaries, kind.boundaries)
+        result = self.function(*[given.pop(name) for name in kind.positional[: self.positional]], **given)
+        return (result[0] if kind.pair else result).movedim(kind.dim, 1)
+
+    def run(self, now: Situation) -> Tensor:
+        kind, like, everything = self.kind, self.tensors[0], slice(None)
+        others = _parameters(self.function) - {*kind.by_token, *kind.by_head}
+        unknown = [name for name, x in self.given.items() if name in others and isinstance(x, Tensor)]
+        if now.trial:
+            self.function = hf_compat.torch_fallback(self.function)
+            self.given |= {"chunk_size": _TRIAL_CHUNK} if "chunk_size" in others else {}
+        if now.observer and not unknown:
+            now.observer(Heads(like.size(2), min(x.size(2) for x in self.tensors)), kind is not CONVOLUTION)
+        sequences = now.tokens and Sequences.of(now.tokens, like.device)
+        if now.stand_in and not unknown:
+            alone = [x.flatten(0, 1)[:, None] for x in self.tensors]
+            result = self.kernel(alone, everything, None).reshape(like.shape)
+        elif not sequences or sequences.plain:
+            result = self.kernel(self.tensors, everything, None)
+        elif unknown:
+            raise ValueError(f"A recurrent layer passes {unknown[0]} to its kernel, which cannot be divided.")
+        elif kind is CONVOLUTION:
+            reach = (self.given["weight"].size(-1) - 1) * self.given.get("dilation", 1)
+            result = sequences.convolve(self.kernel, like, reach, self._takes_boundaries(sequences))
+        else:
+            result = sequences.scan(self.kernel, self.tensors, self._takes_boundaries(sequences))
+        return result.movedim(1, kind.dim)
+
+    def _takes_boundaries(self, sequences: Sequences) -> bool:
+        like = self.tensors[0]
+        if sequences.boundaries is None or self.kind.boundaries is None or like.is_meta:
+            return False
+        key = self.function, like.device, like.dtype, like.shape[2:], self.given.get("dilation")
+        if key not in _keeps_apart:
+            _keeps_apart[key] = self._keeps_documents_apart()
+        return _keeps_apart[key]
+
+    @torch.no_grad()
+    def _keeps_documents_apart(self) -> bool:
+        """transformers drops a keyword that a kernel lacks. So a document of zeros follows a large one."""
+        tensors = [x.new_full((1, 16, *x.shape[2:]), -0.125) for x in self.tensors]
+        tensors[0][:, :8], tensors[0][:, 8:] = 64, 0
+        weights = {n: x for n in self.kind.by_head if (x := self.given.get(n)) is not None}
+        given = self.given | {n: torch.full_like(x, -0.125 * (n != "bias")) for n, x in weights.items()}
+        test = _Call(self.kind, self.function, self.positional, given)
+        try:
+            result = test.kernel(tensors, slice(None), Boundaries([8, 8], tensors[0].device))
+        except (ValueError, TypeError, NotImplementedError):  # The torch fallback refuses.
+            return False
+        return bool(result[:, :8].any() & ~result[:, 8:].any())
+
+
+_keeps_apart: dict[Any, bool] = {}
+_CALLS: list[tuple[int, Callable[..., Any], int, tuple[str, ...], Any]] = []
+
+
+@torch.compiler.assume_constant_result
+def _number(*call: Any) -> int:
+    """An operator's options are numbers, so this one stands for all of a call but its tensors."""
+    if call not in _CALLS:
+        _CALLS.append(call)
+    return _CALLS.index(call)
+
+
+class _Recurrent(Operator):
+    """In a compiled block, a kernel with its transfers. It keeps an autograd graph of its own."""
+
+    label = "recurrence"
+
+    @staticmethod
+    def fake(options: Options, *tensors: Any) -> list[Tensor]:
+        return [tensors[0].new_empty(tensors[0].shape)]
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Any, options: Options, *tensors: Tensor) -> tuple[Tensor]:
+        kind, function, positional, names, settings = _CALLS[int(options[0])]
+        needs = ctx.needs_input_grad[2:]
+        # The compiler may reuse an input's memory, and the inner graph would not know.
+        inputs = [x.detach().clone().requires_grad_(need) for x, need in zip(tensors, needs, strict=True)]
+        call = dict(settings) | dict(zip(names, inputs, strict=True))
+        with torch.enable_grad():
+            result = _Call(_KINDS[kind], function, positional, call).run(Situation(tokens=tokens))
+            ctx.graph = inputs, result.to(tensors[0].dtype)
+        return (ctx.graph[1].detach().clone(),)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, result), ctx.graph = ctx.graph, None
+        result.backward(grad)
+        return None, None, *(x.grad for x in inputs)

@@ -1,0 +1,115 @@
+"""Functions of a family's modeling file that we answer for while a block runs, as we do for its attention.
+
+They are that file's globals, so they are replaced only while some block runs, and other threads' calls pass.
+"""
+
+import contextlib
+import re
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from torch_5d.context.tokens import Tokens
+from torch_5d.core.patch import Change
+
+
+@dataclass
+class Situation:
+    """How the block runs."""
+
+    attention: Callable[..., Any] | None = None
+    tokens: Tokens | None = None  # None for whole rows of one document each
+    stand_in: bool = False  # Each token is to be alone, so that a trial sees where else tokens meet.
+    trial: bool = False  # Weights are random and in fp32, which fast kernels may refuse.
+    cut: bool = False  # Tensor ranks hold parts of its layers.
+    observer: Callable[..., None] | None = None
+
+
+Handler = Callable[..., Any]  # takes the function, the `Situation`, and then the call's arguments
+
+
+class _Thread(threading.local):
+    """Not a ContextVar, which Dynamo cannot trace."""
+
+    def __init__(self) -> None:
+        self.situation: Situation | None = None
+
+
+_thread, _lock = _Thread(), threading.Lock()
+_users: Counter[tuple[str, str]] = Counter()
+
+
+def situation() -> Situation | None:
+    return _thread.situation
+
+
+class _Seam:
+    def __init__(self, function: Callable[..., Any], handler: Handler) -> None:
+        self.function, self.handler = function, handler
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _thread.situation is None:
+            return self.function(*args, **kwargs)
+        return self.handler(self.function, _thread.situation, *args, **kwargs)
+
+
+class _Unseamed:
+    """Takes the place of the `forward` of a module that gets whole rows, and so runs as it was written."""
+
+    def __init__(self, inner: Callable[..., Any]) -> None:
+        self.inner = inner
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outer = _thread.situation
+        _thread.situation = outer and Situation(trial=outer.trial, cut=outer.cut)
+        try:
+            return self.inner(*args, **kwargs)
+        finally:
+            _thread.situation = outer
+
+
+def around_whole(model: nn.Module, names: Iterable[str]) -> list[Change]:
+    return [
+        (vars(module), "forward", _Unseamed(module.forward)) for module in map(model.get_submodule, names)
+    ]
+
+
+class Seams:
+    """Those that the files of a model's classes have, of `handlers`, whose keys are patterns of names."""
+
+    def __init__(self, model: nn.Module, handlers: Mapping[str, Handler]) -> None:
+        kinds = {base for kind in set(map(type, model.modules())) for base in kind.__mro__}
+        files = {kind.__module__ for kind in kinds if not kind.__module__.startswith("torch.")}
+        self.handlers = {
+            (file, name): handler
+            for file in files & sys.modules.keys()
+            for name, value in vars(sys.modules[file]).items()
+            for pattern, handler in handlers.items()
+            if callable(value) and re.fullmatch(pattern, name)
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self.handlers)
+
+    @contextlib.contextmanager
+    def open(self, now: Situation) -> Iterator[None]:
+        outer, _thread.situation = _thread.situation, now
+        self._count(1)
+        try:
+            yield
+        finally:
+            self._count(-1)
+            _thread.situation = outer
+
+    def _count(self, step: int) -> None:
+        with _lock:
+            for (file, name), handler in self.handlers.items():
+                table = vars(sys.modules[file])
+                _users[file, name] += step
+                if isinstance(table[name], _Seam) != bool(_users[file, name]):
+                    table[name] = _Seam(table[name], handler) if step > 0 else table[name].function
