@@ -13,7 +13,6 @@ from typing import Any
 from torch_5d.recipe.reader import shipped
 
 SECONDS, GIB = 300, 8
-IN_FP8 = {"deepseek-v3"}  # The original fitted its GPU in fp8, as the recipe says.
 COLUMNS = "recipe | parameters | ranks | worst rank | its GiB | GPU | usable GiB | CPU seconds | host GiB"
 
 
@@ -33,7 +32,7 @@ def main() -> int:
     print(f"| {COLUMNS} |\n|{' --- |' * (COLUMNS.count('|') + 1)}")
     for recipe in sys.argv[1:] or shipped():
         found, wall, cpu, resident = measured(recipe)
-        too_large = found.get("fits") is False and recipe not in IN_FP8
+        too_large = found.get("fits") is False
         if "error" in found or too_large or wall > SECONDS or resident > GIB:
             failed.append(recipe)
         if "error" not in found:

@@ -20,12 +20,13 @@ if TYPE_CHECKING:
     from torch_5d.models.sharding_plan import sharding_plan
     from torch_5d.models.spec import ModelSpec, register
     from torch_5d.optim.muon import Muon
-    from torch_5d.optim.offloaded import OffloadedAdamW
+    from torch_5d.optim.offloaded import BF16AdamW, OffloadedAdamW
     from torch_5d.plan import Plan
     from torch_5d.weights.errors import CheckpointError
     from torch_5d.weights.state_dict import full_state_dict
 
 __all__ = [
+    "BF16AdamW",
     "CheckpointError",
     "ExpertParallel",
     "ModelSpec",
@@ -57,6 +58,7 @@ _HOMES = {
     "CheckpointError": "weights.errors",
     "Muon": "optim.muon",
     "OffloadedAdamW": "optim.offloaded",
+    "BF16AdamW": "optim.offloaded",
     "export_hf": "export.folder",
     "load": "checkpoint.loading",
     "save": "checkpoint.saving",

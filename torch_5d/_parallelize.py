@@ -3,9 +3,8 @@
 import dataclasses
 import math
 import os
-import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,7 +19,7 @@ from torch_5d.core.patch import commit
 from torch_5d.expert import apply as experts
 from torch_5d.health.arguments import same_everywhere
 from torch_5d.model import ParallelModel
-from torch_5d.models import inventory
+from torch_5d.models import economies, inventory, tiled_mlps
 from torch_5d.models.analysis import Analysis, analyse, warn_of_repeats
 from torch_5d.models.costs import segment_costs, token_costs
 from torch_5d.models.hf import fused_kernels, latents
@@ -71,7 +70,9 @@ def validate(
     costs = segment_costs(parts, found.adapter.experts_per_token, plan, sizes["tp"], device.type == "cpu")
     stages = cut_stages(plan, sizes["pp"], costs, len(parts.blocks))
     entries = inventory.parameters(parts, parts.tensor.cuts(sizes["tp"]), stages.plan)
-    return Validated(parts, found, stages, entries, find_moe_layers(parts, plan.routing))
+    return Validated(
+        parts, found, stages, entries, find_moe_layers(parts, plan.routing, found.adapter.verified)
+    )
 
 
 def parallelize(
@@ -93,8 +94,9 @@ def parallelize(
         parts, found, stages, entries, mixed = validate(model, grid.sizes, plan, spec, grid.device)
         plan, sizes, wiring = stages.plan, grid.sizes, found.wiring
         inputs = InputSpec.of(parts, found.adapter, wiring, found.maskable)
-        narrowed = _in_fp8(parts, sizes["tp"]) if plan.fp8 else []
         costs = token_costs(parts, found.adapter.config, found.adapter.experts_per_token)
+        narrowed = economies.in_fp8(parts, plan, sizes["tp"], grid.device) if plan.fp8 else []
+        mlps = tiled_mlps.find(parts, plan, sizes["tp"], found.adapter.verified)
         source = open_source(model, weights, plan.seed)
     warn_of_repeats(parts, sizes)
 
@@ -117,28 +119,13 @@ def parallelize(
     commit(fused_kernels.changes(parts, plan.compile))
     parts.tensor.products = dict.fromkeys(narrowed, float8.product(axes.device)) if narrowed else {}
     parts.tensor.apply(axes.tp, plan.sequence_parallel)
-    experts.apply(mixed, axes, plan.ranks_per_node or 1, plan.sequence_parallel)
+    commit(tiled_mlps.changes(mlps, plan))
+    experts.apply(mixed, axes, plan.ranks_per_node or 1, plan.sequence_parallel, plan.recompute == "full")
     blocks = compile_blocks(parts.blocks, plan) if plan.compile else list(parts.blocks.values())
-    zero = ZeroEngine(placed, axes, plan.zero or 0, plan.param_dtype, plan.reduce_dtype)
+    zero = ZeroEngine(placed, axes, plan.zero or 0, plan.param_dtype, plan.reduce_dtype, plan.offload_weights)
+    economies.mark(zero.weights, narrowed)
     materialise(source, zero, buffers)
 
     state = ModelState(parts.model, axes, zero.everything, buffers, routers, plan.seed)
     recorder = BlockInputRecorder(parts, found.adapter, wiring, zero, axes, zeros, plan.recompute != "none")
     return ParallelModel(Program(state, inputs, stages, zero, blocks, recorder, costs, found.movable), mesh)
-
-
-def _in_fp8(parts: ModelParts, tp: int) -> list[str]:
-    """The tensor plan's layers, if every rank's part of them suits the kernel. Adapters are left out."""
-    cuts, fitting, odd = parts.tensor.cuts(tp), list[str](), list[str]()
-    for name in (name for name in parts.tensor.linears if ".lora_" not in name):
-        module: Any = parts.model.get_submodule(name)
-        sizes = (*module.weight.shape, *(cut.sizes if (cut := cuts.get((module, "weight"))) else ()))
-        (odd if any(size % float8.MULTIPLE for size in sizes) else fitting).append(name)
-    needed = f"a rank's inputs and outputs in multiples of {float8.MULTIPLE}"
-    if not fitting:
-        raise PlanError(f"fp8=True finds no layer in the tensor plan that has {needed}. Use fp8=False.")
-    if odd:
-        warnings.warn(
-            f"fp8 needs {needed}, so {len(odd)} layers stay in bf16, such as {odd[0]}.", stacklevel=3
-        )
-    return fitting

@@ -109,11 +109,10 @@ def test_llama_3_405b_as_one_of_16384(capfd):
 
 @pytest.mark.slow
 def test_deepseek_v3_as_one_of_2048(capfd):
-    """A middle rank, with the fewest microbatches that fill DualPipe. It would fit with activations in fp8."""
+    """A middle rank, with the fewest microbatches that fill DualPipe."""
     document = document_of(capfd, "deepseek-v3", "--rank", "896", "--training.global_batch_size", "4096")
     assert (document["parameters"], document["world_size"]) == (671_026_404_352, 2048)
-    in_fp8 = document["memory_gib"] - document["memory_items_gib"]["activations"] / 2
-    assert in_fp8 < document["usable_gib"] < document["memory_gib"] < 128
+    assert document["fits"] and document["mesh"]["tp"] == 1 and document["memory_gib"] > 60
     assert max(document["dimension_bytes"], key=document["dimension_bytes"].get) == "ep"
 
 

@@ -47,7 +47,7 @@ def test_parameter_counts_are_the_published_ones(name):
 
 def test_a_longer_context_is_the_same_model():
     for name in shipped():
-        if name.endswith(("-128k", "-1m")):
+        if name.endswith(("-128k", "-1m", "-4m")):
             long, short = (open_subject(n).config.to_dict() for n in (name, name.rpartition("-")[0]))
             assert {k for k in long if long[k] != short[k]} == {"max_position_embeddings", "rope_parameters"}
 

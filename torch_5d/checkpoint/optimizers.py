@@ -17,7 +17,7 @@ from torch_5d.checkpoint import values
 from torch_5d.checkpoint.local_state import LocalState, LocalTensor
 from torch_5d.checkpoint.reader import Order
 from torch_5d.core import compat
-from torch_5d.optim.offloaded import OffloadedAdamW
+from torch_5d.optim.offloaded import PiecewiseAdamW
 from torch_5d.weights.errors import CheckpointError, some
 from torch_5d.weights.tiled import Tiled
 
@@ -40,7 +40,7 @@ class _Group:
 
     @property
     def offloaded(self) -> bool:
-        return isinstance(self.optimizer, OffloadedAdamW)
+        return isinstance(self.optimizer, PiecewiseAdamW)
 
 
 def _groups(optimizer: Any, own: LocalState) -> Iterator[_Group]:

@@ -66,6 +66,8 @@ class PlanOptions:
     sequence_parallel: bool = _option(True, SWITCH, "under tp, shard norms and residuals along the sequence")
     context: str = _option("ring", CONTEXT, "ring (default), all-gather, ulysses or ulysses-ring")
     recompute: str = _option("none", SAVED, "none, selective or full", "activation_checkpoint.mode")
+    offload_activations: bool = _option(False, SWITCH, "saved activations wait in host memory")
+    offload_weights: bool = _option(False, SWITCH, "master weights and gradients lie in host memory")
     param_dtype: Any = _option(None, DTYPE, "what blocks compute in", "training.mixed_precision_param")
     master_dtype: Any = _option(None, DTYPE, "what trainable weights are stored in", "training.dtype")
     reduce_dtype: Any = _option("float32", DTYPE, "what gradients sum in", "training.mixed_precision_reduce")
@@ -75,7 +77,7 @@ class PlanOptions:
     timeout: float | None = _option(None, TIME, "seconds that ranks may wait", "comm.train_timeout_seconds")
     compare_every: int | None = _option(None, CALLS, "calls between comparisons of each weight's copies")
     skip_nonfinite: bool = _option(True, SWITCH, "skip a step whose gradient is not finite", None)
-    fp8: bool = _option(False, SWITCH, "multiply in fp8 in the blocks' linear layers")
+    fp8: bool = _option(False, SWITCH, "multiply in fp8 in the blocks' linear layers and experts")
 
 
 KINDS: dict[str, OptionKind] = {x.name: x.metadata["kind"] for x in fields(PlanOptions)}

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
-from torch_5d.context import all_gather, checks, latents, ring
+from torch_5d.context import all_gather, checks, head_groups, latents, ring
 from torch_5d.context.online_softmax import Kernel
 from torch_5d.context.sharding import true_length
 from torch_5d.context.tokens import Tokens
@@ -97,7 +97,8 @@ def attend(
     the length, gives zeros. Compiled code reads nothing of the batch in `tokens`.
     """
     # Autograd's own nodes cost the host least, where one kernel does it all and no tape wants its result.
-    direct = not torch.compiler.is_compiling() and tokens.size == 1
+    grouped = head_groups.wanted(q)
+    direct = not torch.compiler.is_compiling() and tokens.size == 1 and not grouped
     direct = direct and not activation_checkpointing.is_using_saved()
     direct = direct and sinks is None and up is None and not dropout
     plain = direct and tokens.plain and window is None and not softcap
@@ -117,7 +118,8 @@ def attend(
         kernel = _kernel(tokens, options, q, k, v, None)
         if (call := kernel.route.only) is not None and call.differentiable:
             return _alone(call, kernel.scoring, q, k, v)[0].transpose(1, 2)
-    return _Attention.run(tokens, options, q, k, v, up, sinks)[0].transpose(1, 2)
+    run = _in_groups if grouped else _Attention.run
+    return run(tokens, options, q, k, v, up, sinks)[0].transpose(1, 2)
 
 
 def _suits_torch(q: Tensor, v: Tensor, length: int, causal: bool) -> bool:
@@ -228,6 +230,9 @@ class _Attention(Operator):
             d_sinks = torch.zeros_like(sinks)
             d_sinks[heads] = -((sinks[heads] - lse).exp() * (grad.to(lse.dtype) * out).sum(-1)).sum((0, 1))
         return None, None, *(grads if trade is None else trade.to_tokens(*grads)), d_up, d_sinks
+
+
+_in_groups = head_groups.in_groups(_Attention, seed=6)
 
 
 def _traded_forward(

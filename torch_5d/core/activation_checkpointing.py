@@ -2,7 +2,7 @@
 
 A recomputed block runs twice, first without a graph and then with one. Matmuls, attention and
 reductions pass through `save_or_reuse`, so under `using_saved` the second run reuses the first's results,
-and only the cheap element-wise work is done again.
+and only cheap work is done again: norms, element-wise functions and MLA's up-projections.
 """
 
 import contextlib
@@ -22,6 +22,14 @@ class SavedResults:
     def __init__(self) -> None:
         self.results: deque[tuple[Any, list[int]]] = deque()
         self.recomputing = False
+
+    def take(self) -> tuple[Any, ...]:
+        """Gives the results up until `restore`. None stands for one that has been changed in place."""
+        results, self.results = self.results, deque()
+        return tuple(result if _versions(result) == versions else None for result, versions in results)
+
+    def restore(self, results: tuple[Any, ...]) -> None:
+        self.results = deque((x, [] if x is None else _versions(x)) for x in results)
 
 
 _SAVED: ContextVar[SavedResults | None] = ContextVar("saved_results", default=None)
@@ -55,7 +63,7 @@ def save_or_reuse(compute: Callable[[], T]) -> T:
     if saved.recomputing:
         result, versions = saved.results.popleft()
         # The model may have changed the result in place, as `relu_` does.
-        return result if _versions(result) == versions else compute()
+        return result if result is not None and _versions(result) == versions else compute()
     result = compute()
     saved.results.append((result, _versions(result)))
     return result

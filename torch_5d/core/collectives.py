@@ -16,6 +16,7 @@ from torch_5d.core import compat
 from torch_5d.core.waits import Wait
 
 Message = tuple[int, Tensor]  # (peer, contiguous tensor)
+GATHERED_OVER = "gathered_over"  # on a storage: the group of the all-gather that can make it again
 
 # torch 2.13 renamed it.
 _scatter_from = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor

@@ -274,6 +274,8 @@ varlen_attention = torch.ops.aten._flash_attention_forward.default
 varlen_attention_backward = torch.ops.aten._flash_attention_backward.default
 sdpa_choice = torch._fused_sdp_choice
 
+scaled_mm, scaled_grouped_mm = torch._scaled_mm, torch._scaled_grouped_mm
+
 _DISPATCH_KEYS = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
 
 

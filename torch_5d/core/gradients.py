@@ -31,9 +31,18 @@ class Deferrer:
 class Accumulator(Deferrer):
     """The gradient of this rank's part of a weight, padded as the part is stored, not yet reduced."""
 
+    in_fp8 = False  # whether its layer's products are
+    at_once = False  # whether it is so cheap to make that its operands are not worth keeping for a W
+
     def __init__(self, shape: Sequence[int], padded: Sequence[int], dtype: torch.dtype, device: torch.device):
         self.shape, self.padded, self.dtype, self.device = tuple(shape), tuple(padded), dtype, device
         self.total: Tensor | None = None
+
+    def later(self, work: Callable[[], None]) -> None:
+        if self.at_once:
+            work()
+        else:
+            super().later(work)
 
     def view(self) -> Tensor:
         if self.total is None:

@@ -2,7 +2,24 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
+
+
+class _Hollow(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.new_empty(()).expand(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+@torch.enable_grad()
+def hollow(x: Tensor) -> Tensor:
+    """A tensor with the shape and the graph of `x`, which does not keep its values alive."""
+    return _Hollow.apply(x)
 
 
 def leaves(result: Tensor, known: Tensor) -> list[Tensor]:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from torch_5d.core import activation_checkpointing, compat, operators
+from torch_5d.core import activation_checkpointing, compat, float8, operators
 from torch_5d.core.autograd_collectives import AutogradCollective
 from torch_5d.core.gradients import Accumulator, accumulator_of
 from torch_5d.core.operators import chain
@@ -17,8 +18,12 @@ from torch_5d.core.operators import chain
 def accumulate(accumulator: Accumulator, x: Tensor, dy: Tensor, transposed: bool) -> None:
     """Both are [tokens, features]."""
     a, b = (x.t(), dy) if transposed else (dy.t(), x)
-    # A view of a saved tensor would keep the graph alive.
-    accumulator.later(partial(accumulator.add_product, a.detach(), b.detach()))
+    a, b = a.detach(), b.detach()  # A view of a saved tensor would keep the graph alive.
+    if accumulator.in_fp8 and a.numel() and b.numel():
+        operands = *float8.by_feature(a.t()), *float8.by_feature(b)
+        accumulator.later(partial(float8.add_weight_gradient, accumulator, *operands))
+    else:
+        accumulator.later(partial(accumulator.add_product, a, b))
 
 
 def parameter(module: nn.Module, name: str) -> Any:
@@ -45,7 +50,7 @@ class _Linear(torch.autograd.Function):
             bias is None
             and layer.then is None
             and not layer.transposed
-            and not activation_checkpointing.is_using_saved()
+            and (layer.cheap or not activation_checkpointing.is_using_saved())
         ):
             return F.linear(x, weight)
         # A view made in here could not be changed in place by the model.
@@ -116,7 +121,7 @@ class LinearForward:
 
     `first` acts on the input, and `then` on the product, before the bias: that is where a row-parallel
     layer sums its ranks' products. `accumulates` says that the weight will have an `Accumulator`.
-    `product(x, matrix)` replaces the matmul.
+    `product(x, matrix)` replaces the matmul. Selective checkpointing does not keep a `cheap` layer's result.
     """
 
     def __init__(
@@ -128,8 +133,9 @@ class LinearForward:
         then: AutogradCollective | None = None,
         accumulates: bool = False,
         product: Callable[[Tensor, Tensor], Tensor] | None = None,
+        cheap: bool = False,
     ) -> None:
-        self.product = product
+        self.product, self.cheap = product, cheap
         self.module: Any = module
         self.transposed, self.first, self.then = transposed, first, then
         self.accumulates = accumulates
@@ -156,6 +162,8 @@ class LinearForward:
         if self.product:
             y = self.product(x, matrix if self.transposed else matrix.T)
             y = y if bias is None else y + bias
+        elif self.cheap and chain.selective:
+            y = checkpoint(F.linear, x, matrix.T if self.transposed else matrix, bias, use_reentrant=False)
         else:
             y = F.linear(x, matrix.T if self.transposed else matrix, bias)
         if tapped and chain.token is not None:

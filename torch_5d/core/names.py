@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch_5d.core import compat
 from torch_5d.core.errors import PlanError, suggest
 
+UP_PROJECTIONS = (".q_b_proj", ".kv_b_proj")  # MLA's, from its latents to all heads
+
 
 def matching(model: nn.Module, pattern: str, what: str) -> list[str]:
     """The modules that match, as in `parallelize_module`: a wildcard stays within one part of a name."""

@@ -1,10 +1,12 @@
 """The meta device, dressed as a GPU, in a world of ranks that do not exist.
 
-Code that asks whether it is on a CPU hears no, and takes a GPU's path. The host's tensors stay real.
+Code that asks whether it is on a CPU hears no, and takes a GPU's path. The host's tensors stay real,
+but for those that are offloaded.
 """
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -15,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from torch_5d.core import compat, patch
+from torch_5d.core import compat, host_link, patch
 from torch_5d.dry_run.kernels import Kernels
 from torch_5d.dry_run.meter import Meter
 from torch_5d.dry_run.values import Values
@@ -38,6 +40,7 @@ def fake_rank(rank: int, world_size: int) -> Iterator[Meter]:
         patch.replaced(
             F, "scaled_dot_product_attention", partial(_attention, F.scaled_dot_product_attention)
         ),
+        patch.replaced(host_link, "empty", _pinned),
         patch.replaced(F, "dropout", partial(_dropout, F.dropout)),
         patch.patched([(dist.Backend.backend_capability, "fake", ["cpu", "meta"])]),
         *(patch.replaced(owner, name, _nothing) for owner, name in compat.meta_refusals()),
@@ -68,6 +71,13 @@ def _tensor(inner: Any, values: Values, data: Any, *, device: Any = None, **opti
     x = torch.empty_like(host, device="meta", requires_grad=host.requires_grad)
     values.set(x, host.detach())
     return x
+
+
+def _pinned(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """What is offloaded has no data either. torch rounds pinned memory up to a power of two."""
+    size = math.prod(shape)
+    whole = torch.empty(size and 1 << (size - 1).bit_length(), dtype=dtype, device="meta")
+    return whole[:size].view(tuple(shape)).detach()
 
 
 def _fork_rng(inner: Any, devices: Any = None, *_: Any, **__: Any) -> Any:

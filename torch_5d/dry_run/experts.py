@@ -1,6 +1,7 @@
 """Gives dispatch the counts of an even load, since fake tokens choose nothing."""
 
 import contextlib
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
@@ -11,18 +12,29 @@ from torch_5d.core import patch
 from torch_5d.core.shard_spec import chunk
 from torch_5d.expert.dispatch import AllToAll
 from torch_5d.expert.even_load import EvenLoad, share_reaching
+from torch_5d.expert.tiled import ExpertTiles
 
 
-def evenly_loaded(groups: int, reach: int) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def evenly_loaded(groups: int, reach: int) -> Iterator[None]:
     """A token may use `reach` of the `groups`. Every rank has as many tokens as this one."""
-    inner = AllToAll.exchange_counts
+    inner, chosen = AllToAll.exchange_counts, {}  # of a rank's experts, by each token that arrives
 
     def exchange_counts(self: AllToAll, experts: Tensor) -> Tensor:
         inner(self, experts)
         load = EvenLoad(len(self.owner) - 1, experts.size(1), groups, reach)
-        return _counts(load, len(experts), self.size, self.width, self.per_node, self.group.rank())
+        counts = _counts(load, len(experts), self.size, self.width, self.per_node, self.group.rank())
+        chosen[self] = int(counts[1, 0, 0]) / max(int(counts[1, 0, 2 + self.place]), 1)
+        return counts
 
-    return patch.replaced(AllToAll, "exchange_counts", exchange_counts)
+    def pairs(self: Any, experts: Tensor) -> int:
+        return round(len(experts) * chosen[self.layer.dispatch])
+
+    with (
+        patch.replaced(AllToAll, "exchange_counts", exchange_counts),
+        patch.replaced(ExpertTiles, "pairs", pairs),
+    ):
+        yield
 
 
 @cache

@@ -46,6 +46,9 @@ class StorageTracker:
         entry.item = item or entry.item
         self._set(entry, storage.nbytes())
 
+    def holds(self, x: Tensor) -> bool:
+        return id(compat.local(x).untyped_storage()) in self._entries
+
     def resized(self, storage: UntypedStorage) -> None:
         if entry := self._entries.get(id(storage)):
             self._set(entry, storage.nbytes())

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch_5d.config.hardware import Hardware
 from torch_5d.dry_run.step import DryRunJob, dry_run
+from torch_5d.dry_run.traffic import HOST
 from torch_5d.recipe import architecture, trainable, unhonoured
 from torch_5d.recipe.keys import Recipe
 from torch_5d.recipe.layout import lay_out, world_of
@@ -15,6 +16,7 @@ from torch_5d.train import optimizer
 
 GIB = 2**30
 _SHOWN = ("ep", "expert_tp", "zero", "schedule", "chunks", "stage_layers", "microbatches", "recompute")
+_SHOWN += ("offload_activations", "offload_weights", "fp8")
 
 
 def warnings_about(recipe: Recipe, left: Mapping[str, Any]) -> list[str]:
@@ -44,6 +46,9 @@ def dry_run_recipe(recipe: Recipe, world_size: int | None = None, rank: int | No
     gpu = Hardware.load(recipe.torch_5d.gpu) if recipe.torch_5d.gpu else None
     report = dry_run(step, rank)
     measured, plan = report.measured, report.plan
+    host = sum(measured.host_items.values()) / GIB
+    node = host * min(step.world_size, gpu.gpus_per_node if gpu else plan.ranks_per_node or 1)
+    link = measured.sent_by("collective", to_ranks=False)
     return {
         "parameters": report.parameters,
         "world_size": step.world_size,
@@ -55,9 +60,15 @@ def dry_run_recipe(recipe: Recipe, world_size: int | None = None, rank: int | No
         "memory_items_gib": {item: size / GIB for item, size in measured.items.items()},
         "gpu": gpu and gpu.name,
         "usable_gib": gpu and gpu.usable_gib,
-        "fits": gpu and measured.memory / GIB <= gpu.usable_gib,
+        "fits": gpu and measured.memory / GIB <= gpu.usable_gib and node <= gpu.host_gib,
+        "host_gib": host,
+        "host_items_gib": {item: size / GIB for item, size in measured.host_items.items() if size},
+        "node_host_gib": node,
+        "usable_host_gib": gpu and gpu.host_gib,
+        "host_link_bytes": link,
+        "host_link_seconds": gpu and max(link.values(), default=0) / (gpu.host_gb_per_s * 1e9),
         "memory_warnings": gpu.memory_warnings(measured.memory / GIB) if gpu else [],
         "collective_bytes": measured.sent_by("collective"),
         "dimension_bytes": measured.sent_by("dimension"),
-        "collectives": [asdict(line) for line in measured.collectives],
+        "collectives": [asdict(line) for line in measured.collectives if line.dimension != HOST],
     }

@@ -150,11 +150,9 @@ def _run(step: DryRunJob, rank: int) -> DryRunReport:
 
 
 def _as_run(plan: Plan) -> Plan:
-    """A compiler cannot run without data, fp8 keeps what bf16 keeps, and an even load drops no token."""
+    """A compiler cannot run without data, and an even load drops no token."""
     routing = plan.routing and replace(plan.routing, capacity_factor=None)
-    return replace(
-        plan, compile=False, fp8=False, routing=routing, ranks_per_node=plan.ranks_per_node or NODE
-    )
+    return replace(plan, compile=False, routing=routing, ranks_per_node=plan.ranks_per_node or NODE)
 
 
 def _make_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:

@@ -17,6 +17,7 @@ _OPERATORS = {
     "broadcast_": ("broadcast", 0),
     "send": ("send", 0),
 }
+HOST = "host"  # stands for the dimension of a copy over the link to the host
 _DIMENSIONS = {"dispatch": "ep", "default_pg": "world"}
 
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch_5d.core.mesh import Axes
 from torch_5d.expert import balance, layer
 from torch_5d.expert.balance import Routed
+from torch_5d.expert.tiled import ExpertTiles
 
 
 @dataclass
@@ -18,10 +19,16 @@ class MoELayer:
     shared: nn.Module | None  # known to be called next, on the same tokens
     routed: Routed | None  # None if its router needs nothing of us
     factors: layer.Factors | None = None
+    around: Sequence[nn.Module] = ()  # as `TokenTiles` has it
 
 
-def apply(mixtures: Sequence[MoELayer], axes: Axes, ranks_per_node: int, sequence_parallel: bool) -> None:
-    """Comes after the tensor plan, whose changes to shared experts it wraps."""
+def apply(
+    mixtures: Sequence[MoELayer], axes: Axes, ranks_per_node: int, sequence_parallel: bool, recomputed: bool
+) -> None:
+    """Comes after the tensor plan, whose changes to shared experts it wraps.
+
+    `recomputed` says that blocks are, whole.
+    """
     repeated = None if sequence_parallel or axes.tp.size == 1 else axes.tp
     for index, mixture in enumerate(mixtures):
         shared = None
@@ -33,7 +40,7 @@ def apply(mixtures: Sequence[MoELayer], axes: Axes, ranks_per_node: int, sequenc
             vars(routed.module)["forward"] = balance.BalancedRouter(
                 routed, sequence, repeated.size if repeated else 1
             ).forward
-        vars(mixture.experts)["forward"] = layer.StackedExperts(
+        stacked = layer.StackedExperts(
             mixture.experts,
             axes.dispatch.group,
             axes.device,
@@ -44,4 +51,6 @@ def apply(mixtures: Sequence[MoELayer], axes: Axes, ranks_per_node: int, sequenc
             capacity_factor=routed.routing.capacity_factor if routed else None,
             shared=shared,
             factors=mixture.factors,
-        ).forward
+        )
+        stacked.tiles = ExpertTiles(stacked, axes.expert.cuts[1].size, recomputed, mixture.around)
+        vars(mixture.experts)["forward"] = stacked.forward

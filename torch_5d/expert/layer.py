@@ -100,7 +100,7 @@ class StackedExperts(RoutedExperts):
 
     def compute(self, rows: Tensor, permutation: Permutation) -> Tensor:
         module, form, (tokens, weights, experts, ends) = self.module, self.form, permutation
-        hidden = self._linear(rows, form.up, ends)
+        hidden = self._linear(rows, form.up, ends, copied=tokens)
         by_expert = permutation.by_expert() if form.biased else None
         if by_expert is not None:
             hidden = hidden + by_expert.copy(getattr(module, f"{form.up}_bias"))
@@ -115,9 +115,12 @@ class StackedExperts(RoutedExperts):
             y = hf_compat.apply_post_expert_norm(module, y, experts)
         return tokens.sum(scale_rows(y, weights).to(rows.dtype))
 
-    def _linear(self, x: Tensor, name: str, ends: Tensor, summed: RowMap | None = None) -> Tensor:
+    def _linear(
+        self, x: Tensor, name: str, ends: Tensor, summed: RowMap | None = None, copied: RowMap | None = None
+    ) -> Tensor:
         weight, transposed = getattr(self.module, name), self.form.transposed
-        y = grouped_linear(x, weight, ends, summed, transposed=transposed, owner=self.owners.get(name))
+        owner = self.owners.get(name)
+        y = grouped_linear(x, weight, ends, summed, copied=copied, transposed=transposed, owner=owner)
         for left, right, scale in self.factors(name) if self.factors else ():
             factors = (left, right) if transposed else (right, left)
             first, second = [z[self.own.start : self.own.stop].contiguous() for z in factors]

@@ -39,10 +39,11 @@ class NaNGuard:
         device, grads = self.device, [grad for grad in self._grads() if grad.numel()]
         wide = torch.float64 if any(x.dtype == torch.float64 for x in grads) else torch.float32
         # A CPU sums much faster than it takes a norm, and an accelerator takes all norms in one kernel.
-        on_cpu = device.type == "cpu" or not grads
+        on_cpu = not grads or grads[0].is_cpu
         parts = [x.sum(dtype=wide) for x in grads] if on_cpu else compat.norms(grads, wide)
         self._wait()
-        self._sum = torch.stack([torch.zeros((), dtype=wide, device=device), *parts]).double().sum()[None]
+        total = torch.stack(parts).double().sum() if parts else torch.zeros((), dtype=torch.float64)
+        self._sum = total.to(device)[None]
         self._flying.append(collectives.start_sum([self._sum], mesh.world()))
 
     def _wait(self) -> None:

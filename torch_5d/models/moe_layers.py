@@ -10,11 +10,13 @@ from torch_5d.core.errors import PlanError
 from torch_5d.expert.apply import MoELayer
 from torch_5d.expert.balance import Routed
 from torch_5d.expert.routing import BIAS, Router, Routing
+from torch_5d.models import tiled_mlps
 from torch_5d.models.hf import families, lora, routers
 from torch_5d.models.parts import ModelParts
 
 
-def find_moe_layers(parts: ModelParts, routing: Routing | None) -> list[MoELayer]:
+def find_moe_layers(parts: ModelParts, routing: Routing | None, stock: bool = False) -> list[MoELayer]:
+    """`stock` says that the blocks are a known family's own."""
     config: Any = getattr(parts.core, "config", None)
     config = config.get_text_config() if parts.derived else config
     own_loss = (
@@ -34,9 +36,8 @@ def find_moe_layers(parts: ModelParts, routing: Routing | None) -> list[MoELayer
         parent = parts.model.get_submodule(name.rpartition(".")[0])
         routed = _routed(parent, name, layer, routing, own_loss, parts, config)
         shared = getattr(parent, "shared_experts", None) if parts.known else None
-        found.append(
-            MoELayer(experts, shared, routed, lora.expert_factors(wrappers)[1] if wrappers else None)
-        )
+        factors = lora.expert_factors(wrappers)[1] if wrappers else None
+        found.append(MoELayer(experts, shared, routed, factors, tiled_mlps.around(parts, name, stock)))
     served = {mixture.routed.module for mixture in found if mixture.routed}
     for name, module in parts.model.named_modules():
         if isinstance(module, Router) and module not in served:

@@ -125,4 +125,4 @@ def _orthogonal(matrix: Tensor, group: Group) -> Tensor:
 
 def _apply(p: Any, group: Group, index: Index, update: Tensor, shape: tuple[int, ...]) -> None:
     rate = compat.muon_rate(float(group["lr"]), group["adjust_lr_fn"], torch.Size(shape[-2:]))
-    compat.local(p)[index].add_(update, alpha=-rate)
+    compat.local(p)[index].add_(update.to(p.device), alpha=-rate)

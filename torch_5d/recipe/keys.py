@@ -76,6 +76,7 @@ class Training:
     dtype: Precision = "float32"
     mixed_precision_param: Precision = "bfloat16"
     mixed_precision_reduce: Literal["float32"] = "float32"
+    enable_cpu_offload: bool = False
 
 
 @dataclass(frozen=True)
@@ -218,6 +219,7 @@ class Torch5D(_PlanKeys):
     epochs: Annotated[float, NumberRange(1e-6, 1e6)] | None = None
     muon_momentum: Beta = 0.95
     offload_optimizer: bool = False
+    moments_dtype: Literal["bfloat16"] | None = None
     z_loss: Amount = 0.0
     no_weight_decay: tuple[str, ...] = ()
     batch_warmup_steps: Natural = 0

@@ -118,6 +118,7 @@ def plan_fields(recipe: Recipe, rows: int) -> dict[str, Any]:
         **_pipeline(recipe, microbatches),
         routing=_routing(recipe),
         image_share=ours.image_share or 0,
+        offload_weights=ours.offload_weights or training.enable_cpu_offload,
         master_dtype=None if training.dtype == "float32" else training.dtype,
         compile=recipe.compile.enable and "model" in recipe.compile.components,
     )

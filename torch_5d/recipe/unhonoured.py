@@ -12,7 +12,7 @@ _BY_SECTION = {
     "metrics": "disable_color_printing save_for_all_ranks",
     "model": "print_after_conversion",
     "optimizer": "early_step_in_backward",
-    "training": "enable_cpu_offload gc_freq gc_debug",
+    "training": "gc_freq gc_debug",
     "training.dataloader": _LOADER,
     "validation.dataloader": _LOADER,
     "parallelism": """disable_loss_parallel enable_async_tensor_parallel

@@ -5,6 +5,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from torch_5d.runtime.cut import Piece
 from torch_5d.runtime.loss_heads import LossHead
 from torch_5d.runtime.microbatch import Microbatch
 from torch_5d.runtime.monitor import Monitor
+from torch_5d.runtime.offload import OnDevice, offloader
 from torch_5d.runtime.outcome import Outcome
 from torch_5d.runtime.program import Program
 from torch_5d.runtime.repack.limits import Freedom
@@ -151,9 +153,15 @@ class Call:
         tensor_rank = axes.tp.rank if program.plan.sequence_parallel else 0
         self.seed = hash((state.seed, state.calls, axes.data_rank, axes.cp.rank, tensor_rank))
 
+    @cached_property
+    def offload(self) -> OnDevice:
+        """The user's backward() may need what an earlier run of the call has offloaded."""
+        return offloader(self.program, len(self.micros))
+
     def stages(self, loss_head: LossHead, graph: bool, backwards: int = 0) -> dict[int, Stage]:
         program = self.program
-        context = Context(self.micros, loss_head, self.outcome, self.seed, graph, backwards)
+        offload = self.offload if graph else OnDevice()
+        context = Context(self.micros, loss_head, self.outcome, self.seed, graph, backwards, offload)
         placed = enumerate(program.stages.placement)
         return {
             index: Stage(program, index, context) for index, ranks in placed if program.axes.pp.rank in ranks
@@ -178,6 +186,7 @@ class Call:
             patched([(hooks, "repacked", any(micro.piece.origin is not None for micro in self.micros))]),
             torch.random.fork_rng(devices),
             program.zero.call(passes),
+            contextlib.closing(program.link),
         ):
             yield
             if backwards and self.monitor.nan_guard:

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from torch_5d.context.costs import TokenCosts
+from torch_5d.core.host_link import HostLink
 from torch_5d.core.mesh import Axis
 from torch_5d.models.hf.trainable_tokens import head_weight
 from torch_5d.models.verify.movability import Movability
+from torch_5d.pipeline.offload import must_have_left
 from torch_5d.runtime.batch import InputSpec
 from torch_5d.runtime.block_inputs import BlockInputRecorder
 from torch_5d.runtime.microbatch import Microbatch
@@ -38,6 +41,7 @@ class Program:
             self.recorder.adapter,
             self.recorder.wiring,
         )
+        self.link = HostLink(self.axes.device, partial(must_have_left, self.stages.offload_window))
 
     def head(self) -> Head:
         """Valid while the last segment has its weights."""

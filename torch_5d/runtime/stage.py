@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_5d.core import activation_checkpointing, compat
+from torch_5d.core import activation_checkpointing, compat, tiles
 from torch_5d.core.gradients import Queue, run_deferred
 from torch_5d.core.segments import ENTRY
 from torch_5d.expert.moe_context import MoEContext, moe_pass
@@ -20,6 +20,7 @@ from torch_5d.models.trace.stubs import Arguments
 from torch_5d.runtime.compiled import graph_of
 from torch_5d.runtime.loss_heads import LossHead
 from torch_5d.runtime.microbatch import Microbatch
+from torch_5d.runtime.offload import OnDevice
 from torch_5d.runtime.outcome import Outcome
 from torch_5d.runtime.program import Program
 from torch_5d.tensor.gathered import spanning
@@ -49,6 +50,7 @@ class Context:
     seed: int
     graph: bool  # whether a backward pass will follow
     backwards_left: int  # this rank's Bs and Is
+    offload: OnDevice
 
 
 class Stage:
@@ -91,9 +93,10 @@ class Stage:
             if context.graph:
                 held.append(kept)
             if segment == program.parts.exit:
-                inputs = self._end(microbatch, kept)
+                with context.offload.forward(kept, microbatch):
+                    inputs = self._end(microbatch, kept)
                 break
-            with self.zero.using(segment, self._next(segment, 1)):
+            with context.offload.forward(kept, microbatch), self.zero.using(segment, self._next(segment, 1)):
                 self._seed(microbatch, segment)
                 if segment == ENTRY:
                     with torch.set_grad_enabled(context.graph):
@@ -101,6 +104,7 @@ class Stage:
                     kept.outputs = inputs
                 else:
                     inputs = self._first_run(kept, micro)
+                inputs = [y.detach() for y in inputs]
             flows = flows or (context.graph and self.zero.trains(segment))
         if context.graph:
             self.held[microbatch] = held
@@ -128,7 +132,7 @@ class Stage:
         with torch.set_grad_enabled(keeps or (compiled and graph)):
             outputs = self._block(kept, micro, first=True)
         kept.outputs, kept.compiled = outputs if keeps else None, graph_of(block)
-        return outputs if keeps else [y.detach() for y in outputs]
+        return outputs
 
     def _block(self, kept: _Held, micro: Microbatch, first: bool) -> list[Tensor]:
         assert kept.arguments is not None
@@ -144,6 +148,7 @@ class Stage:
             program.adapter.around_block(ours),
             activation_checkpointing.using_saved(kept.tape),
             moe_pass(moe),
+            tiles.recomputing(not first),
             spanning(micro.spans if program.parts.derived else None),
         ):
             carried = {
@@ -163,11 +168,14 @@ class Stage:
             kept, queue = held.pop(), Queue()
             backlog.append((kept.segment, queue))
             then = self._next(kept.segment, -1)
+            self.context.offload.backward(kept, microbatch)
             with self.zero.using(kept.segment, then, backward=True, queue=queue if split or lag else None):
                 self._backward(microbatch, kept, grads)
             inputs = [x for x in kept.inputs if x.is_floating_point()]
             grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs]
-            if not split:
+            if split:
+                self.context.offload.deferred(queue, kept.segment, microbatch)
+            else:
                 self._finish(backlog, leaving=lag if held else 0)
         self.context.backwards_left -= 1
         return grads

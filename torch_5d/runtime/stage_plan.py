@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch_5d.core.errors import PlanError
+from torch_5d.pipeline import offload
 from torch_5d.pipeline.partition import Partition, partition
 from torch_5d.pipeline.schedules import registry
 from torch_5d.pipeline.table import Table
@@ -20,6 +21,10 @@ class StagePlan(Partition):
         blocks = self.blocks(stage)
         return range(blocks.start + (stage > 0), blocks.stop + 1 + (stage == len(self.placement) - 1))
 
+    @property
+    def offload_window(self) -> int:
+        return offload.window(self.ranks, max(self.layers))
+
     def holders(self) -> dict[int, tuple[int, ...]]:
         """The pipeline ranks of each segment, its owner first."""
         return {s: ranks for stage, ranks in enumerate(self.placement) for s in self.segments(stage)}
@@ -33,7 +38,9 @@ class StagePlan(Partition):
             microbatches,
             plan.chunks,
             costs=self.costs,
-            memory=plan.schedule_memory,
+            memory=offload.schedule_memory(plan.schedule, self.ranks, plan.schedule_memory)
+            if plan.offload_activations
+            else plan.schedule_memory,
             depth=plan.schedule_depth,
         )
 

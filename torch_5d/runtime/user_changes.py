@@ -145,7 +145,7 @@ class UserChanges:
         versions, samples = self.weights_mark()
         same = torch.isclose(samples, mark[1], rtol=0, atol=0, equal_nan=True).all()
         changes = (~same).long() + int(versions != mark[0])
-        return bool(collectives.all_reduce(changes, mesh.world()))
+        return bool(collectives.all_reduce(changes.to(self.program.axes.device), mesh.world()))
 
 
 def check_wrapper(model: nn.Module, called: bool) -> None:

@@ -61,6 +61,13 @@ def _shares(tokens: int, group: ProcessGroup) -> tuple[slice, list[slice]]:
     return slice(start, stop), [s for s in (slice(0, start), slice(stop, tokens)) if s.start < s.stop]
 
 
+def _start_gather(x: Tensor, group: ProcessGroup) -> tuple[Tensor, Pending]:
+    """Nothing changes these tokens in place, so only a rank's own need be offloaded."""
+    whole, arriving = collectives.start_gather(x, group)
+    vars(whole.untyped_storage())[collectives.GATHERED_OVER] = group
+    return whole, arriving
+
+
 def _products(
     own: Tensor, whole: Tensor, arriving: Pending, matrices: Sequence[Tensor], group: ProcessGroup
 ) -> list[Tensor]:
@@ -122,7 +129,7 @@ class _Row(Operator):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), layer = ctx.saved_tensors, ctx.layer
-        whole, arriving = collectives.start_gather(dy, layer.group)
+        whole, arriving = _start_gather(dy, layer.group)
         matrices = [weight.t() if layer.transposed else weight] * ctx.needs_input_grad[2]
         found = _products(dy, whole, arriving, matrices, layer.group)
         if ctx.needs_input_grad[3]:
@@ -156,7 +163,7 @@ class _Columns(Operator):
         ctx: Any, matmul: "AllGatherMatmul", options: Options, x: Tensor, *weights: Tensor
     ) -> tuple[Tensor, ...]:
         group, ctx.regather = matmul.group, options[2]
-        whole, arriving = collectives.start_gather(x, group)
+        whole, arriving = _start_gather(x, group)
         matrices = [weight if matmul.transposed else weight.t() for weight in weights]
         results = save_or_reuse(lambda: tuple(_products(x, whole, arriving, matrices, group)))
         arriving.wait()
@@ -172,7 +179,7 @@ class _Columns(Operator):
         grads = {i: dy for i, dy in enumerate(dys) if dy is not None}
         trained, arriving = [i for i in grads if ctx.needs_input_grad[3 + i]], Pending()
         if ctx.regather and trained:
-            whole, arriving = collectives.start_gather(whole, group)
+            whole, arriving = _start_gather(whole, group)
 
         def weigh() -> None:
             arriving.wait()

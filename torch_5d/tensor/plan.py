@@ -18,7 +18,7 @@ from torch_5d.core import autograd_collectives, compat, linear
 from torch_5d.core.autograd_collectives import AutogradCollective
 from torch_5d.core.errors import PlanError
 from torch_5d.core.mesh import Axis
-from torch_5d.core.names import inside, matching
+from torch_5d.core.names import UP_PROJECTIONS, inside, matching
 from torch_5d.core.patch import Change, Slot, commit, patched
 from torch_5d.core.shard_spec import ShardSpec
 from torch_5d.tensor.async_tp import AllGatherMatmul, ColumnForward, RowForward
@@ -161,6 +161,7 @@ class TensorPlan:
                     "then": leave if isinstance(style, Row) else None,
                     "accumulates": True,
                     "product": self.products.get(name),
+                    "cheap": name.endswith(UP_PROJECTIONS),
                 }
                 if ways.overlapping and options["then"] is ways.leave:
                     forward: linear.LinearForward = RowForward(module, ways.overlapping, **options)

@@ -84,10 +84,9 @@ def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str, 
     """Checks the recipe against the world, the model and the start of the data. `left` is not honoured."""
     unhonoured.refuse_decisive(left)
     warnings = unhonoured.warnings(left)
-    if recipe.torch_5d.offload_optimizer and recipe.optimizer.name != "AdamW":
-        raise InputError(
-            f"torch_5d.offload_optimizer has no {recipe.optimizer.name}. Use optimizer.name = 'AdamW'."
-        )
+    for key in ("offload_optimizer", "moments_dtype"):
+        if getattr(recipe.torch_5d, key) and recipe.optimizer.name != "AdamW":
+            raise InputError(f"torch_5d.{key} has no {recipe.optimizer.name}. Use optimizer.name = 'AdamW'.")
     layout = lay_out(recipe, world_size)
     check_warmup(layout.rows * layout.data_size, recipe.torch_5d)
     checkpoints = _checkpoints(recipe)

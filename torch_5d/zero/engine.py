@@ -20,12 +20,18 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from torch_5d.core import compat, linear
 from torch_5d.core.gradients import Accumulator, Queue
+from torch_5d.core.host_link import HostLink
 from torch_5d.core.mesh import Axes
 from torch_5d.core.segments import ENTRY
 from torch_5d.zero import replica_sums
 from torch_5d.zero.gloo_collectives import StagingBuffers
+from torch_5d.zero.offload import HostGradients, HostShardedUnit, HostWholeUnit
 from torch_5d.zero.units import ShardedUnit, Unit, WholeUnit
 from torch_5d.zero.weight import Weight
+
+
+def _summed_last(weight: Weight) -> bool:
+    return replica_sums.is_copied(weight) or len(weight.holders) > 1
 
 
 class ZeroEngine:
@@ -36,11 +42,13 @@ class ZeroEngine:
         zero: int,
         param_dtype: torch.dtype | None,
         reduce_dtype: torch.dtype,
+        offload: bool = False,
     ) -> None:
         self.everything, self.axes, self.zero = weights, axes, zero
         self.weights = [weight for weight in weights if axes.pp.rank in weight.holders]
         self.shadowed = [weight for weight in self.weights if len(weight.holders) > 1]
         self._buffers = StagingBuffers()
+        self._host = HostGradients(HostLink(axes.device)) if offload else None
         self._units = self._make_units(param_dtype, reduce_dtype)
         self._of_segment: dict[int, list[Unit]] = defaultdict(list)
         self._weights_of: dict[int, list[Weight]] = defaultdict(list)
@@ -74,8 +82,15 @@ class ZeroEngine:
             if sharded:
                 dtype = weights[0].accumulator.dtype
                 policy = MixedPrecisionPolicy(weights[0].compute_dtype(param_dtype), dtype)
-                units.append(unit := ShardedUnit(weights, device, policy, self._buffers))
+                unit = (
+                    HostShardedUnit(weights, self._host.link, policy, self._buffers)
+                    if self._host
+                    else ShardedUnit(weights, device, policy, self._buffers)
+                )
+                units.append(unit)
                 root.add_module(str(len(units)), unit.holder)
+            elif self._host:
+                units.append(HostWholeUnit(weights, self._host.link, param_dtype))
             else:
                 units.append(WholeUnit(weights, device, param_dtype))
         if meshes := [unit.mesh for unit in units if isinstance(unit, ShardedUnit)]:
@@ -90,12 +105,14 @@ class ZeroEngine:
                 weight.unsharded.requires_grad_(weight.trainable)
         for unit in self._units:
             self._passes[unit] = sum(passes.get(segment, 0) for segment in unit.weights[0].segments)
-        replica_sums.refresh_shadows(self.shadowed, self.axes.pp)
+        replica_sums.refresh_shadows(self.shadowed, self.axes.pp, self.axes.device)
         try:
             yield
         finally:
             for unit in self._units:
                 unit.expire()
+            if self._host:
+                self._host.clear()
             for weight in self.weights:
                 weight.bind(weight.parameter)
                 weight.reduced = weight.accumulator.total = None
@@ -152,7 +169,7 @@ class ZeroEngine:
         due = []
         for unit in self._of_segment.get(segment, ()):
             self._passes[unit] -= 1
-            often = self.zero >= 2 and isinstance(unit, ShardedUnit)
+            often = self.zero >= 2 and (isinstance(unit, ShardedUnit) or self._host is not None)
             left = self._passes[unit] % len(unit.weights[0].segments) if often else self._passes[unit]
             if left == 0:
                 due.append(unit)
@@ -163,33 +180,50 @@ class ZeroEngine:
             for unit in due:
                 if self._passes[unit] == 0:
                     unit.expire()
+                if self._host:
+                    self._host.fetch(unit.weights)
                 unit.reduce()
                 self._reducing[unit] = self._passes[unit] == 0
 
     def _settle(self) -> None:
+        host = self._host
         for unit, last in self._reducing.items():
             unit.settle()
+            if host:
+                host.add_fetched(unit.weights)
             if last:
                 grads = [
                     w.reduced for w in unit.weights if w.reduced is not None and not replica_sums.is_copied(w)
                 ]
                 self._sums.append(replica_sums.ReplicaSum(grads, unit.weights[0].domain.replicas))
+        if host and self._reducing:
+            self._await_sums()
+            # What `reduce` has still to sum stays on the device.
+            units = self._reducing.items()
+            host.store([w for unit, last in units for w in unit.weights if not (last and _summed_last(w))])
         self._reducing.clear()
+
+    def _await_sums(self) -> None:
+        while self._sums:
+            self._sums.pop(0).wait()
 
     def reduce(self) -> None:
         """Completes this call's gradients."""
         self._settle()
         self._buffers.clear()
-        while self._sums:
-            self._sums.pop(0).wait()
+        self._await_sums()
         trained = [weight for weight in self.weights if weight.trainable]
         for weight in trained:
-            if weight.reduced is None:  # No microbatch came this way, as can happen under DualPipe.
-                weight.reduced = torch.zeros_like(weight.shard, dtype=weight.accumulator.dtype)
+            # No microbatch came this way, as can happen under DualPipe.
+            if weight.reduced is None and not (self._host and weight in self._host.stored):
+                dtype = weight.accumulator.dtype
+                weight.reduced = torch.zeros_like(weight.shard, dtype=dtype, device=self.axes.device)
         replica_sums.sum_over_tensor_ranks(
             [w for w in trained if replica_sums.is_copied(w)], self.axes.copies
         )
         replica_sums.return_shadow_gradients([w for w in trained if len(w.holders) > 1], self.axes.pp)
+        if self._host:
+            self._host.finish([weight for weight in trained if weight.parameter is not None])
 
     def deliver(self) -> None:
         for weight in self.weights:

@@ -17,13 +17,13 @@ def clip_(zero: ZeroEngine, max_norm: float) -> Tensor:
         if weight.parameter is not None and weight.parameter.grad is not None:
             grads.append(grad := compat.local(weight.parameter.grad))
             counted += [grad[piece.local] for piece in weight.canonical_pieces]
-    if zero.axes.device.type == "cpu":
+    if counted and counted[0].is_cpu:
         counted = [run for x in counted for run in x.reshape(-1).split(_RUN)]
     total = torch.zeros((), dtype=torch.float64, device=zero.axes.device)
     if counted:
-        total += torch.stack(compat.norms(counted, dtype)).double().square().sum()
+        total += torch.stack(compat.norms(counted, dtype)).double().square().sum().to(total.device)
     collectives.start_sum([total], mesh.world()).wait()
     norm = total.sqrt().to(dtype)
     if grads and max_norm != float("inf"):
-        compat.scale_(grads, (max_norm / (norm + 1e-6)).clamp(max=1.0))
+        compat.scale_(grads, (max_norm / (norm + 1e-6)).clamp(max=1.0).to(grads[0].device))
     return norm

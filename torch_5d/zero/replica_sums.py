@@ -67,8 +67,8 @@ def _both_ends(weights: Sequence[Weight], pp: Axis, field: str) -> tuple[list[Me
     return owned, [(w.holders[0], getattr(w, field).data) for w in weights if w.holders[0] != pp.rank]
 
 
-def refresh_shadows(weights: Sequence[Weight], pp: Axis) -> None:
-    shadows.copy(*_both_ends(weights, pp, "shard"), pp.group)
+def refresh_shadows(weights: Sequence[Weight], pp: Axis, device: torch.device) -> None:
+    shadows.copy(*_both_ends(weights, pp, "shard"), pp.group, device)
 
 
 def return_shadow_gradients(weights: Sequence[Weight], pp: Axis) -> None:

@@ -40,6 +40,7 @@ class Weight:
     parameter: nn.Parameter | None = None  # the owner's DTensor over `shard`
     unsharded: nn.Parameter | None = None  # what the model computes with. ZeRO frees and refills it
     reduced: Tensor | None = None  # this call's gradient so far, as a shard
+    on_host: bool = False  # whether `shard` is, though the mesh is of another device
 
     @property
     def name(self) -> str:
@@ -69,9 +70,12 @@ class Weight:
             placements.append(Shard(layout.shard_dim) if layout.shards > 1 else Replicate())
         shape = torch.Size(layout.dtensor_shape)
         stride = tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
-        return DTensor.from_local(
-            shard, self.domain.mesh, placements or [Replicate()], shape=shape, stride=stride
+        # `from_local` would move any other tensor to the mesh's device.
+        local = torch.empty_like(shard, device="meta") if self.on_host else shard
+        made = DTensor.from_local(
+            local, self.domain.mesh, placements or [Replicate()], shape=shape, stride=stride
         )
+        return compat.laid_out_like(shard, made) if self.on_host else made
 
     def compute_with(self, padded: Tensor) -> None:
         self.unsharded = nn.Parameter(padded.detach()[corner(self.layout.part_shape)], self.trainable)

@@ -1,0 +1,97 @@
+"""Finds the MLPs that treat each token alone, and has them run long rows in tiles."""
+
+import dis
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from torch_5d.core import compat, hf_compat, tile_sizes
+from torch_5d.core.names import inside
+from torch_5d.core.patch import Change, home
+from torch_5d.core.tiles import TokenTiles
+from torch_5d.models.parts import ModelParts
+from torch_5d.plan import Plan
+
+_ELEMENTWISE = {"F", "torch", "nn", "functional", "silu", "gelu", "relu", "sigmoid", "tanh", "chunk"}
+_INDEXING = {"BINARY_SUBSCR", "STORE_SUBSCR", "BUILD_SLICE", "BINARY_SLICE", "STORE_SLICE"}
+_BY_TOKEN = ("torch.nn.modules.activation", "torch.nn.modules.dropout", "peft.")
+
+
+class FoundMLP(NamedTuple):
+    module: nn.Module
+    width: int  # on this rank, for each token that it is given
+    around: list[nn.Module]
+
+
+def find(parts: ModelParts, plan: Plan, tp: int, stock: bool) -> list[FoundMLP]:
+    """Call it before any forward is replaced. `stock` says that the blocks are a known family's own."""
+    found, tensor = [], parts.tensor
+    for path, block in parts.blocks.items():
+        for name, module in block.named_modules(prefix=path):
+            width = _width(module) if name != path else None
+            if width and not (tensor.is_gathered(name) or inside(name, tensor.regions.keys() - {name})):
+                cut = name in tensor.regions and not plan.sequence_parallel
+                found.append(FoundMLP(module, width // tp if cut else width, around(parts, name, stock)))
+    return found
+
+
+def around(parts: ModelParts, name: str, stock: bool) -> list[nn.Module]:
+    """The modules from a block down to its MLP or experts `name`, if their result is only added up."""
+    if not stock or parts.core.config.model_type not in tile_sizes.ADDING_FAMILIES:
+        return []
+    words = name.split(".")
+    first = parts.spec.blocks.count(".") + 2
+    return [parts.model.get_submodule(".".join(words[:end])) for end in range(first, len(words) + 1)]
+
+
+def _is_linear(module: Any) -> bool:
+    return type(module).forward is nn.Linear.forward or type(module).__name__ == "Conv1D"
+
+
+def _width(module: nn.Module) -> int | None:
+    """An MLP's, or None unless its forward only calls linear layers and element-wise functions."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    children = dict(module.named_children())
+    if code is None or code.co_argcount != 2 or not set(code.co_names) <= children.keys() | _ELEMENTWISE:
+        return None
+    if any(x.opname in _INDEXING or x.argrepr in ("[]", "@") for x in dis.get_instructions(code)):
+        return None
+    if any("forward" in vars(x) for x in module.modules()) or not all(map(_by_token, children.values())):
+        return None
+    shapes = [x.weight.shape for n, x in module.named_modules() if _is_linear(x) and "lora_" not in n]
+    hidden = set.intersection(*map(set, shapes)) if len(shapes) in (2, 3) else set()
+    # Some layers take the hidden size, and one gives it back.
+    if not any(sorted(s[1] == h for s in shapes) == [False, *[True] * (len(shapes) - 1)] for h in hidden):
+        return None
+    return max(map(max, shapes)) // (1 + ("chunk" in code.co_names))
+
+
+def _by_token(module: nn.Module) -> bool:
+    """An activation with a `dim`, as a softmax has, may look at other tokens."""
+    plain = _is_linear(module) or type(module) in (nn.Identity, nn.ModuleDict, nn.ParameterDict)
+    libraries = {name for name, _ in hf_compat.ACTIVATIONS}
+    known = home(type(module).forward).startswith((*_BY_TOKEN, *libraries)) and not hasattr(module, "dim")
+    return (plain or known) and all(map(_by_token, module.children()))
+
+
+class TiledMLP:
+    """Takes the place of an MLP's `forward`, around its tensor-parallel collectives."""
+
+    def __init__(self, found: FoundMLP, recomputed: bool) -> None:
+        self.module, self.inner = found.module, found.module.forward
+        self.tiles = TokenTiles(self.inner, found.width, recomputed, found.around)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        if kwargs or not self.tiles.suit(args[0].numel() // args[0].size(-1), args[0]):
+            return self.inner(*args, **kwargs)
+        (x,) = args
+        # A hook on one of its layers expects all tokens at once.
+        if any(compat.has_hooks(layer) for layer in list(self.module.modules())[1:]):
+            return self.inner(x)
+        return self.tiles.run([x.reshape(-1, x.size(-1))], list(self.module.parameters())).view(x.shape)
+
+
+def changes(found: Sequence[FoundMLP], plan: Plan) -> list[Change]:
+    return [(vars(mlp.module), "forward", TiledMLP(mlp, plan.recompute == "full")) for mlp in found]
