@@ -41,7 +41,8 @@ def find(parts: list[CheckedBatch], kept: KeptTokens) -> NeededTokens:
     predicts = (source.targets != IGNORED).flatten()
     counted, places, padded = _where(predicts), None, False
     if not kept.tails:
-        stops = F.pad(counted + 1, (1, 0))[torch.searchsorted(counted, stops)]
+        earlier = torch.searchsorted(counted, stops)
+        stops = (counted[earlier - 1] + 1) * (earlier > 0) if len(counted) else earlier
     if source.padding is not None:
         padding = source.padding.flatten()
         live = ~padding | predicts  # A label after padding is predicted by the padding.
@@ -64,10 +65,11 @@ def _starts(parts: list[CheckedBatch]) -> tuple[Tensor, Tensor]:
     starts, rows, above = [], [], 0
     for part, offset in zip(parts, accumulate((x.ids.numel() for x in parts), initial=0), strict=False):
         length = part.ids.size(1)
-        if part.documents is None:
-            own = torch.arange(len(part), device="cpu") * length
-        else:
-            own = _where(F.pad(part.documents[:, 1:] != part.documents[:, :-1], (1, 0), value=True).view(-1))
+        own = torch.arange(len(part), device="cpu") * length
+        if part.documents is not None:  # Each row numbers them from 1.
+            numbers = torch.arange(1, int(part.documents[:, -1].max()) + 1, device="cpu")
+            places = torch.searchsorted(part.documents.contiguous(), numbers.repeat(len(part), 1))
+            own = (own[:, None] + places)[places < length]
         starts.append(own + offset)
         rows.append(own // length + above)
         above += len(part)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_5d.core import memory
 from torch_5d.runtime.batch import IGNORED, CheckedBatch
 from torch_5d.runtime.cut import GivenTokens, Piece, Predictions
 from torch_5d.runtime.repack.documents import NeededTokens
@@ -48,12 +49,20 @@ class _Layout:
         return at, forks
 
 
+def _empty(size: int, dtype: torch.dtype = torch.long) -> Tensor:
+    return memory.empty([size], dtype, torch.device("cpu"))
+
+
+def _at(x: Tensor, index: Tensor) -> Tensor:
+    return torch.index_select(x.reshape(-1), 0, index, out=_empty(len(index), x.dtype))
+
+
 def _ramps(firsts: Tensor, counts: Tensor, step: int = 1) -> Tensor:
     """End to end, `counts` numbers from each of `firsts` on, in steps."""
     some = counts > 0
     firsts, counts = firsts[some], counts[some]
     ends = counts.cumsum(0)
-    steps = torch.full((int(counts.sum()),), step, device="cpu")
+    steps = _empty(int(counts.sum())).fill_(step)
     steps[ends - counts] = firsts - (firsts + step * (counts - 1)).roll(1) * (ends > counts)
     return steps.cumsum_(0)
 
@@ -83,14 +92,14 @@ def build(
     origin = needed.in_source(_ramps(start, length))
     computed = {"ids": source.ids, "positions": source.positions}
     computed |= {"padding": source.padding} if needed.padded and source.padding is not None else {}
-    columns = {name: x.reshape(-1).index_select(0, origin).split(sizes) for name, x in computed.items()}
+    columns = {name: _at(x, origin).split(sizes) for name, x in computed.items()}
     documents, origins = _ramps((parent < 0).cumsum(0), length, 0).split(sizes), origin.split(sizes)
     if any(forked):
         parents = _ramps(place - 1, length).index_put_((length.cumsum(0) - length,), parent).split(sizes)
 
     start, length, place, document = _columns(layout.runs)
     first, count = needed.counted_within(start, start + length)
-    index, labels = needed.counted.index_select(0, _ramps(first, count)), _sums(count, edges)
+    index, labels = _at(needed.counted, _ramps(first, count)), _sums(count, edges)
     places = _ramps(place - start, count, 0).add_(index).split(labels)
     indices = needed.in_source(index).split(labels)
 

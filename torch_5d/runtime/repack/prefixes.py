@@ -15,6 +15,7 @@ from torch_5d.runtime.repack.documents import NeededTokens
 
 # A shorter prefix, such as a lone BOS token, would cost attention more in calls than it saves.
 _LEAST_TOKENS, _LEAST_SHARE = 32, 64  # It takes this many tokens, or one in so many of its document.
+_WORTH = 0.005  # of the batch's tokens, which all its prefixes together must save
 _BYTES = 8
 
 
@@ -29,6 +30,10 @@ class PrefixTree(NamedTuple):
     def split(self, part_of: Sequence[int], parts: int) -> list["PrefixTree"]:
         """The trees that are left when each document goes to one of `parts`."""
         trees, last = [PrefixTree([], []) for _ in range(parts)], [-1] * parts
+        if not any(self.shared):
+            for document in self.order:
+                trees[part_of[document]].order.append(document)
+            return [PrefixTree(order, [0] * len(order)) for order, _ in trees]
         at: list[int] = []  # The least that is shared from any place up to here is at the next of these.
         least: list[int] = []
         for i, (document, shared) in enumerate(zip(self.order, self.shared, strict=True)):
@@ -52,7 +57,8 @@ def find(needed: NeededTokens) -> PrefixTree:
     texts = [bytes(stream[start:stop]) for start, stop in zip(starts, stops, strict=True)]
     order = sorted(range(len(texts)), key=texts.__getitem__)
     shared = [0, *(_common(texts[a], texts[b]) for a, b in pairwise(order))]
-    return PrefixTree(order, shared) if any(shared) else PrefixTree.unshared(len(texts))
+    worth = sum(shared) * _BYTES >= _WORTH * sum(map(len, texts))
+    return PrefixTree(order, shared) if worth else PrefixTree.unshared(len(texts))
 
 
 def _identities(needed: NeededTokens) -> memoryview:
