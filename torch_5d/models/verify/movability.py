@@ -48,6 +48,7 @@ def find(setting: Setting, wiring: Wiring, maskable: bool, wanted: bool) -> Mova
     parts, adapter = setting.parts, setting.adapter
     rules = [x for block in wiring.blocks for x in block.example.leaves if isinstance(x, MaskRule)]
     found = Movability(_fixed_by_kind(setting, wiring, maskable, rules), any(rule.window for rule in rules))
+    found.recurrent = adapter.recurrent
     found.rates = [(module, key) for module in parts.model.modules() for key in _rates(module)]
     if found.fixed or adapter.verified:
         return found
@@ -74,7 +75,7 @@ def _fixed_by_kind(setting: Setting, wiring: Wiring, maskable: bool, rules: list
         return _NOT_CAUSAL
     if not maskable or wiring.ends_whole:
         return "it mixes tokens outside attention, or builds its own attention mask"
-    if "position_ids" not in adapter.arguments:
+    if "position_ids" not in adapter.arguments and not adapter.by_token:
         return "its forward takes no position_ids"
     if parts.derived and not adapter.by_token:
         return f"it {_COUNTS}, or reads the whole row"
