@@ -138,7 +138,7 @@ def test_a_refusal_has_its_real_cause(hub, tmp_path, monkeypatch):
 
 
 def test_a_quantised_model_is_refused_before_its_download(hub, tmp_path):
-    edit_config(remote := publish(tmp_path / "remote"), quantization_config={"quant_method": "fp8"})
+    edit_config(remote := publish(tmp_path / "remote"), quantization_config={"quant_method": "gptq"})
     hub.push(NAME, remote)
     with pytest.raises(InputError, match="is quantised"):
         from_hub(tmp_path)

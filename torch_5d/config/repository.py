@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch_5d.config import hub
+from torch_5d.config import hub, quantisation
 from torch_5d.core.errors import PlanError
 
 CONFIG, GENERATION, ADAPTER = "config.json", "generation_config.json", "adapter_config.json"
@@ -107,10 +107,7 @@ class Repository:
 
     def weight_files(self) -> list[str]:
         """Fetches only those that the index names: a model often has its weights in several formats."""
-        if (self.read(CONFIG) or {}).get("quantization_config"):
-            raise PlanError(
-                f"{self.name} is quantised, says its config.json. Use the unquantised checkpoint."
-            )
+        quantisation.check(self.read(CONFIG) or {}, self.name)
         files = self.files
         if SINGLE not in files and INDEX not in files:
             raise PlanError(self._no_weights(files))

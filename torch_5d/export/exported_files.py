@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_5d.checkpoint import origin, reader
+from torch_5d.config import quantisation
 from torch_5d.config.repository import CONFIG, GENERATION, INDEX, SINGLE, TOKENIZER
 from torch_5d.core.shard_spec import Box, corner
 from torch_5d.expert.routing import BIAS
@@ -123,7 +124,7 @@ class Exported:
         if text := configs.generation_text(self._source, generation, changes):
             self.texts[GENERATION] = text
         dtype = str(self._main).removeprefix("torch.")
-        settings |= {"architectures": [name], "dtype": dtype}
+        settings = quantisation.unmarked(settings) | {"architectures": [name], "dtype": dtype}
         config_text = functools.partial(
             configs.config_text, self._source, dtype=None if self._as_stored else dtype
         )

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch_5d.config import quantisation
 from torch_5d.config.limits import check_sizes
 from torch_5d.config.repository import is_local
 from torch_5d.core.errors import PlanError
@@ -91,10 +92,8 @@ def _of_recipe(recipe: Recipe) -> Mapping[str, Any]:
 
 
 def _shape(values: Mapping[str, Any], name: str) -> ModelShape:
-    if values.get("quantization_config"):
-        raise PlanError(
-            "The config is of a quantised model, which cannot be trained. Remove quantization_config."
-        )
+    quantisation.check(values, name or "The model")
+    values = quantisation.unmarked(values)
     if values.get("model_type") in families.FAMILIES:
         return families.shape_of(values, name)
     check_sizes(values)

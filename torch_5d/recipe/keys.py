@@ -121,6 +121,7 @@ class Checkpoint:
     load_only: bool = False
     exclude_from_loading: tuple[Literal["optimizer", "lr_scheduler", "dataloader", "train_state"], ...] = ()
     initial_load_in_hf: bool | None = None  # Must be said where the assets hold weights.
+    initial_load_in_hf_quantized: bool = False  # The files say whether they are, so either will do.
     initial_load_path: str = ""
     initial_load_model_only: bool = True
     last_save_in_hf: bool = False

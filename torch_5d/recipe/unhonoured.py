@@ -42,7 +42,6 @@ _DECISIVE: dict[str, tuple[Any, str]] = {
     "model.converters": ([], "a converted model"),
     "model.tokenizer_path": ("", "a tokenizer apart from model.hf_assets_path"),
     "checkpoint.create_seed_checkpoint": (False, "a seed checkpoint"),
-    "checkpoint.initial_load_in_hf_quantized": (False, "quantised weights"),
     "comm.mode": ("default", "simulated communication"),
     "memory_estimation.enable": (False, "an estimate in place of a run"),
     "fault_tolerance.enable": (False, "TorchFT"),

@@ -5,6 +5,7 @@ in host memory, rank 0 holds the files, and every checkpoint has all of it.
 """
 
 import contextlib
+import json
 import math
 import re
 import secrets
@@ -19,6 +20,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_5d.config import quantisation
 from torch_5d.config.repository import CONFIG, GENERATION, TOKENIZER, parse_json
 from torch_5d.core.shard_spec import corner
 from torch_5d.models.hf import peft_files, provenance, tensor_names
@@ -53,8 +55,11 @@ class CarriedState:
             if name in (CONFIG, GENERATION):
                 # As in transformers, a broken one is absent.
                 with contextlib.suppress(ValueError, TypeError):
-                    dict(parse_json(content))
+                    values = dict(parse_json(content))
                     self.record[name] = content.decode("utf-8-sig")
+                    if quantisation.settings(values) and quantisation.is_readable(values):
+                        plain = quantisation.unmarked(json.loads(self.record[name]))
+                        self.record[name] = json.dumps(plain, indent=2) + "\n"
             else:
                 self.files[name] = content
         self.record["files"] = {name: zlib.crc32(content) for name, content in self.files.items()}

@@ -59,7 +59,7 @@ def _candidates(name: str) -> list[Repository]:
 def _tensors(source: Repository) -> Mapping[str, StoredTensor]:
     try:
         return weight_files.tensors_of(source)
-    except PlanError:  # transformers also reads pickles, and dequantises.
+    except PlanError:  # transformers also reads pickles, and other kinds of quantisation.
         return {}
 
 

@@ -14,9 +14,7 @@ from torch_5d.core.shard_spec import Box, corner
 from torch_5d.models.hf import peft_files, tensor_names
 from torch_5d.weights.boxes import replaced
 from torch_5d.weights.errors import some
-from torch_5d.weights.stored_tensor import StoredTensor
-
-_FLOATS = ("F16", "BF16", "F32", "F64")
+from torch_5d.weights.stored_tensor import FLOATS, StoredTensor
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,9 @@ def match(
             _check(key, tensor, copy, weights, id(tensor) in growing)
         if copies:
             _check_tie(copies, weights)
-            found[names[0]] = Resized(next(iter(copies.values())), tuple(tensor.shape))
+            found[names[0]] = Resized(
+                next(iter(copies.values())).dequantised_to(tensor.dtype), tuple(tensor.shape)
+            )
         elif wanted and isinstance(tensor, nn.Parameter) and not tensor_names.may_be_missing(base, wanted[0]):
             (fresh if wanted[0].partition(".")[0] in head else missing).append(wanted[0])
     used = set(keys.values())
@@ -94,9 +94,10 @@ def match(
 
 def _check(name: str, tensor: Tensor, stored: StoredTensor, weights: object, grows: bool) -> None:
     for piece in stored.pieces:
-        if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and piece.dtype not in _FLOATS:
+        if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and piece.dtype not in FLOATS:
             raise PlanError(
-                f"{weights} is quantised: {piece.key} is {piece.dtype}. Use an unquantised checkpoint."
+                f"{weights} is quantised: {piece.key} is {piece.dtype}, and has no fp8 or MXFP4 scales "
+                "beside it. Use an unquantised checkpoint."
             )
     grown = grows and stored.shape[1:] == tensor.shape[1:] and stored.shape[0] < len(tensor)
     if stored.shape != tuple(tensor.shape) and not grown:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import safe_open
@@ -13,6 +13,16 @@ from torch import Tensor
 from torch_5d.core.shard_spec import Box, corner
 from torch_5d.weights.boxes import Window, extent, overlap, replaced, within
 
+FLOATS = ("F16", "BF16", "F32", "F64")
+
+
+class Decoder(Protocol):
+    """Makes a tensor's numbers from what the files hold in its place."""
+
+    def decode(self, box: Box, read: Callable[["StoredPiece", Box], Tensor]) -> Tensor: ...
+
+    def rounded(self, dtype: torch.dtype) -> "Decoder": ...
+
 
 class StoredPiece(NamedTuple):
     file: str
@@ -20,6 +30,7 @@ class StoredPiece(NamedTuple):
     dtype: str  # as safetensors spells it
     window: Window  # on the stored tensor
     place: Box  # in the tensor that it is a piece of
+    decoder: Decoder | None = None  # if it is quantised
 
 
 @dataclass(frozen=True)
@@ -30,11 +41,17 @@ class StoredTensor:
     pieces: tuple[StoredPiece, ...]
 
     @staticmethod
-    def of(file: str, key: str, dtype: str, shape: Sequence[int]) -> "StoredTensor":
-        box = corner(shape)
-        return StoredTensor(
-            tuple(shape), (StoredPiece(file, key, dtype, Window(box, tuple(range(len(shape)))), box),)
+    def of(
+        file: str, key: str, dtype: str, shape: Sequence[int], decoder: Decoder | None = None
+    ) -> "StoredTensor":
+        window = Window(box := corner(shape), tuple(range(len(shape))))
+        return StoredTensor(tuple(shape), (StoredPiece(file, key, dtype, window, box, decoder),))
+
+    def dequantised_to(self, dtype: torch.dtype) -> "StoredTensor":
+        pieces = (
+            piece._replace(decoder=piece.decoder and piece.decoder.rounded(dtype)) for piece in self.pieces
         )
+        return StoredTensor(self.shape, tuple(pieces))
 
     def fill(self, box: Box, out: Tensor) -> None:
         # Files are mapped for one call only, so that the pages read do not add up in this process.
@@ -42,6 +59,8 @@ class StoredTensor:
             opened = functools.cache(lambda file: stack.enter_context(safe_open(file, framework="pt")))
 
             def read(piece: StoredPiece, source: Box) -> Tensor:
+                if piece.decoder:
+                    return piece.decoder.decode(source, read)
                 file = opened(piece.file)
                 return file.get_slice(piece.key)[source] if source else file.get_tensor(piece.key)
 

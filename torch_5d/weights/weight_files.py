@@ -5,9 +5,11 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from torch_5d.config.repository import INDEX, NO_PICKLES, PICKLES, SINGLE, Repository, is_local
+from torch_5d.config import quantisation
+from torch_5d.config.repository import CONFIG, INDEX, NO_PICKLES, PICKLES, SINGLE, Repository, is_local
 from torch_5d.core.consistency import job_store
 from torch_5d.core.errors import PlanError
+from torch_5d.weights.quantised import dequantised
 from torch_5d.weights.stored_tensor import StoredTensor
 
 
@@ -29,6 +31,10 @@ def open_weights(weights: str | os.PathLike[str]) -> Repository:
 
 
 def tensors_of(model: Repository) -> dict[str, StoredTensor]:
+    return dequantised(_as_stored(model), quantisation.settings(model.read(CONFIG) or {}))
+
+
+def _as_stored(model: Repository) -> dict[str, StoredTensor]:
     if model.folder.is_file():
         return _header(model.folder)
     headers = {name: _header(model.folder / name) for name in model.weight_files()}

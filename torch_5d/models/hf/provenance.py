@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from torch_5d.config import quantisation
 from torch_5d.config.overrides import flattened
 from torch_5d.core import hf_compat
 from torch_5d.models.hf import saved_layout
@@ -25,7 +26,7 @@ def is_same_model(model: Any, values: Mapping[str, Any]) -> bool:
     import transformers
 
     named = (values.get("architectures") or [""])[0]
-    if values.get("quantization_config"):
+    if not quantisation.is_readable(values):
         return False
     if any(kind.__name__ == named for kind in type(model).__mro__):
         return True
