@@ -1,11 +1,9 @@
-"""Direct preference optimisation (DPO) under any layout, with `log_probs` and `loss_weights`.
+"""Direct preference optimisation (DPO) under any layout, with differentiable `log_probs`.
 
     torch-5d launch --nproc 2 examples/dpo.py [MODEL]
 
 A pair's loss is -log sigmoid(margin), where margin = beta x (chosen - rejected), and each of the two is an
-answer's log-probability less the reference model's. That is no sum over tokens, but its gradient is: that of
-cross-entropy, weighted by beta x sigmoid(-margin) on the chosen answer and by minus that on the rejected one.
-So one pass finds the margins, and a second the gradients. Keep dropout off, so that the two agree.
+answer's log-probability less the reference model's.
 """
 
 import sys
@@ -30,12 +28,10 @@ def dpo_backward(model, batch, reference, pairs, beta=0.1):
 
     Rows alternate between chosen and rejected. `reference` is each row's log-probability under the reference.
     """
-    gain = model.log_probs(batch).sum(1) - reference
-    margin = beta * (gain[0::2] - gain[1::2])
-    pull = beta * torch.sigmoid(-margin)
-    weights = torch.stack([pull, -pull], 1).view(-1, 1).expand_as(batch["labels"])
-    model.forward_backward(batch | {"loss_weights": weights}, tokens=pairs)
-    return -F.logsigmoid(margin)
+    gain = model.log_probs(batch, grad=True).sum(1) - reference
+    losses = -F.logsigmoid(beta * (gain[0::2] - gain[1::2]))
+    (losses.sum() * model.data_size / pairs).backward()  # Gradients are averaged over data ranks.
+    return losses.detach()
 
 
 def encode(tokenizer, pairs):

@@ -17,15 +17,18 @@ if TYPE_CHECKING:
     from torch_5d.expert.routing import Router, Routing
     from torch_5d.expert.style import ExpertParallel
     from torch_5d.export.folder import export_hf
+    from torch_5d.models.auxiliary import AuxiliaryLoss
     from torch_5d.models.sharding_plan import sharding_plan
     from torch_5d.models.spec import ModelSpec, register
     from torch_5d.optim.muon import Muon
     from torch_5d.optim.offloaded import BF16AdamW, OffloadedAdamW
     from torch_5d.plan import Plan
+    from torch_5d.weights.add_mtp import add_mtp
     from torch_5d.weights.errors import CheckpointError
     from torch_5d.weights.state_dict import full_state_dict
 
 __all__ = [
+    "AuxiliaryLoss",
     "BF16AdamW",
     "CheckpointError",
     "ExpertParallel",
@@ -37,6 +40,7 @@ __all__ = [
     "RankError",
     "Router",
     "Routing",
+    "add_mtp",
     "context",
     "export_hf",
     "full_state_dict",
@@ -55,6 +59,8 @@ __all__ = [
 
 # Loaded on first use, so that a command that needs no torch does not wait seconds for it.
 _HOMES = {
+    "AuxiliaryLoss": "models.auxiliary",
+    "add_mtp": "weights.add_mtp",
     "CheckpointError": "weights.errors",
     "Muon": "optim.muon",
     "OffloadedAdamW": "optim.offloaded",

@@ -136,6 +136,11 @@ def optional_keys(model: Any) -> list[str]:
     return list(getattr(model, "_keys_to_ignore_on_load_missing", None) or ())
 
 
+def ignored_keys(model: Any) -> list[str]:
+    """Patterns of the names that a checkpoint may have besides the model's."""
+    return list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+
+
 def drop_ignored_keys(model: Any, report: Any) -> None:
     model._adjust_missing_and_unexpected_keys(report)
 

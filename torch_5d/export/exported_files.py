@@ -18,7 +18,7 @@ from torch_5d.expert.routing import BIAS
 from torch_5d.export import configs
 from torch_5d.export.configs import as_json
 from torch_5d.export.source_layout import source_layout
-from torch_5d.models.hf import saved_layout, tensor_names
+from torch_5d.models.hf import mtp, saved_layout, tensor_names
 from torch_5d.weights import carried
 from torch_5d.weights.boxes import extent, replaced
 from torch_5d.weights.errors import CheckpointError, some
@@ -148,6 +148,8 @@ class Exported:
         outputs, left = self._under_the_sources_names(names)
         for group in saved_layout.conversion_groups(self._skeleton, left):
             outputs |= self._converted(group)
+        outputs, copies = mtp.as_stored(self._skeleton, outputs)
+        outputs |= {key: self._streamed(self._stored(name)) for key, name in copies.items()}
         return outputs | {key: x for key, x in self._unused().items() if key not in outputs}
 
     def _under_the_sources_names(self, names: list[str]) -> tuple[dict[str, Output], list[str]]:
@@ -187,6 +189,8 @@ class Exported:
             if (shape := model.form(name)[1] if name in model.first else None) != tuple(tensor.shape):
                 has = "lacks it" if shape is None else f"has it as {list(shape)}"
                 self._refuse(f"its config asks for {name} as {list(tensor.shape)}, and the model {has}")
+        biased = any(name.endswith(BIAS) for name in expected)
+        expected |= {x: None for x in model.first if mtp.is_ours(x) and (biased or not x.endswith(BIAS))}
         unknown = [name for name in model.first if name not in expected]
         if biases := [name for name in unknown if name.endswith(BIAS) and model.whole(name).any()]:
             self._refuse(f"{kind} has no place for the balancing biases ({some(biases)})")

@@ -85,7 +85,7 @@ def weights(
     for entry in entries:
         domain = axes.expert if len(entry.cuts) == 2 else axes.dense
         used = [name for name in entry.names if name not in parts.unused]
-        segments = sorted({parts.segment(name) for name in used or entry.names})
+        segments = sorted({segment for name in used or entry.names for segment in parts.segments(name)})
         cuts = tuple((cut, axis.size, axis.rank) for cut, axis in zip(entry.cuts, domain.cuts, strict=True))
         # FSDP2 cannot shard a scalar.
         shards = (domain.shards.size, domain.shards.rank) if entry.tensor.ndim else (1, 0)

@@ -15,6 +15,7 @@ from torch_5d.core.names import inside, matching
 from torch_5d.core.patch import Slot, is_from, parameter_slots, patched
 from torch_5d.core.segments import ENTRY
 from torch_5d.expert.expert_formats import expert_count
+from torch_5d.models import auxiliary
 from torch_5d.models.adapter import ModelAdapter
 from torch_5d.models.hf import families, lora, precision, structure
 from torch_5d.models.hf.adapter import OURS, TransformersAdapter
@@ -58,7 +59,12 @@ class ModelParts:
             experts = matching(model, spec.experts, "The spec's experts") if spec.experts else []
             experts = structure.experts(model, spec.blocks) if self.derived else experts
             blocks = [f"{spec.blocks}.{key}" for key in compat.children(model.get_submodule(spec.blocks))]
-            self.tensor = TensorPlan(model, spec.tensor_plan, blocks, [*ends[:2], *ends[3:]])
+            self.auxiliary = auxiliary.find(model, spec.blocks)
+            self.twins = auxiliary.twins(self.auxiliary, {name: model.get_submodule(name) for name in blocks})
+            experts = list(auxiliary.mirrored(dict.fromkeys(experts), self.twins))
+            # Those with twins are changed first, since their styles read the twins' attributes.
+            self.tensor = TensorPlan(model, spec.tensor_plan, [*self.twins, *blocks], [*ends[:2], *ends[3:]])
+        self.outer_embedding = ends[0]
         embedding, head = (lora.inner_name(model, name) for name in ends[:2])
         self.spec = dataclasses.replace(spec, embedding=embedding, head=head)
         self.embedding: Any = model.get_submodule(embedding)
@@ -95,8 +101,10 @@ class ModelParts:
         return sorted({".".join(path[:end]) for path in paths for end in range(len(path) + 1)})
 
     def adapt_tensor_plan(self) -> None:
-        """From the names of the model without LoRA layers to those of the model with them."""
+        """From the names of the model without LoRA layers to those with them, and to blocks with twins."""
         model, plan = self.model, self.tensor
+        tables = {key: x for key, x in vars(plan).items() if isinstance(x, dict | set)}
+        vars(plan).update({key: auxiliary.mirrored(x, self.twins) for key, x in tables.items()})
         plan.linears = {n: s for item in plan.linears.items() for n, s in lora.styles(model, *item).items()}
         plan.regions = {lora.inner_name(model, name): style for name, style in plan.regions.items()}
         plan.slices = {name: x.renamed(partial(lora.inner_name, model)) for name, x in plan.slices.items()}
@@ -132,7 +140,7 @@ class ModelParts:
             if runs and isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm):
                 raise PlanError(f"{name} is a batch norm, whose result would depend on the layout.")
         for name in self.experts:
-            if not inside(name, self.blocks):
+            if not inside(name, {*self.blocks, *self.twins}):
                 raise PlanError(f"The spec's experts match {name}, which is not inside a block.")
 
     def adapter(self, attention: str | None = OURS) -> ModelAdapter:
@@ -160,8 +168,18 @@ class ModelParts:
         """Which segment the parameter or buffer `name` belongs to."""
         if name.startswith(prefix := f"{self.spec.blocks}."):
             return self._segments.get(name.removeprefix(prefix).partition(".")[0], ENTRY)
-        last = name in self.late or inside(name, (self.spec.norm or "", self._outer_head))
+        last = name in self.late or inside(name, (self.spec.norm or "", self._outer_head, *self.auxiliary))
         return self.exit if last else ENTRY
+
+    def segments(self, name: str) -> set[int]:
+        """Those that use the parameter `name`."""
+        embeds = any(module.uses_embeddings for module in self.auxiliary.values())
+        return {self.segment(name), *[self.exit] * (embeds and inside(name, {self.outer_embedding}))}
+
+    def twin_of(self, block: nn.Module) -> int | None:
+        """For a block in an auxiliary loss, the number of the model's block that it is like."""
+        names = (twin for name, twin in self.twins.items() if self.model.get_submodule(name) is block)
+        return next(map(list(self.blocks).index, names), None)
 
     @cached_property
     def _segments(self) -> dict[str, int]:
@@ -177,6 +195,7 @@ class ModelParts:
         for name, (module, _), weight in parameter_slots(self.model):
             if not isinstance(module, nn.Embedding) and name not in self.unused:
                 costs[self.segment(name)] += weight.numel() * share.get(module, 1.0)
+        costs[self.exit] += self.head.weight.numel() * sum(x.head_passes for x in self.auxiliary.values())
         return costs
 
 

@@ -222,6 +222,7 @@ class Torch5D(_PlanKeys):
     offload_optimizer: bool = False
     moments_dtype: Literal["bfloat16"] | None = None
     z_loss: Amount = 0.0
+    mtp_weight: Amount = 0.0
     no_weight_decay: tuple[str, ...] = ()
     batch_warmup_steps: Natural = 0
     batch_warmup_start: Count | None = None

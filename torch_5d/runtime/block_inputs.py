@@ -132,6 +132,12 @@ class BlockInputRecorder:
             ]
         return carried, self._cut(calls, blocks, keep, micro)
 
+    def embedded(self, ids: Tensor, micro: Microbatch) -> Tensor:
+        """The embedding alone, in a segment that has its weights: [b, s/cp] -> [b, s/cp/tp, h]"""
+        own = None if micro.own == slice(0, len(micro.places)) else micro.own
+        with Lookups(partial(self._embed, own=own)):
+            return self.parts.model.get_submodule(self.parts.outer_embedding)(ids)[:, micro.own]
+
     def tail(self, results: list[Tensor], micro: Microbatch) -> Tensor:
         with patched(self.zeros):
             return tail.run(self.parts, self.adapter, self.wiring, results, micro.longest)

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from torch_5d.core import collectives
 from torch_5d.core.patch import patched
+from torch_5d.models.auxiliary import metric_of
 from torch_5d.pipeline import executor
 from torch_5d.pipeline.trace import Trace
 from torch_5d.runtime import agreement
 from torch_5d.runtime.batch import Batch, GivenBatch, blank, check_detached, read
 from torch_5d.runtime.cut import Piece
-from torch_5d.runtime.loss_heads import LossHead
+from torch_5d.runtime.loss_heads import Loss, LossHead
 from torch_5d.runtime.microbatch import Microbatch
 from torch_5d.runtime.monitor import Monitor
 from torch_5d.runtime.offload import OnDevice, offloader
@@ -148,7 +149,10 @@ class Call:
         divisor = agreed.tokens if given.divisor is None else given.divisor
         self.scale = 1 / divisor if divisor else 0.0
         axes, state, counts = program.axes, program.state, program.parts.expert_counts
-        self.outcome = Outcome(agreed, (len(counts), max(counts, default=0)), axes)
+        self.outcome = Outcome(
+            agreed, (len(counts), max(counts, default=0)), axes, len(program.parts.auxiliary)
+        )
+        self._auxiliary: list[str] = []  # the losses that ran
         # Ranks that hold the same activations must drop the same ones.
         tensor_rank = axes.tp.rank if program.plan.sequence_parallel else 0
         self.seed = hash((state.seed, state.calls, axes.data_rank, axes.cp.rank, tensor_rank))
@@ -162,6 +166,9 @@ class Call:
         program = self.program
         offload = self.offload if graph else OnDevice()
         context = Context(self.micros, loss_head, self.outcome, self.seed, graph, backwards, offload)
+        if isinstance(loss_head, Loss) and program.parts.auxiliary:
+            context.given, self._auxiliary = self.given.parts[0], list(program.parts.auxiliary)
+            self.may_fail = True
         placed = enumerate(program.stages.placement)
         return {
             index: Stage(program, index, context) for index, ranks in placed if program.axes.pp.rank in ranks
@@ -232,7 +239,9 @@ class Call:
         """Between two runs, of which the second adds up an outcome of its own."""
         self.agreed, self._judged = dataclasses.replace(self.agreed, sent=[]), True
         reached = self.outcome.reached  # by the graphs that the first has left
-        self.outcome = Outcome(self.agreed, self.outcome.routers.load.shape, self.program.axes)
+        self.outcome = Outcome(
+            self.agreed, self.outcome.routers.load.shape, self.program.axes, len(self.outcome.auxiliary)
+        )
         self.outcome.reached = reached
 
     @torch.inference_mode(False)
@@ -259,11 +268,13 @@ class Call:
     @property
     def metrics(self) -> dict[str, Any]:
         agreed, stages = self.agreed, self.monitor.stage_costs
-        found = {
+        found: dict[str, Any] = {
             "tokens": agreed.tokens,
             "computed_tokens": agreed.computed,
             "microbatches": len(self.micros),
         }
         found |= {"imbalance": agreed.imbalance * max(stages) * len(stages) / sum(stages)}
         slow = {} if self.slow_rank is None else {"slow_rank": self.slow_rank}
+        losses = zip(self._auxiliary, (self.outcome.auxiliary * self.scale).float(), strict=False)
+        found |= {metric_of(name): loss for name, loss in losses}
         return found | slow | self.outcome.routers.metrics(self.scale)

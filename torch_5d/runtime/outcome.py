@@ -15,9 +15,10 @@ _TIMES = len(StageTimes._fields)
 
 
 class Outcome:
-    def __init__(self, agreed: Agreed, experts: tuple[int, int], axes: Axes) -> None:
+    def __init__(self, agreed: Agreed, experts: tuple[int, int], axes: Axes, auxiliary: int = 0) -> None:
         self.agreed, self.axes = agreed, axes
         self.loss = torch.zeros((), dtype=torch.float64, device=axes.device)
+        self.auxiliary = self.loss.new_zeros(auxiliary)  # each `AuxiliaryLoss`'s sum
         self.routers = RouterStatistics(*experts, axes.device)
         self.fault = agreed.fault
         self.reached: set[Tensor] = set()  # the weights that this rank's images went through
@@ -36,7 +37,7 @@ class Outcome:
             if times and self.axes.stage.rank == 0:
                 times[_TIMES * pp.rank : _TIMES * (pp.rank + 1)] = self.agreed.times
             timed = host.send(torch.tensor(times, dtype=torch.float64, device="cpu"), self.axes.device)
-            flat = torch.cat([failed, timed, self.loss[None], self.routers.flatten()])
+            flat = torch.cat([failed, timed, self.loss[None], self.auxiliary, self.routers.flatten()])
             self._sum = flat, collectives.start_sum([flat], mesh.world())
 
     @property
@@ -57,5 +58,6 @@ class Outcome:
                 raise_on_all_ranks(self.fault)
             if times:
                 self.times = [StageTimes(*times[i : i + _TIMES]) for i in range(0, len(times), _TIMES)]
-        self.loss = flat[head]
-        self.routers.take(flat[head + 1 :])
+        end = head + 1 + len(self.auxiliary)
+        self.loss, self.auxiliary = flat[head], flat[head + 1 : end]
+        self.routers.take(flat[end:])

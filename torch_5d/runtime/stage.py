@@ -17,8 +17,10 @@ from torch_5d.core.gradients import Queue, run_deferred
 from torch_5d.core.segments import ENTRY
 from torch_5d.expert.moe_context import MoEContext, moe_pass
 from torch_5d.models.trace.stubs import Arguments
+from torch_5d.runtime.auxiliary import AuxiliaryPass
+from torch_5d.runtime.batch import CheckedBatch
 from torch_5d.runtime.compiled import graph_of
-from torch_5d.runtime.loss_heads import LossHead
+from torch_5d.runtime.loss_heads import Loss, LossHead
 from torch_5d.runtime.microbatch import Microbatch
 from torch_5d.runtime.offload import OnDevice
 from torch_5d.runtime.outcome import Outcome
@@ -51,6 +53,7 @@ class Context:
     graph: bool  # whether a backward pass will follow
     backwards_left: int  # this rank's Bs and Is
     offload: OnDevice
+    given: CheckedBatch | None = None  # some of the user's rows, if the model's auxiliary losses run
 
 
 class Stage:
@@ -116,8 +119,25 @@ class Stage:
             with self.zero.using(kept.segment, None):
                 self._seed(microbatch, kept.segment)
                 micro = context.micros[microbatch]
-                context.loss_head.forward(micro, program.head(), program.normed(micro, kept.inputs))
+                hidden = program.normed(micro, kept.inputs)
+                context.loss_head.forward(micro, program.head(), hidden)
+                self._auxiliary(micro, hidden, backward=False)
         return []
+
+    def _auxiliary(self, micro: Microbatch, hidden: Tensor, backward: bool) -> list[tuple[Tensor, Tensor]]:
+        """What the model's auxiliary losses add to the backward pass, with the gradients."""
+        given, loss = self.context.given, self.context.loss_head
+        if given is None or not isinstance(loss, Loss):
+            return []
+
+        def run(block: Callable[..., Any], index: int, arguments: Arguments, x: Tensor) -> Tensor:
+            return self._block(
+                _Held(index + 1, [x], arguments, compiled=block), micro, loss.fused or not backward
+            )[0]
+
+        one = AuxiliaryPass(self.program, micro, given, loss, run, backward)
+        one.run_all(hidden)
+        return one.roots
 
     def _first_run(self, kept: _Held, micro: Microbatch) -> list[Tensor]:
         graph = self.context.graph
@@ -188,6 +208,8 @@ class Stage:
             with torch.enable_grad():
                 outputs = [program.normed(micro, kept.inputs)]
                 grads = [self.context.loss_head.backward(micro, program.head(), outputs[0].detach())]
+                for root, grad in self._auxiliary(micro, outputs[0], backward=True):
+                    outputs, grads = [*outputs, root], [*grads, grad]
         elif outputs is None:
             self._seed(microbatch, kept.segment)
             with torch.enable_grad():

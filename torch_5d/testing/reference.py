@@ -17,6 +17,7 @@ from torch import nn
 from torch_5d.core.errors import PlanError
 from torch_5d.core.mesh import DIMENSIONS
 from torch_5d.expert.routing import Router
+from torch_5d.models.auxiliary import AuxiliaryLoss
 from torch_5d.plan import Plan
 from torch_5d.testing import plain, steps
 from torch_5d.testing.batches import Draws, Sample
@@ -131,7 +132,9 @@ def _errors(step: StepResult, right: StepResult) -> dict[str, float]:
 
 
 def balances(model: nn.Module, plan: Plan) -> bool:
-    """Whether it has routing that only `parallelize` adds, which is then the reference, on one rank."""
+    """Whether it has routing or a loss that only `parallelize` adds. One rank is then the reference."""
+    if any(isinstance(module, AuxiliaryLoss) for module in model.modules()):
+        return True
     routings = [module.routing for module in model.modules() if isinstance(module, Router)]
     return bool(
         plan.routing or _asks_for_balance(model) or any(x.balance_loss or x.bias_rate for x in routings)

@@ -30,6 +30,9 @@ def flops_per_token(model: PreTrainedModel) -> int:
     active = 0
     decoder = model if config is model.config else model.get_decoder()  # Text meets no tower.
     met = {id(weight) for part in (decoder, model.get_output_embeddings()) for weight in part.parameters()}
+    if further := getattr(model, "mtp", None):
+        met |= set(map(id, further.parameters()))
+        active += 6 * further.head_passes * model.get_output_embeddings().weight.numel()
     for name, weight in model.named_parameters():
         if id(weight) not in met:
             continue

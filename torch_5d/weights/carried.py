@@ -23,7 +23,7 @@ from torch import nn
 from torch_5d.config import quantisation
 from torch_5d.config.repository import CONFIG, GENERATION, TOKENIZER, parse_json
 from torch_5d.core.shard_spec import corner
-from torch_5d.models.hf import peft_files, provenance, tensor_names
+from torch_5d.models.hf import mtp, peft_files, provenance, tensor_names
 from torch_5d.weights import loaded_from, pretrained
 from torch_5d.weights.safetensors_io import DTYPES
 from torch_5d.weights.script_identity import script_of
@@ -126,10 +126,11 @@ def take(
         return carried
     carried.record["settings"] = theirs and provenance.digest(theirs.to_dict())
     if stored:
-        carried.record["tensors"] = {key: [x.pieces[0].dtype, list(x.shape)] for key, x in stored.items()}
         state = {
             key: x for name, x in model.state_dict().items() if (key := peft_files.base_name(model, name))
         }
+        stored = mtp.under_our_names(stored, state)
+        carried.record["tensors"] = {key: [x.pieces[0].dtype, list(x.shape)] for key, x in stored.items()}
         unused = tensor_names.unused_keys(base, stored, state)
         depths = (provenance.depth(x) for x in (theirs or base.config, base.config))
         for number, (key, name) in enumerate(_renumbered(unused, stored.keys() - unused, *depths).items()):

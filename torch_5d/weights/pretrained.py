@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torch_5d.core.errors import PlanError
 from torch_5d.core.shard_spec import Box, corner
-from torch_5d.models.hf import peft_files, tensor_names
+from torch_5d.models.hf import mtp, peft_files, tensor_names
 from torch_5d.weights.boxes import replaced
 from torch_5d.weights.errors import some
 from torch_5d.weights.stored_tensor import FLOATS, StoredTensor
@@ -57,6 +57,7 @@ def match(
     growing = {id(x) for x in tensor_names.vocabulary_weights(base)} if grows else set()
     keys = {name: key for name in state if (key := peft_files.base_name(model, name))}
     if tensor_names.is_transformers(base):
+        stored = mtp.under_our_names(stored, keys.values())
         stored = tensor_names.convert(base, stored, {key: state[name] for name, key in keys.items()})
     ties = tensor_names.ties(base).items()
     found: dict[str, Resized] = {}
@@ -78,6 +79,11 @@ def match(
             (fresh if wanted[0].partition(".")[0] in head else missing).append(wanted[0])
     used = set(keys.values())
     unused = tensor_names.unexpected(base, [key for key in stored if key not in used])
+    # An MTP module that is stored in part, or under other names, must not start afresh.
+    begun = any(mtp.NAME in key for key in stored)
+    if not begun and (absent := list(filter(mtp.is_ours, missing))):
+        warnings.warn(f"{weights} has no multi-token prediction module, so it is initialised.", stacklevel=4)
+        missing = [key for key in missing if key not in absent]
     if missing:
         instead = f" It holds {some(unused)} instead." if unused else ""
         raise PlanError(

@@ -26,6 +26,7 @@ def check(setting: Setting, wiring: Wiring, cp: int, tp: int, sequence_parallel:
             f"The model reads the weight of {parts.spec.embedding} other than by calling it, and tp={tp} "
             "leaves a rank only some of its rows. Use tp=1."
         )
+    _check_auxiliary(setting, wiring)
     for trial, _ in () if setting.adapter.verified else kinds(setting, wiring):
         with trial.ready():
             _check_training(trial)
@@ -39,6 +40,22 @@ def check(setting: Setting, wiring: Wiring, cp: int, tp: int, sequence_parallel:
             _check_context(trial, cp, own or parts.derived)
             _check_tensor(trial, tp, sequence_parallel)
     return maskable
+
+
+def _check_auxiliary(setting: Setting, wiring: Wiring) -> None:
+    parts = setting.parts
+    if parts.auxiliary and parts.task.by_row:
+        raise PlanError(
+            f"{next(iter(parts.auxiliary))} adds a loss for each token, but each label is about "
+            f"{parts.task.value}. Use a loss_fn."
+        )
+    for name, twin in parts.twins.items():
+        own = wiring.blocks[list(parts.blocks).index(twin)]
+        if len(own.entering) != 1 or len(own.handed_on) != 1:
+            raise PlanError(
+                f"{name} is like {twin}, which takes or hands on more than one hidden state, so an auxiliary "
+                "loss cannot run it. Leave that block out."
+            )
 
 
 def _check_training(trial: BlockVerifier) -> None:
