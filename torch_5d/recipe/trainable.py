@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_5d.core.errors import PlanError
 from torch_5d.models.hf import lora as wrappers
 from torch_5d.models.hf import peft_files
 from torch_5d.models.hf.precision import kept_in_fp32
@@ -15,6 +16,7 @@ from torch_5d.recipe.described import weights_name
 from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.keys import Recipe
 from torch_5d.weights import carried
+from torch_5d.weights.add_mtp import add_mtp
 
 
 def empty_model(recipe: Recipe, config: Any, stored: Mapping[str, Any] | None = None) -> Any:
@@ -37,12 +39,19 @@ def empty_model(recipe: Recipe, config: Any, stored: Mapping[str, Any] | None = 
 
 
 def applied(model: Any, recipe: Recipe, shrunk: bool = False) -> Any:
-    """`model` with the recipe's adapter and `requires_grad`.
+    """`model` with the recipe's multi-token prediction, adapter and `requires_grad`.
 
     A `shrunk` copy of the recipe's model may lack the layers that it names.
     """
     keys = recipe.torch_5d
     shrunk |= isinstance(keys.config, architecture.WholeConfig)
+    if keys.mtp_weight and keys.lora is not None:
+        raise InputError("An adapter has no place for multi-token prediction. Remove torch_5d.mtp_weight.")
+    if keys.mtp_weight:
+        try:
+            add_mtp(model, keys.mtp_weight)
+        except PlanError as error:
+            raise InputError(f"torch_5d.mtp_weight: {error}") from None
     if keys.lora is not None:
         model = lora.with_adapter(model, keys.lora, shrunk)
     elif keys.merge_lora:

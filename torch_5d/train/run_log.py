@@ -26,6 +26,7 @@ from torch_5d.train.job import Job
 # torchtitan's tags where it has the same quantity, so that runs of both share a chart.
 _TAGS = {
     "loss": "loss_metrics/global_avg_loss",
+    "mtp_loss": "loss_metrics/mtp_loss",
     "grad_norm": "grad_norm",
     "lr": "lr",
     "batch_size": "batch_size",
@@ -164,12 +165,13 @@ class RunLog:
         self.summary["training"].append({"step": step} | finite)  # JSON has no NaN.
         self._plot({_TAGS[name]: value for name, value in values.items()}, step)
         speed = "{tokens_per_second:,.0f} tokens/s  MFU {mfu_percent:.1f}%".format(**values)
+        further = f"  mtp {values['mtp_loss']:.4f}" if "mtp_loss" in values else ""
         if self.bar is not None:
             self.bar.set_postfix_str(f"loss {loss:.3f}  {speed}")
         else:
             self.say(
-                f"step {step:>{len(str(recipe.training.steps))}}  loss {loss:.4f}  norm {grad_norm:.3f}  "
-                f"lr {lr:.2e}  {speed}  {values['memory_gib']:.2f} GiB"
+                f"step {step:>{len(str(recipe.training.steps))}}  loss {loss:.4f}{further}  "
+                f"norm {grad_norm:.3f}  lr {lr:.2e}  {speed}  {values['memory_gib']:.2f} GiB"
             )
 
     def validation(self, step: int, loss: float, seconds: float) -> None:
