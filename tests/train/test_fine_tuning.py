@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_5d as t5
 from tests.train.command import train  # noqa: F401
-from tests.train.tiny import job_of, write_recipe
+from tests.train.tiny import job_of, plain_run, write_recipe
 from torch_5d.checkpoint.manifest import Manifest
 from torch_5d.cli import main
 from torch_5d.recipe import architecture, trainable
@@ -155,6 +155,13 @@ def test_epochs_of_a_mixture_end_at_the_same_step_when_resumed_on_other_ranks(tr
     assert [x["lr"] for x in rest["training"]] == [x["lr"] for x in whole["training"][2:]]
     status, _, err = train(*keys, f"--torch_5d.mixture={sets.replace('= 2', '= 3')}").result()
     assert status == 2 and "No step is left" in err
+
+
+def test_moments_in_bf16_are_saved_so(train, recipe):
+    summary = train(recipe, "--json", "--checkpoint.enable", "--torch_5d.moments_dtype=bfloat16").summary()
+    stored = Manifest.read(Path(summary["checkpoint"])).tensors
+    assert {x["dtype"] for key, x in stored.items() if ".exp_avg" in key} == {"BF16"}
+    assert numbers_of(summary) == pytest.approx(plain_run(recipe)[:-2], rel=1e-2)
 
 
 def wandb_offline():

@@ -9,7 +9,7 @@ from torch import nn
 
 from torch_5d.model import program_of
 from torch_5d.optim.muon import Muon
-from torch_5d.optim.offloaded import OffloadedAdamW
+from torch_5d.optim.offloaded import BF16AdamW, OffloadedAdamW
 from torch_5d.recipe.keys import Recipe
 from torch_5d.recipe.trainable import is_matrix
 
@@ -45,13 +45,21 @@ def build(model: nn.Module, recipe: Recipe, undecayed: Collection[str] = ()) -> 
     optimizers, name = Optimizers(), recipe.optimizer.name
     matrices = _in_blocks(model, weights) if name == "Muon" else {}
     others = groups([x for x in weights if x not in matrices])
-    stock = torch.optim.Adam if name == "Adam" else torch.optim.AdamW
-    offload = recipe.torch_5d.offload_optimizer
-    optimizers.append(OffloadedAdamW(others) if offload else stock(others, **_adam_options(recipe)))
+    optimizers.append(_adam(others, recipe))
     if name == "Muon":
         optimizers.append(Muon(groups(matrices)))
     configure(optimizers, recipe)
     return optimizers
+
+
+def _adam(groups: list[dict[str, Any]], recipe: Recipe) -> torch.optim.Optimizer:
+    keys = recipe.torch_5d
+    if keys.moments_dtype:
+        return BF16AdamW(groups, offload=keys.offload_optimizer)
+    if keys.offload_optimizer:
+        return OffloadedAdamW(groups)
+    stock = torch.optim.Adam if recipe.optimizer.name == "Adam" else torch.optim.AdamW
+    return stock(groups, **_adam_options(recipe))
 
 
 def _in_blocks(model: nn.Module, weights: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
