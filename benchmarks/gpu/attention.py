@@ -11,6 +11,7 @@ from benchmarks.gpu.compare import ALLOWED, worst_error
 from benchmarks.gpu.models import document_positions
 from tests.context import reference
 from torch_5d.context.attention import attend
+from torch_5d.context.costs import TokenCosts
 from torch_5d.context.tokens import Tokens
 from torch_5d.core import activation_checkpointing
 from torch_5d.kernels.attention import cudnn
@@ -28,12 +29,23 @@ class _Kernels(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
+def _answers(length):
+    """Two rows of a prompt and four answers, all of odd lengths."""
+    rows = []
+    for prompt in (length // 2 + 1, length // 4 - 1):
+        lengths = [(length - prompt) // 4 + more for more in (-1, 0, 1)]
+        rows.append([(-1, prompt), *((prompt - 1, n) for n in (*lengths, length - prompt - sum(lengths)))])
+    return reference.tree(*rows)
+
+
 def masks(length):
     """By name. A window of one is left out: its dq is zero, so no error can be relative to it."""
     found = {name: mask for name, mask in reference.features(length).items() if name != "window of one"}
     starts = document_positions(2, length, length / 10, torch.Generator().manual_seed(0)) == 0
     return found | {
         "many documents": {"documents": starts.cumsum(1)},
+        "answers to prompts": {"parents": _answers(length)},
+        "answers and a window": {"parents": _answers(length), "window": length // 4},
         "short window": {"window": min(128, length // 4)},
         "cap, documents and a window": {"softcap": 2.0, "documents": starts.cumsum(1), "window": length // 8},
     }
@@ -52,7 +64,7 @@ def compare(device, length, mask, sizes=(128, 128), dtype=torch.bfloat16, taped=
     hidden = {key: options.pop(key) for key in reference.DESCRIBED if key in options}
     sinks = [options.pop("sinks").to(device, dtype)] if "sinks" in options else []
     *qkv, grad = (x.to(device) for x in reference.inputs(length, size=sizes[0], v_size=sizes[1], dtype=dtype))
-    tokens = Tokens(group, length, **hidden, **layout)
+    tokens = Tokens(group, length, **hidden, costs=TokenCosts(0), **layout)
     with torch.device(device):
         exact = reference.exact(
             [*qkv, *sinks, grad], **{k: x.to(device) for k, x in hidden.items()}, **options
@@ -94,6 +106,9 @@ def checks(options):
         add("many documents", sizes, needs="flash")
     for mask in ("short window", "window both ways", "left and right padding", "packed", "sinks"):
         add(mask, needs="flash")
+    for mask in ("answers to prompts", "answers and a window", "tree", "tree, window and spans", "spans"):
+        add(mask, needs="flash")
+    add("chunks after padding", needs="flash")
     for sizes in ((128, 128), (64, 64), (192, 128)):
         add("causal", sizes, [True], needs="cudnn")
     add("many documents", tapes=[False], length=4 * n - 3, needs="flash")
@@ -106,11 +121,12 @@ def checks(options):
         "all padding",
     ):
         add(mask, length=n // 2 + 1)
-    for mask in ("causal", "many documents", "short window"):
+    for mask in ("causal", "many documents", "short window", "tree, window and spans"):
         add(mask, (64, 64), [False], dtype=torch.float32)
     # Last, since each compiles. The second length makes its shapes dynamic.
     add("cap, documents and a window")
     add("cap, documents and a window", tapes=[False], length=n + 5)
     add("cap", (256, 256), [False])
+    add("tree, chunks and cap", tapes=[False])
     add("all", tapes=[False])
     return found

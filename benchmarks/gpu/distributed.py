@@ -1,6 +1,7 @@
 """Each dimension's messages on NCCL, large enough for a missing wait between streams to show."""
 
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -9,9 +10,12 @@ import torch_5d as t5
 from benchmarks.gpu import attention, models
 from benchmarks.gpu.compare import worst_error
 from benchmarks.gpu.models import ALL_EXPERTS, BF16
+from torch_5d.context import lending
 from torch_5d.core import collectives
+from torch_5d.runtime.lending import TRANSFER_PAIRS
 
 _DEEP = {"rows": 8, "microbatches": 4, "changes": {"layers": 4}}
+_NARROW = {False: {}, True: {"hidden_size": 16, "intermediate_size": 16}}  # by `small`, so that pairs count
 _STEPS = {
     2: {
         "ZeRO-3": {"zero": 3, "microbatches": 2} | BF16,
@@ -77,16 +81,32 @@ def ring_memory(options):
     return {"reserved_mib": reserved}
 
 
+def lent_heads(options, **settings):
+    """Moving heads counts as free, so that rows as short as these are worth it."""
+    with (
+        mock.patch.dict(TRANSFER_PAIRS, {options.device: 0}),
+        mock.patch.object(lending, "backward", wraps=lending.backward) as ran,
+    ):
+        changes = {"num_attention_heads": 8, "num_key_value_heads": 4}
+        error = models.step(
+            options, kind="uneven", changes=changes | _NARROW[options.small], **settings, **BF16
+        )
+    if not ran.called:
+        raise AssertionError("No heads were lent.")
+    return error
+
+
 def checks(options):
     size, length = dist.get_world_size(), 32 if options.small else 2048
     steps = {name: x for name, x in _STEPS[size].items() if not (options.small and "compile" in x)}
     found = {"collectives": partial(messages, options)}
     found |= {name: partial(models.step, options, **x) for name, x in steps.items() if "compile" not in x}
     for transport in ("ring", "all-gather", "ulysses"):
-        for mask in ("causal", "many documents", "short window", "sinks"):
+        for mask in ("causal", "many documents", "short window", "sinks", "answers to prompts"):
             found[f"attention by {transport}, {mask}"] = partial(
                 attention.compare, options.device, length, mask, transport=transport
             )
+    found["heads lent between data ranks"] = partial(lent_heads, options, mesh={"cp": size // 2})
     found["the ring's memory"] = partial(ring_memory, options)
     found["attention by ring, capped"] = partial(
         attention.compare, options.device, length, "cap, documents and a window"

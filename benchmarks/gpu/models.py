@@ -47,11 +47,18 @@ def document_positions(rows, length, mean, generator):
 
 
 def batch(kind, options, seed=0, rows=4):
-    """Of "plain" rows, "packed" ones, or ones that are "padded": on the right, the left, both or nowhere."""
+    """Of "plain" rows, "packed" ones, or ones that are "padded": on the right, the left, both or nowhere.
+
+    "uneven" rows are packed, but the first half are whole documents. "answers" share a prompt in pairs.
+    """
     length, generator = 32 if options.small else 1024, torch.Generator().manual_seed(seed)
     ids = torch.randint(_VOCABULARY[options.small], (rows, length), generator=generator)
-    if kind == "packed":
+    if kind == "answers":
+        ids[1::2, : length // 2 + 1] = ids[::2, : length // 2 + 1]
+    if kind in ("packed", "uneven"):
         positions = document_positions(rows, length, length / 5, generator)
+        if kind == "uneven":
+            positions[: rows // 2] = torch.arange(length)
         return {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, -100)}
     if kind == "padded":
         mask = torch.ones_like(ids)

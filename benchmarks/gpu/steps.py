@@ -15,6 +15,7 @@ _STEPS = {
     "llama, packed, bf16": {"microbatches": 2} | BF16,
     "llama, packed, fp32": {},
     "llama, padded, bf16": {"kind": "padded"} | BF16,
+    "llama, shared prompts, bf16": {"kind": "answers"} | BF16,
     "llama, plain, bf16": {"kind": "plain"} | BF16,
     "split backward": {"schedule": "zb-h1", "microbatches": 2} | BF16,
     "selective recomputation": {"recompute": "selective", "kind": "plain"} | BF16,

@@ -50,10 +50,19 @@ def test_a_tree_is_even():
     assert busiest(2048, 4, TokenCosts(0), parents=parents) < 1.03 < busiest(2048, 4, None, parents=parents)
 
 
-def test_the_estimate_is_the_count():
-    documents = log_normal(2, 512, 30, 0)
-    layout = on_rank(4, 0, 512, documents=documents, costs=TokenCosts(7, (None, 9))).layout
-    pairs = sum(dense_mask(512, window=window, documents=documents).sum((0, 2)) for window in (None, 9))
+@pytest.mark.parametrize(
+    "described",
+    [
+        {"documents": log_normal(2, 509, 30, 0)},
+        {"documents": packed([200, -9, 300], [500, -9])},
+        {"parents": tree([(-1, 300), (99, 200), (349, 9)], [(-1, 9), (-1, 500)])},
+        {"padding": torch.arange(509) < torch.tensor([[0], [77]])},
+    ],
+)
+def test_the_estimate_is_the_count(described):
+    layout = on_rank(4, 0, 509, **described, costs=TokenCosts(7, (None, 9))).layout
+    pairs = sum(dense_mask(509, window=window, **described).sum((0, 2)) for window in (None, 9))
+    pairs = torch.nn.functional.pad(pairs, (0, 3))
     assert layout.work == [14 * 128 + int(pairs[layout.positions(rank)].sum()) / 2 for rank in range(4)]
 
 

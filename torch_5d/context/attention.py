@@ -1,6 +1,7 @@
 """Attention over a sharded sequence, as one operator."""
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,12 +10,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
-from torch_5d.context import all_gather, checks, head_groups, latents, ring
+from torch_5d.context import checks, head_groups, latents, lending
 from torch_5d.context.online_softmax import Kernel
 from torch_5d.context.sharding import true_length
 from torch_5d.context.tokens import Tokens
 from torch_5d.context.ulysses import Trade
-from torch_5d.core import activation_checkpointing, groups
+from torch_5d.core import activation_checkpointing, groups, tile_sizes
 from torch_5d.core.operators import Operator, Options
 from torch_5d.kernels.attention import backends, fused
 from torch_5d.kernels.attention.call import KernelCall, Scoring, autocasts
@@ -97,8 +98,8 @@ def attend(
     the length, gives zeros. Compiled code reads nothing of the batch in `tokens`.
     """
     # Autograd's own nodes cost the host least, where one kernel does it all and no tape wants its result.
-    grouped = head_groups.wanted(q)
-    direct = not torch.compiler.is_compiling() and tokens.size == 1 and not grouped
+    direct = not torch.compiler.is_compiling() and tokens.size == 1 and tokens.lending is None
+    direct = direct and not head_groups.wanted(q)
     direct = direct and not activation_checkpointing.is_using_saved()
     direct = direct and sinks is None and up is None and not dropout
     plain = direct and tokens.plain and window is None and not softcap
@@ -113,7 +114,8 @@ def attend(
         (k, v), up = latents.expand(q, k, v, up), None
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     options: Any = (tokens.inner > 1, causal, window or 0, chunk or 0, SPANS.index(spans))
-    options += (scale, softcap or 0.0, dropout, seed, draws)
+    grouped = head_groups.wanted(q)
+    options += (scale, softcap or 0.0, dropout, seed, draws, grouped)
     if direct:
         kernel = _kernel(tokens, options, q, k, v, None)
         if (call := kernel.route.only) is not None and call.differentiable:
@@ -160,7 +162,7 @@ def _v_size(q: Tensor, v: Tensor, up: Tensor | None) -> int:
 
 
 def _kernel(tokens: Tokens, options: Any, q: Tensor, k: Tensor, v: Tensor, up: Tensor | None) -> Kernel:
-    _, causal, window, chunk, spans, scale, softcap, dropout, seed, draws = options
+    _, causal, window, chunk, spans, scale, softcap, dropout, seed, draws, _ = options
     if not q.shape[1] == k.shape[1] == tokens.local_length:
         raise ValueError(
             f"This rank holds {tokens.local_length} tokens, but attention got {q.shape[1]} queries and "
@@ -172,6 +174,16 @@ def _kernel(tokens: Tokens, options: Any, q: Tensor, k: Tensor, v: Tensor, up: T
         seed += int(torch.randint(2**62, (), device="cpu"))
     band = Band.of(tokens.length, causal, window or None, chunk, spans)
     return Kernel.of(q, _v_size(q, v, up), tokens, band, Scoring(scale, softcap, dropout, seed))
+
+
+def _transport(tokens: Tokens, options: Any, q: Tensor) -> ModuleType:
+    """Loans are planned for one kind of layer, which lender and helper must both compute in one group."""
+    _, causal, window, chunk, _, _, _, dropout, _, _, grouped = options
+    if (loans := tokens.lending) and loans.window == (window or None) and causal and not (chunk or dropout):
+        largest = loans.most_tokens * q.shape[2] * q.shape[3] * q.itemsize
+        if not grouped and not tile_sizes.is_tiled(largest, q.is_cpu):
+            return lending
+    return lending.own_transport(tokens)
 
 
 class _Attention(Operator):
@@ -193,17 +205,17 @@ class _Attention(Operator):
         q, k, v, up, sinks = tensors
         kernel = _kernel(tokens, options, q, k, v, up)
         trade = Trade(tokens, q.shape[2], k.shape[2]) if tokens.inner > 1 else None
-        call = kernel.route.only if up is None and sinks is None else None
-        ctx.kernel, ctx.trade, ctx.call = kernel, trade, call
+        transport = _transport(tokens, options, q)
+        call = kernel.route.only if up is None and sinks is None and transport is not lending else None
+        ctx.kernel, ctx.trade, ctx.call, ctx.transport = kernel, trade, call, transport
         if call is not None:
             out, lse = activation_checkpointing.save_or_reuse(lambda: _alone(call, kernel.scoring, q, k, v))
             saved = [q, k, v, out, lse]
         elif trade is not None:
             out, *saved = activation_checkpointing.save_or_reuse(
-                lambda: _traded_forward(kernel, trade, q, k, v, sinks)
+                lambda: _traded_forward(kernel, trade, transport, q, k, v, sinks)
             )
         else:
-            transport = all_gather if tokens.gathers else ring
             out, lse = activation_checkpointing.save_or_reuse(
                 lambda: transport.forward(kernel, q, k, v, up, sinks)
             )
@@ -221,8 +233,7 @@ class _Attention(Operator):
         if ctx.call is not None:
             sums = _alone_backward(ctx.call, kernel.scoring, lse, grad, q, k, v, out)
         else:
-            transport = all_gather if kernel.tokens.gathers else ring
-            sums = transport.backward(kernel, grad, q, k, v, up, out, lse) if q.shape[2] else (q, k, v)
+            sums = ctx.transport.backward(kernel, grad, q, k, v, up, out, lse) if q.shape[2] else (q, k, v)
         grads = [_like(x, q) for x in sums]
         d_up, d_sinks = None if up is None else grads.pop(), None
         if ctx.needs_input_grad[6]:
@@ -232,16 +243,16 @@ class _Attention(Operator):
         return None, None, *(grads if trade is None else trade.to_tokens(*grads)), d_up, d_sinks
 
 
-_in_groups = head_groups.in_groups(_Attention, seed=6)
+_in_groups = head_groups.in_groups(_Attention, seed=8)
 
 
 def _traded_forward(
-    kernel: Kernel, trade: Trade, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+    kernel: Kernel, trade: Trade, transport: ModuleType, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
 ) -> tuple[Tensor, ...]:
     """The output, and then what backward needs, which stays cut by heads."""
     q, k, v = trade.to_heads(q, k, v)
     if q.shape[2]:
-        out, lse = ring.forward(kernel, q, k, v, None, None if sinks is None else sinks[trade.heads])
+        out, lse = transport.forward(kernel, q, k, v, None, None if sinks is None else sinks[trade.heads])
     else:
         out, lse = v, q.new_empty(q.shape[:3])
     return *trade.to_tokens(out), q, k, v, out, lse

@@ -8,14 +8,13 @@ takes: a document that all ranks share sends its keys to all, and one that a ran
 import heapq
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torch_5d.context import zigzag
-from torch_5d.context.costs import TokenCosts
+from torch_5d.context.costs import TokenCosts, WorkSums
 from torch_5d.kernels.attention.masks import Documents
 
 _TOLERANCE = 0.02  # of the mean work, by which the busiest rank may pass it
@@ -47,35 +46,34 @@ class TokenLayout:
         for run, row, document in heapq.nlargest(_LONGEST[-1], runs, key=lambda one: len(one[0])):
             full = [row.origin(document) + window for window in windows]  # From here on the cost is flat.
             longest.append([run.start, run.stop, *(place for place in full if place in run)])
-        bound, tried = (1 + _TOLERANCE) * int(self._sums[-1]) / ranks, []
+        tried, chunks = [], torch.arange(step + 1, device="cpu")
         for count in _LONGEST:
-            cuts = {round(edge / step) * step for edges in longest[:count] for edge in edges}
-            parts = [range(*ends) for ends in pairwise(sorted(cuts | {0, total}))]
-            shares = [_zigzags(parts, ranks, rank) for rank in range(ranks)] if count else self.shares
-            tried.append((max(self._work_of(share) for share in shares), shares))
-            if tried[-1][0] <= bound or count >= len(longest):
+            cuts = sorted(
+                {0, total, *(round(edge / step) * step for edges in longest[:count] for edge in edges)}
+            )
+            ends = torch.tensor(cuts, device="cpu")[:, None]
+            work = self._sums.between(ends[:-1] + ends.diff(dim=0) // step * chunks).sum(0)
+            tried.append((int((work + work.flip(0)).max()), count, cuts))
+            if tried[-1][0] * ranks <= (1 + _TOLERANCE) * int(work.sum()) or count >= len(longest):
                 break
-        return min(tried, key=lambda pair: pair[0])[1]
-
-    def _work_of(self, spans: list[range]) -> int:
-        ends = torch.tensor([(span.start, span.stop) for span in spans], device="cpu")
-        return int((self._sums[ends - 1] * (ends > 0)).diff().sum())
+        parts = [range(*ends) for ends in pairwise(min(tried)[2])]
+        return [_zigzags(parts, ranks, rank) for rank in range(ranks)] if len(parts) > 1 else self.shares
 
     @cached_property
-    def _sums(self) -> Tensor:
-        """The work of all places up to each. Integers, so that every rank finds the same."""
+    def _sums(self) -> WorkSums:
         assert self._costs is not None
-        depths = self._documents.depths()
-        depths = F.pad(depths, (0, self.local * self.size - depths.size(1)), value=-1)
-        return self._costs.at(depths).sum(0).cumsum(0)
+        return WorkSums(self._documents, self._costs, self.local * self.size)
 
-    @property
+    @cached_property
     def work(self) -> list[float]:
         """Each rank's, in the unit of `TokenCosts`, for a mean row. Nothing, if there are no costs."""
         if self._costs is None:
             return []
         shared = self.inner * len(self._documents.rows)
-        return [self._work_of(share) / shared for share in self.shares for _ in range(self.inner)]
+        ends = torch.tensor([(x.start, x.stop) for share in self.shares for x in share], device="cpu")
+        work = iter(self._sums.between(ends).flatten().tolist())
+        totals = [sum(islice(work, len(share))) for share in self.shares]
+        return [total / shared for total in totals for _ in range(self.inner)]
 
     @cached_property
     def held(self) -> list[list[range]]:

@@ -1,7 +1,7 @@
 """One microbatch's tokens, and the kernel calls and messages that attention over them needs."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -16,6 +16,9 @@ from torch_5d.kernels.attention.backends import Backend, Planner
 from torch_5d.kernels.attention.call import KernelCall
 from torch_5d.kernels.attention.masks import Band, Documents, hull, overlap
 from torch_5d.kernels.attention.regions import Mask
+
+if TYPE_CHECKING:
+    from torch_5d.context.lending import Lending
 
 
 class RingStep(NamedTuple):
@@ -81,7 +84,14 @@ class Tokens:
         self.layout = TokenLayout(self.documents, self.local_length, self.size, self.inner, costs, balanced)
         self.buffers = buffers.shared_by(group)
         self.handle = handle(self)
+        self.lending: Lending | None = None  # Its loans of heads between data ranks.
         self._routes: dict[tuple[Band, Backend], RingRoute] = {}
+        self._settings: dict[str, Any] = {"multiple": multiple, "costs": costs, "balanced": balanced}
+        self._settings |= {"transport": transport, "ranks_per_node": ranks_per_node}
+
+    def alike(self, length: int, **described: Tensor) -> "Tokens":
+        """Other tokens, shared out in the same way."""
+        return Tokens(self.group, length, **described, **self._settings)
 
     @cached_property
     def positions(self) -> Tensor:
@@ -93,6 +103,17 @@ class Tokens:
             route = self._routes[band, backend] = self._plan(band, backend)
         return route
 
+    def borrowed(self, band: Band) -> list[list[int]]:
+        """How many keys each share of the ring takes from each other one."""
+        held, reach = self.layout.shares, self._reach(Mask(self.documents, band))
+        return [
+            [sum(map(len, _needed(keys, seen))) * (i != j) for j, keys in enumerate(held)]
+            for i, seen in enumerate(reach)
+        ]
+
+    def _reach(self, mask: Mask) -> list[list[range]]:
+        return [[seen for span in spans for seen in mask.reach(span) if seen] for spans in self.layout.shares]
+
     def _plan(self, band: Band, backend: Backend) -> RingRoute:
         # Neighbours that trade heads hold, together, one share of a shorter ring.
         size = self.size // self.inner
@@ -103,8 +124,7 @@ class Tokens:
             calls, length = planner.calls([range(self.local_length * self.size)]), self.local_length
             alone = self.size == 1 and len(calls) == 1 and calls[0].covers(backend.rows, length, length)
             return RingRoute(calls, [], (calls, []), calls[0] if alone else None)
-        reach = [[seen for span in spans for seen in mask.reach(span) if seen] for spans in held]
-        steps = []
+        reach, steps = self._reach(mask), []
         for turn in range(1, size):
             borrower, owner = (me + turn) % size, (me - turn) % size
             lent = _places(held[me], _needed(held[me], reach[borrower]))

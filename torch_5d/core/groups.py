@@ -15,7 +15,7 @@ _MADE: weakref.WeakKeyDictionary[ProcessGroup, dict[Any, ProcessGroup]] = weakre
 _CONNECTED: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
 
 # A stream of ordinary priority gets no share of the GPU until the matmul that should hide it has ended.
-_OVERLAPPED = ("tp", "cp", "dispatch", "pp", "dp")
+_OVERLAPPED = ("tp", "cp", "dispatch", "pp", "dp", "stage")
 _ALL_PAIRS = ("cp", "dispatch")  # Any two ranks of these exchange messages.
 
 

@@ -42,4 +42,5 @@ def token_costs(parts: ModelParts, config: Any, top_k: int) -> TokenCosts:
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(parts.blocks)
     windows = [known.get(kind) for kind in kinds if not any(word in str(kind) for word in _NO_PAIRS)]
     blocks = sum(cost for segment, cost in parts.costs(top_k).items() if 0 < segment < parts.exit)
-    return TokenCosts(max(round(blocks / pair / max(len(windows), 1)), 1), tuple(windows) or (1,))
+    token = max(round(blocks / pair / max(len(windows), 1)), 1)
+    return TokenCosts(token, tuple(windows) or (1,), (heads, setting("num_key_value_heads") or heads))

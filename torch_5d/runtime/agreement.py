@@ -39,7 +39,7 @@ class Agreed:
     freedoms: set[int]  # to repack, of the ranks
     microbatches: int  # the most on any data rank
     computed: int  # the tokens that go through the blocks, of the global batch
-    imbalance: float  # the busiest rank's work over the mean, in this stage
+    work: list[float]  # of each rank in this stage
     tokens: int  # counted, in the global batch
     longest: int  # its largest position
     times: StageTimes
@@ -48,6 +48,10 @@ class Agreed:
     images: bool  # whether any data rank's batch has images, spans or several rows of positions
     fault: Exception | None = None
     sent: list[Pending] = field(default_factory=list)
+
+    @property
+    def imbalance(self) -> float:
+        return max(self.work) * len(self.work) / sum(self.work) if any(self.work) else 1.0
 
 
 class _Header(NamedTuple):
@@ -87,7 +91,7 @@ def agree(given: GivenBatch, workload: OwnWork, axes: Axes, busy: float, changes
         bool(changes.hooked),
         any(rows.images for rows in given.parts),
     )
-    headers = [_Header(*row) for row in _gather(list(mine), axes)]
+    headers = [_Header(*row) for row in gather(list(mine), axes)]
     if not (bad := any(header.bad for header in headers)):
         fault = _disagreement(headers) or _frozen_unequally(headers, changes, axes)
     if not (stopped := bad or fault is not None):
@@ -97,7 +101,7 @@ def agree(given: GivenBatch, workload: OwnWork, axes: Axes, busy: float, changes
         {header.freedom for header in headers},
         max(header.microbatches for header in headers),
         sum({header.data_rank: header.computed for header in headers}.values()),
-        max(work) * len(work) / sum(work) if any(work := [header.work for header in headers]) else 1.0,
+        [header.work for header in headers],
         sum({header.data_rank: header.tokens for header in headers}.values()),
         max(header.longest for header in headers),
         StageTimes.of([x.microseconds / _MICRO for x in headers], [x.rank for x in headers]),
@@ -110,11 +114,11 @@ def agree(given: GivenBatch, workload: OwnWork, axes: Axes, busy: float, changes
 
 def longest_of_each(given: GivenBatch, axes: Axes) -> list[int]:
     """Each microbatch's largest position on any data rank."""
-    table = _gather([int(rows.positions.max()) if len(rows) else 0 for rows in given.parts], axes)
+    table = gather([int(rows.positions.max()) if len(rows) else 0 for rows in given.parts], axes)
     return [max(column) for column in zip(*table, strict=True)]
 
 
-def _gather(own: list[int], axes: Axes) -> list[list[int]]:
+def gather(own: list[int], axes: Axes) -> list[list[int]]:
     """From every rank of the stage, without waiting for the device's other work."""
     if axes.stage.size == 1:
         return [own]

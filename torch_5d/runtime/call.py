@@ -19,6 +19,7 @@ from torch_5d.pipeline.trace import Trace
 from torch_5d.runtime import agreement
 from torch_5d.runtime.batch import Batch, GivenBatch, blank, check_detached, read
 from torch_5d.runtime.cut import Piece
+from torch_5d.runtime.lending import lend_heads
 from torch_5d.runtime.loss_heads import Loss, LossHead
 from torch_5d.runtime.microbatch import Microbatch
 from torch_5d.runtime.monitor import Monitor
@@ -81,6 +82,7 @@ class Runner:
             longest = agreement.longest_of_each(given, axes)
         for micro, position in zip(micros, longest, strict=False):
             micro.longest = position
+        lend_heads(micros, program, agreed)
         return Call(self, given, agreed, micros, may_fail=request.loss_fn is not None or agreed.hooked)
 
     def _cut(

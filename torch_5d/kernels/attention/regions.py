@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch_5d.kernels.attention.masks import HIDDEN, SPANS, Band, Documents, RowDocuments, Runs, overlap
 
 
-class Region(NamedTuple):
+class MaskRegion(NamedTuple):
     """No token in it is hidden. Its band may lie wholly before or after the diagonal."""
 
     queries: range
@@ -39,9 +39,9 @@ class Mask:
         return list(found)
 
 
-def _of_ancestors(row: RowDocuments, band: Band) -> list[Region]:
+def _of_ancestors(row: RowDocuments, band: Band) -> list[MaskRegion]:
     """Neighbours that see all of the same keys, as the answers to a prompt do, are one region."""
-    found: list[Region] = []
+    found: list[MaskRegion] = []
     whole: dict[tuple[range, int], int] = {}  # Regions with no edge, by their keys and their queries' end.
     for region in _by_branch(row, band):
         queries, keys, edges = region
@@ -50,12 +50,12 @@ def _of_ancestors(row: RowDocuments, band: Band) -> list[Region]:
             continue
         index = whole.pop((keys, queries.start), len(found))
         start = found[index].queries.start if index < len(found) else queries.start
-        found[index : index + 1] = [Region(range(start, queries.stop), keys, Band(queries.stop, 0))]
+        found[index : index + 1] = [MaskRegion(range(start, queries.stop), keys, Band(queries.stop, 0))]
         whole[keys, queries.stop] = index
     return found
 
 
-def _by_branch(row: RowDocuments, band: Band) -> Iterator[Region]:
+def _by_branch(row: RowDocuments, band: Band) -> Iterator[MaskRegion]:
     for branch in row.branches:
         if branch.parent < 0:
             continue
@@ -74,17 +74,17 @@ def _by_branch(row: RowDocuments, band: Band) -> Iterator[Region]:
             edges = Band(band.before + branch.origin - above.origin, 0)
             for seen, _ in row.keys.within(keys):
                 for run, _ in row.queries.within(overlap(queries, edges.seeing(seen))):
-                    yield from [Region(run, seen, edges)] if run else ()
+                    yield from [MaskRegion(run, seen, edges)] if run else ()
             below = above
 
 
-def _of_spans(row: RowDocuments, spans: Runs, band: Band, length: int) -> Iterator[Region]:
+def _of_spans(row: RowDocuments, spans: Runs, band: Band, length: int) -> Iterator[MaskRegion]:
     ahead, behind = Band(-1, length), Band(length, -band.before - 1)
     for span, _ in spans.within(range(length)):
         sides = (ahead, behind) if SPANS[band.spans] == "whole" and len(span) > band.before + 1 else (ahead,)
         for queries, document in row.queries.within(span):
             for keys, owner in row.keys.within(span):
-                yield from (Region(queries, keys, side) for side in sides if owner == document)
+                yield from (MaskRegion(queries, keys, side) for side in sides if owner == document)
 
 
 def _check_branches(row: RowDocuments, spans: Runs) -> None:

@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from torch_5d.kernels.attention.masks import hull, overlap
-from torch_5d.kernels.attention.regions import Mask, Region
+from torch_5d.kernels.attention.regions import Mask, MaskRegion
 
 
 class MaskSlice(NamedTuple):
@@ -69,7 +69,7 @@ def find(queries: list[range], keys: list[range], mask: Mask) -> list[MaskSlice]
     """The slices between a tensor that holds the spans `queries` and one that holds the spans `keys`."""
     found, key_shifts = [], list(_shifts(keys))
 
-    def add(pieces: list[MaskSlice], index: int, region: Region, q_shift: int) -> None:
+    def add(pieces: list[MaskSlice], index: int, region: MaskRegion, q_shift: int) -> None:
         for k_span, k_shift in key_shifts:
             if seen := overlap(region.keys, k_span):
                 q, k, diagonal = _moved(region.queries, q_shift), _moved(seen, k_shift), k_shift - q_shift
@@ -79,11 +79,11 @@ def find(queries: list[range], keys: list[range], mask: Mask) -> list[MaskSlice]
                     _push(pieces, piece)
 
     for index, (row, regions) in enumerate(zip(mask.documents.rows, mask.regions, strict=True)):
-        joinable: dict[int | Region, list[MaskSlice]] = {}  # By document, or by region.
+        joinable: dict[int | MaskRegion, list[MaskSlice]] = {}  # By document, or by region.
         for q_span, q_shift in _shifts(queries):
             for run, document in row.queries.within(q_span):
                 for seen in row.seen[document]:
-                    add(joinable.setdefault(document, []), index, Region(run, seen, mask.band), q_shift)
+                    add(joinable.setdefault(document, []), index, MaskRegion(run, seen, mask.band), q_shift)
             for region in regions:
                 if run := overlap(region.queries, q_span):
                     add(joinable.setdefault(region, []), index, region._replace(queries=run), q_shift)

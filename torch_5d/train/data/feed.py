@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from torch_5d.core.shard_spec import even
 from torch_5d.recipe.errors import InputError, Interruption
 from torch_5d.train.data.encoder import IGNORED, EncodedRecord
@@ -60,6 +62,7 @@ class Item:
     length: int = 0  # The tokens that go into rows.
     lost: int = 0  # And those that do not.
     kind: int = 0
+    typical: int = 0  # If it is divided, the mean over its tokens of their documents' lengths.
     tokens: EncodedRecord | None = None
     checksum: int | None = None
 
@@ -77,6 +80,9 @@ class Item:
             Kind.SHORTENED: tokens.shortened,
         }
         self.kind = sum(kind for kind, holds in facts.items() if holds)
+        if self.kind & Kind.DIVIDED:
+            lengths = np.diff(np.flatnonzero(tokens.ends[:-1]) + 1, prepend=0, append=len(tokens.ids))
+            self.typical = int((lengths**2).sum()) // len(tokens.ids)
 
 
 class Feed:
@@ -139,7 +145,7 @@ class Feed:
             except InputError:
                 items[index].kind = int(Kind.BAD)
         if items:
-            totals = self._readers.total([n for item in items for n in (item.length, item.lost, item.kind)])
+            totals = self._readers.total([n for x in items for n in (x.length, x.lost, x.kind, x.typical)])
             for index, item in enumerate(items):
-                item.length, item.lost, item.kind = totals[3 * index : 3 * index + 3]
+                item.length, item.lost, item.kind, item.typical = totals[4 * index : 4 * index + 4]
         return items
