@@ -145,7 +145,7 @@ def _as_guests(guest: Guest, tensors: Sequence[Tensor]) -> tuple[int, list[Tenso
 
 def _guests_kernel(kernel: Kernel, guest: Guest, q: Tensor) -> Kernel:
     assert kernel.tokens.lending is not None
-    band = Band.of(guest.tokens.length, True, kernel.tokens.lending.window, spans=kernel.band.spans)
+    band = Band.of(guest.tokens.length, True, kernel.tokens.lending.window)
     return Kernel.of(q, kernel.v_size, guest.tokens, band, kernel.scoring)
 
 

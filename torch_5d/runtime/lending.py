@@ -19,7 +19,7 @@ from torch_5d.runtime.program import Program
 # The pairs that a rank computes in the time that it waits for one token's heads. A GPU's is for a link of
 # 400 Gbit/s and the third of the traffic that no work hides.
 TRANSFER_PAIRS = {"cpu": 256, "cuda": 4096}
-_DESCRIBED = ("documents", "padding", "parents", "spans")
+_DESCRIBED = ("documents", "padding", "parents")
 
 
 class _Shape(NamedTuple):
@@ -37,7 +37,7 @@ class _Shape(NamedTuple):
 
 def _description(micro: Microbatch) -> list[Tensor | None]:
     documents = micro.tokens.documents
-    return [documents.ids, documents.padding, documents.parents, documents.spans]
+    return [documents.ids, documents.padding, documents.parents]
 
 
 def _shape_of(micro: Microbatch, window: int | None) -> _Shape:
@@ -52,12 +52,15 @@ def lend_heads(micros: Sequence[Microbatch], program: Program, agreed: agreement
     """Sets the `lending` of those tokens that have a part in a loan. All ranks of a stage call it together.
 
     Lender and helper must make the same calls of attention. Stock blocks do, and so must any under cp.
+    Images change the calls of only those ranks that have them.
     """
     axes, costs, adapter = program.axes, program.costs, program.adapter
     window, transfer = costs.widest, TRANSFER_PAIRS.get(axes.device.type)
     heads, kv_heads = (max(n // (axes.tp.size * micros[0].tokens.inner), 1) for n in costs.heads)
     units = units_of(heads, kv_heads)
-    in_step = (adapter.verified or axes.cp.size > 1) and not agreed.hooked and not agreed.stopped
+    in_step = (adapter.verified or axes.cp.size > 1) and not (
+        agreed.hooked or agreed.stopped or agreed.images
+    )
     if not (program.plan.repack and adapter.takes_attention and in_step and axes.data_size > 1 and units > 1):
         return
     if transfer is None or min(agreed.longest, window or agreed.longest) <= 2 * transfer:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torch_5d.core import activation_checkpointing, compat, tiles
 from torch_5d.core.gradients import Queue, run_deferred
+from torch_5d.core.patch import patched
 from torch_5d.core.segments import ENTRY
 from torch_5d.expert.moe_context import MoEContext, moe_pass
 from torch_5d.models.trace.stubs import Arguments
@@ -136,7 +137,8 @@ class Stage:
             )[0]
 
         one = AuxiliaryPass(self.program, micro, given, loss, run, backward)
-        one.run_all(hidden)
+        with patched([(vars(micro.tokens), "lending", None)]):  # A module may fail on one data rank alone.
+            one.run_all(hidden)
         return one.roots
 
     def _first_run(self, kept: _Held, micro: Microbatch) -> list[Tensor]:
