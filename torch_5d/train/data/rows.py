@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torch_5d.core.shard_spec import even
+from torch_5d.context.costs import TokenCosts
 from torch_5d.recipe.errors import InputError
+from torch_5d.train.data.dealing import deal
 from torch_5d.train.data.encoder import IGNORED
 from torch_5d.train.data.feed import Feed, Item
 from torch_5d.train.data.statistics import DataStatistics
@@ -55,12 +56,12 @@ class Rows(abc.ABC):
     @abc.abstractmethod
     def summary(self) -> dict[str, Any]: ...
 
-    def take(self, rows: int, rank: int = 0, size: int = 1) -> Batch | None:
-        """One of `size` data ranks' share of the next `rows` rows, or None at the end."""
+    def take(self, rows: int, rank: int = 0, size: int = 1, costs: TokenCosts | None = None) -> Batch | None:
+        """One of `size` data ranks' share of the next `rows` rows, even by `costs`. None at the end."""
         ahead = _AHEAD_SIZE * rows * self.data.length
         packed = list(itertools.islice(iter(lambda: self.row(ahead), []), rows))
-        self.dealt, mine = len(packed), even(len(packed), size, rank)
-        return self._batch(packed[mine.start : mine.stop]) if packed else None
+        self.dealt, mine = len(packed), deal(packed, size, costs)[rank]
+        return self._batch([packed[index] for index in mine]) if packed else None
 
     def count(self) -> tuple[int, int]:
         """Reads to the end, and gives the rows and the tokens that were left."""
