@@ -23,7 +23,7 @@ from torch_5d.config.source import build_model
 from torch_5d.core import compat
 from torch_5d.core.rank_errors import RankError, has_peers
 from torch_5d.core.rendezvous import start_world
-from torch_5d.model import watched
+from torch_5d.model import program_of, watched
 from torch_5d.recipe import resuming, trainable
 from torch_5d.recipe.errors import InputError, Interruption, RunError
 from torch_5d.recipe.identity import RunIdentity
@@ -196,9 +196,10 @@ class Trainer:
         """An error that all ranks have heard of is returned, for that step to raise."""
         model = self.model
         rows = rows_at(step, self.job.layout.rows * model.data_size, self.recipe.torch_5d)
+        costs = program_of(model).costs if model.plan.repack else None
         try:
             with self.consensus.sharing_errors():
-                batch = self.stream.take(rows, model.data_rank, model.data_size)
+                batch = self.stream.take(rows, model.data_rank, model.data_size, costs)
                 if batch is None:
                     raise InputError(
                         f"The data has changed, and ends before step {step}. Start the run again."
