@@ -28,7 +28,7 @@ _CHOICES = {
     "precisions": ("fp32", "bf16"),
     "links": ("loopback", "limited"),
 }
-_REAL = ("chat", "pairs", "answers", "cp", "pp")
+_REAL = ("chat", "pairs", "answers", "dp", "cp", "pp")
 
 
 def _arguments():

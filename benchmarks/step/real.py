@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from functools import partial
-from statistics import median
+from statistics import mean
 from typing import NamedTuple
 
 import torch
@@ -26,59 +26,69 @@ ROUNDS = 5
 class RealCase(NamedTuple):
     title: str
     layout: str
-    make: Callable  # a data rank's batch, from a seed
+    make: Callable  # a step's global batch, from a seed
+    model: tuple = (4, 384, 1024, 6, 2)  # as `sizes` takes them
     microbatches: int = 1
+    steps: int = 2 + ROUNDS  # Each has a batch of its own.
 
     @property
     def data_ranks(self):
         return RANKS if self.layout == "zero1" else 1
 
-    @property
-    def length(self):
-        return self.batch(0)["input_ids"].size(1)
+    def batches(self):
+        """For each step, this rank's rows, and the counted tokens of all ranks'."""
+        for step in range(self.steps):
+            whole, own = self.make(VOCABULARY, seed=step), dist.get_rank() % self.data_ranks
+            counted = int((whole["labels"][:, 1:] != real_batches.IGNORED).sum())
+            yield {key: x.chunk(self.data_ranks)[own] for key, x in whole.items()}, counted
 
     @property
-    def counted(self):
-        labels = torch.cat([self.batch(rank)["labels"] for rank in range(self.data_ranks)])
-        return int((labels[:, 1:] != real_batches.IGNORED).sum())
-
-    def batch(self, rank):
-        return self.make(VOCABULARY, seed=rank % self.data_ranks)
+    def sample(self):
+        return self.make(VOCABULARY, seed=0)
 
     def build(self):
         torch.manual_seed(0)
-        return LlamaForCausalLM(AutoConfig.for_model(**sizes(4, 384, 1024, 6, 2, VOCABULARY)))
+        return LlamaForCausalLM(AutoConfig.for_model(**sizes(*self.model, VOCABULARY)))
 
 
-# A median of 1/64 of a row, as 2,000 tokens are of 128k.
+def _chats(vocabulary, seed):
+    """Each data rank's rows are padded to their own longest, as a collator does."""
+    each = [real_batches.chat(8, 384, vocabulary, RANKS * seed + rank) for rank in range(RANKS)]
+    return {key: torch.cat([batch[key] for batch in each]) for key in each[0]}
+
+
+def _packed(layout, rows, length, layers, microbatches=1):
+    """A median of 1/64 of a row, as 2,000 tokens are of 128k. The model is narrow, so attention counts."""
+    make = partial(real_batches.documents, rows, length, length // 64)
+    return RealCase("Packed documents", layout, make, (layers, 256, 768, 4, 4), microbatches)
+
+
 CASES = {
-    "chat": RealCase("Chat, 60% padding", "zero1", partial(real_batches.chat, 8, 384)),
-    "pairs": RealCase("Preference pairs", "zero1", partial(real_batches.answers, 4, 2, 256)),
-    "answers": RealCase("8 answers to a prompt", "zero1", partial(real_batches.answers, 1, 8, 384)),
-    "cp": RealCase("Packed documents", "cp", partial(real_batches.documents, 1, 6144, 96)),
-    "pp": RealCase("Packed documents", "pp", partial(real_batches.documents, 4, 1536, 96), microbatches=4),
+    "chat": RealCase("Chat, 60% padding", "zero1", _chats),
+    "pairs": RealCase("Preference pairs", "zero1", partial(real_batches.answers, 8, 2, 256)),
+    "answers": RealCase("8 answers to a prompt", "zero1", partial(real_batches.answers, 2, 8, 384)),
+    "dp": _packed("zero1", 2, 6144, layers=2),
+    "cp": _packed("cp", 1, 8192, layers=2),
+    "pp": _packed("pp", 4, 3072, layers=4, microbatches=4),
 }
-_COLUMNS = (
-    "batch; layout; the peer; fastest peer; speed-up (range); tokens computed; busiest rank; the peer's"
-)
-_COLUMNS += "; estimated imbalance; MiB; the peer's"
+_COLUMNS = "batch; layout; the peer; fastest peer; speed-up (range); tokens computed; busiest rank (range)"
+_COLUMNS += "; the peer's; MiB; the peer's"
 HEADER = f"| {' | '.join(_COLUMNS.split('; '))} |\n|{' --- |' * len(_COLUMNS.split('; '))}"
 
 
-def ours(case):
+def ours(case, repack=True):
     mesh = t5.init_mesh(**{case.layout: RANKS} if case.data_ranks == 1 else {}, device="cpu")
     piped = case.layout == "pp"
-    plan = t5.Plan(zero=0 if piped else 1, microbatches=case.microbatches, schedule="zb-v" if piped else None)
+    settings = {"zero": 0, "schedule": "zb-v"} if piped else {"zero": 1}
+    plan = t5.Plan(microbatches=case.microbatches, repack=repack, **settings)
     model = t5.parallelize(case.build(), mesh, plan)
-    optimizer, batch = loop.adamw(model.parameters()), case.batch(dist.get_rank())
+    optimizer, batches = loop.adamw(model.parameters()), iter(list(case.batches()))
 
     def step():
-        loss = model.forward_backward(batch)
+        loss = model.forward_backward(next(batches)[0])
         optimizer.step()
         optimizer.zero_grad()
-        return float(loss) / RANKS, {
-            key: float(model.metrics[key]) for key in ("computed_tokens", "imbalance")
-        }
+        return float(loss) / RANKS, {"computed_tokens": model.metrics["computed_tokens"]}
 
     return step
 
@@ -91,29 +101,32 @@ def _started(stack, make, case):
 
 def run(case, rounds=None):
     """The table's rows: one for each way in which peers treat the batch."""
+    case = case._replace(steps=2 + (rounds or ROUNDS))
     with contextlib.ExitStack() as stack:
         own, expected = _started(stack, ours, case)
-        teams, names = {"ours": own}, {}
-        for way, peers in real_peers.contenders(case).items():
+        teams = {"ours": own}
+        ways = real_peers.contenders(case)
+        if "position_ids" in case.sample:
+            ways["takes the rows"] = {"ours, `repack=False`": partial(ours, repack=False)}
+        for way, peers in ways.items():
             tried = {name: _started(stack, make, case) for name, make in peers.items()}
             for name, (_, steps) in tried.items():
                 if fault := disagreement([x.loss for x in steps], [x.loss for x in expected], "fp32"):
                     raise Failed(f"{name}, which {way}, does not train as we do on {case.title}: {fault}.")
-            names[way] = min(tried, key=lambda name, tried=tried: tried[name][1][1].seconds)
-            teams[way] = tried[names[way]][0]
+            teams |= {(way, name): team for name, (team, _) in tried.items()}
         steps = {name: [] for name in teams}
         for turn in range(rounds or ROUNDS):
             for name in list(teams)[:: (-1) ** turn]:
                 steps[name].append(teams[name].step())
-    return [_row(case, way, name, steps["ours"], steps[way]) for way, name in names.items()]
+    seconds = {key: sum(x.seconds for x in found) for key, found in steps.items()}
+    fastest = [min(((way, name) for name in peers), key=seconds.get) for way, peers in ways.items()]
+    return [_row(case, *key, steps["ours"], steps[key]) for key in fastest]
 
 
 def _row(case, way, peer, own, theirs):
-    metrics, given = own[0].metrics, case.batch(0)["input_ids"].numel() * case.data_ranks
+    computed = mean(x.metrics["computed_tokens"] for x in own) / case.sample["input_ids"].numel()
     cells = [case.title, case.layout, way, peer]
-    cells.append(spread([a.seconds / b.seconds for a, b in zip(theirs, own, strict=True)]))
-    cells.append(f"{metrics['computed_tokens']:,.0f} of {given:,}")
-    cells += [f"{median(x.busiest for x in steps):.2f}" for steps in (own, theirs)]
-    cells.append(f"{metrics['imbalance']:.2f}")
+    cells += [spread([a.seconds / b.seconds for a, b in zip(theirs, own, strict=True)]), f"{computed:.0%}"]
+    cells += [spread([x.busiest for x in steps], unit="") for steps in (own, theirs)]
     cells += [f"{max(x.memory for x in steps) / 2**20:,.0f}" for steps in (own, theirs)]
     return f"| {' | '.join(cells)} |"

@@ -4,7 +4,7 @@ All make logits only for tokens that count. Those that pack attend one document 
 what variable-length flash attention is on a GPU: no hidden pair between documents is computed.
 """
 
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 import torch.distributed as dist
@@ -29,8 +29,9 @@ def contenders(case):
         return {"packs": {"1F1B": partial(pipeline, count=2), "ZB-V": partial(pipeline, count=4)}}
     if case.layout == "cp":
         return {"packs": {"all-gather, FSDP2": context}}
-    padded = "attention_mask" in case.batch(0)
-    ways = {"pads": False, "packs": True} if padded else {"takes the rows": False}
+    ways = {"packs": True} if "position_ids" in case.sample else {"takes the rows": False}
+    if "attention_mask" in case.sample:
+        ways = {"pads": False, "packs": True}
     engines = {"DDP, ZeroRedundancy": _ddp, "FSDP2": _fsdp}
     return {
         way: {name: partial(data_parallel, engine=engine, packs=packs) for name, engine in engines.items()}
@@ -62,8 +63,10 @@ class _Loss(nn.Module):
         super().__init__()
         self.model, self.head = model.model, model.lm_head
 
-    def forward(self, ids, positions, targets):
-        hidden, counts = self.model(ids, position_ids=positions).last_hidden_state, targets != IGNORED
+    def forward(self, ids, positions, targets, layout=None):
+        _mask.cache_clear()
+        hidden = self.model(ids, position_ids=positions, layout=layout).last_hidden_state
+        counts = targets != IGNORED
         return F.cross_entropy(self.head(hidden[counts]), targets[counts], reduction="sum")
 
 
@@ -80,10 +83,12 @@ def _fsdp(model):
     return model, loop.adamw(model.parameters())
 
 
-def _stepper(case, model, optimizer, *inputs):
-    counted = case.counted
+def _stepper(case, model, optimizer, prepare):
+    """`prepare` makes the model's inputs of a batch. It is not timed, as a data loader's work is not."""
+    prepared = iter([(prepare(batch), counted) for batch, counted in case.batches()])
 
     def step():
+        inputs, counted = next(prepared)
         loss = model(*inputs) / counted
         (loss * RANKS).backward()  # DDP and FSDP2 average.
         optimizer.step()
@@ -95,42 +100,63 @@ def _stepper(case, model, optimizer, *inputs):
 
 def data_parallel(case, engine, packs):
     """Padding on the right needs no mask, so the peer that pads keeps the plain causal kernel."""
-    batch = case.batch(dist.get_rank())
-    ids = batch["input_ids"]
-    inputs = [ids, torch.arange(ids.size(1)).expand_as(ids), loop.targets_of(batch["labels"])]
-    if packs:
-        inputs = [x[batch["attention_mask"].bool()][None] for x in inputs]
-    return _stepper(case, *engine(_Loss(_built(case, _by_document if packs else None))), *inputs)
+
+    def prepare(batch):
+        ids = batch["input_ids"]
+        positions = batch.get("position_ids", torch.arange(ids.size(1)).expand_as(ids))
+        inputs = [ids, positions, loop.targets_of(batch["labels"])]
+        if packs and "attention_mask" in batch:
+            return [x[batch["attention_mask"].bool()][None] for x in inputs]
+        return inputs
+
+    return _stepper(case, *engine(_Loss(_built(case, _by_document if packs else None))), prepare)
+
+
+class _Zigzags:
+    """As Megatron shares a packed row out: each document in a zig-zag of its own."""
+
+    def __init__(self, positions):
+        length, rank = positions.numel(), dist.get_rank()
+        cut = [
+            (int(x[0]), x.tensor_split(2 * RANKS)) for x in torch.arange(length).split(_lengths(positions))
+        ]
+        held = [[(start, x[i]) for start, x in cut for i in (r, -1 - r) if len(x[i])] for r in range(RANKS)]
+        places = [torch.cat([chunk for _, chunk in chunks]) for chunks in held]
+        self.most, self.own = max(map(len, places)), places[rank]
+        self.natural = torch.cat([F.pad(x, (0, self.most - len(x)), value=length) for x in places]).argsort()
+        self.chunks = [(len(chunk), slice(start, int(chunk[-1]) + 1)) for start, chunk in held[rank]]
+
+
+def _causal(q, k, v, scale):
+    """The queries are the last of the keys."""
+    queries, keys = q.size(2), k.size(2)
+    if queries == keys:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+    return F.scaled_dot_product_attention(q, k, v, _mask(queries, keys), scale=scale, enable_gqa=True)
+
+
+@lru_cache(maxsize=256)  # so that layers share them
+def _mask(queries, keys):
+    return torch.full((queries, keys), -torch.inf).triu_(keys - queries + 1)
+
+
+def _gathered(module, q, k, v, _, scaling=None, layout=None, **__):
+    both = F.pad(torch.stack([k, v]), (0, 0, 0, layout.most - len(layout.own))).movedim(3, 0).contiguous()
+    k, v = funcol.all_gather_single(both, 0, dist.group.WORLD)[layout.natural].movedim(0, 3)
+    counts, keys = zip(*layout.chunks, strict=True)
+    pairs = zip(q.split(counts, 2), keys, strict=True)
+    return torch.cat(
+        [_causal(x, k[:, :, at], v[:, :, at], scaling).transpose(1, 2) for x, at in pairs], 1
+    ), None
 
 
 def context(case):
-    """As Megatron shares packed rows out: each document in a zig-zag of its own. All keys are gathered."""
-    batch, rank = case.batch(0), dist.get_rank()
-    documents = torch.arange(case.length).split(_lengths(batch["position_ids"]))
-    cut = [(int(x[0]), x.tensor_split(2 * RANKS)) for x in documents]
-    held = [[(start, x[i]) for start, x in cut for i in (r, -1 - r) if len(x[i])] for r in range(RANKS)]
-    places = [torch.cat([chunk for _, chunk in chunks]) for chunks in held]
-    most, own = max(map(len, places)), places[rank]
-    natural = torch.cat([F.pad(x, (0, most - len(x)), value=case.length) for x in places]).argsort()
-    calls = []
-    for start, chunk in held[rank]:
-        keys = torch.arange(start, int(chunk[-1]) + 1)
-        mask = torch.zeros(len(chunk), len(keys)).masked_fill_(chunk[:, None] < keys, -torch.inf)
-        options = {"is_causal": True} if len(keys) == len(chunk) else {"attn_mask": mask}
-        calls.append((len(chunk), slice(start, start + len(keys)), options))
+    def prepare(batch):
+        layout = _Zigzags(batch["position_ids"])
+        inputs = batch["input_ids"], batch["position_ids"], loop.targets_of(batch["labels"])
+        return [*(x[:, layout.own] for x in inputs), layout]
 
-    def attention(module, q, k, v, _, scaling=None, **__):
-        both = F.pad(torch.stack([k, v]), (0, 0, 0, most - len(own))).movedim(3, 0).contiguous()
-        k, v = funcol.all_gather_single(both, 0, dist.group.WORLD)[natural].movedim(0, 3)
-        attend = partial(F.scaled_dot_product_attention, scale=scaling, enable_gqa=True)
-        outputs = [
-            attend(queries, k[:, :, keys], v[:, :, keys], **options).transpose(1, 2)
-            for queries, (_, keys, options) in zip(q.split([x[0] for x in calls], 2), calls, strict=True)
-        ]
-        return torch.cat(outputs, 1), None
-
-    inputs = batch["input_ids"], batch["position_ids"], loop.targets_of(batch["labels"])
-    return _stepper(case, *_fsdp(_Loss(_built(case, attention))), *(x[:, own] for x in inputs))
+    return _stepper(case, *_fsdp(_Loss(_built(case, _gathered))), prepare)
 
 
 class _Stage(by_hand.Stage):
@@ -144,26 +170,27 @@ class _Stage(by_hand.Stage):
 
 def pipeline(case, count):
     """A packed row is a microbatch. 1F1B for two stages, and ZB-V for four."""
-    model, rank, batch, counted = _built(case, _by_document), dist.get_rank(), case.batch(0), case.counted
+    model, rank, batches = _built(case, _by_document), dist.get_rank(), list(case.batches())
     indices = [rank] if count == 2 else [rank, count - 1 - rank]
     modules = nn.ModuleList(_Stage(model, i, [len(model.model.layers) // count] * count) for i in indices)
     device = torch.device("cpu")
     stages = [pipelining.PipelineStage(m, i, count, device) for m, i in zip(modules, indices, strict=True)]
 
     def loss(logits, targets):
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum") / counted
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum") / batches[0][1]
 
     kind = pipelining.Schedule1F1B if count == 2 else pipelining.ScheduleZBVZeroBubble
     schedule = kind(stages[0] if count == 2 else stages, case.microbatches, loss, scale_grads=False)
-    optimizer, targets = loop.adamw(modules.parameters()), loop.targets_of(batch["labels"])
+    optimizer = loop.adamw(modules.parameters())
 
     def step():
-        losses = []
-        ends = {"target": targets, "losses": losses} if count - 1 in indices else {}
+        batch, losses = batches[0][0], []
+        ends = {"target": loop.targets_of(batch["labels"]), "losses": losses} if count - 1 in indices else {}
         first = [batch["input_ids"]] * (0 in indices)
         schedule.step(*first, positions=batch["position_ids"], return_outputs=False, **ends)
         optimizer.step()
         optimizer.zero_grad()
+        del batches[0]
         return sum(float(x.detach()) for x in losses)
 
     return step

@@ -14,7 +14,7 @@ from torch_5d.core.errors import divisors, suggest
 from torch_5d.core.operators import handle
 from torch_5d.kernels.attention.backends import Backend, Planner
 from torch_5d.kernels.attention.call import KernelCall
-from torch_5d.kernels.attention.masks import Band, Documents, hull, overlap
+from torch_5d.kernels.attention.masks import Band, Documents, hull, meeting, overlap
 from torch_5d.kernels.attention.regions import Mask
 
 if TYPE_CHECKING:
@@ -137,7 +137,11 @@ class Tokens:
 
 def _needed(keys: list[range], reach: list[range]) -> list[range]:
     """The part of each span of keys that is in reach. Owner and borrower both work it out."""
-    return [hull([overlap(span, seen) for seen in reach]) for span in keys]
+    parts: list[list[range]] = [[] for _ in keys]
+    for seen in reach:
+        for index in meeting(keys, seen):
+            parts[index].append(overlap(keys[index], seen))
+    return [found[0] if len(found) == 1 else hull(found) for found in parts]
 
 
 def _places(held: list[range], parts: list[range]) -> list[slice]:

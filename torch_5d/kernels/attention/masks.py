@@ -9,6 +9,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -20,16 +21,23 @@ from torch_5d.core import host
 HIDDEN = -1  # The document of a token that takes no part.
 # What a span's tokens see of each other: no more than others do; all but what lies behind the window; all.
 SPANS = (None, "windowed", "whole")
+_START, _STOP = attrgetter("start"), attrgetter("stop")
 
 
 def overlap(a: range, b: range) -> range:
-    return range(max(a.start, b.start), min(a.stop, b.stop))
+    # Planning calls this most of all, and `max` and `min` would double its time.
+    return range(a.start if a.start > b.start else b.start, a.stop if a.stop < b.stop else b.stop)
 
 
 def hull(ranges: list[range]) -> range:
     """The shortest range that holds them all."""
     filled = [r for r in ranges if r]
     return range(min(r.start for r in filled), max(r.stop for r in filled)) if filled else range(0)
+
+
+def meeting(spans: list[range], other: range) -> range:
+    """The indices of those `spans`, which rise and are apart, that reach into `other`."""
+    return range(bisect_right(spans, other.start, key=_STOP), bisect_left(spans, other.stop, key=_START))
 
 
 class Band(NamedTuple):

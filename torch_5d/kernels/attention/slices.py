@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-from torch_5d.kernels.attention.masks import hull, overlap
+from torch_5d.kernels.attention.masks import hull, meeting, overlap
 from torch_5d.kernels.attention.regions import Mask, MaskRegion
 
 
@@ -34,13 +34,9 @@ class MaskSlice(NamedTuple):
         return self._pairs_up_to(self.high) - self._pairs_up_to(self.low - 1)
 
     def _pairs_up_to(self, high: int) -> int:
-        def triangle(query: int, key: int) -> int:
-            side = max(query + high - key, 0)
-            return side * (side + 1) // 2
-
-        q, k = self.queries, self.keys
-        from_first = triangle(q.stop, k.start) - triangle(q.start, k.start)
-        return from_first - triangle(q.stop, k.stop) + triangle(q.start, k.stop)
+        side, queries, keys = self.queries.stop + high - self.keys.start, len(self.queries), len(self.keys)
+        corners = _triangle(side) - _triangle(side - queries)
+        return corners - _triangle(side - keys) + _triangle(side - queries - keys)
 
     def part(self, queries: range, keys: range) -> list["MaskSlice"]:
         return trimmed(
@@ -52,6 +48,10 @@ class MaskSlice(NamedTuple):
         q_at, k_at = self.row * queries, self.row * keys
         edges = self.low + k_at - q_at, self.high + k_at - q_at
         return MaskSlice(0, _moved(self.queries, q_at), _moved(self.keys, k_at), *edges)
+
+
+def _triangle(side: int) -> int:
+    return side * (side + 1) // 2 if side > 0 else 0
 
 
 def trimmed(row: int, queries: range, keys: range, low: int, high: int) -> list[MaskSlice]:
@@ -67,10 +67,10 @@ def trimmed(row: int, queries: range, keys: range, low: int, high: int) -> list[
 
 def find(queries: list[range], keys: list[range], mask: Mask) -> list[MaskSlice]:
     """The slices between a tensor that holds the spans `queries` and one that holds the spans `keys`."""
-    found, key_shifts = [], list(_shifts(keys))
+    found, query_shifts, key_shifts = [], list(_shifts(queries)), list(_shifts(keys))
 
     def add(pieces: list[MaskSlice], index: int, region: MaskRegion, q_shift: int) -> None:
-        for k_span, k_shift in key_shifts:
+        for k_span, k_shift in map(key_shifts.__getitem__, meeting(keys, region.keys)):
             if seen := overlap(region.keys, k_span):
                 q, k, diagonal = _moved(region.queries, q_shift), _moved(seen, k_shift), k_shift - q_shift
                 for piece in trimmed(
@@ -80,13 +80,14 @@ def find(queries: list[range], keys: list[range], mask: Mask) -> list[MaskSlice]
 
     for index, (row, regions) in enumerate(zip(mask.documents.rows, mask.regions, strict=True)):
         joinable: dict[int | MaskRegion, list[MaskSlice]] = {}  # By document, or by region.
-        for q_span, q_shift in _shifts(queries):
+        for q_span, q_shift in query_shifts:
             for run, document in row.queries.within(q_span):
                 for seen in row.seen[document]:
                     add(joinable.setdefault(document, []), index, MaskRegion(run, seen, mask.band), q_shift)
-            for region in regions:
-                if run := overlap(region.queries, q_span):
-                    add(joinable.setdefault(region, []), index, region._replace(queries=run), q_shift)
+        for region in regions:
+            for q_span, q_shift in map(query_shifts.__getitem__, meeting(queries, region.queries)):
+                part = MaskRegion(overlap(region.queries, q_span), region.keys, region.band)
+                add(joinable.setdefault(region, []), index, part, q_shift)
         found += [piece for pieces in joinable.values() for piece in pieces]
     return found
 
@@ -107,11 +108,15 @@ def _moved(span: range, shift: int) -> range:
     return range(span.start + shift, span.stop + shift)
 
 
+def _around(a: range, b: range) -> range:
+    return range(min(a.start, b.start), max(a.stop, b.stop))
+
+
 def _push(pieces: list[MaskSlice], piece: MaskSlice) -> None:
     """Joins slices wherever one can stand for two, as for the two chunks of a zig-zag."""
     while pieces:
         last = pieces[-1]
-        queries, keys = hull([last.queries, piece.queries]), hull([last.keys, piece.keys])
+        queries, keys = _around(last.queries, piece.queries), _around(last.keys, piece.keys)
         both = MaskSlice(piece.row, queries, keys, min(last.low, piece.low), max(last.high, piece.high))
         if both.pairs != last.pairs + piece.pairs:  # It holds both, so it then holds more.
             break
