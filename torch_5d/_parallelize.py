@@ -118,6 +118,7 @@ def parallelize(
     commit(latents.changes(parts, plan, sizes, narrowed))
     commit(fused_kernels.changes(parts, plan.compile))
     parts.tensor.products = dict.fromkeys(narrowed, float8.product(axes.device)) if narrowed else {}
+    found.adapter.tp = axes.tp
     parts.tensor.apply(axes.tp, plan.sequence_parallel)
     commit(tiled_mlps.changes(mlps, plan))
     experts.apply(mixed, axes, plan.ranks_per_node or 1, plan.sequence_parallel, plan.recompute == "full")

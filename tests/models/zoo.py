@@ -9,7 +9,7 @@ from torch_5d.models.hf.shrink import shrink
 TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _INDEXER = {
-    "indexer_n_heads": 4,
+    "indexer_n_heads": 24,
     "indexer_kv_heads": 1,
     "indexer_head_dim": 256,
     "indexer_budget": 2048,

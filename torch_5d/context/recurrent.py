@@ -4,7 +4,6 @@ A scan's heads are independent, so ranks trade their tokens of all heads for all
 kernel runs as it is. A convolution needs only the few tokens before each run that a rank holds: its halo.
 """
 
-import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_5d.context.sequences import Sequences
 from torch_5d.context.tokens import Tokens
 from torch_5d.context.ulysses import deal_heads
 from torch_5d.core import collectives, host
@@ -47,28 +47,12 @@ class _Halo(NamedTuple):
     kept: Tensor  # where the rank's own lie among the extended
 
 
-class Sequences:
-    """What recurrent layers need to know of one microbatch. All its layers share it."""
-
-    @classmethod
-    def of(cls, tokens: Tokens, device: torch.device) -> "Sequences":
-        if tokens not in _known:
-            _known[tokens] = cls(tokens, device)
-        return _known[tokens]
-
+class Scans(Sequences):
     def __init__(self, tokens: Tokens, device: torch.device) -> None:
-        if tokens.documents.parents is not None:
-            raise ValueError("A recurrent layer cannot run on a tree of shared prefixes.")
-        self.group: Any = tokens.group
-        self.layout, self.size, self.rank, self.device = tokens.layout, tokens.size, tokens.rank, device
-        ids, self.total = tokens.documents.ids, tokens.local_length * tokens.size
-        self.starts = torch.zeros(1 if ids is None else len(ids), self.total, dtype=torch.bool, device="cpu")
-        if ids is not None:
-            self.starts[:, 1 : tokens.length] = ids[:, 1:] != ids[:, :-1]
-        packed, self.starts[:, 0] = bool(self.starts.any()), True
+        super().__init__(tokens, device)
         edges = F.pad(self.starts.flatten().nonzero()[:, 0], (0, 1), value=self.starts.numel())
-        self.boundaries = Boundaries(edges.diff().tolist(), device) if packed else None
-        self.plain = self.size == 1 and not packed
+        self.boundaries = Boundaries(edges.diff().tolist(), device) if self.packed else None
+        self.plain = self.size == 1 and not self.packed
         self._halos: dict[tuple[int, int], _Halo] = {}
 
     def scan(self, kernel: Kernel, tensors: Sequence[Tensor], takes_boundaries: bool) -> Tensor:
@@ -116,7 +100,7 @@ class Sequences:
 
     def _plan_halo(self, rows: int, reach: int) -> _Halo:
         """All rows become one, with `reach` tokens before each run: its document's own, or else zeros."""
-        order, local, places = self.layout.order, self.layout.local, self.layout.positions(self.rank)
+        order, local, places = self.layout.order, self.layout.local, self.places
         back = torch.arange(-reach, 0, device="cpu")
         wanted = []  # by each rank, as places among all ranks' tokens
         for rank, spans in enumerate(self.layout.held):
@@ -126,8 +110,7 @@ class Sequences:
         lent = [found[found // local == self.rank] % local for found in wanted]
         mine = wanted[self.rank]
 
-        firsts = (self.starts * torch.arange(self.total, device="cpu")).cummax(1).values
-        firsts = firsts[:, places].expand(rows, -1)
+        firsts = self.firsts.expand(rows, -1)
         begins = (firsts == places) | F.pad(places.diff() != 1, (1, 0), value=True)
         own = torch.arange(rows * local, device="cpu")
         kept = own + reach * begins.flatten().cumsum(0)
@@ -194,13 +177,10 @@ class Sequences:
         return totals
 
 
-_known = weakref.WeakKeyDictionary[Tokens, Sequences]()
-
-
 class _Trade(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sequences: Sequences, deals: Any, to_heads: bool, *tensors: Tensor) -> Any:
-        ways = sequences.to_tokens, sequences.to_heads
+    def forward(ctx: Any, scans: Scans, deals: Any, to_heads: bool, *tensors: Tensor) -> Any:
+        ways = scans.to_tokens, scans.to_heads
         ctx.back = partial(ways[not to_heads], deals=deals)
         return tuple(ways[to_heads](tensors, deals))
 

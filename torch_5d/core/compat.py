@@ -288,6 +288,7 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 return_and_correct_aliasing = _python_dispatch.return_and_correct_aliasing
 tree_leaves = pytree.tree_leaves
+register_tree = pytree.register_pytree_node
 tree_map_only: Any = pytree.tree_map_only
 
 

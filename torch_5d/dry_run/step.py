@@ -15,6 +15,7 @@ from torch_5d.dry_run import worst
 from torch_5d.dry_run.device import fake_rank
 from torch_5d.dry_run.experts import evenly_loaded
 from torch_5d.dry_run.meter import Measurement
+from torch_5d.dry_run.recurrent import fast_kernels
 from torch_5d.dry_run.repeats import repeating_attention
 from torch_5d.dry_run.traffic import Traffic
 from torch_5d.model import program_of
@@ -138,6 +139,7 @@ def _run(step: DryRunJob, rank: int) -> DryRunReport:
             with (
                 evenly_loaded(*_groups(model)),
                 repeating_attention(meter),
+                fast_kernels(),
                 meter.measuring(model, optimizer) as measured,
             ):
                 model.forward_backward(batch, loss_fn=step.loss_fn)

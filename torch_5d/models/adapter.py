@@ -13,8 +13,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torch_5d.context.attention import attend
+from torch_5d.context.sequences import depths
+from torch_5d.context.sparse import attend_selected
 from torch_5d.context.tokens import Tokens
 from torch_5d.core import compat
+from torch_5d.core.mesh import Axis
 from torch_5d.core.patch import Change
 from torch_5d.models.hf import quirks
 from torch_5d.models.hf.seams import Seams
@@ -37,6 +40,12 @@ class Attention:
     rank: int  # Ranks that share a random stream hold different heads, which must not drop alike.
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """`temperature` maps a query's place in its document to a factor. An indexer has `selected` keys."""
+        if (temperature := options.pop("temperature", None)) is not None:
+            q = (q * temperature(depths(self.tokens, q.transpose(1, 2)))[:, None, :, None]).to(q.dtype)
+        if (selected := options.pop("selected", None)) is not None:
+            own = {key: options[key] for key in ("scale", "sinks", "dropout")}
+            return attend_selected(q, k, v, self.tokens, selected, seed=self.rank, **own)
         return attend(q, k, v, self.tokens, seed=self.rank, draws=True, **options)
 
 
@@ -66,14 +75,15 @@ class ModelAdapter:
     takes_attention = True  # Whether our attention runs in place of the model's own, where it can.
     enters_by_token = True  # Whether tokens stay apart in what precedes the blocks.
     by_token = False  # Whether what precedes the blocks can run on a rank's own tokens alone.
-    recurrent = False  # Whether a document's tokens meet in scans or convolutions, which run over padding.
+    recurrent = False  # Whether layers read a document as one run of tokens, with its padding, as scans do.
     reads_longest = False  # Whether its rotary tables depend on the largest position.
     recomputes = False  # Whether it was told to recompute its blocks, which stages then do in its place.
     experts_per_token = 2  # Only for balancing stages.
 
     # What a block's run is like, for a family whose kernels we answer for.
     seams: Seams | None = None
-    trial = cut = False
+    trial = False
+    tp: Axis | None = None
     observer: Callable[..., None] | None = None
 
     def __init__(self, model: nn.Module) -> None:

@@ -37,7 +37,6 @@ def analyse(parts: ModelParts, plan: Plan, sizes: Mapping[str, int], device: tor
     try:
         adapter, wiring = derive(parts, device, *layout) if parts.derived else (parts.adapter(), None)
         parts.tensor.cuts(sizes["tp"])
-        adapter.cut = sizes["tp"] > 1
         changes = adapter.changes() + trainable_tokens.changes(parts.model, parts.head)
         changes += seams.around_whole(parts.model, parts.tensor.whole if adapter.seams else ())
         changes += lora.skipping_absent(parts.model) if parts.wrapped else []

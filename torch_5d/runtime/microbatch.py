@@ -16,6 +16,7 @@ from torch_5d.models.trace.wiring import CarriedTensor
 from torch_5d.plan import Plan
 from torch_5d.runtime.cut import GivenTokens, Piece, Predictions
 from torch_5d.tensor.gathered import Span, Spans
+from torch_5d.tensor.split import kv_heads_of
 
 
 class Microbatch:
@@ -89,6 +90,9 @@ class Microbatch:
 
     def empty(self, kind: CarriedTensor) -> Tensor:
         shape = (len(self.rows), self.own.stop - self.own.start, *kind.trailing)
+        if kind.by_head:
+            (heads, size), tp = kind.trailing, self.axes.tp
+            shape = (len(self.rows), len(self.places), len(kv_heads_of(heads, tp.size, tp.rank)), size)
         return torch.empty(shape, dtype=kind.dtype, device=self.device)
 
     @property

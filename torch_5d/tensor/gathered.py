@@ -49,6 +49,11 @@ def spanning(spans: Spans | None) -> Iterator[None]:
         _thread.spans = outer
 
 
+def local() -> Span:
+    """Between a rank's own tokens and its tensor group's, in the block that is running."""
+    return _thread.spans.local if _thread.spans else Span(lambda x: x, lambda y: y)
+
+
 def mark(argument: Any, original: Any) -> Any:
     """Notes that a block's argument, such as a mask, was cut from `original` and needs no gathering."""
     if isinstance(argument, Tensor):

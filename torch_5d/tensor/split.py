@@ -27,6 +27,11 @@ def heads_of(heads: int, kv_heads: int, ranks: int, rank: int) -> tuple[range, r
     return range(head * group + own.start, head * group + own.stop), range(head, head + 1)
 
 
+def kv_heads_of(kv_heads: int, ranks: int, rank: int) -> range:
+    """They do not depend on the number of query heads."""
+    return heads_of(kv_heads * ranks, kv_heads, ranks, rank)[1]
+
+
 def by_features(dim: int, length: int, parts: int, ranks: int) -> ShardSpec:
     """Each of `parts` fused projections is cut alike."""
     width, extra = divmod(length, parts)

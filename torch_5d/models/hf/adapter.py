@@ -4,55 +4,37 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torch_5d.context.tokens import Tokens
 from torch_5d.core import compat, hf_compat
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change, patched
 from torch_5d.models.adapter import Attention, Inputs, ModelAdapter
-from torch_5d.models.hf import recurrent
+from torch_5d.models.hf import indexers, masks, quirks, recurrent, seams, shared_states
+from torch_5d.models.hf.masks import MaskRule
 from torch_5d.models.hf.seams import Seams, Situation
 from torch_5d.models.hf.structure import Task
 
 OURS = "torch_5d"
 
 
-@dataclass(frozen=True)
-class MaskRule:
-    """What the model hands its blocks in place of a mask: the rule, and later the attention to run."""
-
-    causal: bool
-    window: int | None
-    attention: Callable[..., Tensor] | None = None
-    # PaliGemma's language model asks for a mask again, and passes the one that it got.
-    ndim, shape = 4, (1, 1, 1, 1)
-
-
-def _mask(
-    mask_function: Callable[..., Tensor], local_size: int | None = None, **options: Any
-) -> MaskRule | None:
-    """Reads the rule off the model's own predicate, if it is causal or bidirectional, within any window."""
-    if isinstance(made := options.get("attention_mask"), MaskRule):
-        return made
-    edge = local_size or 1
-    places = torch.tensor([0, 1, edge - 1, edge, edge + 1, 2 * edge, 2 * edge + 1], device="cpu")
-    zero, q, k = places[0], places[:, None], places[None]
-    sees = None if options.get("use_vmap") else mask_function(zero, zero, q, k)
-    for causal in (True, False) if sees is not None and sees.is_cpu else ():
-        rule = ((k <= q) | (not causal)) & (((q - k).abs() < edge) | (local_size is None))
-        if sees is not None and bool((rule == sees).all()):
-            return MaskRule(causal, local_size)
-    return None
-
-
 def unexpanded(latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
     """In the place of a latent attention layer's `expand_kv`."""
     return latent, rotary
+
+
+def _selected(selection: indexers.Selection, length: int) -> tuple[Tensor | None, MaskRule]:
+    """A selection carries no attention, so that is the block's."""
+    now = seams.situation()
+    assert now is not None
+    if now.stand_in or (now.trial and now.attention is None):
+        return None, MaskRule(True, None, now.attention)
+    return selection.of_group(), MaskRule(True, None, now.attention or Attention(Tokens(None, length), 0))
 
 
 def _attention(
@@ -67,6 +49,10 @@ def _attention(
     s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
+    selected = None
+    if isinstance(attention_mask, indexers.Selection) and not softcap:
+        selected, attention_mask = _selected(attention_mask, query.size(2))
+        others.pop("indices", None)
     unknown = [name for name, x in others.items() if isinstance(x, Tensor) and name != "position_ids"]
     if unknown or not isinstance(mask := attention_mask, MaskRule):
         what = f"passes {', '.join(unknown)} to its attention" if unknown else "builds its own attention mask"
@@ -82,6 +68,8 @@ def _attention(
         out = out if s_aux is None else out + s_aux[:, None, None]
     else:
         options = {"causal": mask.causal, "window": mask.window, "scale": scaling, "softcap": softcap}
+        extras = {"chunk": mask.chunk, "selected": selected, "temperature": quirks.temperature(module)}
+        options |= {key: x for key, x in extras.items() if x is not None}
         out = mask.attention(query, key, value, dropout=dropout, sinks=s_aux, up=up, **options)
     return out.transpose(1, 2).contiguous(), None
 
@@ -93,8 +81,9 @@ class TransformersAdapter(ModelAdapter):
         super().__init__(model)
         self.attention, self.task, self.embedding = attention, task, embedding
         self.takes_attention = attention == OURS
-        self.seams = Seams(model, recurrent.HANDLERS)
-        self.recurrent = bool(self.seams)
+        ours = masks.HANDLERS | indexers.HANDLERS if self.takes_attention else {}
+        self.seams: Seams = Seams(model, recurrent.HANDLERS | indexers.TRIAL_HANDLERS | ours)
+        self.recurrent = bool(self.seams)  # until trials know better
         config = model.config.get_text_config()
         self.width = getattr(config, "hidden_size", 0)
         rope = str(getattr(config, "rope_parameters", None))
@@ -106,10 +95,12 @@ class TransformersAdapter(ModelAdapter):
         from transformers import AttentionInterface, AttentionMaskInterface
 
         AttentionInterface.register(OURS, _attention)
-        AttentionMaskInterface.register(OURS, _mask)
+        AttentionMaskInterface.register(OURS, masks.rule_of)
         # On copies, because other models may have been built from the same config.
         copies: dict[int, Any] = {}
-        changes = super().changes()
+        changes = super().changes() + shared_states.changes(self.model)
+        if self.takes_attention:
+            changes += indexers.changes(self.model) + quirks.without_counting(self.model)
         for module in self.model.modules():
             if vars(module).get("gradient_checkpointing"):
                 changes.append((vars(module), "gradient_checkpointing", False))
@@ -138,7 +129,8 @@ class TransformersAdapter(ModelAdapter):
             named["attention_mask"] = (~padding).long()
         elif self.takes_attention:  # Or transformers would take zig-zag positions for packed documents.
             named["attention_mask"] = torch.ones_like(ids)
-        return self.model(**named, return_dict=True)
+        with self.around_block(None):
+            return self.model(**named, return_dict=True)
 
     def _look(self, ids: Tensor, images: dict[str, Tensor]) -> Any:
         """With no images, noise stands in for their patches, which can then be of any number."""
@@ -159,7 +151,7 @@ class TransformersAdapter(ModelAdapter):
             return contextlib.nullcontext()
         tokens = attention.tokens if isinstance(attention, Attention) else None
         stand_in = attention is not None and tokens is None
-        return self.seams.open(Situation(attention, tokens, stand_in, self.trial, self.cut, self.observer))
+        return self.seams.open(Situation(attention, tokens, stand_in, self.trial, self.tp, self.observer))
 
     def output(self, example: Any, loss: Tensor | None, logits: Tensor | None) -> Any:
         return type(example)(loss=loss, logits=logits)

@@ -1,5 +1,6 @@
 """What single families in transformers do that a stage could not repeat: replaced, or else refused."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change
 
 _CACHED = "max_seq_len_cached"
+_TUNED, _TUNED_BY_US = "attn_temperature_tuning", "has_temperature"
 
 
 def refuse_unsupported(model: nn.Module) -> None:
@@ -39,9 +41,23 @@ def changes(model: Any) -> list[Change]:
             found.append((vars(module), "forward", partial(_top_expert_only, module)))
         if _is_rwkv(module) and not _rescales(module):
             found.append((vars(module), hf_compat.RWKV_RESCALE, partial(_without_rescaling, module)))
+        if hasattr(type(module), hf_compat.GEMMA_LAST_TOKENS):
+            found.append((vars(module), hf_compat.GEMMA_LAST_TOKENS, _all_tokens))
         if "dynamic" in str(vars(module).get("rope_type")) and "original_max_seq_len" in vars(module):
             found.append((vars(module), "forward", partial(_without_cached_table, module, module.forward)))
     return found
+
+
+def without_counting(model: nn.Module) -> list[Change]:
+    """Llama 4 scales queries by their places in the row. Our attention does, by those in their documents."""
+    tuned = [m for m in model.modules() if vars(m).get(_TUNED) and not vars(m).get("use_rope", True)]
+    return [(vars(module), key, x) for module in tuned for key, x in ((_TUNED, False), (_TUNED_BY_US, True))]
+
+
+def temperature(attention: Any) -> Callable[[Tensor], Tensor] | None:
+    if not getattr(attention, _TUNED_BY_US, False):
+        return None
+    return lambda places: 1 + attention.attn_scale * ((places + 1) / attention.floor_scale).floor().log1p()
 
 
 def _is_llama4_moe(module: Any) -> bool:
@@ -63,6 +79,11 @@ def _top_expert_only(moe: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     chosen = logits.topk(1).indices
     score = scores.gather(1, chosen)
     return moe.shared_expert(x) + moe.experts(x * score, chosen, torch.ones_like(score)), logits
+
+
+def _all_tokens(*arguments: Any, **_: Any) -> tuple[Any, ...]:
+    """All logits are wanted, and even a slice of everything would be work between blocks."""
+    return arguments[:4]
 
 
 def _without_rescaling(module: Any) -> None:

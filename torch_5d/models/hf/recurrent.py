@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_5d.context.recurrent import Boundaries, Sequences
+from torch_5d.context.recurrent import Boundaries, Scans
 from torch_5d.core import hf_compat
 from torch_5d.core.operators import Operator, Options
 from torch_5d.models.hf.heads import Heads
@@ -47,6 +47,14 @@ class Recurrence:
             result = _Call(self, function, len(args), given).run(now)
         return (result, None) if self.pair else result
 
+    def compute(self, function: Any, positional: int, given: dict[str, Any]) -> Tensor:
+        """Fast forms give other names to the arguments that the model passes by position."""
+        names = self.positional[:positional]
+        result = function(
+            *(given[name] for name in names), **{k: x for k, x in given.items() if k not in names}
+        )
+        return result[0] if self.pair else result
+
 
 DELTA_RULE = Recurrence(
     positional=("query", "key", "value", "g", "beta", "chunk_size"),
@@ -79,9 +87,9 @@ _KINDS = [DELTA_RULE, MAMBA_2, MAMBA, CONVOLUTION]
 
 def _whole_layer(function: Any, now: Situation, *args: Any, **kwargs: Any) -> Any:
     """Mamba's kernel for all of a layer. Given None, the layer calls its convolution and its scan."""
-    if now.trial or now.cut or torch.compiler.is_compiling():
+    if now.trial or args[0].is_meta or (now.tp and now.tp.size > 1) or torch.compiler.is_compiling():
         return None
-    plain = now.tokens is None or Sequences.of(now.tokens, args[0].device).plain
+    plain = now.tokens is None or Scans.of(now.tokens, args[0].device).plain
     return function(*args, **kwargs) if plain else None
 
 
@@ -116,8 +124,7 @@ class _Call:
             given |= {name: given[name][heads] for name in kind.by_head if given.get(name) is not None}
         if boundaries is not None and kind.boundaries:
             given[kind.boundaries] = getattr(boundaries, kind.boundaries)
-        result = self.function(*[given.pop(name) for name in kind.positional[: self.positional]], **given)
-        return (result[0] if kind.pair else result).movedim(kind.dim, 1)
+        return kind.compute(self.function, self.positional, given).movedim(kind.dim, 1)
 
     def run(self, now: Situation) -> Tensor:
         kind, like, everything = self.kind, self.tensors[0], slice(None)
@@ -128,25 +135,27 @@ class _Call:
             self.given |= {"chunk_size": _TRIAL_CHUNK} if "chunk_size" in others else {}
         if now.observer and not unknown:
             now.observer(Heads(like.size(2), min(x.size(2) for x in self.tensors)), kind is not CONVOLUTION)
-        sequences = now.tokens and Sequences.of(now.tokens, like.device)
+        scans = now.tokens and Scans.of(now.tokens, like.device)
         if now.stand_in and not unknown:
             alone = [x.flatten(0, 1)[:, None] for x in self.tensors]
             result = self.kernel(alone, everything, None).reshape(like.shape)
-        elif not sequences or sequences.plain:
+        elif not scans or scans.plain:
             result = self.kernel(self.tensors, everything, None)
         elif unknown:
             raise ValueError(f"A recurrent layer passes {unknown[0]} to its kernel, which cannot be divided.")
         elif kind is CONVOLUTION:
             reach = (self.given["weight"].size(-1) - 1) * self.given.get("dilation", 1)
-            result = sequences.convolve(self.kernel, like, reach, self._takes_boundaries(sequences))
+            result = scans.convolve(self.kernel, like, reach, self._takes_boundaries(scans))
         else:
-            result = sequences.scan(self.kernel, self.tensors, self._takes_boundaries(sequences))
+            result = scans.scan(self.kernel, self.tensors, self._takes_boundaries(scans))
         return result.movedim(1, kind.dim)
 
-    def _takes_boundaries(self, sequences: Sequences) -> bool:
+    def _takes_boundaries(self, scans: Scans) -> bool:
         like = self.tensors[0]
-        if sequences.boundaries is None or self.kind.boundaries is None or like.is_meta:
+        if scans.boundaries is None or self.kind.boundaries is None:
             return False
+        if like.is_meta:  # A dry run stands in for the fast kernels.
+            return True
         key = self.function, like.device, like.dtype, like.shape[2:], self.given.get("dilation")
         if key not in _keeps_apart:
             _keeps_apart[key] = self._keeps_documents_apart()

@@ -15,6 +15,7 @@ from typing import Any
 from torch import nn
 
 from torch_5d.context.tokens import Tokens
+from torch_5d.core.mesh import Axis
 from torch_5d.core.patch import Change
 
 
@@ -26,8 +27,9 @@ class Situation:
     tokens: Tokens | None = None  # None for whole rows of one document each
     stand_in: bool = False  # Each token is to be alone, so that a trial sees where else tokens meet.
     trial: bool = False  # Weights are random and in fp32, which fast kernels may refuse.
-    cut: bool = False  # Tensor ranks hold parts of its layers.
-    observer: Callable[..., None] | None = None
+    tp: Axis | None = None  # None in trials
+    observer: Callable[..., None] | None = None  # is told of each scan and convolution
+    keys: Callable[..., Any] | None = None  # answers an indexer that lays its keys out
 
 
 Handler = Callable[..., Any]  # takes the function, the `Situation`, and then the call's arguments
@@ -66,7 +68,7 @@ class _Unseamed:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outer = _thread.situation
-        _thread.situation = outer and Situation(trial=outer.trial, cut=outer.cut)
+        _thread.situation = outer and Situation(trial=outer.trial, tp=outer.tp)
         try:
             return self.inner(*args, **kwargs)
         finally:

@@ -36,7 +36,9 @@ _LIMITS = {
     r"sliding_window(_size)?|(attention_|keep_)?window_size|attention_chunk_size": WINDOW,
     r"local_attention": 2 * WINDOW,
     r"(mamba_)?chunk_size": 8,
-    r"linear_num_(value_)?heads|index(er)?_n(um)?_heads": 4,
+    r"linear_num_(value_)?heads": 4,
+    r"index(er)?_n(um)?_heads": 24,  # With a few, scores of zero would tie.
+    r"index_topk|indexer_budget|floor_scale": 4,
     r"linear_num_key_heads|n_groups|o_groups|\w*window_pattern|\w+_(period|interval|every_n_layers)": 2,
     r"layer_group_size|(num_)?encoder_layers|num_layers_per_stack|split_ngram_parts": 2,
     r"first_k_dense_replace|num_dense_layers|\w+_layer_offset|max_window_layers|moe_layer_start_index": 1,

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch_5d.core.names import inside
 from torch_5d.core.patch import Change, patched
 from torch_5d.models.hf.heads import Heads, stated_heads
+from torch_5d.models.hf.shared_states import is_shared
 from torch_5d.models.trace.forward_trace import LENGTH, ROWS
 from torch_5d.models.trace.stubs import close
 from torch_5d.models.verify.block import BlockVerifier, first_tensor, token_by_token
@@ -55,7 +56,9 @@ class DataFlow:
         self.attentions: list[tuple[Heads, list[set[str]]]] = []
         changes = [self._spy(name, module) for name, module in trial.modules.items() if self._matters(module)]
         with patched(changes), torch.enable_grad():
-            results = trial.run(trial.carrying(lambda x: self._from(x, "")), self._attention)
+            results = trial.run(
+                trial.carrying(lambda x: x if is_shared(x) else self._from(x, "")), self._attention
+            )
         self.outer = set().union(*map(self._trace, results))
 
     def _matters(self, module: nn.Module) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import parameter_slots
 from torch_5d.core.segments import ENTRY
+from torch_5d.models.hf.shared_states import is_shared
 from torch_5d.models.hf.structure import Task
 from torch_5d.models.parts import ModelParts
 from torch_5d.models.trace import logits, tail
@@ -38,7 +39,7 @@ def _carried(x: Tensor, shorter: Tensor, what: str) -> CarriedTensor:
             f"{what} is not laid out as [batch, sequence, ...]: it is {tuple(x.shape)} for {ROWS} sequences "
             f"of {LENGTH} tokens. Activations between blocks must be, so that they can be split and sent."
         )
-    return CarriedTensor(tuple(x.shape[2:]), x.dtype)
+    return CarriedTensor(tuple(x.shape[2:]), x.dtype, is_shared(x))
 
 
 def _not_returned(taker: str) -> PlanError:
@@ -90,7 +91,8 @@ class _Flow:
         carried = {i: entering.index(id(x)) for i, x in enumerate(arguments.leaves) if id(x) in entering}
         fixed = {id(arguments.leaves[i]): Passed(i) for i in along}
         kinds = [
-            fixed.get(id(x)) or (CarriedTensor(tuple(x.shape[2:]), x.dtype) if is_by_token(x) else x)
+            fixed.get(id(x))
+            or (CarriedTensor(tuple(x.shape[2:]), x.dtype, is_shared(x)) if is_by_token(x) else x)
             for x in results
         ]
         handed_on = [[*map(id, results), *entering].index(x) for x in self.entering(index + 1)]

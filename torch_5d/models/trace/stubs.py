@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch_5d.core import compat
 from torch_5d.core.patch import Change, Slot, parameter_slots, patched
 from torch_5d.core.precision import compute_dtype
+from torch_5d.models.hf.shared_states import TRANSLATOR
 
 
 class Enough(BaseException):
@@ -40,7 +41,12 @@ class Stub(nn.Module):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         own = vars(self)
-        return own["_handler"](own["_block_index"], Arguments(*compat.flatten((args, kwargs))))
+
+        def block(*args: Any, **kwargs: Any) -> Any:
+            return own["_handler"](own["_block_index"], Arguments(*compat.flatten((args, kwargs))))
+
+        translator = vars(own["_stands_for"]).get(TRANSLATOR)
+        return translator(block, *args, **kwargs) if translator else block(*args, **kwargs)
 
     forward = __call__
 

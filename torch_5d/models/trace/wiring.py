@@ -16,6 +16,7 @@ class CarriedTensor(NamedTuple):
 
     trailing: tuple[int, ...]
     dtype: torch.dtype
+    by_head: bool = False  # keys or values that blocks share: tp cuts their heads, and not their tokens
 
 
 class Passed(NamedTuple):

@@ -100,6 +100,13 @@ def _check_context(trial: BlockVerifier, cp: int, maskable: bool) -> None:
 
 
 def _check_tensor(trial: BlockVerifier, tp: int, sequence_parallel: bool) -> None:
+    regions, wiring = trial.parts.tensor.regions, trial.wiring
+    shares = any(getattr(kind, "by_head", False) for kind in (*wiring.entering, *wiring.results))
+    if tp > 1 and shares and not any(regions[name].heads for name in trial.modules if name in regions):
+        raise PlanError(
+            f"{trial.name} shares keys and values with other blocks, and tp={tp} cannot cut its attention by "
+            "heads as it does theirs. Use tp=1."
+        )
     if tp > 1 and (fault := tensor_fault(trial, tp, False)):
         way_out = (
             "In the tensor plan, give fused layers their `parts`, attention its `heads`, and a module that "

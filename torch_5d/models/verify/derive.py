@@ -13,8 +13,8 @@ from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside
 from torch_5d.core.patch import patched
 from torch_5d.models.adapter import Attention, Inputs, ModelAdapter
-from torch_5d.models.hf import heads, lora
-from torch_5d.models.hf.adapter import MaskRule
+from torch_5d.models.hf import heads, lora, quirks
+from torch_5d.models.hf.masks import MaskRule
 from torch_5d.models.hf.structure import Task
 from torch_5d.models.parts import ModelParts
 from torch_5d.models.trace import data_flow, head_slices
@@ -23,10 +23,10 @@ from torch_5d.models.trace.probe import probe
 from torch_5d.models.trace.stubs import Arguments, close, seeded
 from torch_5d.models.trace.wiring import Wiring
 from torch_5d.models.verify import token_mixers
-from torch_5d.models.verify.block import KEPT, PLACES, BlockVerifier, kinds
+from torch_5d.models.verify.block import KEPT, MISFITS, PLACES, BlockVerifier, kinds
 from torch_5d.models.verify.tensor_parallel import tensor_fault
 from torch_5d.models.verify.token_mixers import Mixers
-from torch_5d.tensor import Region
+from torch_5d.tensor import Region, Row
 from torch_5d.tensor.plan import TensorPlan
 
 
@@ -72,12 +72,18 @@ def _with_our_attention(own: Setting, own_wiring: Wiring) -> tuple[Setting, Wiri
         leaves, structure = theirs.wiring.example
         with patched(own.adapter.changes()), theirs.ready():
             expected = theirs.run(Arguments([given.get(i, x) for i, x in enumerate(leaves)], structure))
+        if any(isinstance(x, MaskRule) and x.indexed for x in trial.wiring.example.leaves):
+            # Padding selects no key, and what it then gets means nothing.
+            results, expected = ([y.flatten(0, 1)[:-1] for y in ys] for ys in (results, expected))
         if not all(map(close, results, expected)) or set(mixed.whole) & set(mixed.attending):
             return None
         attends |= bool(mixed.attending or mixed.scanning)
     if not attends:
         return None
+    rules = [x for block in wiring.blocks for x in block.example.leaves if isinstance(x, MaskRule)]
     ours.adapter.recurrent = any(mixed.scanning for _, mixed in found)
+    ours.adapter.recurrent |= any(rule.indexed or rule.chunk for rule in rules)
+    ours.adapter.recurrent |= bool(quirks.without_counting(own.parts.model))
     if own.parts.task is not Task.IMAGE:
         with patched(ours.adapter.changes()):
             _try_entry_by_token(ours, wiring, mixing=any(mixed.whole for _, mixed in found))
@@ -177,11 +183,25 @@ def _first_exact(trial: BlockVerifier, guesses: Iterator[data_flow.Guess], tp: i
                 if guess.heads and tp > guess.heads.query:
                     raise
                 continue
-            if tensor_fault(trial, tp, False) is None:
+            if tensor_fault(trial, tp, False) is None and not _holds_residual(trial, guess):
                 return guess
     finally:
         trial.parts.tensor = plan
     return None
+
+
+def _holds_residual(trial: BlockVerifier, guess: data_flow.Guess) -> bool:
+    """Whether a region adds its input to its Row's result, which sequence parallelism leaves fewer tokens."""
+    if guess.region is None or guess.heads or guess.slices:
+        return False
+    row = next(trial.modules[name] for name, style in guess.linears.items() if isinstance(style, Row))
+    (call,) = trial.watch([guess.region])[1][guess.region][:1]
+    try:
+        with patched([(vars(row), "forward", lambda x, inner=row.forward: inner(x)[..., KEPT, :])]):
+            call.arguments.call(trial.modules[guess.region].forward, {})
+    except MISFITS:
+        return call.x.ndim == 3
+    return False
 
 
 def _adopt(plan: TensorPlan, guess: data_flow.Guess, origin: str, block: str) -> None:

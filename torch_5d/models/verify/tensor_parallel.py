@@ -12,12 +12,14 @@ from torch_5d.core.autograd_collectives import SEQUENCE
 from torch_5d.core.names import inside
 from torch_5d.core.patch import Change, Slot, patched
 from torch_5d.core.shard_spec import ShardSpec
+from torch_5d.models.hf.shared_states import is_shared
 from torch_5d.models.trace.forward_trace import LENGTH
 from torch_5d.models.trace.stubs import close
 from torch_5d.models.verify.block import KEPT, MISFITS, BlockVerifier, Seen, first_tensor
 from torch_5d.tensor import Row
 from torch_5d.tensor.plan import TPCollectives
 from torch_5d.tensor.sliced import InnerRow, Means, part_of
+from torch_5d.tensor.split import kv_heads_of
 
 _ALL = slice(None)
 
@@ -34,6 +36,15 @@ def tensor_fault(trial: BlockVerifier, ranks: int, sequence_parallel: bool) -> s
     whole, seen = trial.watch({*rows, *gathers, *across, *pooled, *trial.gathered()})
     totals = {name: _pooling(modules[name], seen[name][0]) for name in pooled}
     kept = KEPT if sequence_parallel else _ALL
+
+    attends = any(plan.regions[name].heads for name in modules if name in plan.regions)
+    handed_on = [trial.wiring.results[i] for i in trial.wiring.handed_on if i < len(trial.wiring.results)]
+
+    def part(x: Tensor, by_head: bool, rank: int) -> Tensor:
+        """Of what passes between blocks."""
+        if not by_head:
+            return x[:, kept].contiguous()
+        return x[:, :, list(kv_heads_of(x.size(2), ranks, rank))] if attends else x
 
     def played(rank: int) -> list[Change]:
         found = [_gathering(name, modules[name], seen[name], kept) for name in gathers]
@@ -55,10 +66,11 @@ def tensor_fault(trial: BlockVerifier, ranks: int, sequence_parallel: bool) -> s
                 stack.enter_context(patched(played(rank)))
                 if sequence_parallel:
                     stack.enter_context(trial.gathering(seen, local=True))
-                own = trial.run(trial.carrying(lambda x: x[:, kept].contiguous()))
+                own = trial.run(trial.carrying(lambda x, rank=rank: part(x, is_shared(x), rank)))
         except MISFITS as error:
             return " ".join(str(error).split()).rstrip(".")
-        if not all(close(a, b[:, kept]) for a, b in zip(own, whole, strict=True)):
+        expected = (part(y, kind.by_head, rank) for y, kind in zip(whole, handed_on, strict=True))
+        if not all(close(a, b) for a, b in zip(own, expected, strict=True)):
             return "its output differs"
     return None
 
