@@ -24,6 +24,7 @@ from tests.invariant import (
     plain_loss,
     share,
 )
+from tests.models.test_adapters import adapted
 from tests.tiny import batch, padded, tiny
 from torch_5d.core import collectives
 
@@ -145,6 +146,12 @@ class TestBalance(InvariantTest):
         self.assertEqual(load.sum(), 4 * 40 * 11 * 3)
         expected = before + 1e-5 * (load.double().mean() - load).sign().float()
         self.assertEqual(t5.full_state_dict(model)[name], expected, rtol=0, atol=1e-7)
+
+    def test_a_router_with_an_adapter(self):
+        reference = adapted(tiny("mixtral"))
+        self.assertTrue(routers(reference)[0].lora_A)
+        layout = Layout(ep=2, tp=2, routing=t5.Routing(balance_loss=0.5), recompute="selective")
+        self.assert_balanced_step(layout.apply(adapted(tiny("mixtral"))), reference, batch(), 0.5)
 
     def test_a_config_that_asks_for_its_own_loss(self):
         model = tiny("mixtral", output_router_logits=True, router_aux_loss_coef=0.3)

@@ -14,6 +14,8 @@ from torch_5d.models.trace.stubs import close, on_random_weights
 def find(block: Any, trusted: bool) -> tuple[nn.Module, Rule] | None:
     """None for a router that does more than a `Rule` says. One that is not `trusted` gets a trial."""
     module = getattr(block, "router", None) or getattr(block, "gate", None)
+    if module is not None and hasattr(module, "parameter_name"):  # LoRA adds to its weight while it runs.
+        module = module.get_base_layer()
     if module is None or [name for name, _ in module.named_parameters()] != ["weight"]:
         return None
     scale = getattr(module, "routed_scaling_factor", None)
