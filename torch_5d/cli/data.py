@@ -83,7 +83,7 @@ def _lines(found: dict[str, Any], steps: int | None, epochs: float | None = None
         "steps an epoch": f"{more}{found['steps_per_epoch']:,} of {found['rows_per_step']:,} rows",
     }
     if steps and epochs:
-        table["steps"] = f"{more or 'about '}{steps:,} in {epochs:g} epochs"
+        table["steps"] = f"{more or 'about '}{steps:,} for epochs = {epochs:g}"
     elif steps and found["complete"]:
         table["epochs"] = f"{steps * found['rows_per_step'] / found['rows']:,.2f} in {steps:,} steps"
     for number, one in enumerate(found.get("mixture", ()), 1):

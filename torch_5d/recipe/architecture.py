@@ -294,7 +294,7 @@ def _check_start(recipe: Recipe, names: _Repositories, config: Any) -> None:
     if (pretrained := names.pretrained()) and ADAPTER in pretrained.files:
         raise InputError(
             f"{pretrained.name!r} holds a PEFT adapter, which would be left out. Merge it with "
-            "merge_and_unload, or name the base model."
+            "merge_and_unload or torch-5d export --merge, or name the base model."
         )
     if initial_checkpoint(recipe):
         _check_checkpoint(recipe, config)

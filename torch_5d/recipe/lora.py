@@ -68,7 +68,8 @@ def with_adapter(model: nn.Module, values: Mapping[str, Any], shrunk: bool) -> A
         with torch.device(next(model.parameters()).device), torch.random.fork_rng([]):
             return get_peft_model(model, config)  # type: ignore[arg-type]
     except Exception as error:  # Each kind of layer fails in its own way.
-        layers = (name.rpartition(".")[2] for name, x in model.named_modules() if isinstance(x, nn.Linear))
+        linear = (name for name, x in model.named_modules() if isinstance(x, nn.Linear))
+        layers = (name.rpartition(".")[2] for name in linear if "." in name)  # Not the head.
         raise InputError(
             f"[{_TABLE}] does not suit this model: {one_line(error).rstrip('.')}. For target_modules, use "
             f"'all-linear' or some of: {', '.join(dict.fromkeys(layers))}."
