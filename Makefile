@@ -46,6 +46,7 @@ bench: $(INSTALLED)
 
 bench-overhead: $(INSTALLED)
 	for part in alone host setup drift; do $(BIN)/python -m benchmarks.overhead $$part || exit; done
+	$(BIN)/python -m benchmarks.repack
 
 # Not in .venv, whose torch may be a CPU's.
 gpu-check:

@@ -29,6 +29,7 @@ class OwnWork(NamedTuple):
 
     freedom: int  # to repack it
     microbatches: int
+    filled: int  # the first so many of those, if the others may be skipped
     computed: int  # tokens
     work: int
 
@@ -38,6 +39,8 @@ class Agreed:
     checksum: int  # of this rank's batch
     freedoms: set[int]  # to repack, of the ranks
     microbatches: int  # the most on any data rank
+    filled: int  # of those, as many as are run
+    idle: bool  # whether a data rank could fill more of these than it has
     computed: int  # the tokens that go through the blocks, of the global batch
     work: list[float]  # of each rank in this stage
     tokens: int  # counted, in the global batch
@@ -64,6 +67,7 @@ class _Header(NamedTuple):
     listed: int  # the length of its list, or 0 for a dict
     freedom: int
     microbatches: int
+    filled: int
     computed: int
     work: int
     tokens: int
@@ -100,6 +104,8 @@ def agree(given: GivenBatch, workload: OwnWork, axes: Axes, busy: float, changes
         mine.checksum,
         {header.freedom for header in headers},
         max(header.microbatches for header in headers),
+        filled := max(header.filled for header in headers),
+        any(header.filled < min(filled, header.microbatches) for header in headers),
         sum({header.data_rank: header.computed for header in headers}.values()),
         [header.work for header in headers],
         sum({header.data_rank: header.tokens for header in headers}.values()),

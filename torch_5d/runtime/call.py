@@ -86,16 +86,22 @@ class Runner:
         return Call(self, given, agreed, micros, may_fail=request.loss_fn is not None or agreed.hooked)
 
     def _cut(
-        self, given: GivenBatch, most: int, freedom: Freedom, busy: float
+        self, given: GivenBatch, most: int, freedom: Freedom, busy: float, least: int = 1
     ) -> tuple[agreement.Agreed, list[Microbatch]]:
-        """With the least freedom of any rank in the stage, of which only some may have hooks."""
-        pieces = self.repacker.cut(given, most, freedom)
-        micros, computed = self._microbatches(pieces), sum(x.rows.ids.numel() for x in pieces if x.real)
-        workload = agreement.OwnWork(freedom, len(micros), computed, sum(micro.work for micro in micros))
-        agreed = agreement.agree(given, workload, self.program.axes, busy, self.changes)
+        """With the least freedom of any rank in the stage, of which only some may have hooks.
+
+        Data ranks run their microbatches in step, so each spreads its work over as many as any needs.
+        """
+        pieces = self.repacker.cut(given, most, freedom, least)
+        micros = self._microbatches(pieces[: self.repacker.filled(pieces, freedom)])
+        computed, work = sum(x.rows.ids.numel() for x in pieces if x.real), sum(x.work for x in micros)
+        own = agreement.OwnWork(freedom, len(pieces), len(micros), computed, work)
+        agreed = agreement.agree(given, own, self.program.axes, busy, self.changes)
         if len(agreed.freedoms) > 1 and not agreed.stopped:
             return self._cut(given, most, Freedom(min(agreed.freedoms)), busy)
-        return agreed, micros + self._microbatches([Piece.blank()] * (agreed.microbatches - len(micros)))
+        if agreed.idle and least == 1 and not agreed.stopped:
+            return self._cut(given, most, freedom, busy, agreed.filled)
+        return agreed, micros + self._microbatches([Piece.blank()] * (agreed.filled - len(micros)))
 
     def _microbatches(self, pieces: list[Piece]) -> list[Microbatch]:
         program = self.program
@@ -273,7 +279,7 @@ class Call:
         found: dict[str, Any] = {
             "tokens": agreed.tokens,
             "computed_tokens": agreed.computed,
-            "microbatches": len(self.micros),
+            "microbatches": agreed.microbatches,
         }
         found |= {"imbalance": agreed.imbalance * max(stages) * len(stages) / sum(stages)}
         slow = {} if self.slow_rank is None else {"slow_rank": self.slow_rank}

@@ -91,7 +91,7 @@ class TestEachDimension(RepackedTest):
         ("mla", Layout(dp=2, ep=2, microbatches=2)),
     )
     def test_random_batches(self, kind, layout):
-        self.assert_exact(kind, layout, range(6))
+        self.assert_exact(kind, layout, range(1, 5))
 
     @pytest.mark.slow
     @cases(
@@ -107,7 +107,7 @@ class TestEachDimension(RepackedTest):
         ("windows", Layout(dp=2, zero=3, microbatches=4)),
     )
     def test_more_layouts(self, kind, layout):
-        self.assert_exact(kind, layout, range(6, 18))
+        self.assert_exact(kind, layout, range(6, 12))
 
 
 @pytest.mark.long

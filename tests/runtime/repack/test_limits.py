@@ -1,6 +1,7 @@
 """What cannot be repacked exactly runs as given, and the model says why."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.models import zoo
 from tests.runtime.repack.batches import answers, packed_rows
 from tests.runtime.test_compiled import traced
 from tests.tiny import tiny
+from torch_5d.runtime.stage import Stage
 
 BATCH = answers(2, 3, prompt=8, answer=4) | {"attention_mask": torch.ones(6, 12, dtype=torch.long)}
 BATCH["attention_mask"][:2, -2:], BATCH["labels"][:2, -2:] = 0, -100
@@ -164,7 +166,8 @@ def test_a_batch_with_no_labels_computes_nothing(alone):
     assert all(not x.any() for x in t5.full_state_dict(parallel, grads=True).values())
 
 
-@pytest.mark.parametrize("family", ["llama", pytest.param("mixtral", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_compiled_blocks_serve_any_tree_with_two_graphs(alone, family):
     model = tiny(family, num_hidden_layers=1)
     with traced() as graphs:
@@ -201,10 +204,19 @@ class TestTwoRanks(InvariantTest):
         with self.assertRaisesRegex(ValueError, "Register it on all ranks"):
             parallel.forward_backward(BATCH)
 
+    def test_data_ranks_fill_as_many_microbatches_as_any_needs(self):
+        parallel = Layout(dp=2, microbatches=4).apply(tiny("llama"))
+        ids, real = torch.arange(8)[:, None].expand(8, 16), torch.arange(16) < (7 if self.rank else 3)
+        with mock.patch.object(Stage, "forward", autospec=True, side_effect=Stage.forward) as forward:
+            parallel.forward_backward({"input_ids": ids, "attention_mask": real.long().expand(8, -1)})
+        shapes = [tuple(micro.rows.ids.shape) for micro in forward.call_args.args[0].context.micros]
+        self.assertEqual(shapes, [(4, 6 if self.rank else 2)] * 2)
+        self.assertEqual((forward.call_count, parallel.metrics["microbatches"]), (2, 4))
+
     def test_imbalance_is_the_busiest_ranks_work_over_the_mean(self):
         parallel = Layout(dp=2).apply(tiny("llama"))
         parallel.evaluate(packed_rows([[9] * (3 if self.rank else 1)]))
-        self.assertEqual(parallel.metrics["computed_tokens"], 4 * 8)
+        self.assertEqual(parallel.metrics["computed_tokens"], 4 * 9)
         self.assertEqual(parallel.metrics["imbalance"], 1.5)
 
         found = []

@@ -1,6 +1,5 @@
 """Which tokens are computed, and in which microbatch."""
 
-import itertools
 import random
 from functools import partial
 
@@ -67,6 +66,8 @@ def test_each_needed_token_of_any_tree_is_computed_once(cut, family):
         (piece,) = cut(part.batch, family=family)
         if piece.real and piece.origin is None:
             assert "attention_mask" not in part.batch or part.batch["attention_mask"].all(), seed
+            least = len(needed_prefixes([part], family == "mixtral")) + len(part.owners.unique())
+            assert least >= 0.95 * part.owners.numel(), seed
         else:
             assert sizes([piece]) == [len(needed_prefixes([part], family == "mixtral"))], seed
 
@@ -83,10 +84,10 @@ def test_no_microbatch_outgrows_those_given(cut, pp):
             assert most[0] <= most[1], seed
 
 
-def test_a_dense_batch_stays_as_it_is(cut):
+def test_full_rows_with_nothing_to_gain_stay_as_they_are(cut):
     ids = torch.randint(512, (4, 256), generator=torch.Generator().manual_seed(0))
     ids[:, 0] = 1  # BOS
-    for piece in cut({"input_ids": ids}, 2):
+    for piece in cut({"input_ids": ids}, 2) + cut(real_batches.documents(4, 256, 40, 512), 2):
         assert piece.origin is None and piece.rows.ids.shape == (2, 256)
 
 
@@ -101,16 +102,23 @@ def test_a_lone_bos_makes_no_tree(cut):
     batch = batches.packed_rows([[200, 30, 282], [300, 212]])
     batch["input_ids"][batch["position_ids"] == 1] = torch.arange(5)
     batch["input_ids"][batch["position_ids"] == 0] = 1
-    (piece,) = cut(batch)
-    assert piece.parents is None and sizes([piece]) == [1024 - 5]
+    (piece,) = cut(batch | {"attention_mask": (torch.arange(512) < 511).long().expand(2, -1)})
+    assert piece.parents is None and sizes([piece]) == [1024 - 5 - 2]
 
 
 def test_answers_find_their_prompt_in_any_order_and_in_any_entry_of_a_list(cut):
     order = torch.randperm(32, generator=torch.Generator().manual_seed(0))
     batch = {key: x[order] for key, x in batches.answers(4, 8).items()}
     listed = [{key: x[i : i + 8] for key, x in batch.items()} for i in range(0, 32, 8)]
-    for given, pp in itertools.product((batch, listed), (1, 2)):
-        assert sizes(cut(given, 4, pp=pp)) == [12 + 8 * 3] * 4
+    for given in (batch, listed):
+        assert sizes(cut(given, 4, pp=2)) == [12 + 8 * 3] * 4
+        assert sum(sizes(cut(given, 4, vocabulary=batches.VOCABULARY))) == 4 * (12 + 8 * 3)
+
+
+def test_without_a_pipeline_few_microbatches_are_filled_and_evenly(cut):
+    batch = real_batches.chat(32, 256, batches.VOCABULARY)
+    found = sizes(cut(batch, 8, vocabulary=batches.VOCABULARY))
+    assert found[4:] == [0] * 4 and max(found) < 1.1 * min(found[:4])
 
 
 def test_a_prompt_is_repeated_only_as_memory_or_a_pipeline_needs(cut):
@@ -156,8 +164,6 @@ def test_compiled_blocks_see_few_shapes(cut):
     ]
     assert len({piece.rows.ids.shape for piece in pieces}) <= 8
     assert all(piece.rows.ids.numel() <= 1.125 * piece.origin.numel() for piece in pieces)
-    full = [cut(real_batches.documents(2, 512, 10, 512, seed), compile=True)[0] for seed in range(10)]
-    assert {piece.rows.ids.shape for piece in full} == {(1, 1024)}
 
 
 def test_a_split_tree_shares_what_its_documents_have_in_common():

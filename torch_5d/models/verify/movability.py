@@ -71,7 +71,7 @@ def _fixed_by_kind(setting: Setting, wiring: Wiring, maskable: bool, rules: list
     parts, adapter = setting.parts, setting.adapter
     if parts.task is not Task.NEXT and not adapter.by_token:
         return "it is an encoder, or pools a whole row"
-    if not all(rule.causal for rule in rules):
+    if adapter.verified and not all(rule.causal for rule in rules):
         return _NOT_CAUSAL
     if not maskable or wiring.ends_whole:
         return "it mixes tokens outside attention, or builds its own attention mask"

@@ -24,6 +24,7 @@ class NeededTokens:
     starts: Tensor  # for each document that is needed at all
     stops: Tensor
     rows: Tensor  # as given, numbered through the parts of a list
+    given: tuple[Tensor, Tensor]  # the length and the row of every document, as it was passed
 
     def in_source(self, index: Tensor) -> Tensor:
         return index if self.places is None else self.places[index]
@@ -38,6 +39,7 @@ def find(parts: list[CheckedBatch], kept: KeptTokens) -> NeededTokens:
     source = parts[0] if len(parts) == 1 else _joined(parts)
     starts, rows = _starts(parts)
     stops = F.pad(starts[1:], (0, 1), value=source.ids.numel())
+    given = stops - starts, rows
     predicts = (source.targets != IGNORED).flatten()
     counted, places, padded = _where(predicts), None, False
     if not kept.tails:
@@ -53,7 +55,7 @@ def find(parts: list[CheckedBatch], kept: KeptTokens) -> NeededTokens:
             places = _where(live)
             starts, stops, counted = (torch.searchsorted(places, x) for x in (starts, stops, counted))
     needed = stops > starts
-    return NeededTokens(source, places, counted, padded, starts[needed], stops[needed], rows[needed])
+    return NeededTokens(source, places, counted, padded, starts[needed], stops[needed], rows[needed], given)
 
 
 def _where(x: Tensor) -> Tensor:

@@ -41,8 +41,10 @@ class RepackLimits:
             return Freedom.AS_GIVEN, self.fixed
         if hooks:
             return Freedom.AS_GIVEN, f"{hooks[0].module_name} has a {hooks[0].kind}, which expects them"
+        if self.program.parts.auxiliary:
+            return Freedom.PACK, "an auxiliary loss may read the tokens that follow a prefix"
         if found.recurrent:
-            return Freedom.PACK, "a recurrent layer's state cannot fork"
+            return Freedom.PACK, "some of its layers scan, index or count a whole document's tokens"
         if (found.draws and model.training) or any(m.training and getattr(m, key) for m, key in found.rates):
             return Freedom.PACK, "in training each row draws its own dropout"
         return Freedom.SHARE, ""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,17 +10,27 @@ from torch import Tensor
 from torch_5d.runtime.batch import CheckedBatch, GivenBatch
 from torch_5d.runtime.cut import Piece, cut, shares
 from torch_5d.runtime.program import Program
-from torch_5d.runtime.repack import balance, documents, pieces, prefixes
-from torch_5d.runtime.repack.balance import Capacity, SharedPrefix, Subtree
+from torch_5d.runtime.repack import documents, pieces, prefixes
+from torch_5d.runtime.repack.balance import Capacity
+from torch_5d.runtime.repack.dealer import Dealer
 from torch_5d.runtime.repack.documents import NeededTokens
 from torch_5d.runtime.repack.limits import Freedom, RepackLimits
 from torch_5d.runtime.repack.prefixes import PrefixTree
 from torch_5d.tensor.loss import chunk_tokens
 
-# Rows that need no mask have the quickest kernels, and give them up to save this much of their work.
+# Full rows keep their shapes, and the quickest kernels if they need no mask, unless this much is gained.
 _WORTH = 0.04
 _IN_STEP = 1 / 16  # Without a pipeline a long microbatch costs this little: other ranks may wait for it.
 _KEPT_BY_A_BLOCK = 6  # hidden states a token, at the least, unless it is recomputed
+
+
+class _Given(NamedTuple):
+    """Rows between which documents may move."""
+
+    parts: list[CheckedBatch]
+    sizes: list[tuple[int, int]]  # the rows and the length of each microbatch that they make
+    spare: int = 0  # further microbatches that the plan allows
+    offset: int = 0  # the places before them in the batch
 
 
 class Repacker:
@@ -29,63 +39,78 @@ class Repacker:
         self.overlapping = program.axes.pp.size > 1 or plan.schedule != "1f1b"  # microbatches held at once
         self.waiting = program.axes.pp.size - 1 or _IN_STEP
 
-    def cut(self, given: GivenBatch, most: int, freedom: Freedom) -> list[Piece]:
-        """As many microbatches as the rows make, or up to `most` if a few rows hold many documents."""
+    def cut(self, given: GivenBatch, most: int, freedom: Freedom, least: int = 1) -> list[Piece]:
+        """As many microbatches as the rows make, or up to `most` if a few rows hold many documents.
+
+        Without a pipeline it fills as few of them as it can, down to `least`: each costs the host's time and,
+        under ZeRO, the weights' traffic.
+        """
         parts, program = given.parts, self.program
         count = most if program.stages.own else max(1, min(most, len(parts[0])))
         if freedom is Freedom.AS_GIVEN or any(part.others or part.images for part in parts):
             return cut(given, count)
         if not given.listed:
-            spare = most - count if parts[0].documents is not None else 0
             sizes = [(len(rows), parts[0].ids.size(1)) for rows in shares(parts[0], count)]
-            return self._repacked(parts, sizes, spare, 0, freedom) or cut(given, count)
+            spare = most - count if parts[0].documents is not None else 0
+            return self._repacked(_Given(parts, sizes, spare), freedom, least) or cut(given, count)
+        sizes = [(len(part), part.ids.size(1)) for part in parts]
         # Rotary tables that follow the longest position do so for each microbatch of a list.
         if not program.adapter.reads_longest and documents.can_join(parts):
-            sizes = [(len(part), part.ids.size(1)) for part in parts]
-            return self._repacked(parts, sizes, 0, 0, freedom) or cut(given, count)
-        offsets = accumulate((part.ids.numel() for part in parts), initial=0)
+            return self._repacked(_Given(parts, sizes), freedom, least) or cut(given, count)
         return [
-            (self._repacked([part], [(len(part), part.ids.size(1))], 0, offset, freedom) or [own])[0]
-            for part, offset, own in zip(parts, offsets, cut(given, count), strict=False)
+            (self._repacked(_Given([part], [size], 0, own.predictions.offset), freedom, 1) or [own])[0]
+            for part, size, own in zip(parts, sizes, cut(given, count), strict=True)
         ]
 
-    def _repacked(
-        self,
-        parts: list[CheckedBatch],
-        sizes: list[tuple[int, int]],
-        spare: int,
-        offset: int,
-        freedom: Freedom,
-    ) -> list[Piece] | None:
-        """`sizes` are the rows and length of each microbatch as given. None if they are best left so."""
-        if not any(rows for rows, _ in sizes):
+    def filled(self, pieces: list[Piece], freedom: Freedom) -> int:
+        """How many of them must run."""
+        if self.overlapping or freedom is Freedom.AS_GIVEN:
+            return len(pieces)
+        return 1 + max((i for i, piece in enumerate(pieces) if piece.real), default=0)
+
+    def _repacked(self, given: _Given, freedom: Freedom, least: int) -> list[Piece] | None:
+        """None if the rows are best left as they are."""
+        program, limits, ends = self.program, self.limits, _tensor([x for x, _ in given.sizes]).cumsum(0)
+        if not ends[-1]:
             return None
-        program, limits = self.program, self.limits
-        needed = documents.find(parts, limits.kept)
-        # Chunks of attention count from a document's first real token, which a tree does not know.
-        sharing = freedom is Freedom.SHARE and not (needed.padded and limits.kept.holes)
-        tree = prefixes.find(needed) if sharing else PrefixTree.unshared(len(needed.starts))
-        work = _Work(needed, program)
-        if all(part.documents is None and part.padding is None for part in parts):
-            dense = program.costs.before(_tensor([length - 1 for _, length in sizes])).tolist()
-            given = sum(rows * cost for (rows, _), cost in zip(sizes, dense, strict=True))
-            if work.of(tree) >= (1 - _WORTH) * given:
-                return None
-        home = torch.bucketize(needed.rows, _tensor([rows for rows, _ in sizes]).cumsum(0), right=True)
-        capacity = self._capacity(sizes, spare, home, work.counted)
-        trees = self._dealt(needed, tree, work, home.tolist(), capacity)
-        while len(trees) > len(sizes) and not trees[-1].order:
+        needed = documents.find(given.parts, limits.kept)
+        tree = prefixes.find(needed) if freedom is Freedom.SHARE else PrefixTree.unshared(len(needed.starts))
+        dealer = Dealer(needed, tree, program.costs, limits.whole_rows, self.waiting)
+        home = torch.bucketize(needed.rows, ends, right=True)
+        capacity = self._capacity(given, home, dealer.counted)
+        fewer = None if self.overlapping or given.spare else dealer.fewest(capacity, least)
+        trees = fewer or dealer.evenly(capacity, home.tolist())
+        trees += [PrefixTree([], [])] * (len(ends) - len(trees))
+        while len(trees) > len(ends) and not trees[-1].order:
             trees.pop()
-        found = pieces.build(needed, trees, offset, not program.plan.compile, bool(program.parts.experts))
+        costs = list(map(dealer.cost, trees))
+        if not self._pays(given.parts, needed, ends, costs):
+            return None
+        # Under cp each row's keys would travel, while most documents of one long row lie on one rank.
+        as_rows = not program.plan.compile and program.axes.cp.size == 1
+        found = pieces.build(needed, trees, given.offset, as_rows, bool(program.parts.experts))
         if program.plan.compile:
             return [pieces.lengthened(*pair) for pair in zip(found, capacity.tokens, strict=False)]
-        for piece, own in zip(found, trees, strict=True):
-            piece.work = work.of(own)
+        for piece, cost in zip(found, costs, strict=True):
+            piece.work = cost
         return found
 
-    def _capacity(self, sizes: list[tuple[int, int]], spare: int, home: Tensor, counted: Tensor) -> Capacity:
+    def _pays(self, parts: list[CheckedBatch], needed: NeededTokens, ends: Tensor, costs: list[int]) -> bool:
+        """`ends` are those of the microbatches as given, in rows. A document's last token is no gain."""
+        axes, (lengths, rows) = self.program.axes, needed.given
+        if len(costs) > len(ends) or any(part.padding is not None for part in parts):
+            return True
+        if axes.cp.size > 1 and len(ends) < ends[-1] and any(part.documents is not None for part in parts):
+            return True  # Context ranks share out the documents of one row most evenly.
+        each = self.program.costs.before(lengths - int(not self.limits.kept.tails))
+        given = torch.zeros_like(ends).index_add_(0, torch.bucketize(rows, ends, right=True), each).tolist()
+        evener = axes.pp.size > 1 and max(costs) < (1 - _WORTH) * max(given)
+        return evener or sum(costs) < (1 - _WORTH) * sum(given)
+
+    def _capacity(self, given: _Given, home: Tensor, counted: Tensor) -> Capacity:
         """No microbatch outgrows the one that it replaces, or the largest if they are held one at a time."""
-        rooms = [rows * length for rows, length in sizes] + [0] * spare
+        sizes = given.sizes
+        rooms = [rows * length for rows, length in sizes] + [0] * given.spare
         single_rows = len({length for _, length in sizes}) == 1 and all(rows <= 1 for rows, _ in sizes)
         if (single_rows and rooms == sorted(rooms, reverse=True)) or not self.overlapping:
             rooms = [max(rooms)] * len(rooms)
@@ -104,60 +129,6 @@ class Repacker:
 
         return Capacity(rooms, most, excess)
 
-    def _dealt(
-        self, needed: NeededTokens, tree: PrefixTree, work: "_Work", home: list[int], capacity: Capacity
-    ) -> list[PrefixTree]:
-        """The quickest of a few ways. Leaving each document at `home` is one, and always fits."""
-        count = len(capacity.tokens)
-        if count == 1 or not home:
-            return [tree] + [PrefixTree([], [])] * (count - 1)
-        leaves, joints = work.leaves(tree, needed.rows.tolist() if self.limits.whole_rows else None)
-        ways = [tree.split(home, count)]
-        for share in (math.inf, work.of(tree) / count) if any(tree.shared) else (math.inf,):
-            if (found := balance.deal(leaves, joints, capacity, share)) is not None:
-                part_of = [0] * len(home)
-                for part, members in enumerate(found):
-                    for member in members:
-                        part_of[member] = part
-                ways.append(tree.split(part_of, count))
-
-        def duration(trees: list[PrefixTree]) -> float:
-            costs = list(map(work.of, trees))
-            return sum(costs) + self.waiting * max(costs)
-
-        return min(ways, key=duration)
-
 
 def _tensor(numbers: Sequence[int]) -> Tensor:
     return torch.tensor(numbers, dtype=torch.long, device="cpu")
-
-
-class _Work(dict[int, int]):
-    """What a batch's documents cost. As a dict, what a prefix of so many tokens does."""
-
-    def __init__(self, needed: NeededTokens, program: Program) -> None:
-        lengths, self.before = needed.stops - needed.starts, program.costs.before
-        self.lengths, self.costs = lengths.tolist(), self.before(lengths).tolist()
-        self.counted = needed.counted_within(needed.starts, needed.stops)[1]
-
-    def of(self, tree: PrefixTree) -> int:
-        if new := list(set(tree.shared).difference(self)):
-            self.update(zip(new, self.before(_tensor(new)).tolist(), strict=True))
-        return sum(map(self.costs.__getitem__, tree.order)) - sum(map(self.__getitem__, tree.shared))
-
-    def leaves(self, tree: PrefixTree, rows: list[int] | None) -> tuple[list[Subtree], list[SharedPrefix]]:
-        """Each document, or each of `rows` in the place of its longest, and their prefixes."""
-        self.of(tree)
-        columns = zip(self.lengths, self.costs, self.counted.tolist(), strict=True)
-        leaves = [Subtree(tokens, cost, counted, [i]) for i, (tokens, cost, counted) in enumerate(columns)]
-        if rows is not None:
-            by_row: dict[int, list[Subtree]] = {}
-            for row, leaf in zip(rows, leaves, strict=True):
-                by_row.setdefault(row, []).append(leaf)
-            leading = [0] * len(rows)
-            for own in by_row.values():
-                (longest,) = max(own).members
-                leaves[longest], leading[longest] = balance.merged(own), 1
-            tree = tree.split(leading, 2)[1]
-        prefix = {tokens: SharedPrefix(tokens, cost) for tokens, cost in self.items()}
-        return [leaves[i] for i in tree.order], [prefix[tokens] for tokens in tree.shared]
