@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_5d as t5
+from tests.tiny import tiny
 from tests.train.command import train  # noqa: F401
 from tests.train.tiny import job_of, plain_run, write_recipe
 from torch_5d.checkpoint.manifest import Manifest
@@ -155,6 +156,18 @@ def test_epochs_of_a_mixture_end_at_the_same_step_when_resumed_on_other_ranks(tr
     assert [x["lr"] for x in rest["training"]] == [x["lr"] for x in whole["training"][2:]]
     status, _, err = train(*keys, f"--torch_5d.mixture={sets.replace('= 2', '= 3')}").result()
     assert status == 2 and "No step is left" in err
+
+
+@pytest.mark.slow
+def test_balancing_biases_beside_an_adapter_are_exported_only_merged(train, recipe, tmp_path):
+    tiny("deepseek_v3", vocab_size=257).save_pretrained(tmp_path / "model")
+    keys = [recipe, *LORA, *SAVED, "--torch_5d.bias_rate=0.01"]
+    status, _, err = train(*keys).result()
+    assert status == 2 and "Set torch_5d.merge_lora" in err
+    summary = train(*keys, "--torch_5d.merge_lora").summary()
+    merged = AutoModelForCausalLM.from_pretrained(summary["export"], experts_implementation="eager")
+    (held_out,) = job_of(recipe).validation.batches(5)
+    assert merged(**held_out, use_cache=False).loss.item() == pytest.approx(summary["validation"][-1]["loss"])
 
 
 def test_moments_in_bf16_are_saved_so(train, recipe):

@@ -46,6 +46,9 @@ def prepare_export(job: "Job", model: Any, run_id: str) -> None:
             raise InputError(
                 f"{problem} Move it away, or {off} and run torch-5d export afterwards."
             ) from None
+        if "an adapter's files have no place" in problem:
+            lost = problem.partition(" Name those")[0]
+            raise InputError(f"{lost} Set torch_5d.merge_lora = true to export the whole model.") from None
         way = "Train without torch_5d.bias_rate" if "balancing bias" in problem else "Change that"
         raise InputError(
             f"{problem} {way}, or {off} to keep only checkpoints, which torch-5d export will refuse too."
