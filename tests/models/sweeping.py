@@ -24,6 +24,7 @@ EXACT, REPEATED, REFUSED, ABSENT = "exact", "exact, with repeated work", "refuse
 def _batches():
     """Each batch, and the same for the plain model, which gets a row for each document."""
     ids = 3 + tiny.batch(1, rows=4, length=13, vocabulary=80)["input_ids"]
+    ids[[1, 3], :6] = ids[0, :6]  # Prefixes for repacking to share.
     full = {"input_ids": ids[:, :11], "labels": tiny.batch(0, rows=4, length=11, vocabulary=80)["labels"]}
     padded = tiny.padded() | {"input_ids": ids}
     positions = torch.cat([torch.arange(8), torch.arange(5)]).expand(4, -1)

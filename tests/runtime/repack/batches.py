@@ -1,6 +1,8 @@
 """Random trees of documents, as rows with any padding, and what the plain model makes of them."""
 
+import contextlib
 import random
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -155,3 +157,11 @@ def packed_rows(lengths, seed=0):
     ids = torch.randint(VOCABULARY, positions.shape, generator=torch.Generator().manual_seed(seed))
     ids[positions == 0] = torch.arange(sum(map(len, lengths)))
     return {"input_ids": ids, "position_ids": positions}
+
+
+@contextlib.contextmanager
+def uncompiled():
+    """Blocks get the shapes that `compile=True` gives them, without the wait for a compiler."""
+    with warnings.catch_warnings(), torch.compiler.set_stance("force_eager"):
+        warnings.filterwarnings("ignore", "compile=True has no effect")
+        yield

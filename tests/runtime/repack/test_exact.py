@@ -8,6 +8,7 @@ from torch.testing._internal.common_utils import parametrize
 import torch_5d as t5
 from tests.invariant import InvariantTest, Layout, assert_same_gradients, gradients
 from tests.runtime.repack import batches
+from tests.runtime.repack.batches import uncompiled
 from tests.tiny import tiny
 
 BALANCE = 0.3
@@ -27,7 +28,7 @@ def cases(*pairs):
 
 
 class RepackedTest(InvariantTest):
-    def assert_exact(self, kind, layout, seeds):
+    def assert_exact(self, kind, layout, seeds, saving=0.2):
         family, routing = MODELS[kind]
         plain = tiny(family, num_hidden_layers=2)
         parallel = Layout(**layout.settings, routing=routing).apply(copy.deepcopy(plain))
@@ -60,7 +61,7 @@ class RepackedTest(InvariantTest):
             plain.zero_grad()
             given += sum(part.owners.numel() for parts in everyone for part in parts)
             computed += metrics["computed_tokens"]
-        self.assertLess(computed, 0.8 * given)
+        self.assertLess(computed, (1 - saving) * given)
 
 
 class TestOneRank(RepackedTest):
@@ -71,6 +72,11 @@ class TestOneRank(RepackedTest):
         start = 12 * list(MODELS).index(kind)
         self.assert_exact(kind, Layout(), range(start, start + 6))
         self.assert_exact(kind, Layout(microbatches=3, recompute="selective"), range(start + 6, start + 12))
+
+    @parametrize("kind", ["windows", "balanced"])
+    def test_rows_that_are_lengthened_for_the_compiler(self, kind):
+        with uncompiled():
+            self.assert_exact(kind, Layout(compile=True, microbatches=2), range(8), saving=0)
 
     @pytest.mark.long
     @parametrize("kind", MODELS)

@@ -9,11 +9,19 @@ import torch.nn.functional as F
 
 import torch_5d as t5
 from tests import plain
-from tests.invariant import InvariantTest, Layout, assert_same_gradients, gradients, plain_loss
+from tests.invariant import (
+    InvariantTest,
+    Layout,
+    assert_same_gradients,
+    default_labels,
+    gradients,
+    plain_loss,
+)
 from tests.models import zoo
-from tests.runtime.repack.batches import answers, packed_rows
+from tests.models.test_auxiliary import mtp_loss, with_mtp
+from tests.runtime.repack.batches import answers, packed_rows, uncompiled
 from tests.runtime.test_compiled import traced
-from tests.tiny import tiny
+from tests.tiny import packed, padded, tiny
 from torch_5d.runtime.stage import Stage
 
 BATCH = answers(2, 3, prompt=8, answer=4) | {"attention_mask": torch.ones(6, 12, dtype=torch.long)}
@@ -157,6 +165,31 @@ def test_attention_both_ways_keeps_its_tails(alone):
         GIVEN,
         "rows run as given, because its attention is not causal",
     )
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_further_tokens_are_predicted_within_their_document(alone, compiled):
+    """In a list, whose entries are repacked together."""
+    model, entries = with_mtp("llama", depth=2), [padded(), packed(), padded(1)]
+    with uncompiled():
+        parallel = alone(copy.deepcopy(model), compile=compiled)
+        parallel.forward_backward(entries)
+    counts = [int((default_labels(entry) != -100).sum()) for entry in entries]
+    further = sum(mtp_loss(model, entry) * n for entry, n in zip(entries, counts, strict=True)) / sum(counts)
+    (plain_loss(model, entries) + further).backward()
+    assert_same_gradients(t5.full_state_dict(parallel, grads=True), gradients(model))
+    assert parallel.metrics["computed_tokens"] < 3 * 4 * 13
+
+
+@pytest.mark.parametrize("microbatches", [1, 3])
+def test_gradients_of_log_probs_meet_in_a_shared_prefix(alone, microbatches):
+    model, ids = tiny("llama"), BATCH["input_ids"]
+    parallel = alone(copy.deepcopy(model), microbatches=microbatches)
+    expected = -F.cross_entropy(model(ids).logits[:, :-1].mT, ids[:, 1:], reduction="none")
+    for found in (expected, parallel.log_probs({"input_ids": ids}, grad=True)[:, 1:]):
+        F.logsigmoid(found.sum(1).diff()).sum().backward()
+    assert_same_gradients(t5.full_state_dict(parallel, grads=True), gradients(model))
+    assert parallel.metrics["computed_tokens"] == 2 * 8 + 6 * 3
 
 
 def test_a_batch_with_no_labels_computes_nothing(alone):

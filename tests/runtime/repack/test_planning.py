@@ -163,7 +163,7 @@ def test_compiled_blocks_see_few_shapes(cut):
         cut(real_batches.chat(8, 512, 512, seed, 0.3 + seed / 200), compile=True)[0] for seed in range(40)
     ]
     assert len({piece.rows.ids.shape for piece in pieces}) <= 8
-    assert all(piece.rows.ids.numel() <= 1.125 * piece.origin.numel() for piece in pieces)
+    assert all(piece.rows.ids.numel() <= 1.125 * int((piece.rows.ids > 0).sum()) for piece in pieces)
 
 
 def test_a_split_tree_shares_what_its_documents_have_in_common():

@@ -36,8 +36,8 @@ class NeededTokens:
 
 
 def find(parts: list[CheckedBatch], kept: KeptTokens) -> NeededTokens:
-    source = parts[0] if len(parts) == 1 else _joined(parts)
     starts, rows = _starts(parts)
+    source = parts[0] if len(parts) == 1 else _joined(parts, starts)
     stops = F.pad(starts[1:], (0, 1), value=source.ids.numel())
     given = stops - starts, rows
     predicts = (source.targets != IGNORED).flatten()
@@ -100,7 +100,7 @@ def can_join(parts: list[CheckedBatch]) -> bool:
     return small and all(form(part) == form(parts[0]) for part in parts)
 
 
-def _joined(parts: list[CheckedBatch]) -> CheckedBatch:
+def _joined(parts: list[CheckedBatch], starts: Tensor) -> CheckedBatch:
     """As one row, in which each token keeps its flat place."""
 
     def row(tensors: Any) -> Tensor:
@@ -109,9 +109,9 @@ def _joined(parts: list[CheckedBatch]) -> CheckedBatch:
     paddings = (torch.zeros_like(x.ids, dtype=torch.bool) if x.padding is None else x.padding for x in parts)
     return dataclasses.replace(
         parts[0],
-        ids=row(x.ids for x in parts),
+        ids=(ids := row(x.ids for x in parts)),
         positions=row(x.positions for x in parts),
-        documents=None,
+        documents=torch.zeros_like(ids).index_fill_(1, starts, 1).cumsum_(1),
         padding=row(paddings) if any(x.padding is not None for x in parts) else None,
         targets=row(x.targets for x in parts),
         weights=None if parts[0].weights is None else row(x.weights for x in parts),
