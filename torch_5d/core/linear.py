@@ -32,6 +32,11 @@ def parameter(module: nn.Module, name: str) -> Any:
     return table[name] if name in table else getattr(module, name)
 
 
+def saved_input(x: Tensor, trains: bool) -> Tensor:
+    """A frozen layer's backward pass needs only the shape of its input."""
+    return x if trains else x.new_empty(()).expand(x.shape)
+
+
 def _rows(x: Tensor) -> Tensor:
     return x.flatten(0, -2) if x.ndim > 1 else x[None]
 
@@ -44,7 +49,7 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None, layer: "LinearForwa
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, layer: "LinearForward") -> Tensor:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(saved_input(x, ctx.needs_input_grad[1]), weight)
         ctx.layer, ctx.accumulator = layer, accumulator_of(weight)
         if (
             bias is None

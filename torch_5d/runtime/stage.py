@@ -193,8 +193,11 @@ class Stage:
             self.context.offload.backward(kept, microbatch)
             with self.zero.using(kept.segment, then, backward=True, queue=queue if split or lag else None):
                 self._backward(microbatch, kept, grads)
-            inputs = [x for x in kept.inputs if x.is_floating_point()]
-            grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs]
+            grads = [
+                torch.zeros_like(x) if x.grad is None else x.grad
+                for x in kept.inputs
+                if x.is_floating_point()
+            ]
             if split:
                 self.context.offload.deferred(queue, kept.segment, microbatch)
             else:

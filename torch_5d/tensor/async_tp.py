@@ -121,7 +121,7 @@ class _Row(Operator):
 
     @staticmethod
     def forward(ctx: Any, layer: "RowForward", options: Options, x: Tensor, weight: Tensor) -> tuple[Tensor]:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(linear.saved_input(x, ctx.needs_input_grad[3]), weight)
         ctx.layer, ctx.accumulator = layer, accumulator_of(linear.parameter(layer.module, "weight"))
         matrix = weight if layer.transposed else weight.t()
         return (save_or_reuse(lambda: _scattered([(_ranked(x, layer.ranks), matrix)], layer.group)),)
@@ -167,7 +167,8 @@ class _Columns(Operator):
         matrices = [weight if matmul.transposed else weight.t() for weight in weights]
         results = save_or_reuse(lambda: tuple(_products(x, whole, arriving, matrices, group)))
         arriving.wait()
-        ctx.save_for_backward(x if ctx.regather else whole, *weights)
+        trains = any(ctx.needs_input_grad[3:])
+        ctx.save_for_backward(linear.saved_input(x if ctx.regather else whole, trains), *weights)
         ctx.set_materialize_grads(False)
         ctx.matmul = matmul
         ctx.accumulators = [accumulator_of(linear.parameter(column, "weight")) for column in matmul.columns]
