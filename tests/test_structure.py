@@ -24,8 +24,9 @@ ORDER = """
     weights
     checkpoint
     export recipe _parallelize
-    testing planner
+    testing
     train
+    planner
     dry_run titan
     cli
     __init__ __main__

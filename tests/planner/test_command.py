@@ -52,7 +52,13 @@ def test_json_needs_neither_torch_nor_transformers(tmp_path):
 
 def test_nothing_fits(capsys, tmp_path):
     status, out, _ = command(
-        capsys, saved(tmp_path, LLAMA_70B), *JOB, "--json", "--recipe", tmp_path / "r.toml"
+        capsys,
+        saved(tmp_path, LLAMA_70B),
+        *JOB,
+        "--no-offload-weights",
+        "--json",
+        "--recipe",
+        tmp_path / "r.toml",
     )
     assert (status, json.loads(out)["layouts"], json.loads(out)["gpus_needed"]) == (1, [], 16)
     assert not (tmp_path / "r.toml").exists()

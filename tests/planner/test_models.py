@@ -32,12 +32,14 @@ def test_defaults_and_parameters_are_transformers(family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["starcoder2", "gpt_neox", "olmoe", "qwen2_moe"])
+@pytest.mark.parametrize(
+    "family", ["starcoder2", "gpt_neox", "olmoe", "qwen2_moe", "qwen3_5_moe_text", "nemotron_h"]
+)
 def test_another_family_is_sized_on_the_meta_device(family):
     config = AutoConfig.for_model(family, num_hidden_layers=2)
     found = subject.read(config, {})
     assert found.shape.parameters == pytest.approx(count(config), rel=1e-6)
-    assert bool(found.shape.experts) == family.endswith("moe")
+    assert bool(found.shape.experts) == ("moe" in family or family == "nemotron_h")
     assert found.shape.other < 0.001 * found.shape.parameters
     assert "no formulas" in found.warnings[0]
 
@@ -101,6 +103,8 @@ def test_parallelize_accepts_what_is_offered(family, gpus, pins):
         ({"model_type": "mixtral"}, {"dp": 8, "ep": 4, "pp": 2, "schedule": "dualpipe", "chunks": 2}),
         ({"model_type": "olmo"}, {"dp": 1, "cp": 4, "context": "all-gather"}),
         ({"model_type": "mistral", "sliding_window": 1024}, {"dp": 2}),
+        ({}, {"dp": 1, "tp": 4, "pp": 2, "schedule": "zb-h1", "offload_activations": True}),
+        ({}, {"dp": 4, "zero": 3, "offload_activations": True, "offload_weights": True}),
         (
             {"model_type": "deepseek_v3", "first_k_dense_replace": 4, "num_key_value_heads": 16},
             {"dp": 1, "cp": 4, "context": "all-gather"},
@@ -114,5 +118,7 @@ def test_memory_and_bytes_are_a_dry_runs(changes, pins):
     step = DryRunJob(lambda: empty_model(config, "float32"), layout.mesh, layout.plan, 4, 4096)
     measured = dry_run(step, layout.worst_pp_rank * gpus // layout.pp).measured
     assert layout.memory_gib * 2**30 == pytest.approx(measured.memory, rel=0.05)
+    on_host = sum(measured.host_items.values()) * min(gpus, 8)
+    assert layout.host_gib * 2**30 == pytest.approx(on_host, rel=0.1)
     sent = Estimator(layout._work).step(layout_of(layout)).traffic(layout.worst_pp_rank)
     assert sum(sent.values()) == pytest.approx(sum(measured.sent_by("dimension").values()), rel=0.02)

@@ -47,6 +47,7 @@ def test_crossing_nodes_costs_tp_far_more_than_pp():
 @pytest.mark.slow
 def test_llama_3s_layout_is_near_our_best():
     job = {"gpus": 16384, "gpu": "h100", "seq_len": 8192, "global_batch": 2048, "top": 1}
+    job["offload_activations"] = False  # Its makers offloaded nothing.
     (best,), (published,) = (
         planner.plan(LLAMA_405B, **job, **pins).layouts for pins in ({}, {"tp": 8, "pp": 16, "dp": 128})
     )

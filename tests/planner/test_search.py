@@ -22,16 +22,15 @@ def search(config, hardware=H100, pins=None, **job):
 
 
 def every(found):
-    """Each layout of the space, with the least memory that the screen gives it."""
     sharded = (x._replace(zero=zero) for x in found.batches() for zero in found.space.zeros(x))
-    return [pair for layout in sharded for pair in found.scheduled(layout)]
+    return [x for layout in sharded for one in found.scheduled(layout) for x in found.space.offloads(one)]
 
 
 @pytest.mark.parametrize("gib", [80, 1.3])
 def test_it_finds_what_trying_everything_finds(gib):
     hardware = dataclasses.replace(H100, memory_gib=gib, reserved_gib=0, gpus_per_node=2)
     found = search(SMALL, hardware, {"cp": 1}, gpus=4, global_batch=4)
-    estimates = [found.estimator.estimate(layout) for _, layout in every(found)]
+    estimates = [found.estimator.estimate(layout) for layout in every(found)]
     roomy = [x.step_seconds for x in estimates if x.memory_gib <= hardware.safe_gib]
     assert found.best(1)[0].step_seconds == pytest.approx(min(roomy))
     assert gib == 80 or not min(estimates, key=lambda x: x.step_seconds).fits
@@ -79,9 +78,10 @@ def test_a_slow_host_sets_the_pace(pins, factor):
 @pytest.mark.parametrize("config", [SMALL, MOE])
 def test_the_screen_errs_low(config):
     found = search(config, gpus=4, global_batch=16)
-    for least, layout in random.Random(0).sample(every(found), 80):
+    for layout in random.Random(0).sample(every(found), 80):
         exact = found.estimator.estimate(layout)
-        assert least <= exact.memory_gib * 2**30, layout
+        assert found.bounds.memory(layout, found.bounds.state(layout)) <= exact.memory_gib * 2**30, layout
+        assert found.bounds.host(layout) <= exact.host_gib * 2**30, layout
         assert found.bounds.seconds(layout, found.bounds.priced(layout)) <= 1.05 * exact.step_seconds, layout
 
 
@@ -132,7 +132,7 @@ def test_a_pin_holds(pin):
 
 
 def test_nothing_fits():
-    job = {"seq_len": 8192, "global_batch": 64, "top": 1}
+    job = {"seq_len": 8192, "global_batch": 64, "top": 1, "offload_weights": False}
     report = planner.plan(LLAMA_70B, gpus=8, **job)
     assert (report.layouts, report.closest.fits, report.gpus_needed) == ([], False, 16)
     assert "GiB over" in report.explanation[0]

@@ -16,6 +16,7 @@ _FIXED = {
     "context": HELP["context"],
     "param_dtype": f"{HELP['param_dtype']} (default: the hardware's, bfloat16 on a GPU)",
 }
+_OFFLOADS = ("offload_activations", "offload_weights")
 _WORDS = [name for name, kind in KINDS.items() if kind.reads in ("str", "dtype")]
 _SUFFIXES = {"k": "e3", "m": "e6", "b": "e9", "t": "e12"}
 
@@ -34,6 +35,7 @@ def add_parser(subparsers: Any) -> None:
     add("--gpus", type=int, metavar="N", help="GPUs in all")
     add("--gpu", metavar="NAME", help="a100, a100-40gb, h100 (default), h800, h200, b200, or a TOML file")
     add("--seq-len", type=int, metavar="S", help="tokens in a sequence")
+    add("--max-seq-len", action="store_true", help="find the longest sequence that fits, and plan for it")
     add("--global-batch", type=int, metavar="B", help="sequences in a step")
     add("--tokens", type=count, metavar="T", help="a budget to report days for, as in 15T or 3e11")
     add("--search", action="store_true", help="search, in place of a recipe's own layout")
@@ -51,6 +53,10 @@ def add_parser(subparsers: Any) -> None:
                 metavar="NAME" if name in _WORDS else "N",
                 help=meaning,
             )
+        for name in _OFFLOADS if flags is PINS else ():
+            group.add_argument(
+                f"--{name.replace('_', '-')}", action=argparse.BooleanOptionalAction, help=HELP[name]
+            )
     parser.set_defaults(run=run, overrides={})
 
 
@@ -62,7 +68,8 @@ def count(word: str) -> float:
 def run(args: argparse.Namespace) -> int:
     from torch_5d import planner
 
-    names = ("gpus", "gpu", "seq_len", "global_batch", "tokens", "top", "search", "overrides", *PINS, *_FIXED)
+    sizes = ("gpus", "gpu", "seq_len", "max_seq_len", "global_batch", "tokens")
+    names = (*sizes, "top", "search", "overrides", *PINS, *_OFFLOADS, *_FIXED)
     collecting = gc.isenabled()
     gc.disable()  # A search makes millions of tuples and few cycles, and collecting costs a quarter of it.
     try:

@@ -14,6 +14,8 @@ _LIMITS = {
     r"num_labels": 2**20,
     r"\w*hidden_size|\w*intermediate_size|\w*head_dim|n_embd|n_inner|d_model|vocab_size": 2**24,
 }
+# What configs call the number of layers of multi-token prediction.
+MTP_DEPTHS = "num_mtp_layers", "num_nextn_predict_layers", "mtp_num_hidden_layers"
 
 
 def check_sizes(values: Mapping[str, Any], prefix: str = "") -> None:

@@ -1,14 +1,18 @@
 """A dry run of a recipe, as the document that the command prints."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 from torch_5d.config.hardware import Hardware
+from torch_5d.core.errors import PlanError
+from torch_5d.dry_run.meter import Measurement
 from torch_5d.dry_run.step import DryRunJob, dry_run
 from torch_5d.dry_run.traffic import HOST
-from torch_5d.recipe import architecture, trainable, unhonoured
+from torch_5d.planner import documents
+from torch_5d.recipe import architecture, command, trainable, unhonoured
+from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.keys import Recipe
 from torch_5d.recipe.layout import lay_out, world_of
 from torch_5d.tensor.loss import ZLoss
@@ -41,6 +45,27 @@ def step_of(recipe: Recipe, world_size: int | None = None) -> DryRunJob:
     )
 
 
+def _with_documents(recipe: Recipe, step: DryRunJob, rank: int) -> dict[str, Any] | None:
+    """The rank's step on the run's first rows, if its data is at hand."""
+    if not documents.is_at_hand(recipe):
+        return None
+    try:
+        batch = documents.first_rows(recipe, step.length, step.rows)
+    except (InputError, PlanError) as error:
+        command.warn([f"Each row is run as one document, since the data cannot be read. {error}"])
+        return None
+    measured = dry_run(replace(step, batch=batch), rank).measured
+    return documents.of_batch(batch).as_dict() | {"memory_gib": measured.memory / GIB} | _sent(measured)
+
+
+def _sent(measured: Measurement) -> dict[str, Any]:
+    return {
+        "collective_bytes": measured.sent_by("collective"),
+        "dimension_bytes": measured.sent_by("dimension"),
+        "collectives": [asdict(line) for line in measured.collectives if line.dimension != HOST],
+    }
+
+
 def dry_run_recipe(recipe: Recipe, world_size: int | None = None, rank: int | None = None) -> dict[str, Any]:
     step = step_of(recipe, world_size)
     gpu = Hardware.load(recipe.torch_5d.gpu) if recipe.torch_5d.gpu else None
@@ -68,7 +93,6 @@ def dry_run_recipe(recipe: Recipe, world_size: int | None = None, rank: int | No
         "host_link_bytes": link,
         "host_link_seconds": gpu and max(link.values(), default=0) / (gpu.host_gb_per_s * 1e9),
         "memory_warnings": gpu.memory_warnings(measured.memory / GIB) if gpu else [],
-        "collective_bytes": measured.sent_by("collective"),
-        "dimension_bytes": measured.sent_by("dimension"),
-        "collectives": [asdict(line) for line in measured.collectives if line.dimension != HOST],
+        **_sent(measured),
+        "documents": _with_documents(recipe, step, report.rank),
     }

@@ -1,9 +1,10 @@
-"""Attention over many tiles runs once for each shape. Later calls repeat its memory and its traffic.
+"""Attention over many tiles runs once for each shape and mask. Later calls repeat its memory and its traffic.
 
 A ring of 64 ranks makes ten thousand calls of operators in every block, all alike in the next.
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from torch_5d.context import all_gather, ring
 from torch_5d.context.online_softmax import Kernel
+from torch_5d.context.tokens import Tokens
 from torch_5d.core import compat, patch
 from torch_5d.dry_run.meter import Meter
 from torch_5d.dry_run.traffic import Line, Traffic
@@ -52,14 +54,28 @@ def _observed(meter: Meter, run: Callable[[], tuple[Tensor, ...]]) -> tuple[tupl
 
 @contextlib.contextmanager
 def repeating_attention(meter: Meter) -> Iterator[None]:
-    """Only for rows without documents or padding, whose tiles follow from their shapes."""
     effects: dict[Any, _Effect] = {}
+    masks = weakref.WeakKeyDictionary[Tokens, int]()
+
+    def mask_of(tokens: Tokens) -> int:
+        if tokens not in masks:
+            told = tokens.documents
+            given = told.ids, told.padding, told.parents, told.spans
+            masks[tokens] = hash(tuple(x if x is None else tuple(x.flatten().tolist()) for x in given))
+        return masks[tokens]
 
     def repeating(inner: Callable[..., tuple[Tensor, ...]]) -> Any:
         def run(kernel: Kernel, *tensors: Tensor | None) -> tuple[Tensor, ...]:
             shapes = tuple(None if x is None else (x.shape, x.stride(), x.dtype) for x in tensors)
             # A call that leaves new buffers behind is not like the next.
-            key = inner, kernel.band, kernel.scoring._replace(seed=0), shapes, kernel.tokens.buffers.nbytes
+            key = (
+                inner,
+                kernel.band,
+                kernel.scoring._replace(seed=0),
+                shapes,
+                kernel.tokens.buffers.nbytes,
+                mask_of(kernel.tokens),
+            )
             if key in effects:
                 return effects[key].repeat(meter)
             results, effects[key] = _observed(meter, lambda: inner(kernel, *tensors))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from torch_5d._parallelize import parallelize
 from torch_5d.core.errors import PlanError
@@ -46,6 +46,7 @@ class DryRunJob:
     length: int
     optimizer: Callable[[nn.Module], torch.optim.Optimizer] = _adamw
     loss_fn: LossFn | None = None
+    batch: Mapping[str, Tensor] | None = None  # by default, each row is one document
 
     @property
     def world_size(self) -> int:
@@ -136,6 +137,7 @@ def _run(step: DryRunJob, rank: int) -> DryRunReport:
             _make_state(model, optimizer)
             ids = torch.arange(step.rows, device="cpu") % program.inputs.inputs  # Equal rows would be one.
             batch = {"input_ids": ids[:, None].expand(-1, step.length)}
+            batch = {key: x[: step.rows] for key, x in (step.batch or batch).items()}
             with (
                 evenly_loaded(*_groups(model)),
                 repeating_attention(meter),

@@ -34,6 +34,8 @@ def as_text(document: dict[str, Any]) -> str:
         f"{_size(one['bytes']):>14}"
         for one in document["collectives"]
     ]
+    if document["documents"]:
+        lines += ["", *_documents(document["documents"])]
     for warning in document["memory_warnings"]:
         lines += ["", warning]
     if document["extrapolated"]:
@@ -47,6 +49,18 @@ def _memory(document: dict[str, Any]) -> str:
         return line
     verdict = "fits" if document["memory_gib"] <= document["usable_gib"] else "does not fit"
     return f"{line}, which {verdict} the {document['usable_gib']:g} GiB usable on {document['gpu']}"
+
+
+def _documents(found: dict[str, Any]) -> list[str]:
+    sent = ", ".join(
+        f"{_size(size)} over {name}" for name, size in found["dimension_bytes"].items() if size > 2**10
+    )
+    return [
+        "That is for full rows of one document each.",
+        f"The data's first {found['rows']:,} rows have {found['count']:,} documents, "
+        f"of at most {found['longest']:,} tokens, and {found['padding']:.0%} padding.",
+        f"On those it peaks at {found['memory_gib']:,.2f} GiB{f', and sends {sent}' * bool(sent)}.",
+    ]
 
 
 def _host(document: dict[str, Any]) -> list[str]:

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch_5d.config.limits import MTP_DEPTHS
 from torch_5d.core.errors import PlanError
+from torch_5d.core.tile_sizes import ADDING_FAMILIES
 from torch_5d.planner.shape import Block, ExpertShape, Latent, ModelShape
 
 MAX_BLOCKS = 1024
@@ -114,6 +116,7 @@ def shape_of(values: Mapping[str, Any], name: str, **traits: Any) -> ModelShape:
         "positions": config.size("max_position_embeddings") if config.family == "gpt2" else 0,
         "biases": biases,
         "fused_kernels": config.family in _FAMILIES and config.family not in ("olmo", "nemotron"),
+        "adds_mlp": config.family in ADDING_FAMILIES,
         "activation": str(config.get("hidden_act") or "silu"),
         "dropout": bool(config.get("resid_pdrop")),
         "dropped_scores": bool(config.get("attention_dropout")),
@@ -123,6 +126,12 @@ def shape_of(values: Mapping[str, Any], name: str, **traits: Any) -> ModelShape:
     fields["experts"] = experts if any(block.sparse for block in fields["blocks"]) else None
     fields |= _latent(config) | config.traits | traits
     return ModelShape(name=name, hidden=hidden, heads=heads, kv_heads=kv_heads, **fields)
+
+
+def predictions(values: Mapping[str, Any]) -> int:
+    """The layers that multi-token prediction would add."""
+    config = _Config(values, "")
+    return next(filter(None, (config.size(key, 0, least=0, most=MAX_BLOCKS) for key in MTP_DEPTHS)), 1)
 
 
 def _latent(config: _Config) -> dict[str, Any]:

@@ -2,14 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch_5d.config.hardware import DTYPE_BYTES, Hardware
 from torch_5d.config.options import PlanOptions
 from torch_5d.pipeline.schedules import registry
 from torch_5d.pipeline.schedules.entry import ScheduleEntry
 from torch_5d.planner.cost.links import Group
+from torch_5d.planner.documents import DocumentLengths, pairs
 from torch_5d.planner.shape import ModelShape, ceil_div
+
+RESIDENT: dict[str, Any] = {"offload_activations": False, "offload_weights": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +27,11 @@ class Workload(PlanOptions):
     dtype: str = "float32"  # of the weights that the optimizer sees
     param_dtype: str = "bfloat16"
     whole_logits: bool = False  # whether a `loss_fn` gets each chunk's logits for the whole vocabulary
+    offload_optimizer: bool = False
+    moments_dtype: str | None = None  # by default the weights'
+    muon: bool = False  # whether the blocks' matrices have one moment, and not Adam's two
     packed: bool = False  # whether rows hold several documents
+    documents: DocumentLengths | None = None  # if their lengths are known
 
     @property
     def widths(self) -> tuple[int, int, int]:
@@ -44,6 +51,29 @@ class Workload(PlanOptions):
     @property
     def stores_scores(self) -> bool:
         return self.shape.dropped_scores or (self.shape.capped_scores and not self.has_varlen)
+
+    @property
+    def computed(self) -> float:
+        """The share of the rows' tokens that go through the blocks."""
+        return self.documents.filled if self.documents and self.repack else 1.0
+
+    @property
+    def document_length(self) -> int:
+        """Of the document that the average token lies in."""
+        return round(2 * self.documents.keys_seen(self.seq_len)) if self.documents else self.seq_len
+
+    def moment_bytes(self, in_block: bool) -> int:
+        """Of the optimizer's state, for each weight."""
+        if self.muon and in_block:
+            return self.widths[0]
+        return 2 * DTYPE_BYTES[self.moments_dtype or self.dtype]
+
+    def keys_seen(self, window: int | None) -> float:
+        """By the average token that is computed."""
+        window = window or self.seq_len
+        if self.documents:
+            return self.documents.keys_seen(window) * self.documents.filled / self.computed
+        return pairs(self.seq_len, window) / self.seq_len
 
     def sent_latent(self, cp: int) -> int:
         """The numbers of a token's latent, if that travels in place of its keys and values."""
@@ -96,6 +126,8 @@ class Layout(NamedTuple):
     microbatches: int = 0
     dp_replicate: int = 1
     expert_tp: int = 1
+    offload_activations: bool = False
+    offload_weights: bool = False
 
     @property
     def slice(self) -> Slice:

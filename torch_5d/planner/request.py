@@ -3,16 +3,17 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch_5d.config.hardware import DTYPE_BYTES, Hardware
 from torch_5d.config.options import TRANSPORTS
 from torch_5d.core.errors import PlanError, suggest
 from torch_5d.pipeline.schedules import registry
-from torch_5d.planner import families
-from torch_5d.planner.layout import Workload
-from torch_5d.planner.search.pins import MAX_GPUS, Pins, require
+from torch_5d.planner import documents, families
+from torch_5d.planner.documents import DocumentLengths
+from torch_5d.planner.layout import RESIDENT, Workload
+from torch_5d.planner.search.pins import MAX_GPUS, MAX_ROW, Pins, require
 from torch_5d.planner.search.space import Space
 from torch_5d.planner.subject import PlanSubject
 from torch_5d.recipe import settings
@@ -20,7 +21,7 @@ from torch_5d.recipe.errors import InputError
 from torch_5d.recipe.keys import Recipe
 
 DEFAULT_GPU = "h100"
-_LIMITS = {"gpus": MAX_GPUS, "seq_len": 2**24, "global_batch": 2**24}
+_LIMITS = {"gpus": MAX_GPUS, "seq_len": MAX_ROW, "global_batch": 2**24}
 _CUTS = ("stage_layers", "schedule_depth", "schedule_memory")
 
 Values = dict[str, Any]
@@ -62,7 +63,25 @@ def _resolve(subject: PlanSubject, given: Mapping[str, Any], search: bool) -> tu
     for key, choices in (("param_dtype", tuple(DTYPE_BYTES)), ("context", TRANSPORTS)):
         if values.get(key, choices[0]) not in choices:
             raise PlanError(f"There is no {key}={values[key]!r:.60}. {suggest(str(values[key]), choices)}")
-    return Workload(shape=shape, hardware=hardware, **_only(values, Workload)), Pins(**_only(values, Pins))
+    return Workload(shape=shape, hardware=hardware, **_only(values, Workload) | RESIDENT), Pins(
+        **_only(values, Pins)
+    )
+
+
+def with_documents(
+    work: Workload, subject: PlanSubject, lengths: Sequence[int] | None
+) -> tuple[Workload, list[str]]:
+    """And a warning, if the recipe's files cannot be read: a plan does not need them."""
+    if lengths is not None:
+        return dataclasses.replace(
+            work, packed=True, documents=DocumentLengths.packed(lengths, work.seq_len)
+        ), []
+    if subject.recipe is None or not documents.is_at_hand(subject.recipe):
+        return work, []
+    try:
+        return dataclasses.replace(work, documents=documents.of_recipe(subject.recipe, work.seq_len)), []
+    except (InputError, PlanError, ModuleNotFoundError) as error:
+        return work, [f"Each row is priced as one document, since the data cannot be read. {error}"]
 
 
 def _only(values: Values, kind: Any) -> Values:
@@ -80,11 +99,13 @@ def _of_recipe(recipe: Recipe, given: Values, search: bool) -> Values:
     values = {key: value for key, value in plan.items() if key not in (*vars(Pins()), *_CUTS)}
     values |= {"gpus": gpus, "gpu": recipe.torch_5d.gpu, "seq_len": training.seq_len, "global_batch": batch}
     values |= {"dtype": training.dtype, "whole_logits": recipe.torch_5d.z_loss > 0}
+    values |= {key: getattr(recipe.torch_5d, key) for key in ("offload_optimizer", "moments_dtype")}
+    values["muon"] = recipe.optimizer.name == "Muon"
     values["packed"] = recipe.torch_5d.packing is not False
     if search:
         return values
     values |= {key: mesh[key] for key in ("pp", "cp", "tp", "dp_replicate")}
-    values |= {key: plan[key] for key in ("ep", "expert_tp", "recompute")}
+    values |= {key: plan[key] for key in ("ep", "expert_tp", "recompute", *RESIDENT)}
     values["zero"] = plan["zero"] if plan["zero"] is not None else 1 if given.get("pp", mesh["pp"]) > 1 else 3
     values["micro_batch"] = -(-rows // plan["microbatches"])
     return values | ({"dp": dp} if gpus % cut == 0 else {}) | _pipeline(plan, mesh["pp"], given)

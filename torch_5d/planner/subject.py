@@ -1,5 +1,6 @@
 """What is planned for: a model or a recipe, read without torch or transformers wherever that can be done."""
 
+import dataclasses
 import difflib
 import os
 from collections.abc import Mapping
@@ -33,7 +34,7 @@ class PlanSubject:
         if (family := self.values.get("model_type")) not in families.FAMILIES:
             found.append(
                 f"The planner has no formulas for {family}. Its parameters are counted, and its activations "
-                "and FLOPs are those of a Llama block with as many. torch-5d dry-run measures the memory."
+                "and FLOPs are those of usual blocks with as many. torch-5d dry-run measures the memory."
             )
         if self.recipe and self.recipe.compile.enable and "model" in self.recipe.compile.components:
             found.append("Memory is that of blocks that are not compiled. Compiled ones usually keep less.")
@@ -55,7 +56,9 @@ def _read(model: Any, overrides: Mapping[str, str]) -> PlanSubject:
     if source and subject.is_recipe(source):
         recipe, left = read_recipe(source, overrides)
         values = _of_recipe(recipe)
-        return PlanSubject(_shape(values, source), values, recipe=recipe, unhonoured=left)
+        return PlanSubject(
+            _tuned(_shape(values, source), recipe, values), values, recipe=recipe, unhonoured=left
+        )
     if overrides:
         raise PlanError(f"--{next(iter(overrides))} overrides a key of a recipe, and this is a model.")
     config = getattr(model, "config", model)
@@ -89,6 +92,19 @@ def _of_recipe(recipe: Recipe) -> Mapping[str, Any]:
     from torch_5d.recipe.architecture import config_of
 
     return config_of(recipe, download=False).to_dict()
+
+
+def _tuned(shape: ModelShape, recipe: Recipe, values: Mapping[str, Any]) -> ModelShape:
+    if recipe.torch_5d.mtp_weight:
+        shape = dataclasses.replace(
+            shape, predictions=families.predictions(values.get("text_config") or values)
+        )
+    if recipe.torch_5d.lora is None and not recipe.torch_5d.freeze:
+        return shape
+    from torch_5d.planner.tuning import tuned
+    from torch_5d.recipe import architecture, trainable
+
+    return tuned(shape, trainable.empty_model(recipe, architecture.config_of(recipe, download=False)))
 
 
 def _shape(values: Mapping[str, Any], name: str) -> ModelShape:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch_5d.config.options import DTYPE, KINDS
 from torch_5d.planner.cost import memory
-from torch_5d.planner.cost.memory_simulator import GIB, Memory
+from torch_5d.planner.cost.memory import RankPeak
+from torch_5d.planner.cost.memory_simulator import GIB
 from torch_5d.planner.cost.segments import Catalogue
 from torch_5d.planner.cost.stages import Cutter
 from torch_5d.planner.cost.timing import DIMENSIONS, StepTime
@@ -40,6 +41,9 @@ class Estimate:
     tokens_per_second: float
     dp_replicate: int
     expert_tp: int
+    offload_activations: bool
+    offload_weights: bool
+    host_gib: float  # what a node's ranks offload
     stage_layers: tuple[int, ...]
     worst_pp_rank: int
     memory: dict[str, float]  # GiB by item, at the worst rank's peak
@@ -85,11 +89,20 @@ class Estimator:
     def _rows(self, layout: Layout) -> int:
         return ceil_div(self.work.global_batch, layout.dp)
 
-    def memory(self, layout: Layout, limit: float = math.inf) -> tuple[int, Memory]:
+    def memory(self, layout: Layout, limit: float = math.inf) -> RankPeak:
         """Rows are dealt evenly to the microbatches, so the largest may be under `micro_batch`."""
         layout = layout._replace(micro_batch=ceil_div(self._rows(layout), layout.microbatches))
         stages = self.cut(layout)
         return memory.worst(self.work, layout, self.catalogue.segments(layout), stages, limit)
+
+    def node_bytes(self, peak: RankPeak) -> float:
+        return peak.host * min(self.work.gpus, self.work.hardware.gpus_per_node)
+
+    def has_host_room(self, peak: RankPeak) -> bool:
+        return self.node_bytes(peak) <= self.work.hardware.host_gib * GIB
+
+    def fits(self, peak: RankPeak, limit: float) -> bool:
+        return sum(peak.items) <= limit and self.has_host_room(peak)
 
     def step(self, layout: Layout) -> StepTime:
         """With microbatches of the average size, which may be a fraction."""
@@ -97,21 +110,24 @@ class Estimator:
         stages = self.cut(layout)
         return StepTime(self.work, layout, self.catalogue.segments(layout), stages)
 
-    def estimate(self, layout: Layout, worst: tuple[int, Memory] | None = None) -> Estimate:
-        work, step, (rank, items) = self.work, self.step(layout), worst or self.memory(layout)
+    def estimate(self, layout: Layout, peak: RankPeak | None = None) -> Estimate:
+        work, step, peak = self.work, self.step(layout), peak or self.memory(layout)
+        items = peak.items
         seconds, sent = step.seconds(), [step.traffic(rank) for rank in range(layout.pp)]
         rate = work.global_batch * work.seq_len / sum(seconds)
         return Estimate(
             **layout._asdict(),
             memory_gib=sum(items) / GIB,
-            fits=sum(items) <= self.limit,
+            fits=self.fits(peak, self.limit),
+            host_gib=self.node_bytes(peak) / GIB,
             step_seconds=sum(seconds),
             mfu=rate
-            * work.shape.flops_per_token(work.seq_len)
+            * work.computed
+            * work.shape.flops_per_token(work.document_length)
             / (work.gpus * work.hardware.peak_tflops * 1e12),
             tokens_per_second=rate,
             stage_layers=step.stages.layers,
-            worst_pp_rank=rank,
+            worst_pp_rank=peak.rank,
             memory={item: size / GIB for item, size in items._asdict().items()},
             seconds=seconds._asdict(),
             traffic={dimension: round(max(each[dimension] for each in sent)) for dimension in DIMENSIONS},

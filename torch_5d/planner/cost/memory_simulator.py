@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch_5d.planner.cost.segments import UnitSize
-from torch_5d.planner.layout import Workload
+from torch_5d.planner.layout import Layout, Workload
 
 GIB = 2**30
 _SPARES = 8  # gloo receives each peer's addend into a buffer. More than these are counted in groups
@@ -24,17 +24,20 @@ class Memory(NamedTuple):
 class Weights:
     """The state of one unit."""
 
-    def __init__(self, unit: UnitSize) -> None:
+    def __init__(self, unit: UnitSize, cast: bool, on_host: bool) -> None:
         self.parameters, self.shard, self.shards = unit.parameters, unit.shard, unit.shards.ranks
+        self.trains, self.cast = unit.trains, cast
+        self.fetched = self.shards > 1 or on_host  # whether its weights have to come, and its gradients go
         self.arriving = 0.0  # the buffer of a gather that has started
-        self.gathered, self.accumulated, self.reduced = self.shards == 1, False, False
+        self.gathered, self.accumulated, self.reduced = not self.fetched, False, False
         self.left = 0  # backward passes still to come
         self.uses = 1  # by each microbatch
 
 
 class MemorySimulator:
-    def __init__(self, work: Workload, zero: int) -> None:
-        (self.w, self.c, self.r), self.zero = work.widths, zero
+    def __init__(self, work: Workload, layout: Layout) -> None:
+        (self.w, self.c, self.r), self.zero = work.widths, layout.zero
+        self.work, self.on_host, self.host = work, layout.offload_weights, 0.0
         self.parameters = self.gradients = self.optimizer = self.activations = self.messages = 0.0
         self.peak, self._most = Memory(), 0.0
         # On gloo, the buffers of collectives are kept for reuse until another size is needed.
@@ -42,13 +45,22 @@ class MemorySimulator:
         self._sending: list[float] = []  # the buffers of reductions that have started
         self._reducing = False
         self._addends = 0.0  # their results, where one is to be added to an earlier one
+        self._departing = self._departed = 0.0  # for the host. The device keeps them until the next ones go
 
-    def add(self, unit: UnitSize, owned: bool) -> Weights:
-        """Adam has two moments for each weight, and none for a shadow."""
-        cast = unit.shards.ranks == 1 and self.c != self.w
-        self.parameters += unit.shard * (self.w + self.c * cast)
-        self.optimizer += 2 * self.w * unit.shard * owned
-        return Weights(unit)
+    def add(self, unit: UnitSize, owned: bool, in_block: bool) -> Weights:
+        """A shadow has no moments."""
+        stored = self.w if unit.trains else self.work.shape.frozen_bytes
+        weights = Weights(unit, unit.shards.ranks == 1 and self.c != stored, self.on_host)
+        moments = self.work.moment_bytes(in_block) * unit.shard * owned * unit.trains
+        if self.on_host:
+            self.host += unit.shard * (stored + self.r * unit.trains)
+        else:
+            self.parameters += unit.shard * (stored + self.c * weights.cast)
+        if self.on_host or self.work.offload_optimizer:
+            self.host += moments
+        else:
+            self.optimizer += moments
+        return weights
 
     def mark(self, activations: float = 0.0, gradients: float = 0.0, logits: float = 0.0) -> None:
         """Notes a moment at which this much more is alive."""
@@ -76,13 +88,16 @@ class MemorySimulator:
         self._staging, self._free = self._staging - sum(self._free), []
 
     def _prefetch(self, unit: Weights) -> None:
-        if not unit.gathered and not unit.arriving:
+        if unit.shards == 1 and not unit.gathered:  # It is copied straight into place.
+            self.parameters += self.c * unit.parameters
+            unit.gathered = True
+        elif not unit.gathered and not unit.arriving:
             unit.arriving = self._take(self.c * unit.parameters)
 
     def gather(self, units: Sequence[Weights], then: Sequence[Weights]) -> None:
         for unit in units:
+            self._prefetch(unit)
             if not unit.gathered:
-                self._prefetch(unit)
                 self.parameters += self.c * unit.parameters
                 self.mark()
                 self._give([unit.arriving])
@@ -92,16 +107,16 @@ class MemorySimulator:
 
     def release(self, units: Sequence[Weights]) -> None:
         for unit in units if self.zero == 3 else ():
-            if unit.gathered and unit.shards > 1:
+            if unit.gathered and unit.fetched:
                 self.parameters -= self.c * unit.parameters
                 unit.gathered = False
 
     def unaccumulated(self, units: Sequence[Weights]) -> float:
-        return self.r * sum(unit.parameters for unit in units if not unit.accumulated)
+        return self.r * sum(unit.parameters for unit in units if unit.trains and not unit.accumulated)
 
     def accumulate(self, units: Sequence[Weights]) -> None:
         for unit in units:
-            self.gradients += self.r * unit.parameters * (not unit.accumulated)
+            self.gradients += self.r * unit.parameters * (unit.trains and not unit.accumulated)
             unit.accumulated = True
 
     def finished(self, units: Sequence[Weights]) -> None:
@@ -109,7 +124,7 @@ class MemorySimulator:
         due = []
         for unit in units:
             unit.left -= 1
-            if not (unit.left % unit.uses if self.zero >= 2 and unit.shards > 1 else unit.left):
+            if not (unit.left % unit.uses if self.zero >= 2 and unit.fetched else unit.left):
                 due.append(unit)
         if self.zero < 3 and not self._reducing:
             self.forget_buffers()
@@ -117,11 +132,14 @@ class MemorySimulator:
             self.settle()
             self._reducing = True
         for unit in due:
-            if not unit.left and unit.gathered and (unit.shards > 1 or self.c != self.w):
+            if not unit.left and unit.gathered and (unit.fetched or unit.cast):
                 self.parameters -= self.c * unit.parameters
                 unit.gathered = False
-            if unit.shards > 1:
+            if unit.shards > 1 and unit.trains:
                 self._reduce(unit)
+            elif unit.fetched and unit.trains:
+                self.accumulate([unit])
+                self._leave(unit)
 
     def _reduce(self, unit: Weights) -> None:
         self.accumulate([unit])
@@ -130,10 +148,18 @@ class MemorySimulator:
         self.gradients += self.r * (unit.shard - unit.parameters)
         spares = min(unit.shards - 2, _SPARES) * self._pools
         self._sending += [self._take(self.r * unit.shard * (unit.shards - 2) / spares) for _ in range(spares)]
-        self._addends += self.r * unit.shard * unit.reduced
+        self._leave(unit)
+
+    def _leave(self, unit: Weights) -> None:
+        """Its reduced gradient is added to an earlier one, which may first come back from the host."""
+        earlier = self.r * unit.shard * unit.reduced
+        self.gradients += earlier * self.on_host
+        self._addends += earlier
+        self._departing += self.r * unit.shard * self.on_host
         unit.accumulated, unit.reduced = False, True
 
     def settle(self) -> None:
         self._give(self._sending)
-        self.gradients -= self._addends
+        self.gradients -= self._addends + self._departed
+        self._departed, self._departing = self._departing, 0.0
         self._sending, self._addends = [], 0.0

@@ -21,6 +21,7 @@ class UnitSize(NamedTuple):
     parameters: int
     shards: Group
     replicas: Group
+    trains: bool = True
 
     @property
     def shard(self) -> float:
@@ -54,8 +55,10 @@ class TransferCost(NamedTuple):
 
 def units_of(layout: Layout, size: SegmentSizes, apart: bool = False) -> tuple[UnitSize, ...]:
     """If `apart`, the table of tokens comes first, in a unit of its own."""
-    counts = ((size.dense - size.copied * apart, False), (size.copied * apart, False), (size.expert, True))
-    return tuple(UnitSize(count, *layout.copies(expert)) for count, expert in counts if count)
+    trained, last = size.dense - size.frozen, size.copied * apart
+    counts = [(trained - last, False, True), (last, False, True), (size.frozen, False, False)]
+    counts += [(size.frozen_expert, True, False), (size.expert - size.frozen_expert, True, True)]
+    return tuple(UnitSize(count, *layout.copies(expert), trains) for count, expert, trains in counts if count)
 
 
 class Catalogue:
@@ -74,7 +77,8 @@ class Catalogue:
 
     def costs(self, part: Slice) -> dict[Kind, Cost]:
         if part not in self._costs:
-            pricer = Pricer(self.work, part, self.links)
+            computed = part._replace(micro_batch=part.micro_batch * self.work.computed)  # type: ignore[arg-type]
+            pricer = Pricer(self.work, computed, self.links)
             self._costs[part] = {ENTRY: pricer.entry(), HEAD: pricer.head()}
             self._costs[part] |= {kind: pricer.block(kind) for kind in self.work.shape.kinds}
         return self._costs[part]
@@ -88,7 +92,8 @@ class Catalogue:
         borrows = kind == HEAD and shape.tied and layout.joins_ends
         units = units_of(layout, size, apart=kind == ENTRY or (kind == HEAD and shape.tied))[borrows:]
         gather = self._around("all_gather", units_of(layout, size) if layout.zero == 3 else units, c)
-        scatter, total = self._around("reduce_scatter", units, r), self._summed(units)
+        trained = tuple(unit for unit in units if unit.trains)
+        scatter, total = self._around("reduce_scatter", trained, r), self._summed(trained)
         copied = self._copied(layout, size)
         # How often each microbatch gathers and scatters. The ends need their weights in only one pass.
         gathers, scatters = (layout.zero == 3) * (1 + isinstance(kind, Block)), int(layout.zero >= 2)
@@ -109,14 +114,22 @@ class Catalogue:
         # FSDP2 copies what it gathers and what it scatters. Weights that it does not hold are cast.
         speed = self.work.hardware.memory_gb_per_s * 1e9
         copy = 2 * sum(unit.parameters for unit in units if unit.shards.ranks > 1) / speed
+        recopy = 2 * sum(unit.parameters for unit in trained if unit.shards.ranks > 1) / speed
         f, i, weight = seconds["compute"]
         if gathers > 1 and copy and self.work.hardware.backend != "gloo":
             host = self.work.hardware.block_us * 1e-6 * ZERO3_HOST / 3
             f, i = max(f, host), max(i, 2 * host - weight)
         seconds["compute"] = Passes(
-            f + copy * c * (gathers > 0), i + copy * c * (gathers > 1), weight + copy * r * scatters
+            f + copy * c * (gathers > 0), i + copy * c * (gathers > 1), weight + recopy * r * scatters
         )
-        update = sum(unit.shard for unit in units) * (OPTIMIZER_PASSES * w + (w + c) * (w != c)) / speed
+        link, shard = self.work.hardware.host_gb_per_s * 1e9, sum(unit.shard for unit in trained)
+        update = shard * (OPTIMIZER_PASSES * w + (w + c) * (w != c)) / speed
+        if layout.offload_weights:  # A GPU's share of the host's memory is about as fast as its link.
+            update = shard * OPTIMIZER_PASSES * w / link
+        elif self.work.offload_optimizer:
+            update += 2 * shard * self.work.moment_bytes(isinstance(kind, Block)) / link
+        if layout.offload_activations or layout.offload_weights:
+            seconds["host"] = self._host(layout, size, units, beside)
         return Segment(
             size,
             units,
@@ -128,9 +141,33 @@ class Catalogue:
                 "dp": gather.sent * (not gathers) + scatter.sent * (not scatters) + total.sent,
                 "tp": copied.sent,
             },
-            once=once + copy * (c * (not gathers) + r * (not scatters)),
+            once=once + copy * c * (not gathers) + recopy * r * (not scatters),
             edge=first + last - once,
             update=update,
+        )
+
+    def _host(
+        self, layout: Layout, size: SegmentSizes, units: tuple[UnitSize, ...], beside: Passes
+    ) -> Passes:
+        """What a microbatch waits for the link, which works both ways at once, and for the copies' reads."""
+        (w, _, r), hardware, m = self.work.widths, self.work.hardware, layout.microbatches
+        saved = (size.held - size.gathered[0]) * layout.offload_activations * self.work.computed
+        split = layout.offload_activations and layout.pp > 1 and not layout.traits.whole_backward
+        deferred = (size.deferred - size.gathered[1]) * split * self.work.computed
+        held = units if layout.offload_weights else ()
+        weights = sum(x.shard * (w if x.trains else self.work.shape.frozen_bytes) for x in held)
+        gradients = sum(x.shard * r * x.trains for x in held) / (1 if layout.zero >= 2 else m)
+        first, again = (weights, weights) if layout.zero == 3 else (weights / m, 0.0)
+        # Out and back, beside the forward pass and beside the backward pass.
+        ways = (saved, first), (deferred + gradients, saved + deferred + again + gradients * (m > 1))
+        link, speed = hardware.host_gb_per_s * 1e9, hardware.memory_gb_per_s * 1e9
+        reads = [sum(way) / speed for way in ways]
+        if layout.pp > 1:  # Its passes alternate, and the copies of one run on beside the next.
+            late = max(max(map(sum, zip(*ways, strict=True))) / link / sum(beside) - 1, 0.0)
+            return added([Passes(*reads), Passes(*(late * x for x in beside))])
+        times = beside.forward, beside.input + beside.weight
+        return Passes(
+            *(x + max(max(way) / link - t, 0.0) for x, way, t in zip(reads, ways, times, strict=True))
         )
 
     def _around(self, collective: str, units: tuple[UnitSize, ...], width: int) -> TransferCost:

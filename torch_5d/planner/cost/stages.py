@@ -1,13 +1,15 @@
 """The stages that `parallelize` would cut, and their schedule for a number of microbatches."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from torch_5d.pipeline.costs import Costs
 from torch_5d.pipeline.expert_cost import expert_overhead, rates_of
+from torch_5d.pipeline.offload import OffloadOrder, window
 from torch_5d.pipeline.partition import Partition, partition
 from torch_5d.pipeline.schedules import registry
 from torch_5d.pipeline.schedules.entry import ScheduleSizes
-from torch_5d.pipeline.table import Cell, Table
+from torch_5d.pipeline.table import Cell, Table, parts
 from torch_5d.planner.cost.segments import ENTRY, HEAD, Kind
 from torch_5d.planner.layout import Layout, Workload
 from torch_5d.planner.shape import ceil_div
@@ -48,6 +50,13 @@ class PlannedStages(Partition):
             self._rows[count] = rows
         return self._rows[count]
 
+    def offload_order(self, rank: int, microbatches: int) -> OffloadOrder:
+        """For the actions of `rows`. Segments are numbered from the embedding's 0."""
+        actions = [action for cell in self.rows(microbatches)[rank] for action in parts(cell)]
+        edges = [0, *accumulate(map(len, self.kinds))]
+        ahead = window(self.ranks, max(self.layers))
+        return OffloadOrder(actions, lambda stage: range(edges[stage], edges[stage + 1]), ahead)
+
 
 class Cutter:
     """Remembers the stages of each layout."""
@@ -73,4 +82,6 @@ def _costs(work: Workload, held: float) -> tuple[float, ...]:
         overhead = expert_overhead(rates, shape.hidden, experts.width, experts.chosen, held)
     active = {kind: shape.active_parameters(kind) + kind.sparse * overhead for kind in shape.kinds}
     head = shape.vocabulary * shape.hidden + shape.norm_parameters
-    return 0.0, *(active[kind] for kind in shape.blocks), head
+    head += shape.predictions * (head + shape.active_parameters(shape.predictor) + shape.joining_parameters)
+    seeing = (work.image_share or 0) * shape.tower.multiplications / (1 if shape.tower.trains else 3)
+    return seeing, *(active[kind] for kind in shape.blocks), head

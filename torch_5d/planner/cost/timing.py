@@ -24,6 +24,7 @@ class Seconds(NamedTuple):
     cp: float
     ep: float
     pp: float
+    host: float  # the link to it
     bubble: float
     optimizer: float
 
@@ -90,11 +91,20 @@ class StepTime:
                     dimension, 0
                 )
         sent["pp"] = self._messages(rank) * sizes.boundary(self.work, self.layout.slice) + self._shadows(rank)
+        sent["tp"] += self._gathered_again(rank) if self.layout.offload_activations else 0.0
         return sent
+
+    def _gathered_again(self, rank: int) -> float:
+        """Of tokens that tp has gathered, only a rank's own are offloaded."""
+        order, m = self.stages.offload_order(rank, self.layout.microbatches), self.layout.microbatches
+        kinds = [kind for stage in self.stages.kinds for kind in stage]
+        made = (one for one in order.passes if order.taker(one))
+        sent = sum(self.segments[kinds[one.segment]].sizes.gathered[one.kind == "B"] for one in made)
+        return sent * m / min(m, 3 * self.stages.round(m))
 
     def working(self, rank: int) -> dict[str, float]:
         """The seconds of a rank's actions, by cause."""
-        seconds = dict.fromkeys(("compute", *DIMENSIONS), 0.0)
+        seconds = dict.fromkeys(("compute", "host", *DIMENSIONS), 0.0)
         for _, segment, count in self._held(rank):
             for cause, passes in segment.seconds.items():
                 seconds[cause] += count * sum(passes)
@@ -133,6 +143,7 @@ class StepTime:
             work["cp"],
             work["ep"],
             work["pp"] + shadows,
+            work["host"],
             bubble,
             update,
         )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch_5d.planner.cost.estimate import Estimate
 from torch_5d.planner.layout import Workload
 from torch_5d.planner.report import files, page, recipe, text
 from torch_5d.planner.search.best_first import Search, enough_gpus
+from torch_5d.planner.search.longest import SHORTEST, longest_row
 from torch_5d.planner.search.pins import Pins, require
 from torch_5d.planner.subject import PlanSubject
 
@@ -28,6 +29,7 @@ class Report:
     closest: Estimate | None  # if nothing fits, the layout that needs the least memory
     gpus_needed: int | None  # if nothing fits, a count on which something would
     warnings: list[str]
+    max_seq_len: int | None  # if it was asked for, and any row fits
     _subject: PlanSubject = field(repr=False)
     _work: Workload = field(repr=False)
     _pins: Pins = field(repr=False)
@@ -37,7 +39,8 @@ class Report:
     def explanation(self) -> list[str]:
         if self.closest:
             return text.shortfall(self._work, self.closest, self.gpus_needed, self._pins.complete)
-        return text.explanation(self._work, self.layouts, self._tokens)
+        longest = [f"Longest: {self.max_seq_len or 0:,} tokens a row."] * bool(self.max_seq_len)
+        return longest + text.explanation(self._work, self.layouts, self._tokens)
 
     def __str__(self) -> str:
         table = [text.table(self.layouts, self._tokens)] if self.layouts else []
@@ -50,9 +53,12 @@ class Report:
             "layouts": [x.as_dict() | ({"days": x.days(tokens)} if tokens else {}) for x in self.layouts],
             "closest": self.closest and self.closest.as_dict(),
             "gpus_needed": self.gpus_needed,
+            "max_seq_len": self.max_seq_len,
             "explanation": self.explanation,
             "warnings": self.warnings,
             "parameters": work.shape.parameters,
+            "trained_parameters": work.shape.trained_parameters,
+            "documents": work.documents and work.documents.as_dict(),
             "gpu": work.hardware.name,
             "usable_gib": work.hardware.usable_gib,
             **{key: getattr(work, key) for key in ("gpus", "seq_len", "global_batch")},
@@ -83,6 +89,8 @@ def plan(
     tokens: float | None = None,
     top: int = 10,
     search: bool = False,
+    max_seq_len: bool = False,
+    document_lengths: Sequence[int] | None = None,
     overrides: Mapping[str, str] | None = None,
     param_dtype: Any = None,
     context: str | None = None,
@@ -96,9 +104,12 @@ def plan(
         global_batch: Sequences in a step.
         tokens: A budget, for which days are reported.
         search: For a recipe, searches in place of pinning its own layout.
+        max_seq_len: Plans for the longest row that fits. A model's batch is then 1 row by default.
+        document_lengths: A sample, from which rows are packed. By default, those of a recipe's files.
         overrides: For a recipe, values by `section.key`, as the command line has them.
         pins: Any of `pp`, `dp`, `cp`, `tp`, `ep`, `zero`, `schedule`, `chunks`, `micro_batch` and
-            `recompute`. With all ten, the layout is reported even if it does not fit. `dp_replicate`
+            `recompute`, and `offload_activations` and `offload_weights`.
+            With the first ten, the layout is reported even if it does not fit. `dp_replicate`
             and `expert_tp` are 1 unless given.
     """
     require("top", top, 1, MAX_TOP)
@@ -109,9 +120,17 @@ def plan(
     found = subject.read(model, {key: str(value) for key, value in (overrides or {}).items()})
     found = dataclasses.replace(found, gpu=os.fspath(gpu) if isinstance(gpu, str | os.PathLike) else "")
     sizes = {"gpus": gpus, "gpu": gpu, "seq_len": seq_len, "global_batch": global_batch}
-    work, pinned = request.resolve(
-        found, sizes | pins | {"param_dtype": param_dtype, "context": context}, search
-    )
+    given, longest = sizes | pins | {"param_dtype": param_dtype, "context": context}, None
+    if max_seq_len:
+        if seq_len is not None:
+            raise PlanError("--max-seq-len finds the length of a row. Leave --seq-len out.")
+        given["global_batch"] = (
+            global_batch if global_batch is not None or found.recipe else pins.get("dp") or 1
+        )
+        longest = longest_row(lambda length: request.resolve(found, given | {"seq_len": length}, search))
+        given["seq_len"] = longest or SHORTEST
+    work, pinned = request.resolve(found, given, search)
+    work, unread = request.with_documents(work, found, document_lengths)
     searcher, closest, needed = Search(work, pinned), None, None
     layouts = [] if pinned.complete else searcher.best(top)
     if not layouts:
@@ -119,8 +138,8 @@ def plan(
         layouts = [leanest] if leanest.fits or pinned.complete else []
         if not leanest.fits:
             closest, needed = leanest, enough_gpus(work, pinned)
-    warnings = [*found.warnings, *_doubts(work), *(layouts[0].warnings if layouts else ())]
-    return Report(layouts, closest, needed, warnings, found, work, pinned, tokens)
+    warnings = [*found.warnings, *unread, *_doubts(work), *(layouts[0].warnings if layouts else ())]
+    return Report(layouts, closest, needed, warnings, longest, found, work, pinned, tokens)
 
 
 def _doubts(work: Workload) -> Iterator[str]:

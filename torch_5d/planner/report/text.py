@@ -7,7 +7,12 @@ from torch_5d.pipeline.schedules import registry
 from torch_5d.planner.cost.estimate import Estimate
 from torch_5d.planner.layout import Workload
 
-_CAUSES = {"compute": "compute", "bubble": "pipeline bubble", "optimizer": "optimizer"}
+_CAUSES = {
+    "compute": "compute",
+    "bubble": "pipeline bubble",
+    "optimizer": "optimizer",
+    "host": "waiting for the host link",
+}
 
 
 def count(number: float) -> str:
@@ -31,8 +36,10 @@ def cause(key: str) -> str:
 
 def heading(work: Workload) -> str:
     name = "".join(filter(str.isprintable, f"{work.shape.name} on {work.gpus:,} x {work.hardware.name}"))
+    shape = work.shape
+    trained = f" ({count(shape.trained_parameters)} train)" * (shape.trained_parameters != shape.parameters)
     return (
-        f"{name}: {count(work.shape.parameters)} parameters, {work.global_batch:,} sequences of "
+        f"{name}: {count(shape.parameters)} parameters{trained}, {work.global_batch:,} sequences of "
         f"{work.seq_len:,} tokens a step. All figures are predicted."
     )
 
@@ -43,18 +50,26 @@ def mesh(layout: Estimate) -> str:
     return (sizes or "one GPU") + f", ep {layout.ep}" * (layout.ep > 1)
 
 
+def offloaded(layout: Estimate) -> list[str]:
+    return ["activations"] * layout.offload_activations + ["weights"] * layout.offload_weights
+
+
 def described(layout: Estimate) -> str:
     chunks = f" with {layout.chunks} chunks" * registry.entry(layout.schedule).any_chunks
     schedule = f"{layout.schedule}{chunks}, " * (layout.pp > 1)
     batch = f"{layout.microbatches:,} microbatch{'es' * (layout.microbatches > 1)} of {layout.micro_batch}"
-    return f"{mesh(layout)}, ZeRO-{layout.zero}, {schedule}{batch}, recompute {layout.recompute}"
+    away = f", {' and '.join(offloaded(layout))} on the host" * bool(offloaded(layout))
+    return f"{mesh(layout)}, ZeRO-{layout.zero}, {schedule}{batch}, recompute {layout.recompute}{away}"
 
 
 def cells(layouts: Sequence[Estimate], tokens: float | None) -> list[list[str]]:
     """The table's heading, and then its rows."""
-    rows = [[*PINS, "GiB", "fits", "step s", "MFU", "tokens/s"] + ["days"] * bool(tokens)]
+    offloads = any(map(offloaded, layouts))
+    rows = [
+        [*PINS, *["offload"] * offloads, "GiB", "fits", "step s", "MFU", "tokens/s"] + ["days"] * bool(tokens)
+    ]
     for x in layouts:
-        figures = [
+        figures = ["both" if len(away := offloaded(x)) > 1 else (*away, "none")[0]] * offloads + [
             f"{x.memory_gib:.1f}",
             "yes" if x.fits else "no",
             f"{x.step_seconds:#.4g}".rstrip("."),
@@ -76,7 +91,10 @@ def _memory(work: Workload, layout: Estimate) -> str:
     where = f" on pipeline rank {layout.worst_pp_rank}" * (layout.pp > 1)
     listed = ", ".join(f"{item} {amount(size * 2**30)}" for item, size in items if size)
     whole = f"{amount(layout.memory_gib * 2**30)} of {work.hardware.usable_gib:.4g} GiB"
-    return f"Memory:  {whole}{where}: {listed}."
+    host = (
+        f" A node offloads {amount(layout.host_gib * 2**30)} of its host's {work.hardware.host_gib:,.0f} GiB."
+    )
+    return f"Memory:  {whole}{where}: {listed}.{host * bool(layout.host_gib)}"
 
 
 def _step(layout: Estimate) -> list[str]:
@@ -97,6 +115,8 @@ def explanation(work: Workload, layouts: Sequence[Estimate], tokens: float | Non
         _memory(work, best),
         *_step(best),
     ]
+    if work.documents:
+        lines.append(f"Data:    {work.documents}. Memory is that of full rows.")
     if tokens:
         lines.append(f"Budget:  {count(tokens)} tokens take {best.days(tokens):,.1f} days.")
     slower = next((x for x in layouts if x.step_seconds > 1.005 * best.step_seconds), None)
@@ -110,13 +130,14 @@ def explanation(work: Workload, layouts: Sequence[Estimate], tokens: float | Non
 
 
 def shortfall(work: Workload, closest: Estimate, gpus: int | None, pinned: bool) -> list[str]:
-    over = amount((closest.memory_gib - work.hardware.usable_gib) * 2**30)
+    on_gpu, on_host = closest.memory_gib - work.hardware.usable_gib, closest.host_gib - work.hardware.host_gib
+    over = f"{amount(on_gpu * 2**30)} over" if on_gpu > 0 else f"{amount(on_host * 2**30)} over on the host"
     opening = "This layout does not fit:" if pinned else "Nothing fits. The leanest layout is"
     way = f"It would fit on {gpus:,} GPUs." if pinned and gpus else f"A layout fits on {gpus or 0:,} GPUs."
     if not gpus:
         way = "More GPUs would not help. Pin less, or shorten the sequence, or raise the batch."
     return [
-        f"{opening} {described(closest)}. It is {over} over.",
+        f"{opening} {described(closest)}. It is {over}.",
         _memory(work, closest),
         *_step(closest)[: 2 * pinned],
         way,

@@ -9,8 +9,9 @@ from torch_5d.pipeline.schedules.entry import PassTimes
 from torch_5d.planner.cost import timing
 from torch_5d.planner.cost.compute import Passes, added
 from torch_5d.planner.cost.segments import ENTRY, HEAD, Catalogue, Kind, units_of
-from torch_5d.planner.layout import Layout, Slice
+from torch_5d.planner.layout import RESIDENT, Layout, Slice
 from torch_5d.planner.search.space import SEARCHED
+from torch_5d.planner.shape import Block
 
 _UNEVEN = 0.8  # The rank that holds the most microbatches may have fewer blocks than the average.
 
@@ -50,19 +51,26 @@ class LowerBounds:
 
     def state(self, layout: Layout) -> State:
         (w, c, r), zero, sizes = self.work.widths, layout.zero, self.catalogue.sizes(layout.slice)
-        weights = gradients = shards = 0.0
+        weights = gradients = shards = moments = 0.0
+        stays = not layout.offload_weights
         for kind, n in self.counts.items():
             for unit in () if kind == HEAD and self.work.shape.tied else units_of(layout, sizes[kind]):
-                shards += n * unit.shard
-                weights += n * c * unit.parameters * (zero < 3 if unit.shards.ranks > 1 else c != w)
-                gradients += n * r * (unit.shard if zero >= 2 else unit.parameters)
-        return State(*(x / layout.pp for x in (weights + w * shards, gradients, r * shards, 2 * w * shards)))
+                stored = w if unit.trains else self.work.shape.frozen_bytes
+                copy = zero < 3 if unit.shards.ranks > 1 else c != stored
+                copy = zero < 3 if layout.offload_weights else copy
+                weights += n * (stored * unit.shard * stays + c * unit.parameters * copy)
+                shards += n * unit.shard * unit.trains * stays
+                moments += n * unit.shard * unit.trains * self.work.moment_bytes(isinstance(kind, Block))
+                gradients += n * r * (unit.shard * stays if zero >= 2 else unit.parameters) * unit.trains
+        moments *= stays and not self.work.offload_optimizer
+        return State(*(x / layout.pp for x in (weights, gradients, r * shards, moments)))
 
     def memory(self, layout: Layout, state: State) -> float:
         """With no schedule, the least that any could need."""
         sizes, p, m = self.catalogue.sizes(layout.slice), layout.pp, layout.microbatches
         held, waiting = _in_flight(layout.schedule, p, layout.chunks or self.blocks)
         kinds, share = self.work.shape.kinds.items(), (1 if p == 1 else _UNEVEN) / p
+        share *= not layout.offload_activations
         activations = share * min(held, m) * sum(n * sizes[kind].held for kind, n in kinds)
         copies = 1 + layout.traits.mirrored
         if m >= 2 * max(held, p) and (layout.schedule or p == 1):
@@ -72,6 +80,14 @@ class LowerBounds:
             changing = max(copies * state.reduced, activations)
         rebuilt = min(sizes[kind].graph - sizes[kind].held for kind, _ in kinds)
         return copies * state.weights + state.optimizer + changing + rebuilt
+
+    def host(self, layout: Layout) -> float:
+        """The least that a node's ranks would offload."""
+        sizes, work = self.catalogue.sizes(layout.slice), self.work
+        saved = sum(n * (sizes[kind].held - sizes[kind].gathered[0]) for kind, n in work.shape.kinds.items())
+        spare = 3 * max(size.held for size in sizes.values())  # What is needed soon does not go.
+        offloaded = max(saved / layout.pp - spare, 0) * layout.offload_activations
+        return offloaded * min(work.gpus, work.hardware.gpus_per_node)
 
     def unsharded_seconds(self, layout: Layout) -> float:
         """Before the ZeRO stage and the schedule are chosen. A schedule may hide all of dispatch."""
@@ -88,7 +104,9 @@ class LowerBounds:
         return load._replace(once=once / layout.pp + segments[ENTRY].edge)
 
     def unscheduled_seconds(self, layout: Layout) -> float:
-        return self._unscheduled(layout, self.priced(layout._replace(schedule="dualpipe-v", chunks=2)))
+        return self._unscheduled(
+            layout, self.priced(layout._replace(schedule="dualpipe-v", chunks=2, **RESIDENT))
+        )
 
     def _load(self, passes: Mapping[Kind, Passes]) -> StageLoad:
         kinds = self.work.shape.kinds.items()
@@ -123,7 +141,8 @@ class LowerBounds:
         busiest = self._busiest(load, ranks) * ranks / p
         average = (self.blocks * sum(block) + load.last) / p
         bubble = layout.traits.bubble(PassTimes(*block, v, m / p))
-        idle = self.blocks * (p - 1) / p * bubble + (p - 1) * (hop + own)
+        waiting = p - 1 - layout.traits.mirrored  # Fed from both ends, two ranks start at once.
+        idle = self.blocks * waiting / p * bubble + (p - 1) * (hop + own)
         if layout.traits.assumes_equal_passes and p > 2:
             idle += max(m - p, 0) * average * (3 * max(block) / sum(block) - 1) / 3
         alone = self.blocks * (block.forward + block.input) + load.last

@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from torch_5d.config.options import RECOMPUTE
+from torch_5d.config.options import PINS, RECOMPUTE
 from torch_5d.core.errors import PlanError, divisors, nearest, suggest
 from torch_5d.pipeline.schedules import registry
-from torch_5d.planner.layout import Workload
+from torch_5d.planner.layout import RESIDENT, Workload
 from torch_5d.planner.shape import ModelShape, ceil_div
 
-MAX_GPUS, MAX_PP, MAX_STAGES = 2**20, 128, 1024
+MAX_GPUS, MAX_PP, MAX_STAGES, MAX_ROW = 2**20, 128, 1024, 2**24
 
 
 def require(name: str, value: object, least: int, most: int) -> None:
@@ -45,19 +45,24 @@ class Pins:
     recompute: str | None = None
     dp_replicate: int = 1
     expert_tp: int = 1
+    offload_activations: bool | None = None
+    offload_weights: bool | None = None
 
     def __post_init__(self) -> None:
         choices = {"schedule": registry.NAMES, "recompute": RECOMPUTE}
         ranges = {"zero": (0, 3), "pp": (1, MAX_PP), "chunks": (1, MAX_STAGES)}
         for name, value in vars(self).items():
-            if value is not None and name not in choices:
+            if name in RESIDENT:
+                if not isinstance(value, bool | None):
+                    raise PlanError(f"{name}={value!r:.60} must be True or False.")
+            elif value is not None and name not in choices:
                 require(name, value, *ranges.get(name, (1, MAX_GPUS)))
             elif value is not None and value not in choices[name]:
                 raise PlanError(f"There is no {name}={value!r:.60}. {suggest(str(value), choices[name])}")
 
     @property
     def complete(self) -> bool:
-        return None not in vars(self).values()
+        return all(getattr(self, name) is not None for name in PINS)
 
     def check(self, work: Workload) -> None:
         if (reason := dict(work.shape.refused).get("dp")) and not self.complete:

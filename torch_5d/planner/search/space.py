@@ -100,6 +100,13 @@ class Space:
         shards = max(layout._replace(zero=1).copies(expert)[0].ranks for expert in kinds)
         return [0, 1, 2, 3] if shards > 1 else [0]
 
+    def offloads(self, layout: Layout) -> list[Layout]:
+        """With nothing on the host, then its activations, its weights, and both, as far as pins allow."""
+        free = self.work.hardware.host_gib > 0 and not self.pins.complete
+        pinned = self.pins.offload_weights, self.pins.offload_activations
+        choices = product(*((False, True)[: 1 + free] if pin is None else (pin,) for pin in pinned))
+        return [layout._replace(offload_weights=a, offload_activations=b) for a, b in choices]
+
     def schedules(self, pp: int) -> list[tuple[str, int]]:
         """Each with its chunks."""
         if pp not in self._schedules:
