@@ -29,7 +29,7 @@ def test_nothing_but_token_numbers_has_the_whole_length():
     try:
         model = t5.parallelize(tiny("mistral", num_hidden_layers=1, sliding_window=64), t5.init_mesh(cp=CP))
         batch = {
-            "input_ids": torch.zeros(1, LENGTH, dtype=torch.long),
+            "input_ids": torch.arange(LENGTH)[None] // 300_000,
             "position_ids": torch.arange(LENGTH)[None] % 300_000,
         }
         with Largest() as largest:

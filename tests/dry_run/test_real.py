@@ -20,7 +20,7 @@ def really(step):
     for _ in range(2):
         optimizer.zero_grad()
         with measure(model, optimizer) as measured:
-            model.forward_backward({"input_ids": torch.zeros(step.rows, step.length, dtype=torch.long)})
+            model.forward_backward({"input_ids": torch.arange(step.rows)[:, None].expand(-1, step.length)})
             model.clip_grad_norm_(1.0)
             optimizer.step()
     return measured

@@ -23,8 +23,9 @@ class Predictions:
 
     @classmethod
     def of(cls, rows: CheckedBatch, offset: int) -> "Predictions":
-        row, place = (rows.targets != IGNORED).nonzero(as_tuple=True)
-        return cls(row, place, row * rows.ids.size(1) + place, rows, offset)
+        index, length = (rows.targets != IGNORED).flatten().nonzero().flatten(), rows.ids.size(1)
+        row = index // length
+        return cls(row, index.sub(row, alpha=length), index, rows, offset)
 
     def __getitem__(self, kept: Tensor) -> "Predictions":
         return Predictions(self.row[kept], self.place[kept], self.index[kept], self.source, self.offset)

@@ -152,6 +152,12 @@ def test_a_padding_free_row_fills_a_pipeline(cut):
     assert sizes(cut(batches.packed_rows([[11] * 8]), 4, pp=2)) == [20] * 4
 
 
+def test_a_padding_free_row_is_cut_to_the_plans_size_though_it_is_one_tree(cut):
+    batch = {key: x.view(1, -1) for key, x in batches.answers(1, 8, prompt=8, answer=33).items()}
+    batch["position_ids"] = torch.arange(8 * 41)[None] % 41
+    assert sizes(cut(batch, 4)) == [8 + 2 * 32] * 4
+
+
 def test_the_heads_memory_counts_when_equal_rows_become_one(cut):
     batch = {"input_ids": torch.arange(64).expand(16, -1)}
     pieces = cut(batch, 8)

@@ -20,7 +20,7 @@ from torch_5d.models.trace.wiring import Wiring
 from torch_5d.models.verify.block import KEPT, PLACES, BlockVerifier, kinds, token_by_token
 
 _RATE = re.compile("drop|jitter|noise")  # in the name of a module's number
-_LONG = 2**24  # tokens
+_LONG = 2**20 + 1  # tokens
 _NOT_CAUSAL = "its attention is not causal"
 _COUNTS = "takes a token's position from its place in the row"
 

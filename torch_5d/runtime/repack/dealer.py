@@ -44,11 +44,16 @@ class Dealer:
         room = capacity.tokens[0] - capacity.tokens[0] // _HEADROOM
         count = max(least, math.ceil((sum(self.lengths) - sum(self.tree.shared)) / room))
         step = 1
-        while self.lengths and count < len(capacity.tokens):
-            if ways := self._ways(capacity._replace(tokens=[max(room, *self.lengths)] * count)):
-                return min(ways, key=self._duration)
+        while count < len(capacity.tokens):
+            if trees := self.within(capacity, room, count):
+                return trees
             count, step = count + step, 2 * step
         return None
+
+    def within(self, capacity: Capacity, room: int, count: int) -> list[PrefixTree] | None:
+        """In `count` microbatches of `room` tokens, or of the longest document's, if they fit."""
+        rooms = [min(max([room, *self.lengths]), capacity.tokens[0])] * count
+        return min(self._ways(capacity._replace(tokens=rooms)), key=self._duration, default=None)
 
     def _duration(self, trees: list[PrefixTree]) -> float:
         costs = list(map(self.cost, trees))
@@ -56,9 +61,9 @@ class Dealer:
 
     def _ways(self, capacity: Capacity) -> list[list[PrefixTree]]:
         """With trees as whole as memory allows, and with none costlier than an even share."""
-        count, ways = len(capacity.tokens), []
+        count, ways = len(capacity.tokens), list[list[PrefixTree]]()
         even = [self.cost(self.tree) / count] if count > 1 and any(self.tree.shared) else []
-        for share in (math.inf, *even):
+        for share in (math.inf, *even) if self.lengths else ():
             if (found := balance.deal(*self._leaves, capacity, share)) is not None:
                 part_of = [0] * len(self.lengths)
                 for part, members in enumerate(found):

@@ -21,6 +21,7 @@ from torch_5d.tensor.loss import chunk_tokens
 # Full rows keep their shapes, and the quickest kernels if they need no mask, unless this much is gained.
 _WORTH = 0.04
 _IN_STEP = 1 / 16  # Without a pipeline a long microbatch costs this little: other ranks may wait for it.
+_UNEVEN = 1.25  # of an even share of the rows, which a part of one may hold
 _KEPT_BY_A_BLOCK = 6  # hidden states a token, at the least, unless it is recomputed
 
 
@@ -78,8 +79,12 @@ class Repacker:
         dealer = Dealer(needed, tree, program.costs, limits.whole_rows, self.waiting)
         home = torch.bucketize(needed.rows, ends, right=True)
         capacity = self._capacity(given, home, dealer.counted)
-        fewer = None if self.overlapping or given.spare else dealer.fewest(capacity, least)
-        trees = fewer or dealer.evenly(capacity, home.tolist())
+        trees, count = None, len(capacity.tokens)
+        if given.spare:  # The plan asks for microbatches that are smaller than a row.
+            trees = dealer.within(capacity, math.ceil(_UNEVEN * needed.source.ids.numel() / count), count)
+        elif not self.overlapping:
+            trees = dealer.fewest(capacity, least)
+        trees = trees or dealer.evenly(capacity, home.tolist())
         trees += [PrefixTree([], [])] * (len(ends) - len(trees))
         while len(trees) > len(ends) and not trees[-1].order:
             trees.pop()
