@@ -13,7 +13,7 @@ QUICK := tests/test_invariant.py::TestOneDimension tests/test_structure.py tests
 	tests/pipeline/test_schedules.py tests/pipeline/test_table.py tests/checkpoint/test_saving.py \
 	tests/config/test_source.py tests/train/test_records.py tests/docs/test_pages.py
 
-.PHONY: demo test test-quick test-slow test-long lint bench bench-overhead gpu-check gpu-wheels bench-saving bench-health bench-planner sweep soak dry-runs versions test-install test-titan-newest
+.PHONY: demo test test-quick test-slow test-long lint bench bench-overhead gpu-check gpu-wheels bench-memory bench-saving bench-health bench-planner sweep soak dry-runs versions test-install test-titan-newest
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -57,6 +57,10 @@ gpu-wheels:
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --python-version 3.12 \
 		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
 		--dest .wheels --requirement benchmarks/gpu/wheels.txt
+
+bench-memory: $(INSTALLED)
+	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.memory tiles $(ARGS)
+	$(BIN)/python -m benchmarks.memory pipeline
 
 bench-saving: $(INSTALLED)
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.saving $(ARGS)

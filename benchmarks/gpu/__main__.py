@@ -25,6 +25,7 @@ PARTS = {
     "attention": partial(run_checks, "benchmarks.gpu.attention"),
     "steps": partial(run_checks, "benchmarks.gpu.steps"),
     "speed": partial(run_checks, "benchmarks.gpu.speed"),
+    "offload": partial(run_checks, "benchmarks.gpu.offload"),
     "ranks-2": partial(run_checks, "benchmarks.gpu.distributed", size=2),
     "compiled": partial(run_checks, "benchmarks.gpu.compiled"),
     "tests-2": partial(suites.run, 2),

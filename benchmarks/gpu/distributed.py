@@ -16,6 +16,7 @@ from torch_5d.runtime.lending import TRANSFER_PAIRS
 
 _DEEP = {"rows": 8, "microbatches": 4, "changes": {"layers": 4}}
 _NARROW = {False: {}, True: {"hidden_size": 16, "intermediate_size": 16}}  # by `small`, so that pairs count
+_OFFLOADED = {"offload_activations": True, "offload_weights": True} | _DEEP | BF16
 _STEPS = {
     2: {
         "ZeRO-3": {"zero": 3, "microbatches": 2} | BF16,
@@ -26,6 +27,9 @@ _STEPS = {
         "ep, bf16": {"ep": 2, "microbatches": 2} | ALL_EXPERTS,
         "cp, latents": {"family": "deepseek_v3", "mesh": {"cp": 2}} | BF16,
         "replicas, padded": {"zero": 0, "kind": "padded"} | BF16,
+        "tp, offloaded": {"mesh": {"tp": 2}, "schedule": "auto"} | _OFFLOADED,
+        "ZeRO-3, offloaded": {"zero": 3} | _OFFLOADED,
+        "pp, tied and offloaded": {"family": "qwen3", "mesh": {"pp": 2}} | _OFFLOADED,
         "tp, compiled": {"mesh": {"tp": 2}, "compile": True} | BF16,
     },
     4: {

@@ -17,14 +17,15 @@ _STEPS = {
     "llama, padded, bf16": {"kind": "padded"} | BF16,
     "llama, shared prompts, bf16": {"kind": "answers"} | BF16,
     "llama, plain, bf16": {"kind": "plain"} | BF16,
-    "split backward": {"schedule": "zb-h1", "microbatches": 2} | BF16,
+    "split backward": {"schedule": "zb-v", "microbatches": 2} | BF16,
     "selective recomputation": {"recompute": "selective", "kind": "plain"} | BF16,
     "full recomputation": {"recompute": "full"} | BF16,
     "experts, fp32": {"family": "mixtral"},
-    "experts, split, bf16": {"schedule": "zb-h1", "microbatches": 2} | ALL_EXPERTS,
+    "experts, split, bf16": {"schedule": "zb-v", "microbatches": 2} | ALL_EXPERTS,
     **{family: {"family": family} | BF16 for family in ("qwen3", "mistral", "deepseek_v3", "phi3", "gemma2")},
     "gpt2": {"family": "gpt2", "kind": "padded"} | BF16,
     "fp8": {"fp8": True} | BF16,
+    "experts in eight bits, split": {"fp8": True, "schedule": "zb-v", "microbatches": 2} | ALL_EXPERTS,
 }
 
 

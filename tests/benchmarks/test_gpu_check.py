@@ -1,5 +1,6 @@
 """That every part of `make gpu-check` runs, at a tiny size on a CPU, and that it can fail."""
 
+import contextlib
 import json
 import os
 import signal
@@ -14,10 +15,11 @@ import pytest
 import torch
 
 import benchmarks.gpu.__main__ as program
-from benchmarks.gpu import models, speed, suites
+from benchmarks.gpu import models, offload, speed, suites
 from benchmarks.gpu.compare import worst_error
 
 FEWEST = {"kernels": 50, "attention": 40, "steps": 18, "speed": 5, "ranks-2": 20, "ranks-4": 18, "ring": 3}
+FEWEST["offload"] = 11
 REPEATS = ("ranks-4", "tests-2", "tests-4")  # They only run what other tests do.
 
 
@@ -88,6 +90,17 @@ def test_fp8_without_torchao_fails(check, monkeypatch):
 def test_what_is_no_number_or_has_another_shape_is_an_error_in_any_place(spoil, exact):
     with pytest.raises(AssertionError, match="second is off by inf"):
         worst_error({"first": (exact, exact), "second": (spoil(exact), exact), "third": (exact, exact)}, 0.1)
+
+
+@pytest.mark.parametrize(
+    "seconds, gib, passes", [(1.04, 9, True), (1.06, 9, False), (1.0, 10, False), (float("nan"), 9, False)]
+)
+def test_offloading_must_be_cheap_and_save_memory_on_an_h100(monkeypatch, seconds, gib, passes):
+    runs = iter([{"seconds": [1] * 3, "memory_gib": 10}, {"seconds": [seconds] * 3, "memory_gib": gib}])
+    monkeypatch.setattr(offload, "_measured", lambda *_, **__: next(runs))
+    monkeypatch.setattr(offload.timing, "has_aims", lambda _: True)
+    with contextlib.nullcontext() if passes else pytest.raises(AssertionError, match="misses"):
+        offload.cost(SimpleNamespace(small=False))
 
 
 def test_mfu_counts_the_pairs_within_documents():

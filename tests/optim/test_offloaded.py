@@ -16,6 +16,10 @@ def ours(weights):
     return t5.OffloadedAdamW(weights, lr=0.01, weight_decay=0.3)
 
 
+def narrow(weights):
+    return t5.BF16AdamW(weights, lr=0.01, weight_decay=0.3)
+
+
 def started(layout, make):
     model = layout.apply(tiny.tiny("qwen3"))
     return model, make(model.parameters())
@@ -47,3 +51,25 @@ class TestOffloaded(InvariantTest):
                 t5.save(folder / "step", *run)
                 t5.load(folder / "step", *resumed)
             self.assertEqual(trained(*resumed, [2]), trained(*run, [2]), rtol=0, atol=0)
+
+    def test_moments_in_bf16_follow_adamw_and_resume_exactly_with_weights_on_the_host(self):
+        run, resumed = started(Layout(tp=2), narrow), started(Layout(tp=2, offload_weights=True), narrow)
+        trained(*run, range(2))
+        with self.folder() as folder:
+            t5.save(folder / "step", *run)
+            t5.load(folder / "step", *resumed)
+        found = trained(*resumed, [2])
+        self.assertEqual(found, trained(*run, [2]), rtol=0, atol=0)
+        self.assertEqual(found, trained(*started(Layout(tp=2), stock), range(3)), rtol=0, atol=1e-3)
+        moments = [state[name] for state in resumed[1].state.values() for name in offloaded.MOMENTS]
+        self.assertEqual({x.dtype for x in moments}, {torch.bfloat16})
+
+
+def test_a_second_moment_in_bf16_decays_by_less_than_its_last_place():
+    weight = torch.nn.Parameter(torch.zeros(64))
+    optimizer, first = t5.BF16AdamW([weight], betas=(0.9, 0.999)), torch.linspace(1, 2, 64)
+    for step in range(301):
+        weight.grad = first * (step == 0)
+        optimizer.step()
+    expected = 0.001 * first**2 * 0.999**300
+    torch.testing.assert_close(optimizer.state[weight]["exp_avg_sq"].float(), expected, rtol=0.05, atol=0)

@@ -1,6 +1,7 @@
 """With activations and weights on the host, and long rows in tiles, every layout computes the same."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,13 +9,26 @@ import torch
 import torch_5d as t5
 from tests import tiny
 from tests.economies import late_streams, small_sizes
-from tests.invariant import InvariantTest, Layout, assert_same_gradients, gradients, layouts, share
+from tests.invariant import (
+    InvariantTest,
+    Layout,
+    assert_same_gradients,
+    gradients,
+    layouts,
+    plain_loss,
+    share,
+)
+from tests.models import vision_zoo, zoo
 from tests.models.test_adapters import adapted
+from tests.models.test_auxiliary import mtp_loss, with_mtp
+from tests.models.vision_sweeping import ROWS, compare
+from tests.models.vision_zoo import Documents
 from tests.runtime.test_compiled import documents, traced
 from torch_5d.core import tile_sizes
 from torch_5d.model import program_of
 from torch_5d.models.hf.families import FAMILIES
 from torch_5d.pipeline.schedules import registry
+from torch_5d.runtime import offload
 
 BOTH = {"offload_activations": True, "offload_weights": True}
 UNTILED = tile_sizes.GPU
@@ -53,9 +67,20 @@ class TestOffload(OffloadTest):
     def test_latent_attention_and_experts(self, layout):
         self.assert_economical(deep("deepseek_v3"), layout)
 
-    @layouts(Layout(tp=2, schedule="zb-h1", microbatches=2), Layout(ep=2, schedule="zb-h1"))
+    @layouts(Layout(tp=2), Layout(ep=2))
     def test_what_waits_for_a_w(self, layout):
-        self.assert_economical(deep("mixtral" if "ep" in layout.settings else "qwen3"), layout, tiled=False)
+        model = deep("mixtral" if "ep" in layout.settings else "qwen3")
+        with (
+            self.folder() as folder,
+            mock.patch.object(offload, "_with_unpacked", wraps=offload._with_unpacked) as fetched,
+        ):
+            (table := folder / f"late{torch.distributed.get_rank()}.csv").write_text(
+                "0F0,0F1,0I0,0I1,0W0,0W1"
+            )
+            torch.distributed.barrier()
+            layout = Layout(**layout.settings, schedule=str(table.with_name("late0.csv")))
+            self.assert_economical(model, layout, tiled=False)
+        self.assertTrue(fetched.called)
 
     def test_copies_that_come_late(self):
         for recompute in ("none", "full"):
@@ -111,6 +136,23 @@ class TestOffloadEverywhere(OffloadTest):
         for family in FAMILIES:
             self.assert_economical(deep(family), Layout(tp=2, recompute="full"), [tiny.padded()])
 
+    def test_a_module_that_reads_its_blocks_results_in_the_backward_pass(self):
+        plain, batch = with_mtp("deepseek_v3"), tiny.batch()
+        with small_sizes():
+            model = Layout(ep=2, recompute="full", **BOTH).apply(copy.deepcopy(plain))
+            model(**share(batch, model)).loss.backward()
+        (plain_loss(plain, batch) + mtp_loss(plain, batch)).backward()
+        assert_same_gradients(t5.full_state_dict(model, grads=True), gradients(plain))
+
+    def test_a_derived_spec_with_sinks_and_biased_experts(self):
+        self.assert_economical(zoo.build("gpt_oss"), Layout(cp=2, ep=2, recompute="full"), [tiny.batch()])
+
+    def test_images(self):
+        plain = vision_zoo.build("qwen3_vl")
+        with small_sizes():
+            model, pages = Layout(cp=2, **BOTH).apply(copy.deepcopy(plain)), Documents(plain, ROWS["padded"])
+            compare(model, pages, *pages.reference(plain))
+
     def test_adapters(self):
         self.assert_economical(adapted(deep("llama")), Layout(tp=2, recompute="full"), **BOTH)
 
@@ -131,7 +173,7 @@ class TestOffloadEverywhere(OffloadTest):
     )
     def test_compiled(self, layout):
         with traced() as graphs:
-            self.assert_economical(deep("llama"), layout, documents(), compile=True, **BOTH)
+            self.assert_economical(deep("llama"), layout, documents(), compile=True, repack=False, **BOTH)
         self.assertEqual(len(graphs), 1)
 
     def test_compiled_experts(self):
@@ -142,7 +184,7 @@ class TestOffloadEverywhere(OffloadTest):
 
 @pytest.mark.long
 class TestOffloadWithInductor(OffloadTest):
-    @layouts(Layout(tp=2, schedule="zb-h1"), Layout(ep=2, recompute="full"))
+    @layouts(Layout(tp=2, recompute="selective"), Layout(ep=2, recompute="full"))
     def test_inductor(self, layout):
         with traced("inductor"):
             self.assert_economical(deep("mixtral"), layout, documents(), compile=True, **BOTH)

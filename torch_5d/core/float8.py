@@ -21,8 +21,12 @@ E4M3 = torch.float8_e4m3fn
 _LARGEST = torch.finfo(E4M3).max
 
 
+def has_torchao() -> bool:
+    return importlib.util.find_spec("torchao") is not None
+
+
 def require(device: torch.device, param_dtype: torch.dtype | None) -> None:
-    if device.type != "meta" and importlib.util.find_spec("torchao") is None:
+    if not has_torchao():
         raise PlanError("fp8=True needs torchao. Install torch-5d with its extra, [fp8].")
     if param_dtype != torch.bfloat16:
         raise PlanError(f"fp8=True needs param_dtype=torch.bfloat16, not {param_dtype}.")
@@ -34,8 +38,6 @@ def require(device: torch.device, param_dtype: torch.dtype | None) -> None:
 
 def product(device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
     """`x @ matrix` and its gradient for `x`."""
-    if device.type == "meta":  # A dry run needs no torchao, which keeps what a matmul keeps.
-        return torch.matmul
     from torchao.float8 import Float8LinearConfig
     from torchao.float8.float8_linear import matmul_with_hp_or_float8_args
     from torchao.float8.float8_training_tensor import LinearMMConfig, ScaledMMConfig

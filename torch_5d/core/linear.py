@@ -100,25 +100,25 @@ class _Tap(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, y: Tensor, x: Tensor, weight: Tensor, transposed: bool, token: Tensor
+        ctx: Any, y: Tensor, x: Tensor, weight: Tensor, transposed: bool, token: Tensor, work: Any
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, weight)
         ctx.set_materialize_grads(False)
-        ctx.transposed = transposed
+        ctx.transposed, ctx.work = transposed, work
         return y.detach(), token.detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, token: Tensor | None) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         if dy is not None:
-            token = _WEIGHT_GRADIENT(_rows(dy), _rows(x), weight, ctx.transposed, token)
-        return dy, None, None, None, token
+            token = ctx.work(_rows(dy), _rows(x), weight, ctx.transposed, token)
+        return dy, None, None, None, token, None
 
 
 @torch.compiler.allow_in_graph
 def _tap(y: Tensor, x: Tensor, weight: Tensor, transposed: bool, token: Tensor) -> tuple[Tensor, Tensor]:
     compat.forbid_buffer_reuse([_WEIGHT_GRADIENT])
-    return _Tap.apply(y, x.detach(), weight, transposed, token)
+    return _Tap.apply(y, x.detach(), weight, transposed, token, _WEIGHT_GRADIENT)
 
 
 class LinearForward:
@@ -174,7 +174,8 @@ class LinearForward:
         if tapped and chain.token is not None:
             y, chain.token = _tap(y, x, matrix, self.transposed, chain.token)
         elif tapped:
-            y, _ = _Tap.apply(y, x.detach(), matrix, self.transposed, operators.new_token().requires_grad_())
+            token = operators.new_token().requires_grad_()
+            y, _ = _Tap.apply(y, x.detach(), matrix, self.transposed, token, _weight_gradient)
         return self.then(y) if self.then else y
 
 

@@ -10,6 +10,7 @@ neither drop one nor reorder two, so collectives keep the program's order on all
 
 import weakref
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, ClassVar
 
 import torch
@@ -22,6 +23,10 @@ Options = Sequence[bool | int | float]
 LIBRARY = torch.library.Library("torch_5d", "FRAGMENT")
 DEFINED: dict[str, Any] = {}  # every `OpOverload` that `define` has made
 _CLASSES: dict[str, type["Operator"]] = {}
+# In a graph, autograd's hooks do not see what waits on a `ctx`. This packs it, and its result unpacks it.
+PACKING: ContextVar[Callable[[Tensor], Callable[[], Tensor]]] = ContextVar(
+    "packing", default=lambda x: lambda: x
+)
 
 
 def new_token() -> Tensor:
@@ -185,7 +190,10 @@ def _define_both(cls: type[Operator]) -> None:
         ctx.blanks = [x if x is None else (x.shape, x.dtype, x.device) for x in known]
         # What the graph will hand back is not kept here too.
         places = {id(known[index]): place for place, index in enumerate(cls.saved(options, *tensors))}
-        ctx.saved_tensors = tuple(x if x is None else places.get(id(x), x) for x in ctx.saved_tensors)
+        pack = PACKING.get()
+        ctx.saved_tensors = tuple(
+            x if x is None else places[id(x)] if id(x) in places else pack(x) for x in ctx.saved_tensors
+        )
         return [carrying([ctx]), *outputs]
 
     def backward(
@@ -195,7 +203,7 @@ def _define_both(cls: type[Operator]) -> None:
         inputs = len(ctx.blanks) - len(grads)
         found: Sequence[Any] = [None] * inputs
         if any(ctx.needs_input_grad) and any(grad is not None for grad in grads):
-            ctx.saved_tensors = tuple(saved[x] if type(x) is int else x for x in ctx.saved_tensors)
+            ctx.saved_tensors = tuple(saved[x] if type(x) is int else x and x() for x in ctx.saved_tensors)
             if ctx.materialize:
                 grads = [ctx.zeros(inputs + i) if grad is None else grad for i, grad in enumerate(grads)]
             found = cls.backward(ctx, *grads)[2:]

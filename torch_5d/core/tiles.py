@@ -22,9 +22,9 @@ _RECOMPUTING = ContextVar("recomputing", default=False)
 
 
 @contextlib.contextmanager
-def recomputing(again: bool) -> Iterator[None]:
-    """Around a block that runs `again`, for its graph alone."""
-    token = _RECOMPUTING.set(again)
+def recomputing() -> Iterator[None]:
+    """Around a block that runs again for its graph alone: nothing reads its results."""
+    token = _RECOMPUTING.set(True)
     try:
         yield
     finally:

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from torch_5d.core import compat, host_link, patch
+from torch_5d.core import compat, float8, host_link, patch
 from torch_5d.dry_run.kernels import Kernels
 from torch_5d.dry_run.meter import Meter
 from torch_5d.dry_run.values import Values
@@ -40,6 +40,8 @@ def fake_rank(rank: int, world_size: int) -> Iterator[Meter]:
         patch.replaced(
             F, "scaled_dot_product_attention", partial(_attention, F.scaled_dot_product_attention)
         ),
+        patch.replaced(float8, "has_torchao", lambda: True),
+        patch.replaced(float8, "product", lambda device: torch.matmul),  # which keeps what torchao's keeps
         patch.replaced(host_link, "empty", _pinned),
         patch.replaced(F, "dropout", partial(_dropout, F.dropout)),
         patch.patched([(dist.Backend.backend_capability, "fake", ["cpu", "meta"])]),

@@ -45,7 +45,7 @@ def in_fp8(parts: ModelParts, plan: Plan, tp: int, device: torch.device) -> list
 def is_low_rank(name: str) -> bool:
     """Such a weight would keep a wide tensor for a W that has next to nothing to compute."""
     layer = name.rpartition(".")[0]
-    return layer.endswith(UP_PROJECTIONS) or ".lora_" in layer
+    return layer.endswith((*UP_PROJECTIONS, ".q_a_proj", ".kv_a_proj_with_mqa")) or ".lora_" in layer
 
 
 def mark(weights: Sequence[Weight], narrowed: Collection[str]) -> None:

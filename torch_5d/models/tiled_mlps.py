@@ -15,7 +15,7 @@ from torch_5d.models.parts import ModelParts
 from torch_5d.plan import Plan
 
 _ELEMENTWISE = {"F", "torch", "nn", "functional", "silu", "gelu", "relu", "sigmoid", "tanh", "chunk"}
-_INDEXING = {"BINARY_SUBSCR", "STORE_SUBSCR", "BUILD_SLICE", "BINARY_SLICE", "STORE_SLICE"}
+_NOT_BY_TOKEN = {"BINARY_SUBSCR", "STORE_SUBSCR", "BUILD_SLICE", "BINARY_SLICE", "STORE_SLICE", "BUILD_TUPLE"}
 _BY_TOKEN = ("torch.nn.modules.activation", "torch.nn.modules.dropout", "peft.")
 
 
@@ -39,7 +39,10 @@ def find(parts: ModelParts, plan: Plan, tp: int, stock: bool) -> list[FoundMLP]:
 
 def around(parts: ModelParts, name: str, stock: bool) -> list[nn.Module]:
     """The modules from a block down to its MLP or experts `name`, if their result is only added up."""
-    if not stock or parts.core.config.model_type not in tile_sizes.ADDING_FAMILIES:
+    if (
+        not (stock and inside(name, parts.blocks))
+        or parts.core.config.model_type not in tile_sizes.ADDING_FAMILIES
+    ):
         return []
     words = name.split(".")
     first = parts.spec.blocks.count(".") + 2
@@ -56,14 +59,16 @@ def _width(module: nn.Module) -> int | None:
     children = dict(module.named_children())
     if code is None or code.co_argcount != 2 or not set(code.co_names) <= children.keys() | _ELEMENTWISE:
         return None
-    if any(x.opname in _INDEXING or x.argrepr in ("[]", "@") for x in dis.get_instructions(code)):
+    if any(x.opname in _NOT_BY_TOKEN or x.argrepr in ("[]", "@") for x in dis.get_instructions(code)):
         return None
     if any("forward" in vars(x) for x in module.modules()) or not all(map(_by_token, children.values())):
         return None
-    shapes = [x.weight.shape for n, x in module.named_modules() if _is_linear(x) and "lora_" not in n]
-    hidden = set.intersection(*map(set, shapes)) if len(shapes) in (2, 3) else set()
-    # Some layers take the hidden size, and one gives it back.
-    if not any(sorted(s[1] == h for s in shapes) == [False, *[True] * (len(shapes) - 1)] for h in hidden):
+    if "chunk" in code.co_names and -1 not in code.co_consts:  # A tile has fewer dimensions.
+        return None
+    layers = [x for name, x in module.named_modules() if _is_linear(x) and "lora_" not in name]
+    shapes = [tuple(x.weight.shape)[:: -1 if isinstance(x, nn.Linear) else 1] for x in layers]  # (in, out)
+    # The first layers take the hidden size, and one gives it back.
+    if len(shapes) not in (2, 3) or [out for size, out in shapes if size != shapes[0][0]] != [shapes[0][0]]:
         return None
     return max(map(max, shapes)) // (1 + ("chunk" in code.co_names))
 

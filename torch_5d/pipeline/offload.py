@@ -29,8 +29,8 @@ def window(ranks: int, blocks: int) -> int:
 
 
 def schedule_memory(schedule: str | None, ranks: int, given: float | None) -> float | None:
-    """With the host's room, `auto` may hold twice 1F1B's activations, which is enough to leave no bubble."""
-    return 2.0 * ranks if schedule == "auto" and given is None else given
+    """With the host's room, `auto` may hold more than 1F1B. Far more, and its runs of Ws outpace the link."""
+    return 1.5 * ranks if schedule == "auto" and given is None else given
 
 
 def passes_of(action: Action, segments: Sequence[int]) -> list[Pass]:

@@ -184,9 +184,10 @@ def hear_first_stage(agreed: Agreed, pieces: list[Piece], axes: Axes) -> FirstSt
     pp, sent = axes.pp, []
     first = [int(agreed.stopped), len(pieces), agreed.checksum, min(agreed.freedoms)]
     sizes = [list(piece.rows.ids.shape) for piece in pieces]
-    if pp.size > 1:
+    if pp.rank == 0 and pp.size > 1:
         header, shapes = (host.send(torch.tensor(x, device="cpu"), axes.device) for x in (first, sizes))
-    if pp.rank > 0:
+    elif pp.rank > 0:  # In a dry run nothing arrives, and these keep their numbers.
+        header, shapes = (torch.tensor(x, device=axes.device) for x in (first, sizes))
         collectives.exchange((), [(pp.rank - 1, header)], pp.group).wait()
         first = header.tolist()
         shapes = shapes if first[1] == len(pieces) else shapes.new_empty(first[1], 2)

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from torch_5d.core import graphs
+from torch_5d.core import graphs, operators
 from torch_5d.core.activation_checkpointing import SavedResults
 from torch_5d.core.gradients import Queue
 from torch_5d.models.trace.stubs import Arguments
@@ -76,8 +76,13 @@ class _Offloader(OnDevice):
             return
         # Blocks share their other arguments, such as rotary tables.
         stash = Stash(self.link, kept.arguments.leaves if kept.arguments else ())
-        with torch.autograd.graph.saved_tensors_hooks(partial(_pack, weakref.ref(stash)), unpack):
-            yield
+        pack = partial(_pack, weakref.ref(stash))
+        token = operators.PACKING.set(lambda x: partial(unpack, pack(x)))
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+                yield
+        finally:
+            operators.PACKING.reset(token)
         kept.outputs = kept.outputs and [graphs.hollow(y) for y in kept.outputs]
         self.packed[taker] = stash.pack(tuple(kept.inputs)), kept.tape and stash.pack(kept.tape.take())
         for x in kept.inputs:  # The graph holds these, to give them their gradients.

@@ -170,7 +170,6 @@ class Stage:
             program.adapter.around_block(ours),
             activation_checkpointing.using_saved(kept.tape),
             moe_pass(moe),
-            tiles.recomputing(not first),
             spanning(micro.spans if program.parts.derived else None),
         ):
             carried = {
@@ -217,7 +216,7 @@ class Stage:
                     outputs, grads = [*outputs, root], [*grads, grad]
         elif outputs is None:
             self._seed(microbatch, kept.segment)
-            with torch.enable_grad():
+            with torch.enable_grad(), tiles.recomputing():
                 outputs = self._block(kept, micro, first=False)
         floats = [y for y in outputs if y.is_floating_point()]
         if pairs := [(y, grad) for y, grad in zip(floats, grads, strict=True) if y.requires_grad]:
