@@ -13,7 +13,7 @@ QUICK := tests/test_invariant.py::TestOneDimension tests/test_structure.py tests
 	tests/pipeline/test_schedules.py tests/pipeline/test_table.py tests/checkpoint/test_saving.py \
 	tests/config/test_source.py tests/train/test_records.py tests/docs/test_pages.py
 
-.PHONY: demo test test-quick test-slow test-long lint bench bench-overhead gpu-check gpu-wheels bench-memory bench-saving bench-health bench-planner sweep soak dry-runs versions test-install test-titan-newest
+.PHONY: demo test test-quick test-slow test-long lint bench bench-trainers bench-overhead gpu-check gpu-wheels bench-memory bench-saving bench-health bench-planner sweep soak dry-runs versions test-install test-titan-newest
 
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -43,6 +43,9 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	PATH="$(abspath $(BIN)):$$PATH" python -m benchmarks.step $(ARGS)
+
+bench-trainers: $(INSTALLED)
+	$(BIN)/python -m benchmarks.trainers $(ARGS)
 
 bench-overhead: $(INSTALLED)
 	for part in alone host setup drift; do $(BIN)/python -m benchmarks.overhead $$part || exit; done

@@ -25,7 +25,7 @@ ORDER = """
     checkpoint
     export recipe _parallelize
     testing
-    train
+    train trainers
     planner
     dry_run titan
     cli
@@ -101,8 +101,8 @@ def test_private_names_of_libraries_stay_in_the_compat_modules():
     strays = [
         f"{path}: {name}"
         for path, tree in TREES.items()
-        # Each of these folders is written for one release of torchtitan, and uses its private names.
-        if path not in COMPAT and not path.parent.match("titan/v*")
+        # Each of these folders is written for one release of torchtitan or TRL, and uses its private names.
+        if path not in COMPAT and not path.parent.match("titan/v*") and path.parts[0] != "trainers"
         for name in private_names(tree)
         if name not in ours | STANDARD and not NOT_NAMES.fullmatch(name)
     ]

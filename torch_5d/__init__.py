@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from torch_5d.core.versions import require
 
 if TYPE_CHECKING:
-    from torch_5d import context, pipeline, planner, tensor, testing
+    from torch_5d import context, pipeline, planner, tensor, testing, trainers
     from torch_5d._parallelize import parallelize
     from torch_5d.checkpoint.loading import load
     from torch_5d.checkpoint.saving import save
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from torch_5d.expert.routing import Router, Routing
     from torch_5d.expert.style import ExpertParallel
     from torch_5d.export.folder import export_hf
+    from torch_5d.export.stream import stream_weights
     from torch_5d.models.auxiliary import AuxiliaryLoss
     from torch_5d.models.sharding_plan import sharding_plan
     from torch_5d.models.spec import ModelSpec, register
@@ -53,8 +54,10 @@ __all__ = [
     "ring_attention",
     "save",
     "sharding_plan",
+    "stream_weights",
     "tensor",
     "testing",
+    "trainers",
 ]
 
 # Loaded on first use, so that a command that needs no torch does not wait seconds for it.
@@ -66,6 +69,7 @@ _HOMES = {
     "OffloadedAdamW": "optim.offloaded",
     "BF16AdamW": "optim.offloaded",
     "export_hf": "export.folder",
+    "stream_weights": "export.stream",
     "load": "checkpoint.loading",
     "save": "checkpoint.saving",
     "ExpertParallel": "expert.style",

@@ -30,6 +30,8 @@ from torch_5d.zero.grad_norm import clip_
 
 # Arguments of a model's forward that ask for what happens anyway.
 _IDLE = {"use_cache": False, "return_dict": True, "output_attentions": False, "output_hidden_states": False}
+# What accelerate, transformers' Trainer and TRL's trainers first ask of a model that they are handed.
+_ASKED_BY_TRAINERS = ("hf_device_map", "is_loaded_in_4bit")
 
 
 class ParallelModel(nn.Module):
@@ -64,6 +66,15 @@ class ParallelModel(nn.Module):
         self._stand_in = [nn.Parameter(nothing)]
         self._trace: Trace | None = None
         state_dict.guard(program.zero.weights)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _ASKED_BY_TRAINERS:
+            raise PlanError(
+                "A parallel model cannot go to accelerate, or to transformers' or TRL's own trainers, which "
+                "take every rank for a data rank. Import the trainer from torch_5d.trainers and pass it the "
+                "plain model, with mesh= and plan=, or call forward_backward in a loop of your own."
+            )
+        return super().__getattr__(name)
 
     @property
     def metrics(self) -> dict[str, Any]:

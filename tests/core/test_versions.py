@@ -35,6 +35,7 @@ def test_a_newer_release_gets_a_warning(monkeypatch, package, version):
 
 def test_the_package_declares_the_same_releases():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    declared = " ".join(project["dependencies"] + project["optional-dependencies"]["transformers"])
+    extras = project["optional-dependencies"]
+    declared = " ".join(project["dependencies"] + extras["transformers"] + extras["trainers"])
     for package, ((major, minor), _, _) in versions.RELEASES.items():
         assert f"{package}>={major}.{minor}" in declared

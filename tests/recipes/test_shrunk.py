@@ -30,7 +30,7 @@ from torch_5d.recipe.reader import read_recipe, shipped
 from torch_5d.recipe.shrink import shrink
 from torch_5d.train.consensus import from_coordinator
 from torch_5d.train.job import prepare
-from torch_5d.train.loop import Trainer
+from torch_5d.train.loop import TrainingLoop
 
 BY_RANKS = {
     2: "llama3-8b llama3-8b-4m olmo-7b smollm2-135m-chat smollm2-135m-lora",
@@ -115,7 +115,7 @@ class Shrunk(InvariantTest):
                 return inner(max_norm)
 
             with contextlib.redirect_stdout(io.StringIO()), mock.patch.object(model, "clip_grad_norm_", clip):
-                summary = Trainer(job, model, from_coordinator(job.identity)).run()
+                summary = TrainingLoop(job, model, from_coordinator(job.identity)).run()
             batch = next(job.training.batches(summary["rows"]))
             after = float(model.evaluate(share(batch, model)))
             assert_copies_identical(model)

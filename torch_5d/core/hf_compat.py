@@ -11,6 +11,7 @@ MODELS = "transformers.models."  # the package with each family's own code
 LOSS_FUNCTION = "_loss_function"  # where a model keeps a loss that the user assigned
 FROM_MODEL_CONFIG = "_from_model_config"  # marks a generation config that is derived from config.json
 INITIALISED = "_is_hf_initialized"
+USES_KERNELS = "_use_kernels"  # whether `train()` and `eval()` give modules the hub's kernels anew
 INIT_WEIGHTS = "_init_weights"
 GEMMA_NORM = "_norm"  # the method that normalises, before the weight
 ADAPTER_SWITCHES = "_disable_adapters", "_active_adapter"  # which of a PEFT layer's adapters run

@@ -1,4 +1,4 @@
-"""The releases of torch and transformers that the package runs on. It imports neither."""
+"""The releases of torch, transformers and TRL that the package runs on. It imports none of them."""
 
 import re
 import sys
@@ -9,6 +9,7 @@ from importlib import metadata
 RELEASES: dict[str, tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]] = {
     "torch": ((2, 11), (2, 16), (3,)),
     "transformers": ((5, 26), (5, 27), (6,)),
+    "trl": ((1, 20), (1, 20), (2,)),
 }
 
 

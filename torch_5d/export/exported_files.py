@@ -38,6 +38,7 @@ class Trained:
     unused: list[str]  # Each name starts with `carried.UNUSED`.
     files: Callable[[], dict[str, bytes]]
     classes: tuple[Any, Any] | None = None  # of the model and its config, where they are at hand
+    device: torch.device | str = "cpu"  # of what `read` gives
 
     def whole(self, name: str) -> Tensor:
         return self.read(name, corner(self.form(name)[1]))
@@ -86,6 +87,10 @@ class Exported:
         others = "adapters" not in self.model.origin
         found = self._source.get("files", {}).items()
         return {name: crc for name, crc in found if (tokenizer if TOKENIZER.fullmatch(name) else others)}
+
+    def as_in_memory(self) -> dict[str, Output]:
+        """Under the model's own names, and a tied weight under its first alone."""
+        return self._unconverted(dict.fromkeys(self.model.first.values(), ""))
 
     def _refuse(self, loss: str) -> None:
         if not self.force:
@@ -247,7 +252,7 @@ class Exported:
             step = max(reader.SLAB // max(nbytes((dtype, shape[1:])), 1), 1)
             for start in range(0, shape[0] if shape else 1, step) if math.prod(shape) else ():
                 box = replaced(corner(shape), 0, start, min(start + step, shape[0])) if shape else ()
-                out = torch.empty(extent(box), dtype=dtype, device="cpu")
+                out = torch.empty(extent(box), dtype=dtype, device=self.model.device)
                 stored.assemble(box, out, lambda piece, source: self.model.read(piece.key, source))
                 yield out
 

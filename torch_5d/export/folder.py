@@ -53,7 +53,7 @@ def export_hf(
     model = as_module(model)
     ranks = begin(model, "Exporting to", path)
     with ranks:
-        _check(dtype, max_shard_bytes)
+        check_arguments(dtype, max_shard_bytes)
         own = local_state_of(model)
         only = origin.adapter_names(own) if peft_files.is_peft(own.module) and not merge else None
         contents = Contents(own, None, None, ranks.rank, only) if ranks.size > 1 else None
@@ -78,7 +78,7 @@ def check_export(path: Path, model: nn.Module, merge: bool = False) -> None:
         forms = {name: (held.dtype, held.layout.shape) for held in own.held for name in held.names}
         if ranks.rank == 0:
             # Training will move every balancing bias from zero.
-            trained = _described(own, forms, lambda name, box: torch.ones(extent(box), device="cpu"))
+            trained = described(own, forms, lambda name, box: torch.ones(extent(box), device="cpu"))
             trained.classes = type(peft_files.base(own.module)), type(own.config)
             trained = merged(trained) if merge else trained
             _target(as_path(path), Exported(trained, None, SHARD_BYTES, force=False))
@@ -97,7 +97,7 @@ def export_checkpoint(
     """The same from a checkpoint, in this process alone. `base` is the new place of an adapter's base."""
     ranks = Coordinator(nn.Module(), f"Exporting {checkpoint} to {path}")
     with ranks:
-        _check(dtype, max_shard_bytes)
+        check_arguments(dtype, max_shard_bytes)
         reader = Reader(as_path(checkpoint))
         for rank in range(len(reader.manifest.files)):
             reader.manifest.checked_file(reader.folder, rank)
@@ -128,7 +128,7 @@ def _based_on(trained: Trained, base: Repository) -> Trained:
     return replace(trained, origin=trained.origin | {"adapters": values.encode(adapters, "adapters", {})})
 
 
-def _check(dtype: Any, max_shard_bytes: Any) -> None:
+def check_arguments(dtype: Any, max_shard_bytes: Any) -> None:
     if dtype not in (None, torch.float16, torch.bfloat16, torch.float32, torch.float64):
         raise ValueError(f"dtype={dtype!r} is no type of weights. Use one such as torch.bfloat16, or None.")
     if type(max_shard_bytes) is not int or max_shard_bytes < 1:
@@ -168,10 +168,10 @@ def _in_memory(own: LocalState) -> Trained:
                 out[within(both, box)] = tile[within(both, place)].cpu()
         return out
 
-    return _described(own, {name: (x.dtype, x.shape) for name, x in tensors.items()}, read)
+    return described(own, {name: (x.dtype, x.shape) for name, x in tensors.items()}, read)
 
 
-def _described(
+def described(
     own: LocalState, forms: Mapping[str, safetensors_io.Form], read: Callable[[str, Box], Tensor]
 ) -> Trained:
     first = {name: held.name for held in own.held for name in held.names}

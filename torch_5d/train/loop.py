@@ -65,7 +65,7 @@ def train(job: Job) -> dict[str, Any]:
         run = from_coordinator(functools.partial(_lock_folders, job, locks))
         try:
             empty = trainable.empty_model(recipe, job.config, job.stored)
-            return Trainer(job, parallelize(empty, mesh, job.layout.plan, weights=job.source), run).run()
+            return TrainingLoop(job, parallelize(empty, mesh, job.layout.plan, weights=job.source), run).run()
         except RankError as error:
             raise Interruption(str(error)) from None
 
@@ -85,7 +85,7 @@ class _Prefetched(NamedTuple):
     place: dict[str, Any] | None  # In the data, after it.
 
 
-class Trainer:
+class TrainingLoop:
     """What decides a branch here is the same on every rank, so all stop, skip and save together."""
 
     def __init__(self, job: Job, model: Any, run: RunIdentity) -> None:

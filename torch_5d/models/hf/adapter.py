@@ -102,8 +102,8 @@ class TransformersAdapter(ModelAdapter):
         if self.takes_attention:
             changes += indexers.changes(self.model) + quirks.without_counting(self.model)
         for module in self.model.modules():
-            if vars(module).get("gradient_checkpointing"):
-                changes.append((vars(module), "gradient_checkpointing", False))
+            for switch in filter(vars(module).get, ("gradient_checkpointing", hf_compat.USES_KERNELS)):
+                changes.append((vars(module), switch, False))
             if hf_compat.names_attention(config := vars(module).get("config")):
                 if id(config) not in copies:
                     copies[id(config)] = copy.deepcopy(config)
