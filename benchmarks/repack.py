@@ -15,6 +15,7 @@ from benchmarks import real_batches
 from benchmarks.timing import spread
 from torch_5d.model import program_of
 from torch_5d.runtime.batch import GivenBatch, read
+from torch_5d.runtime.call import Request, Runner
 from torch_5d.runtime.repack.limits import Freedom
 from torch_5d.runtime.repack.repacker import Repacker
 
@@ -33,14 +34,21 @@ def prompted_chats(rows, length, vocabulary):
     return batch
 
 
+def nearly_full(rows, length, median, vocabulary):
+    """Packed rows that end in a little padding, so that all their documents move and there is little room."""
+    mask = (torch.arange(length) < length - 8).long().expand(rows, -1)
+    batch = real_batches.documents(rows, length, median, vocabulary)
+    return batch | {"attention_mask": mask, "labels": batch["labels"].masked_fill(mask == 0, -100)}
+
+
 MILLION = {
     "Dense, 128 x 8,192": partial(dense, 128, 8192),
     "Chat, 60% padding, 512 x 2,048": partial(real_batches.chat, 512, 2048),
     "The same with a system prompt": partial(prompted_chats, 512, 2048),
     "Preference pairs, 1,024 x 1,024": partial(real_batches.answers, 512, 2, 1024),
     "8 answers to a prompt, 512 x 2,048": partial(real_batches.answers, 64, 8, 2048),
-    "Packed, median 2,000, 8 x 131,072": partial(real_batches.documents, 8, 131072, 2000),
-    "Packed, median 100, 128 x 8,192": partial(real_batches.documents, 128, 8192, 100),
+    "Packed, median 2,000, 8 x 131,072": partial(nearly_full, 8, 131072, 2000),
+    "Packed, median 100, 128 x 8,192": partial(nearly_full, 128, 8192, 100),
 }
 
 
@@ -75,18 +83,17 @@ def planning(rounds):
 
 
 def dense_step(rounds):
-    """Both compute the same kernels, so the difference is the planning, which is also timed alone."""
+    """Both compute the same kernels, so they differ only before the first, which is also timed alone."""
     models = {repack: llama(4, 384, 512, repack=repack) for repack in (True, False)}
     batch, times = dense(8, 256, 512), {True: [], False: []}
     for turn in range(rounds + 1):
         for repack in list(models)[:: (-1) ** turn]:
             times[repack].append(milliseconds(partial(models[repack].forward_backward, batch)))
     ratios = [a / b for a, b in zip(times[True][1:], times[False][1:], strict=True)]
-    program = program_of(models[True])
-    plan = partial(Repacker(program).cut, GivenBatch([read(batch, program.inputs)]), 1, Freedom.SHARE)
+    plan = partial(Runner(program_of(models[True])).prepare, models[True], Request(batch))
     shares = [100 * milliseconds(plan) / step for step in times[False][1:]]
     print(f"\nA dense step of 8 x 256 tokens takes {spread(ratios, digits=3)} of its time with repack=False.")
-    print(f"Its planning alone is {spread(shares, '%')} of that step.")
+    print(f"Reading, planning and agreeing on its batch take {spread(shares, '%')} of that step.")
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ class StragglerDetector:
     def __init__(self, waits: Waits, costs: Sequence[float]) -> None:
         self.waits, self.costs = waits, costs
         self._last: float | None = None
+        self._excess = 1.0
         self._slow: deque[int | None] = deque(maxlen=_CALLS)
         self._named: set[int] = set()
 
@@ -53,7 +54,11 @@ class StragglerDetector:
         """This rank's seconds since the last time, without its waits. The user's code counts."""
         now = -self.waits.seconds() + time.perf_counter()
         last, self._last = self._last, now
-        return 0.0 if last is None else max(now - last, 0.0)
+        return 0.0 if last is None else max(now - last, 0.0) / self._excess
+
+    def expect(self, work: Sequence[float], own: int) -> None:
+        """Repacked rows of one shape differ in their work. A rank that has more than usual is not slow."""
+        self._excess = max(work[own] / usual, 1.0) if (usual := median_low(work)) else 1.0
 
     def judge(self, stages: Sequence[StageTimes]) -> int | None:
         """The rank that keeps being slow, the same on all ranks. It warns once of each."""

@@ -83,6 +83,8 @@ class Runner:
         for micro, position in zip(micros, longest, strict=False):
             micro.longest = position
         lend_heads(micros, program, agreed)
+        if stragglers and program.plan.repack:
+            stragglers.expect(agreed.work, axes.stage.rank)
         return Call(self, given, agreed, micros, may_fail=request.loss_fn is not None or agreed.hooked)
 
     def _cut(

@@ -72,6 +72,7 @@ class Draws:
         kinds = [(short, length - short), (length - 2 * short, short, short), (length - short, short)]
         rows = [torch.cat([torch.arange(n) for n in kinds[row % 3]]) for row in range(self.rows)]
         batch = {"input_ids": self._ids(length), "position_ids": torch.stack(rows)}
+        batch["input_ids"][1:, : short - 1] = batch["input_ids"][0, : short - 1]  # A prefix to share.
         counted = int(batch["position_ids"].count_nonzero())
         return Sample(f"{self.rows} x {length} tokens in packed documents", batch, counted)
 

@@ -22,6 +22,7 @@ from tests.models.test_auxiliary import mtp_loss, with_mtp
 from tests.runtime.repack.batches import answers, packed_rows, uncompiled
 from tests.runtime.test_compiled import traced
 from tests.tiny import packed, padded, tiny
+from torch_5d.health.straggler import StragglerDetector
 from torch_5d.runtime.stage import Stage
 
 BATCH = answers(2, 3, prompt=8, answer=4) | {"attention_mask": torch.ones(6, 12, dtype=torch.long)}
@@ -214,6 +215,15 @@ def test_compiled_blocks_serve_any_tree_with_two_graphs(alone, family):
         ):
             step(parallel, model, batch)
     assert len(graphs) == 2
+
+
+def test_a_rank_with_more_tokens_is_not_taken_for_slow():
+    waited = iter([0.0, -3.0, -6.0])  # Each call adds 3 s of work.
+    detector = StragglerDetector(mock.Mock(seconds=lambda: next(waited)), [1.0])
+    detector.busy()
+    for own, seconds in ((2, 1.0), (0, 3.0)):
+        detector.expect([5, 10, 30], own)
+        assert round(detector.busy()) == seconds
 
 
 class TestTwoRanks(InvariantTest):
