@@ -2,6 +2,7 @@
 
 import importlib
 from functools import partial
+from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
@@ -101,6 +102,26 @@ def merged(device, dtype, shape, skipped=0):
     return worst_error({"the output": (total, exact)}, _ALLOWED[torch.float32])
 
 
+def moments(device, dtype, tokens, ranges, scale=1.0, cap=0.0, biased=False, banned=0):
+    """What entropies and TRL's statistics are made of. The arguments are `cross_entropy`'s."""
+    product, bias = _random(device, dtype, (tokens, sum(ranges)), (sum(ranges),))
+    product, ids = 4 * product, torch.linspace(banned, sum(ranges) - 1, tokens, device=device).long()
+    product[:, :banned] = -torch.inf
+    final = scale * (product.double() + bias.double() * biased)[:, banned:]
+    final = cap * torch.tanh(final / cap) if cap else final
+    exact = {
+        "the log-sum-exp": final.logsumexp(1),
+        "the target's logit": final.gather(1, ids[:, None] - banned)[:, 0],
+        "the largest logit": final.amax(1),
+        "the mean logit": (final.softmax(1) * final).sum(1),
+        "the log-sum-exp of the doubles": (2 * final).logsumexp(1),
+    } | ({} if banned else {"the sum": final.sum(1)})
+    parts = zip(product.split(ranges, 1), bias.split(ranges), accumulate(ranges, initial=0), strict=False)
+    each = [loss.softmax_moments(x, b if biased else None, ids - start, scale, cap) for x, b, start in parts]
+    found = zip(exact, loss.merge_moments(torch.stack(each)), strict=False)
+    return worst_error({name: (x, exact[name]) for name, x in found}, _ALLOWED[torch.float32])
+
+
 def cross_entropy(device, dtype, tokens, ranges, scale=1.0, cap=0.0, z=0.0, biased=False, banned=0):
     """Each of `ranges` is a tensor rank's part of the vocabulary. The first `banned` entries are -inf."""
     entries = sum(ranges)
@@ -177,6 +198,11 @@ def cases(small):
         ),
         "loss, with a wide cap": (cross_entropy, {"tokens": n, "ranges": [300], "cap": 1000.0}),
         "loss, with a block of -inf": (cross_entropy, {"tokens": n, "ranges": [entries], "banned": 4096}),
+        "entropy, capped and biased, over two ranks": (
+            moments,
+            {"tokens": n, "ranges": [entries, 37], "cap": 30.0, "scale": 2.0, "biased": True},
+        ),
+        "entropy, with a range of -inf": (moments, {"tokens": n, "ranges": [70, entries], "banned": 2200}),
         "norm": (rms_norm, {"shape": (4, n, 576 if small else 4096)}),
         "norm of heads, frozen": (rms_norm, {"shape": (2, n, 4, 128), "frozen": True}),
         "norm, Gemma's": (rms_norm, {"shape": (n, 2304), "offset": 1.0}),

@@ -44,6 +44,8 @@ def launches(n):
         ("rotary", rotary(n, interleaved=True, backward=True, size=96)),
         ("softmax_statistics", (logits, None, ids, 1.0, 0.0)),
         ("softmax_statistics", (logits, bias, ids, 0.5, 30.0)),
+        ("softmax_moments", (logits, None, ids, 1.0, 0.0)),
+        ("softmax_moments", (logits, bias, ids, 0.5, 30.0)),
         ("cross_entropy_gradient", (logits, None, ids, 1.0, 0.0, each, each, each, 0.0)),
         ("cross_entropy_gradient", (logits, bias, ids, 0.5, 30.0, each, each, each, 1e-4)),
     ]

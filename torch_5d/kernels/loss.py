@@ -14,7 +14,7 @@ from torch import Tensor
 from torch_5d.kernels import forms
 
 _SAFE = 60  # Within this of zero, a vocabulary's exponentials neither overflow nor vanish in fp32.
-_SLAB = 2**17  # logits
+_SLAB = 2**19  # logits
 
 
 def widened(logits: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ def _plain_gradient(
 
 def _plain_moments(logits: Tensor, bias: Tensor | None, columns: Tensor, scale: float, cap: float) -> Tensor:
     """In slabs of the range that are small enough to stay in a CPU's cache."""
-    width, slabs = max(1, (_SLAB if logits.is_cpu else 64 * _SLAB) // max(len(logits), 1)), []
+    width, slabs = max(1, (_SLAB if logits.is_cpu else 16 * _SLAB) // max(len(logits), 1)), []
     for start in range(0, logits.size(1), width):
         own = slice(start, start + width)
         final = logits[:, own].to(torch.promote_types(logits.dtype, torch.float32), copy=True)
@@ -97,7 +97,7 @@ def _plain_moments(logits: Tensor, bias: Tensor | None, columns: Tensor, scale: 
         top = final.amax(1).clamp_(min=torch.finfo(final.dtype).min / 2)
         shares = final.sub_(top[:, None]).exp()
         mass = shares.sum(1)
-        mean = (final.mul_(shares).nansum(1) / mass).nan_to_num_() + top  # A logit of -inf adds nothing.
+        mean = final.mul_(shares).nansum(1) / mass + top  # A logit of -inf adds nothing.
         squares = shares.square_().sum(1).log_() + 2 * top
         slabs.append(torch.stack([mass.log_() + top, picked, top, mean, squares, total]))
     return merge_moments(torch.stack(slabs))
@@ -107,7 +107,7 @@ def merge_moments(ranges: Tensor) -> Tensor:
     """[ranges, 6, n] -> [6, n]: `softmax_moments` over several ranges, from those of each."""
     lse, picked, top, mean, squares, total = ranges.unbind(1)
     whole = lse.logsumexp(0)
-    mean = (mean * (lse - whole).exp()).sum(0)
+    mean = (mean * (lse - whole).exp()).nansum(0)  # A range of -inf has no mean.
     return torch.stack([whole, picked.sum(0), top.amax(0), mean, squares.logsumexp(0), total.sum(0)])
 
 
@@ -125,7 +125,12 @@ softmax_statistics = forms.define(
 )
 # [6, n]: over this range, the log-sum-exp, the target's logit or 0, the largest logit, the logits' mean under
 # their softmax, the log-sum-exp of their doubles, and their sum. It leaves `logits` as they are.
-softmax_moments = _plain_moments
+softmax_moments = forms.define(
+    "softmax_moments",
+    "(Tensor logits, Tensor? bias, Tensor columns, float scale, float cap) -> Tensor",
+    _plain_moments,
+    lambda logits, *_: _wide_empty(logits, 6, logits.size(0)),
+)
 # Turns `logits` into the gradient of sum(weights * (lse - target's logit + z * lse^2)), where `lse` is over
 # all ranges. It returns the bias's gradient, which is empty if there is no bias.
 cross_entropy_gradient = forms.define(

@@ -7,7 +7,7 @@ counts of tokens are not: other documents or other loads of experts compile noth
 import triton
 
 from torch_5d.kernels.cuda.activation import gated_activation, gated_activation_backward
-from torch_5d.kernels.cuda.loss import cross_entropy_gradient, softmax_statistics
+from torch_5d.kernels.cuda.loss import cross_entropy_gradient, softmax_moments, softmax_statistics
 from torch_5d.kernels.cuda.merge import merge_attention
 from torch_5d.kernels.cuda.norm import rms_norm, rms_norm_backward
 from torch_5d.kernels.cuda.rotary import rotary
@@ -20,6 +20,7 @@ __all__ = [
     "rms_norm",
     "rms_norm_backward",
     "rotary",
+    "softmax_moments",
     "softmax_statistics",
     "start",
 ]

@@ -65,6 +65,46 @@ def _statistics(
     tl.store(results + 2 * tokens + row, top)
 
 
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["targets"])
+def _moments(
+    logits: tl.tuple,
+    bias: tl.tensor,
+    targets: tl.tensor,
+    results: tl.tensor,
+    tokens: tl.tensor,
+    scale: tl.tensor,
+    CAP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The same online softmax, with three more sums."""
+    row = tl.program_id(0) + tl.arange(0, 1)
+    target = tl.load(targets + row).to(tl.int32)[:, None]
+    top = tl.full((1,), -1e38, tl.float32)  # Its double is finite too.
+    mass = tl.zeros((1, COLUMNS), tl.float32)
+    picked, weighted, squares, total = mass, mass, mass, mass
+    for start in range(0, WIDTH, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)
+        mask = (columns < WIDTH)[None, :]
+        x = _final(load(logits, row, columns, mask), bias, columns, scale, CAP, WIDTH)
+        picked = tl.where(mask & (columns[None, :] == target), x, picked)
+        total += tl.where(mask, x, 0.0)
+        x = tl.where(mask, x, float("-inf"))
+        higher = tl.maximum(top, tl.max(x, 1))
+        shrink, shares = tl.exp(top - higher)[:, None], tl.exp(x - higher[:, None])
+        mass = mass * shrink + shares
+        weighted = weighted * shrink + shares * tl.where(shares > 0, x, 0.0)
+        squares = squares * shrink * shrink + shares * shares
+        top = higher
+    whole = tl.sum(mass, 1)
+    tl.store(results + row, top + tl.log(whole))
+    tl.store(results + tokens + row, tl.sum(picked, 1))
+    tl.store(results + 2 * tokens + row, top)
+    tl.store(results + 3 * tokens + row, tl.sum(weighted, 1) / tl.maximum(whole, 1.0))
+    tl.store(results + 4 * tokens + row, 2 * top + tl.log(tl.sum(squares, 1)))
+    tl.store(results + 5 * tokens + row, tl.sum(total, 1))
+
+
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["targets", "lse", "weights"])
 def _gradient(
     logits: tl.tuple,
@@ -103,6 +143,16 @@ def softmax_statistics(
     results, block = logits.new_empty(3, tokens, dtype=torch.float32), min(power_of_two(width), 4096)
     bias = None if bias is None else bias.contiguous()
     _statistics[(tokens,)](
+        matrix(logits), bias, columns.contiguous(), results, tokens, scale, cap, width, block, num_warps=8
+    )
+    return results
+
+
+def softmax_moments(logits: Tensor, bias: Tensor | None, columns: Tensor, scale: float, cap: float) -> Tensor:
+    tokens, width = logits.shape
+    results, block = logits.new_empty(6, tokens, dtype=torch.float32), min(power_of_two(width), 2048)
+    bias = None if bias is None else bias.contiguous()
+    _moments[(tokens,)](
         matrix(logits), bias, columns.contiguous(), results, tokens, scale, cap, width, block, num_warps=8
     )
     return results
