@@ -70,7 +70,7 @@ STANDARD = {"_replace", "_asdict", "_fields", "_make", "_exit", "_current_frames
 # Our own attributes that are set through `vars`, our own module, and the ends of keys.
 NOT_NAMES = re.compile(
     "_(stands_for|handler|block_index|reads|like|tflops|gb_per_s|us|gib|microbatches|experts|dtype|ft"
-    "|(flex|varlen)(_attn)?|(per_)?layer|parallelize|backward|bias|latency_us|irope|validation)"
+    "|(flex|varlen)(_attn)?|(per_)?layer|parallelize|backward|bias|latency_us|irope|validation|blocks|scales|scale_inv)"
 )
 
 

@@ -97,32 +97,13 @@ class ParallelModel(nn.Module):
         `tokens` if several calls make up one batch. `loss_fn(logits, targets, **extras)` returns a loss
         for each token, in place of cross-entropy.
         """
-        return self._step(Request(batch, loss_fn, tokens, trains=True), ())[0]
-
-    def _step(self, request: Request, stats: Collection[str]) -> tuple[Tensor, dict[str, Any]]:
-        if not self.training and self._state.calls == 0 and self._has_dropout():
-            warnings.warn(
-                "The model is in eval mode, so its dropout is off. Call model.train().", stacklevel=3
-            )
-        with self._monitor.during(f"forward_backward (call {self._state.calls + 1})"):
-            self._monitor.compare_if_due()
-            call = self._runner.prepare(self, request)
-            head = Loss(call.outcome, request.loss_fn, call.scale, fused=True)
-            head.statistics = call.places(len(STATISTICS)) if stats else None
-            call.run(head, backward=True, trace=self._trace)
-            call.move_biases(call.outcome.routers.load)
-            found = (
-                {} if head.statistics is None else by_name(call.given, call.collect(head.statistics), stats)
-            )
-        self._state.calls += 1
-        self._monitor.metrics = call.metrics | {"skipped": False}
-        return call.loss, found
+        return forward_backward_scores(self, batch, loss_fn=loss_fn, tokens=tokens)[0]
 
     def evaluate(
         self, batch: Batch, *, loss_fn: LossFn | None = None, tokens: float | Tensor | None = None
     ) -> Tensor:
         """The loss of `forward_backward`, with no dropout, no gradients and no change of state."""
-        with self._monitor.during("evaluate"), self._evaluating():
+        with self._monitor.during("evaluate"), _evaluating(self):
             call = self._runner.prepare(self, Request(batch, loss_fn, tokens))
             call.run(Loss(call.outcome, loss_fn, call.scale, fused=False), backward=False)
         self._monitor.metrics = call.metrics
@@ -137,27 +118,10 @@ class ParallelModel(nn.Module):
         of each distribution. With `grad` both are differentiable, and the model runs in its own mode: every
         rank then calls `backward()` once, and gradients are averaged over data ranks.
         """
-        found = self._scores(batch, temperature, grad, ["entropy"] if entropy else [])
+        found = token_scores(
+            self, batch, temperature=temperature, grad=grad, stats=["entropy"] * bool(entropy)
+        )
         return (found["log_probs"], found["entropy"]) if entropy else found["log_probs"]
-
-    def _scores(self, batch: Batch, temperature: float, grad: bool, stats: Collection[str]) -> dict[str, Any]:
-        trains = bool(grad) and torch.is_grad_enabled()
-        with (
-            self._monitor.during(f"log_probs (call {self._state.calls + 1})" if grad else "log_probs"),
-            contextlib.nullcontext() if grad else self._evaluating(),
-            torch.set_grad_enabled(trains),
-        ):
-            if grad:
-                self._monitor.compare_if_due()
-            call = self._runner.prepare(
-                self, Request(batch, trains=trains, log_probs=True, temperature=temperature)
-            )
-            divisor = 1.0 if call.given.fault else temperature  # A rank at fault only keeps step.
-            head = LogProbs(call.places(len(STATISTICS) if stats else 1), divisor)
-            found, attached = autograd_call.scores(call, head)
-        self._state.calls += bool(grad) and self.training
-        self._monitor.metrics = call.metrics | attached
-        return by_name(call.given, found, stats) | {"balance_loss": found.new_zeros(())} | attached
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Scales the gradients to at most `max_norm`, and returns the whole model's norm before that.
@@ -225,20 +189,6 @@ class ParallelModel(nn.Module):
         if axes.stage.rank == 0:
             trace.write(path, axes.pp.group)
 
-    @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        modes = {module: module.training for module in (self, *self._state.module.modules())}
-        self.eval()
-        try:
-            yield
-        finally:
-            for module, mode in modes.items():
-                module.training = mode
-
-    def _has_dropout(self) -> bool:
-        rates = [module.p for module in self.modules() if isinstance(module, nn.Dropout)]
-        return any(rates) or bool(getattr(self.config, "attention_dropout", 0))
-
     def __repr__(self) -> str:
         return describe(self._program, self.mesh)
 
@@ -258,19 +208,73 @@ def inputs_of(model: Any) -> InputSpec:
 
 
 def token_scores(
-    model: Any, batch: Batch, *, temperature: float = 1.0, grad: bool = False, stats: Collection[str] = ()
+    model: ParallelModel,
+    batch: Batch,
+    *,
+    temperature: float = 1.0,
+    grad: bool = False,
+    stats: Collection[str] = (),
 ) -> dict[str, Any]:
     """As `log_probs`, by name: "log_probs", those of `STATISTICS` in `stats`, and "balance_loss"."""
-    program_of(model)
-    return model._scores(batch, temperature, grad, stats)
+    trains = bool(grad) and torch.is_grad_enabled()
+    with (
+        model._monitor.during(f"log_probs (call {model._state.calls + 1})" if grad else "log_probs"),
+        contextlib.nullcontext() if grad else _evaluating(model),
+        torch.set_grad_enabled(trains),
+    ):
+        if grad:
+            model._monitor.compare_if_due()
+        call = model._runner.prepare(
+            model, Request(batch, trains=trains, log_probs=True, temperature=temperature)
+        )
+        divisor = 1.0 if call.given.fault else temperature  # A rank at fault only keeps step.
+        head = LogProbs(call.places(len(STATISTICS) if stats else 1), divisor)
+        found, attached = autograd_call.scores(call, head)
+    model._state.calls += bool(grad) and model.training
+    model._monitor.metrics = call.metrics | attached
+    return by_name(call.given, found, stats) | {"balance_loss": found.new_zeros(())} | attached
 
 
 def forward_backward_scores(
-    model: Any, batch: Batch, *, stats: Collection[str], loss_fn: LossFn | None = None, tokens: Any = None
+    model: ParallelModel,
+    batch: Batch,
+    *,
+    stats: Collection[str] | None = None,
+    loss_fn: LossFn | None = None,
+    tokens: float | Tensor | None = None,
 ) -> tuple[Tensor, dict[str, Any]]:
-    """The loss of `forward_backward`, and from the same pass what `token_scores` gives for each label."""
-    program_of(model)
-    return model._step(Request(batch, loss_fn, tokens, trains=True), {"log_probs", *stats})
+    """The loss of `forward_backward`. With `stats`, the same pass also gives what `token_scores` does."""
+    if not model.training and model._state.calls == 0 and _has_dropout(model):
+        warnings.warn("The model is in eval mode, so its dropout is off. Call model.train().", stacklevel=3)
+    with model._monitor.during(f"forward_backward (call {model._state.calls + 1})"):
+        model._monitor.compare_if_due()
+        call = model._runner.prepare(model, Request(batch, loss_fn, tokens, trains=True))
+        head = Loss(call.outcome, loss_fn, call.scale, fused=True)
+        head.statistics = None if stats is None else call.places(len(STATISTICS))
+        call.run(head, backward=True, trace=model._trace)
+        call.move_biases(call.outcome.routers.load)
+        found = (
+            {} if head.statistics is None else by_name(call.given, call.collect(head.statistics), stats or ())
+        )
+    model._state.calls += 1
+    model._monitor.metrics = call.metrics | {"skipped": False}
+    return call.loss, found
+
+
+@contextlib.contextmanager
+def _evaluating(model: ParallelModel) -> Iterator[None]:
+    modes = {module: module.training for module in (model, *model._state.module.modules())}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _has_dropout(model: ParallelModel) -> bool:
+    rates = [module.p for module in model.modules() if isinstance(module, nn.Dropout)]
+    return any(rates) or bool(getattr(model.config, "attention_dropout", 0))
 
 
 def watched(model: Any, what: str) -> contextlib.AbstractContextManager[None]:

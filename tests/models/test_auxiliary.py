@@ -1,6 +1,7 @@
 """Multi-token prediction against transformers' own layer in one process, and a loss of the user's own."""
 
 import copy
+import dataclasses
 import json
 
 import pytest
@@ -15,6 +16,7 @@ from transformers.modeling_layers import MtpLayer, MtpModel
 
 import torch_5d as t5
 from tests import tiny
+from tests.dry_run.support import config_of, step_of
 from tests.invariant import (
     InvariantTest,
     Layout,
@@ -25,6 +27,8 @@ from tests.invariant import (
     plain_loss,
     share,
 )
+from tests.models import vision_zoo, zoo
+from torch_5d.dry_run.step import dry_run
 from torch_5d.pipeline.schedules import registry
 
 WEIGHT = 0.7
@@ -117,6 +121,7 @@ class TestMultiTokenPrediction(Checks, InvariantTest):
     @layouts(
         *(Layout(pp=2, schedule=name) for name in registry.NAMES),
         Layout(tp=2, sequence_parallel=False),
+        Layout(pp=2, offload_activations=True, recompute="selective"),
     )
     def test_two_layers_and_a_tied_head_under_every_schedule(self, layout):
         self.check(with_mtp("qwen3", depth=2), layout, batches()[1:2])
@@ -124,6 +129,37 @@ class TestMultiTokenPrediction(Checks, InvariantTest):
     @pytest.mark.slow
     def test_a_hybrid_with_a_derived_spec(self):
         self.check(with_mtp("qwen3_next"), Layout(tp=2, ep=2), batches()[:1])
+
+    @pytest.mark.slow
+    @parametrize("kind", ["deepseek_v32", "mamba2", "gpt_oss"])
+    def test_a_block_of_any_kind_is_cut_as_its_twin_is(self, kind):
+        torch.manual_seed(0)
+        plain, grads = t5.add_mtp(zoo.build(kind)), []
+        for layout in Layout(), Layout(tp=2), Layout(cp=2):
+            model = layout.apply(copy.deepcopy(plain))
+            model.forward_backward(share(tiny.packed(), model))
+            grads.append(t5.full_state_dict(model, grads=True))
+            assert_same_gradients(grads[-1], grads[0])
+
+    @pytest.mark.slow
+    def test_a_model_with_images(self):
+        plain, found = t5.add_mtp(vision_zoo.build("qwen3_5_moe")), []
+        rows = vision_zoo.Documents(plain, [[1], [0], [2]])
+        for layout in Layout(tp=2), Layout(pp=2):
+            model = layout.apply(copy.deepcopy(plain))
+            model.forward_backward(rows.batch())
+            found.append(t5.full_state_dict(model, grads=True))
+        assert_same_gradients(*found)
+        with self.folder() as folder:
+            t5.export_hf(folder, model)
+            self.assertIn("mtp.pre_fc_norm_hidden.weight", load_file(folder / "model.safetensors"))
+            with torch.device("meta"):
+                empty = t5.add_mtp(type(plain)(plain.config))
+            fresh = t5.full_state_dict(Layout().apply(empty))["mtp.layers.0.mtp_block.mlp.experts.down_proj"]
+            self.assertAlmostEqual(
+                fresh.std().item(), plain.config.text_config.initializer_range, delta=0.005
+            )
+            self.assertEqual(t5.add_mtp(type(plain).from_pretrained(folder)).state_dict(), plain.state_dict())
 
     def test_other_calls(self):
         model, batch = Layout().apply(copy.deepcopy(plain := with_mtp("llama"))), tiny.batch()
@@ -208,6 +244,16 @@ def test_a_new_module_is_initialised_as_the_model_is():
 def test_bad_arguments(call, message):
     with pytest.raises(t5.PlanError, match=message):
         call()
+
+
+def test_a_dry_run_has_it_on_the_last_stage():
+    config = config_of("mixtral", num_local_experts=4)
+    plain = step_of(config, {"pp": 2, "dp": 2}, ep=2, stage_layers=(1, 1))
+    further = dataclasses.replace(plain, build=lambda: t5.add_mtp(plain.build()))
+    weights = [[dry_run(x, rank).measured.items["weights"] for x in (plain, further)] for rank in (0, 2)]
+    added = sum(x.numel() for x in further.build().mtp.parameters()) + 512 * 128  # and the embedding's copy
+    assert weights[0][0] == weights[0][1]
+    assert weights[1][1] - weights[1][0] == pytest.approx(4 * added / 2, rel=0.02)
 
 
 class Value(t5.AuxiliaryLoss):

@@ -69,6 +69,7 @@ class TestRewardModels(InvariantTest):
             ("mixtral", Layout(ep=2)),
             ("olmo", Layout(cp=2)),
             ("gpt_neox", Layout(tp=2)),
+            ("ctrl", Layout(pp=2)),
         ],
         name_fn=lambda family, _: family,
     )

@@ -14,6 +14,7 @@ INITIALISED = "_is_hf_initialized"
 USES_KERNELS = "_use_kernels"  # whether `train()` and `eval()` give modules the hub's kernels anew
 INIT_WEIGHTS = "_init_weights"
 GEMMA_NORM = "_norm"  # the method that normalises, before the weight
+LAST_TOKEN = "last_non_pad_token"  # the variable by which a decoder's forward picks a row's score
 ADAPTER_SWITCHES = "_disable_adapters", "_active_adapter"  # which of a PEFT layer's adapters run
 RWKV_RESCALE = "_rescale_layers"
 GEMMA_LAST_TOKENS = (

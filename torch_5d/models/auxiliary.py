@@ -1,12 +1,14 @@
 """Modules that add a loss of their own, and the blocks inside them."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside
+from torch_5d.tensor.sliced import Slices
 
 
 class LossContext(Protocol):
@@ -90,6 +92,8 @@ def mirrored(names: Any, twins: Mapping[str, str]) -> Any:
     """A dict or set of names, with those within each block's twin repeated for that block."""
 
     def moved(x: Any, block: str) -> Any:
+        if isinstance(x, Slices):
+            return x.renamed(partial(moved, block=block))
         within = isinstance(x, str) and f"{x}.".startswith(f"{twins[block]}.")
         return block + x.removeprefix(twins[block]) if within else x
 

@@ -234,7 +234,10 @@ class TrainingLoop:
         self.updating = False
         self._check_finite(float(loss), norm)
         with watched(model, "the training loop"):
-            self.report.step(progress.step, rows, {"loss": float(loss), "grad_norm": norm, "lr": lr})
+            values = {"loss": float(loss), "grad_norm": norm, "lr": lr}
+            if weight := self.recipe.torch_5d.mtp_weight:
+                values["mtp_loss"] = float(self.model.metrics["mtp_loss"]) / weight
+            self.report.step(progress.step, rows, values)
 
     def _check_finite(self, loss: float, norm: float) -> None:
         step, self.diverged = self.progress.step, not math.isfinite(loss)

@@ -50,9 +50,9 @@ def add_mtp(model: Any, weight: float = 0.3, *, depth: int | None = None) -> Any
 def _fill(model: Any, stored: dict[str, Any]) -> None:
     module = getattr(model, mtp.NAME)
     tensors = {f"{mtp.NAME}.{name}": x for name, x in named_tensors(module).items()}
-    for x in (*module.modules(), *tensors.values()):
+    for x in tensors.values():
         vars(x).pop(hf_compat.INITIALISED, None)
-    module.apply(getattr(model, hf_compat.INIT_WEIGHTS))
+    mtp.initialise(model)
     if stored:
         wanted = [(x, [name]) for name, x in tensors.items()]
         for name, found in pretrained.match(model, wanted, stored, model.name_or_path, grows=False).items():

@@ -111,9 +111,9 @@ class TransformersAdapter(ModelAdapter):
                         hf_compat.set_attention(copies[id(config)], self.attention)
                     if getattr(config, "output_router_logits", False):
                         copies[id(config)].output_router_logits = False
-                    if self.task is Task.LAST and (text := copies[id(config)].get_text_config()):
-                        # With none, the model refuses the two rows of a trace.
-                        text.pad_token_id = -1 if text.pad_token_id is None else text.pad_token_id
+                    text = copies[id(config)].get_text_config()
+                    if self.task is Task.LAST and getattr(text, "pad_token_id", 0) is None:
+                        text.pad_token_id = -1  # With none, the model refuses the two rows of a trace.
                 changes.append((vars(module), "config", copies[id(config)]))
         return changes
 

@@ -8,12 +8,13 @@ Its tensors are named as in transformers' `MtpModel`, which drafts with them. Fi
 
 import copy
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from torch_5d.config.limits import MTP_DEPTHS
 from torch_5d.core import hf_compat
 from torch_5d.core.errors import PlanError
 from torch_5d.models.auxiliary import AuxiliaryLoss, LossContext
@@ -31,7 +32,6 @@ _APART = {
     "post_norm": "norm",
 }
 _COPIES = "embed_tokens.weight", "shared_head.head.weight"  # of the model's, in an appended layer
-_COUNTS = "num_mtp_layers", "num_nextn_predict_layers", "mtp_num_hidden_layers"  # a config's names for it
 
 
 class PredictionLayer(nn.Module):
@@ -84,16 +84,25 @@ def _like(model: Any) -> tuple[nn.Module, nn.Module]:
     return (fitting or blocks)[-1], getattr(model.get_submodule(name.rpartition(".")[0]), "norm", norms[-1])
 
 
+def initialise(model: Any) -> None:
+    """By the language model's initialiser, which that of a model with images around it cannot replace."""
+    decoder = model.get_decoder()
+    write = getattr(decoder if hasattr(decoder, hf_compat.INIT_WEIGHTS) else model, hf_compat.INIT_WEIGHTS)
+    for module in reversed(list(getattr(model, NAME).modules())):
+        write(module)
+        vars(module)[hf_compat.INITIALISED] = True
+
+
 def stated_depth(config: Any) -> int:
-    return next(filter(None, (getattr(config.get_text_config(), key, 0) for key in _COUNTS)), 0)
+    return next(filter(None, (getattr(config.get_text_config(), key, 0) for key in MTP_DEPTHS)), 0)
 
 
 def state_depth(model: Any, depth: int) -> None:
     """So that what reads the export looks for its layers."""
     config = model.config.get_text_config()
     if stated_depth(config) != depth:
-        usual = _COUNTS[2] if _is_apart(model) else _COUNTS[1]
-        for key in [key for key in _COUNTS if hasattr(config, key)] or [usual]:
+        usual = MTP_DEPTHS[2] if _is_apart(model) else MTP_DEPTHS[1]
+        for key in [key for key in MTP_DEPTHS if hasattr(config, key)] or [usual]:
             setattr(config, key, depth)
 
 
@@ -105,9 +114,14 @@ def is_ours(name: str) -> bool:
     return bool(_OURS.fullmatch(name))
 
 
-def under_our_names(stored: Mapping[str, T], names: Collection[str]) -> dict[str, T]:
+def depth_in(names: Iterable[str]) -> int:
+    """How many layers a model with these names of tensors has, whatever PEFT puts before them."""
+    return len({found[1] for name in names if (found := _OURS.search(name))})
+
+
+def under_our_names(stored: Mapping[str, T], names: Iterable[str]) -> dict[str, T]:
     """The stored layers that a model with these `names` has, renamed. Their copies of its weights go."""
-    depth = len({found[1] for name in names if (found := _OURS.fullmatch(name))})
+    depth = depth_in(names)
     ends = (key.removesuffix("enorm.weight") for key in stored if re.search(r"\.\d+\.enorm\.weight$", key))
     appended = sorted(ends, key=lambda prefix: int(prefix.split(".")[-2]))[:depth]
     starts = {}  # the longest first

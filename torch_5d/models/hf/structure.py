@@ -1,6 +1,7 @@
 """Finds the parts of any model in transformers, from what its class declares and from its modules."""
 
 import enum
+import inspect
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_5d.core import hf_compat
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside
 from torch_5d.core.patch import is_from
@@ -66,10 +68,11 @@ def task(model: Any) -> Task:
             f"{type(model).__name__} is neither a causal language model nor a model with one of these "
             f"heads: {', '.join(HEADS)}. Load it as one of those."
         )
-    # transformers' decoders call their head `score`, and run it on every token.
-    stock = is_from(type(model).forward, ("transformers.", "torch."))
-    if found and HEADS[found] is Task.ROW and stock and hasattr(model, "score"):
-        return Task.LAST
+    # transformers' decoders run their head on every token, and pick one. Most call it `score`.
+    forward = type(model).forward
+    if found and HEADS[found] is Task.ROW and is_from(forward, ("transformers.", "torch.")):
+        picks = hf_compat.LAST_TOKEN in inspect.unwrap(forward).__code__.co_varnames
+        return Task.LAST if picks or hasattr(model, "score") else Task.ROW
     return HEADS[found] if found else Task.NEXT
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from torch_5d.core import hf_compat
 from torch_5d.core.errors import PlanError
-from torch_5d.models.hf import structure
+from torch_5d.models.hf import mtp, structure
 from torch_5d.models.hf.families import is_transformers
 
 T = TypeVar("T")
@@ -44,6 +44,8 @@ def initialise(model: nn.Module) -> None:
     for _, part in _outermost(model):
         for module in part.modules():
             vars(module).pop(hf_compat.INITIALISED, None)
+        if isinstance(getattr(part, mtp.NAME, None), mtp.MultiTokenPrediction):
+            mtp.initialise(part)
         part.initialize_weights()
 
 

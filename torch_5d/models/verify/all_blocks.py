@@ -51,10 +51,10 @@ def _check_auxiliary(setting: Setting, wiring: Wiring) -> None:
         )
     for name, twin in parts.twins.items():
         own = wiring.blocks[list(parts.blocks).index(twin)]
-        if len(own.entering) != 1 or len(own.handed_on) != 1:
+        if [x.trailing for x in own.entering] != [parts.head.weight.shape[1:]] or len(own.handed_on) != 1:
             raise PlanError(
-                f"{name} is like {twin}, which takes or hands on more than one hidden state, so an auxiliary "
-                "loss cannot run it. Leave that block out."
+                f"{name} is like {twin}, which takes or hands on more than one hidden state of the head's "
+                "width, so an auxiliary loss cannot run it. Train the model without that module."
             )
 
 
