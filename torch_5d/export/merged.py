@@ -13,9 +13,10 @@ from torch_5d.config.source import ModelSource
 from torch_5d.core.names import named_tensors
 from torch_5d.core.shard_spec import Box
 from torch_5d.export.exported_files import Trained
-from torch_5d.models.hf import saved_layout
+from torch_5d.models.hf import mtp, saved_layout
 from torch_5d.models.hf.peft_merge import Merger
 from torch_5d.weights import carried
+from torch_5d.weights.add_mtp import add_mtp
 from torch_5d.weights.boxes import extent
 from torch_5d.weights.errors import CheckpointError, some
 from torch_5d.weights.safetensors_io import Form
@@ -71,6 +72,8 @@ def _merger(trained: Trained) -> Merger:
     classes = settings and (trained.classes or saved_layout.classes(name, settings.get("model_type")))
     if (skeleton := saved_layout.skeleton(*classes, settings) if classes and classes[0] else None) is None:
         raise CheckpointError(f"{name} cannot be built from its config here. {_PEFTS_WAY}")
+    if depth := mtp.depth_in(trained.first):
+        add_mtp(skeleton, depth=depth)
     with warnings.catch_warnings(action="ignore"):  # PEFT gave them when the adapter was made.
         return Merger(skeleton, adapters)
 

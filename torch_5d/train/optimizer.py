@@ -64,7 +64,8 @@ def _adam(groups: list[dict[str, Any]], recipe: Recipe) -> torch.optim.Optimizer
 
 def _in_blocks(model: nn.Module, weights: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
     """The blocks' matrices."""
-    blocks = tuple(f"{name}." for name in program_of(model).parts.blocks)
+    parts = program_of(model).parts
+    blocks = tuple(f"{name}." for name in (*parts.blocks, *parts.twins))
     return {name: x for name, x in weights.items() if name.startswith(blocks) and is_matrix(name, x)}
 
 
