@@ -56,6 +56,16 @@ class TestTwoRanks(ImagesTest):
             self.assert_exact(plain, layout, [[3], [1]])
         self.assertEqual([len(call.args[2]["pixel_values"]) for call in encode.call_args_list], [2])
 
+    @parametrize("name", ["qwen2_vl", "gemma3"])
+    def test_equal_tokens_with_other_images_share_nothing(self, name):
+        plain = vision_zoo.build(name)
+        documents = Documents(plain, [[1], [0]])
+        first = documents.rows[0][0]
+        documents.rows.append([first | {"pixel_values": -first["pixel_values"]}])
+        model = Layout(cp=2).apply(copy.deepcopy(plain))
+        compare(model, documents, *documents.reference(plain))
+        self.assertLessEqual(model.metrics["computed_tokens"], int(documents.batch()["attention_mask"].sum()))
+
     def test_bad_batches_fail_on_every_rank(self):
         plain = vision_zoo.build("qwen2_vl")
         model, documents = Layout(cp=2).apply(copy.deepcopy(plain)), Documents(plain, [[2], [1]])
@@ -146,7 +156,7 @@ class TestFourRanks(ImagesTest):
 
         with self.folder() as folder:
             if self.rank == 0:
-                plain.save_pretrained(folder / "start")
+                copy.deepcopy(plain).save_pretrained(folder / "start")
                 (folder / "start/processor_config.json").write_text(processor)
             dist.barrier()
             model, optimizer = laid_out(Layout(pp=2, zero=3))

@@ -16,7 +16,6 @@ from torch_5d.models.analysis import repeated
 
 # The second data rank, and the second microbatch, have no image in the first of these.
 ROWS = {"padded": [[2], [1], [0], [0]], "packed": [[1, 0], [0], [1, 1], [2]]}
-build = vision_zoo.build
 
 
 def references(model):
@@ -44,7 +43,7 @@ def _fault(parts):
 def refusal(model_type):
     """Why a type that has no reference is refused, if it is. Without a tiny model, the stock one is asked."""
     try:
-        model = build(model_type)
+        model = vision_zoo.build(model_type)
     except Exception:
         with torch.device("meta"):
             model = AutoModelForImageTextToText.from_config(vision_zoo.stock(model_type))

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from tests.models import zoo
+from torch_5d.models.hf import lora
 from torch_5d.models.hf.shrink import shrink
 from torch_5d.models.vision import samples
 
@@ -62,7 +63,7 @@ class Documents:
     """`rows` has, for each row, the number of images in each of its documents."""
 
     def __init__(self, model, rows, seed=0):
-        self.model, self.generator = model, torch.Generator().manual_seed(seed)
+        self.model, self.generator = lora.core(model)[1], torch.Generator().manual_seed(seed)
         self.rows = [[self._document(images) for images in row] for row in rows]
 
     def _words(self):
@@ -72,22 +73,26 @@ class Documents:
     def _document(self, images):
         ids, pictures = self._words(), []
         for i in range(images):
-            picture = samples.picture(self.model, self.generator, large=(i + len(ids)) % 2 == 0)
+            picture = samples.picture(
+                self.model, self.generator, (samples.LARGE, samples.SMALL)[(i + len(ids)) % 2]
+            )
             assert picture, "The tower takes no form of image that we can make up"
             pictures.append(picture)
             ids += samples.placeholders(self.model.config, picture) + self._words()
         labels = [-100 if i == 0 or x == self.model.config.image_token_id else x for i, x in enumerate(ids)]
         ids, labels = torch.tensor([ids]), torch.tensor([labels])
-        return {"input_ids": ids, "labels": labels, **samples.joined(self.model, pictures, ids)}
+        text = {"input_ids": ids, "labels": labels, "attention_mask": torch.ones_like(ids)}
+        return {**text, **samples.joined(self.model, pictures, ids)}
 
     def batch(self, rank=0, size=1):
         """A data rank's rows, padded on the right, and with position_ids if they are packed."""
         edges = list(accumulate(map(len, torch.arange(len(self.rows)).tensor_split(size)), initial=0))
         rows = self.rows[edges[rank] : edges[rank + 1]]
         length = 1 + max((sum(x["labels"].numel() for x in row) for row in rows), default=0)
+        if not rows:
+            return {"input_ids": torch.zeros(0, 1).long()}
         packed, found = any(len(row) > 1 for row in self.rows), {}
         for row in rows:
-            row = [x | {"attention_mask": torch.ones_like(x["labels"])} for x in row]
             row = [x | {"position_ids": x["attention_mask"].cumsum(1) - 1} if packed else x for x in row]
             for key in dict.fromkeys(key for x in row for key in x):
                 parts = [x[key] for x in row if key in x]
@@ -95,7 +100,8 @@ class Documents:
                     x = torch.cat(parts, 1)
                     parts = [F.pad(x, (0, length - x.size(1)), value=-100 * (key == "labels"))]
                 found.setdefault(key, []).extend(parts)
-        return {key: torch.cat(x) for key, x in found.items()} or {"input_ids": torch.zeros(0, 1).long()}
+        side_by_side = "pixel_values" if "target_sizes" in found else None
+        return {key: torch.cat(x, -(key == side_by_side)) for key, x in found.items()}
 
     def reference(self, model):
         """The loss and the gradients of the model's own forward, on the batch or else on each document."""

@@ -206,7 +206,7 @@ here: the chat template writes the content of message 1 (user) inside an answer.
 here: 'tool_calls' needs a chat template. Name one in torch_5d.chat_template.
 here: a message has 'weight': 0.5. Use 1 to learn it, or 0 to leave it out.
 here: a user message has 'train': true, and only the assistant's can be learnt.
-here: a message has a part of the type 'image'. torch-5d train reads only text.
+here: the conversation has images, and the recipe's model takes only text.
 here: a tool call's arguments must be an object, or one as JSON text, not "{x".
 here: 'label' is false, which marks a completion to avoid. Leave such records out.
 here: 'labels' is about tokens, and the record has no 'input_ids'. Add them.

@@ -14,11 +14,13 @@ from torch_5d.core.mesh import init_mesh
 from torch_5d.dry_run import worst
 from torch_5d.dry_run.device import fake_rank
 from torch_5d.dry_run.experts import evenly_loaded
+from torch_5d.dry_run.images import with_images
 from torch_5d.dry_run.meter import Measurement
 from torch_5d.dry_run.recurrent import fast_kernels
 from torch_5d.dry_run.repeats import repeating_attention
 from torch_5d.dry_run.traffic import Traffic
 from torch_5d.model import program_of
+from torch_5d.models.hf import lora
 from torch_5d.pipeline.schedules import registry
 from torch_5d.plan import Plan
 from torch_5d.tensor.loss import LossFn
@@ -138,6 +140,9 @@ def _run(step: DryRunJob, rank: int) -> DryRunReport:
             ids = torch.arange(step.rows, device="cpu") % program.inputs.inputs  # Equal rows would be one.
             batch = {"input_ids": ids[:, None].expand(-1, step.length)}
             batch = {key: x[: step.rows] for key, x in (step.batch or batch).items()}
+            if plan.image_share and program.inputs.vision:
+                plain, values = lora.core(step.build())[1], meter.run.values
+                batch = with_images(plain, program, values, batch["input_ids"], plan.image_share)
             with (
                 evenly_loaded(*_groups(model)),
                 repeating_attention(meter),

@@ -179,6 +179,7 @@ class MixtureEntry(TypedDict, total=False):
     dataset_split: str
     text_key: str
     messages_key: str
+    image_folder: str
 
 
 def _plan_key(option: Any) -> tuple[str, Any, Any]:
@@ -212,6 +213,8 @@ class Torch5D(_PlanKeys):
     chat_template: str = ""
     packing: bool | None = None
     mixture: tuple[MixtureEntry, ...] = ()
+    image_folder: str = ""
+    image_processor: dict[str, Any] = field(default_factory=dict)
     # What is trained.
     lora: dict[str, Any] | None = None
     merge_lora: bool = False

@@ -15,6 +15,7 @@ from torch_5d.recipe.values import Typed, checked
 
 _SHIPPED = Path(__file__).parent / "recipes"
 _CONFIG, _LORA = "torch_5d.config", "torch_5d.lora"  # Their keys are transformers' and PEFT's, and not ours.
+_PROCESSOR = "torch_5d.image_processor"  # Likewise.
 # A recipe has one key of each pair. An override of either replaces the other too.
 _ALTERNATIVES = (
     ("training.steps", "torch_5d.epochs"),
@@ -64,12 +65,14 @@ def _laid_over(sections: dict[str, dict[str, Any]], given: dict[str, Any]) -> tu
     left = {}
     for key, value in given.items():
         section, _, name = key.partition(".")
-        if key.startswith(f"{_CONFIG}."):
+        if key.startswith((f"{_CONFIG}.", f"{_PROCESSOR}.")):
             _insert(sections[section], name, value.parsed() if isinstance(value, Typed) else value)
         elif key.startswith(f"{_LORA}."):
             _insert(sections[section], name, _lora_value(value) if isinstance(value, Typed) else value)
         elif key == _CONFIG:
             raise InputError(f"{key} is a table. Set its keys one by one, as {key}.hidden_size.")
+        elif key == _PROCESSOR:
+            raise InputError(f"{key} is a table. Set its keys one by one, as {key}.max_pixels.")
         elif key in KEYS:
             sections[section][name] = checked(key, value, KEYS[key])
         elif key in unhonoured.KEYS:

@@ -1,7 +1,7 @@
 """A batch's images, checked and tied to its tokens. No collective happens here."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -28,8 +28,24 @@ class Images:
     rotary: Tensor | None  # several positions a token
 
     def __getitem__(self, rows: slice) -> "Images":
-        cut: dict[str, Any] = {name: x[rows] for name, x in vars(self).items() if isinstance(x, Tensor)}
-        return dataclasses.replace(self, **cut)
+        return self._with(lambda x: x[rows])
+
+    def _with(self, change: Callable[[Tensor], Tensor]) -> "Images":
+        changed: dict[str, Any] = {name: change(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return dataclasses.replace(self, **changed)
+
+    def take(self, origin: Tensor) -> "Images":
+        """For repacked rows, whose tokens were at these flat places."""
+        return self._with(lambda x: x.flatten(0, 1)[origin])
+
+    def lengthened(self, more: int) -> "Images":
+        return self._with(lambda x: F.pad(x, (*(0, 0) * (x.ndim - 2), 0, more), value=NONE))
+
+    def unlike_text(self, positions: Tensor) -> Tensor:
+        """The tokens of which an id and a position do not say all, so that no other row may share them."""
+        found = self.placeholders
+        found = found if self.spans is None else found | (self.spans != NONE)
+        return found if self.rotary is None else found | (self.rotary != positions[..., None]).any(2)
 
     @property
     def placeholders(self) -> Tensor:

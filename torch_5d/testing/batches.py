@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch_5d.core.errors import PlanError
 from torch_5d.models.spec import ModelSpec
 from torch_5d.runtime.batch import IGNORED
+from torch_5d.testing import images
 from torch_5d.testing.plain import core, is_causal
 
 _LENGTHS = (23, 13, 7)  # The shorter are for a short table of positions.
@@ -33,7 +35,22 @@ class Draws:
             return [self._encoded(length) for length in (13, 10)]
         padded = (self._padded(n, left) for n in _LENGTHS for left in (True, False))
         second = (draw(n - 3) for n in _LENGTHS for draw in (self._packed, self._full))
+        if room := images.room_for_one(self.model):
+            padded = chain(
+                (self._pictured(self._padded(2 * room + 3, left)) for left in (True, False)), padded
+            )
+            second = chain(
+                (self._pictured(draw(2 * room + 5)) for draw in (self._packed, self._full)), second
+            )
         return [_first(padded, takes), _first(second, takes)]
+
+    def _pictured(self, text: Sample) -> Sample:
+        batch = images.with_images(self.model, text.batch, self.generator)
+        placeholders = images.placeholders(self.model, batch["input_ids"])
+        if "labels" in batch:
+            batch["labels"] = batch["labels"].masked_fill(placeholders, IGNORED)
+        tokens = text.tokens and text.tokens - int(placeholders.sum())
+        return Sample(f"{text.about}, and images in some rows", batch, tokens)
 
     def _below(self, high: int, *shape: int) -> Tensor:
         return torch.randint(high, (self.rows, *shape), generator=self.generator)

@@ -15,8 +15,11 @@ from torch_5d.core.errors import PlanError
 from torch_5d.models.adapter import ModelAdapter
 from torch_5d.models.hf import families, lora, structure
 from torch_5d.models.verify import own_loss
+from torch_5d.models.vision.media import is_pixels
+from torch_5d.models.vision.spec import method
 from torch_5d.runtime.batch import IGNORED
 from torch_5d.tensor.loss import LossFn
+from torch_5d.testing import images
 
 _SAME = 1e-4  # as in the invariant
 _OURS = ("labels", "loss_weights", "extras", "logit_extras")
@@ -133,13 +136,23 @@ def _next_tokens(model: nn.Module, batch: Mapping[str, Any]) -> Iterator[tuple[A
         starts, given["position_ids"] = starts | after_padding, positions
     options = {"use_cache": False} if "use_cache" in takes or families.is_transformers(core(model)) else {}
 
-    labels = batch.get("labels")
+    labels, pictured = batch.get("labels"), images.has_images(batch)
+    given |= {key: x for key, x in batch.items() if key.endswith("token_type_ids") and x is not None}
+    if pictured and method(core(model), "get_rope_index"):  # It finds a document's positions itself.
+        given.pop("position_ids", None)
     for row, place in _documents(starts):
         inputs = {key: x[row, place] for key, x in given.items() if key in takes}
+        if pictured:
+            chosen, dtype = torch.zeros_like(starts), model.get_input_embeddings().weight.dtype
+            chosen[row, place] = True
+            for key, x in images.inputs_of(core(model), batch, chosen).items():
+                inputs[key] = x.to(dtype) if is_pixels(key) else x
         logits = ModelAdapter.logits(model(ids[row, place], **inputs, **options))
         following = (place + 1).clamp(max=ids.size(1) - 1)
         if labels is None:
             counts = real[row, following].bool() & (real[row, place].cumsum(1) > 0) & ~starts[row, following]
+            if pictured:
+                counts &= ~images.placeholders(core(model), ids[row, following])
             targets = ids[row, following].masked_fill(~counts, IGNORED)
         else:
             targets = labels[row, following]

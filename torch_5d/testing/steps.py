@@ -20,7 +20,7 @@ from torch_5d.core.mesh import init_mesh
 from torch_5d.models.hf.precision import kept_in_fp32
 from torch_5d.models.spec import ModelSpec
 from torch_5d.tensor.loss import LossFn
-from torch_5d.testing import plain
+from torch_5d.testing import images, plain
 from torch_5d.testing.batches import Sample
 from torch_5d.testing.layouts import CheckedLayout
 from torch_5d.weights.state_dict import full_state_dict
@@ -105,7 +105,7 @@ def parallel_steps(
         notes = [str(warning.message) for warning in caught if warning.filename == __file__]
         optimizer = torch.optim.SGD(parallel.parameters(), lr=RATE)
         for sample in samples:
-            share = _share(sample.batch, parallel.data_rank, parallel.data_size)
+            share = _share(sample.batch, parallel.data_rank, parallel.data_size, plain.core(subject.model))
             calls = [2 * sample.tokens] * 2 if sample.tokens else [None]
             loss = sum(parallel.forward_backward(share, loss_fn=subject.loss_fn, tokens=n) for n in calls)
             grads, digests = full_state_dict(parallel, grads=True), _digests(parallel)
@@ -116,13 +116,14 @@ def parallel_steps(
     return steps
 
 
-def _share(x: Any, rank: int, size: int) -> Any:
+def _share(x: Any, rank: int, size: int, model: Any) -> Any:
     if isinstance(x, list | tuple):
-        return [_share(one, rank, size) for one in x]
+        return [_share(one, rank, size, model) for one in x]
     if isinstance(x, Mapping):
         if x.get("position_ids") is not None and "input_ids" in x:
             x = {**x, "position_ids": x["position_ids"].expand_as(x["input_ids"])}
-        return {key: _share(value, rank, size) for key, value in x.items()}
+        x, own = images.share(model, x, rank, size) if images.has_images(x) else (x, {})
+        return {key: _share(value, rank, size, model) for key, value in x.items()} | own
     return None if x is None else x.tensor_split(size)[rank]
 
 

@@ -16,7 +16,7 @@ _BEARS_ON_TRAINING = re.compile(
     r"optimizer\.(?!implementation).*|lr_scheduler\..*|debug\.seed"
     r"|training\.(global_batch_size|local_batch_size|seq_len|max_norm|dtype|mixed_precision_param)"
     r"|torch_5d\.(text_key|messages_key|dataset_split|token_dtype|shuffle|packing|z_loss|no_weight_decay"
-    r"|freeze|mixture|mtp_weight|lora\.lora_dropout|muon_momentum"
+    r"|freeze|mixture|image_processor|mtp_weight|lora\.lora_dropout|muon_momentum"
     r"|batch_warmup_.*|fp8|moments_dtype|routing_.*|balance_loss|bias_rate|config\..*(dropout|pdrop|_loss_coef))"
 )
 

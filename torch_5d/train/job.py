@@ -1,7 +1,7 @@
 """Everything about a run that can be checked before a rank starts."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,13 @@ from torch_5d.recipe.identity import RANDOM, RunIdentity
 from torch_5d.recipe.keys import Recipe
 from torch_5d.recipe.layout import RecipeLayout, lay_out
 from torch_5d.train.data import Data, open_data, prompt_ids
+from torch_5d.train.data.preview import image_share
 from torch_5d.train.metrics import flops_per_token
 from torch_5d.train.sample import MAX_PARAMETERS
 from torch_5d.train.schedules import check_warmup
 from torch_5d.weights import weight_files
+
+_SAMPLED_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,11 @@ def prepare(recipe: Recipe, left: dict[str, Any], world_size: int, device: str, 
     kept = earlier.run.learnt_tokenizer if earlier else None
     training, validation, notes = open_data(recipe, config, source.tokenizer, kept)
     warnings += notes
+    if training.encoder.processor and layout.mesh["pp"] > 1 and recipe.torch_5d.image_share is None:
+        # Only the first rank may read from the network.
+        streamed = any(x.corpus.streamed for x in training.parts)
+        share = None if streamed else image_share(training, _SAMPLED_ROWS)
+        layout = replace(layout, plan=replace(layout.plan, image_share=share))
     prompt = prompt_ids(recipe.torch_5d.sample_prompt, training)
     if prompt and model.num_parameters() > MAX_PARAMETERS:
         warnings.append(f"No sample is drawn from a model of more than {MAX_PARAMETERS:,} parameters.")

@@ -37,13 +37,18 @@ class Media:
     def select(self, images: Sequence[int], keys: Collection[str]) -> dict[str, Any]:
         found = {key: x for key, x in self.inputs.items() if key in keys}
         for key in found.keys() & self.edges.keys() if len(images) < len(self) else ():
-            edges = self.edges[key]
-            found[key] = torch.cat([found[key][edges[i] : edges[i + 1]] for i in images])
+            x, edges, dim = found[key], self.edges[key], along(key, self.inputs)
+            found[key] = torch.cat([x.narrow(dim, edges[i], edges[i + 1] - edges[i]) for i in images], dim)
         return found
 
 
 def is_pixels(key: str) -> bool:
     return key.startswith(("pixel_values", "image_patches"))
+
+
+def along(key: str, inputs: Mapping[str, Any]) -> int:
+    """The dimension along which images follow each other. MiniCPM-V lays all patches side by side."""
+    return -1 if is_pixels(key) and "target_sizes" in inputs else 0
 
 
 def read(modality: Modality, batch: Mapping[str, Any], placeholders: Tensor) -> Media | None:
@@ -64,12 +69,27 @@ def read(modality: Modality, batch: Mapping[str, Any], placeholders: Tensor) -> 
             "as the processor returns them, and do not truncate the rows."
         )
     tensors = {key: x for key, x in inputs.items() if isinstance(x, Tensor) and x.ndim}
-    images = min(map(len, tensors.values()))
+    images = min(len(x) for key, x in tensors.items() if not along(key, inputs))
     sizes, counts = _sizes(tensors, images), _counts(tensors, pixels, images, placeholders)
     if sizes is None or counts is None:
         return Media(modality, inputs, {}, [0, total])
     edges = {key: list(accumulate(x, initial=0)) for key, x in sizes.items()}
     return Media(modality, inputs, edges, list(accumulate(counts, initial=0)))
+
+
+def joined(each: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+    """What a processor returns for several samples, from what it returns for each. It pads with zeros."""
+    found = {}
+    for key in dict.fromkeys(key for inputs in each for key in inputs):
+        parts = [torch.as_tensor(inputs[key]) for inputs in each if key in inputs]
+        if dim := along(key, each[0]):
+            found[key] = torch.cat(parts, dim)
+            continue
+        sizes = [max(along) for along in zip(*(x.shape[1:] for x in parts), strict=True)]
+        found[key] = parts[0].new_zeros(sum(map(len, parts)), *sizes)
+        for x, target in zip(parts, found[key].split([len(x) for x in parts]), strict=True):
+            target[tuple(map(slice, x.shape))] = x
+    return found
 
 
 def _tensor(x: Any, key: str) -> Any:
@@ -102,6 +122,9 @@ def _sizes(tensors: Mapping[str, Tensor], images: int) -> dict[str, list[int]] |
     patches = [] if grid is None or len(grid) != images else grid.prod(1).tolist()
     sizes = {}
     for key, x in tensors.items():
+        if along(key, tensors):
+            sizes[key] = (tensors["target_sizes"].prod(1) * x.size(-2)).tolist()
+            continue
         if "num_" in key and not (len(x) == images and (x == 1).all()):  # It groups the others' entries.
             return None
         if len(x) not in (images, sum(patches)):

@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_5d.models.vision import media
 from torch_5d.models.vision.spec import arguments, method
+
+SMALL, LARGE = (4, 2), (4, 4)  # patches, for a shrunk tower
 
 
 class Picture(NamedTuple):
@@ -15,15 +18,25 @@ class Picture(NamedTuple):
     tokens: int
 
 
-def picture(model: Any, generator: torch.Generator, large: bool = False) -> Picture | None:
-    """None if the tower takes no form that is known here. It runs the tower, to count the placeholders."""
-    encode, config = method(model, "get_image_features"), getattr(model.config, "vision_config", None)
-    if not (encode and hasattr(config, "patch_size") and getattr(model.config, "image_token_id", None)):
+def picture(
+    model: Any, generator: torch.Generator | None, patches: tuple[int, int] = LARGE
+) -> Picture | None:
+    """None if the tower takes no form that is known here. It runs the tower, to count the placeholders.
+
+    `patches` are its height and width, where pictures keep their own size.
+    """
+    config, token = (
+        getattr(getattr(model, "config", None), x, None) for x in ("vision_config", "image_token_id")
+    )
+    if not (hasattr(config, "patch_size") and token and (encode := method(model, "get_image_features"))):
         return None
-    for shape, others in _forms(config, arguments(encode), large):
-        inputs = {"pixel_values": torch.randn(shape, generator=generator), **others}
+    for shape, others in _forms(config, arguments(encode), *patches):
+        inputs = {"pixel_values": torch.randn(shape, generator=generator, device="cpu"), **others}
+        given = {
+            k: x.to(model.device, model.dtype if x.is_floating_point() else None) for k, x in inputs.items()
+        }
         with torch.no_grad(), contextlib.suppress(Exception):  # Each tower refuses a form in its own way.
-            features = encode(**inputs, return_dict=True).pooler_output
+            features = encode(**given, return_dict=True).pooler_output
             return Picture(inputs, sum(x.shape[:-1].numel() for x in features))
     return None
 
@@ -32,11 +45,12 @@ def _first(size: Any) -> int:
     return size[0] if isinstance(size, list | tuple) else size
 
 
-def _forms(config: Any, keys: list[str], large: bool) -> Iterator[tuple[tuple[int, ...], dict[str, Tensor]]]:
+def _forms(
+    config: Any, keys: list[str], height: int, width: int
+) -> Iterator[tuple[tuple[int, ...], dict[str, Tensor]]]:
     patch = _first(config.patch_size)
     side = _first(getattr(config, "image_size", None) or 4 * patch)
-    height, width = 4, 4 if large else 2  # in patches, where pictures keep their own size
-    flat = 3 * patch**2
+    flat, most = 3 * patch**2, max(height * width, 16)
     if "image_grid_thw" in keys:
         grid = {"image_grid_thw": torch.tensor([[1, height, width]])}
         grid |= {"image_merge_sizes": torch.tensor([2])} if "image_merge_sizes" in keys else {}
@@ -51,14 +65,17 @@ def _forms(config: Any, keys: list[str], large: bool) -> Iterator[tuple[tuple[in
     elif "image_grid_hw" in keys:
         yield (height * width, flat), {"image_grid_hw": torch.tensor([[height, width]])}
     elif "target_sizes" in keys:
-        yield (1, 3, patch, 16 * patch), {"target_sizes": torch.tensor([[4, 4]])}
+        yield (1, 3, patch, height**2 * patch), {"target_sizes": torch.tensor([[height, height]])}
     elif "spatial_shapes" in keys:
-        mask = (torch.arange(16) < height * width).long()[None]
-        yield (1, 16, flat), {"spatial_shapes": torch.tensor([[height, width]]), "pixel_attention_mask": mask}
+        mask = (torch.arange(most) < height * width).long()[None]
+        yield (
+            (1, most, flat),
+            {"spatial_shapes": torch.tensor([[height, width]]), "pixel_attention_mask": mask},
+        )
     elif "image_position_ids" in keys:
-        places = torch.full((1, 16, 2), -1)
+        places = torch.full((1, most, 2), -1)
         places[0, : height * width] = torch.cartesian_prod(torch.arange(height), torch.arange(width)).flip(1)
-        yield from (((1, 16, size), {"image_position_ids": places}) for size in (flat, 4 * flat))
+        yield from (((1, most, size), {"image_position_ids": places}) for size in (flat, 4 * flat, 9 * flat))
     elif "pixel_attention_mask" in keys:
         for mask in ((1, 1, side, side), (1, 1)):
             yield (1, 1, 3, side, side), {"pixel_attention_mask": torch.ones(mask, dtype=torch.bool)}
@@ -77,10 +94,7 @@ def placeholders(config: Any, picture: Picture) -> list[int]:
 
 def joined(model: Any, pictures: list[Picture], ids: Tensor) -> dict[str, Tensor]:
     """What a processor returns beside `ids`, whose placeholders are those of `pictures` in their order."""
-    keys = pictures[0].inputs if pictures else ()
-    found = {key: torch.cat([x.inputs[key] for x in pictures]) for key in keys}
-    if "target_sizes" in found:  # MiniCPM-V lays all patches side by side.
-        found["pixel_values"] = torch.cat(found["pixel_values"].split(1), 3)
+    found = media.joined([x.inputs for x in pictures])
     types = (ids == model.config.image_token_id).long()
     if model.config.model_type == "paligemma":  # Its types mark the answer, and the prompt sees both ways.
         types = (types.flip(1).cumsum(1).flip(1) == 0).long()

@@ -7,10 +7,12 @@ PATCH, SIDE = 4, 4  # pixels along a patch, and patches along a picture
 _DEPTH = 3
 _TEXT_WIDTH = r"out_hidden_size|text_hidden_size|adapter_out_dim"
 _LIMITS = {
-    r"depth|insert_layer_id": _DEPTH,
+    r"depth": _DEPTH,
+    r"insert_layer_id": 0,
     r"num_position_embeddings|num_patches|num_image_tokens": SIDE**2,
     r"pos_emb_(height|width)|posemb_grid_size|position_embedding_size": 2 * SIDE,
     r"(projector|projection|merged|alignment)_\w*(size|dim)|mlp_dim|output_channels": 48,
+    r"mm_embed_dim|output_proj_dims": 12,
     r"mm_tokens_per_image|resampler_n_latents": 4,
     r"resampler_(depth|n_heads)|scale_factor|pooling_kernel_size": 2,
 }

@@ -15,6 +15,10 @@ SOUND = re.compile("audio|sound|speech")
 ROTARY_AXES = 3  # time, height and width
 
 
+def is_about_video(key: str) -> bool:
+    return "video" in key or "second" in key
+
+
 def arguments(function: Callable[..., Any]) -> list[str]:
     parameters = inspect.signature(function).parameters.values()
     return [x.name for x in parameters if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]

@@ -7,7 +7,6 @@ get with what they get for text. A model that fails still trains on text.
 
 import contextlib
 import inspect
-import re
 from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any, NamedTuple
@@ -27,13 +26,21 @@ from torch_5d.models.parts import ModelParts
 from torch_5d.models.trace.forward_trace import Setting
 from torch_5d.models.trace.stubs import Arguments, Enough, close, forgetting, seeded, stubs
 from torch_5d.models.trace.wiring import CarriedTensor, Wiring
-from torch_5d.models.vision.spec import ROTARY_AXES, SOUND, Modality, SpanRule, Vision, arguments, method
+from torch_5d.models.vision.spec import (
+    ROTARY_AXES,
+    SOUND,
+    Modality,
+    SpanRule,
+    Vision,
+    arguments,
+    is_about_video,
+    method,
+)
 
 _NAMES = {
     "image": ("get_image_features", "image_token_id"),
     "video": ("get_video_features", "video_token_id"),
 }
-_VIDEO = re.compile("video|second")
 # Text, images and videos: alone, apart and side by side.
 _TYPES = (0, 0, 1, 1, 0, 0, 2, 2, 0, 1, 1, 2, 2, 0)
 _SPANNING = ((1,), (1, 2), (0,))
@@ -69,7 +76,7 @@ def _modality(setting: Setting, vision: Vision, name: str) -> Modality | None:
     read = [key for reader in (encode, vision.rotary) if reader for key in arguments(reader)]
     keys = [key for key in given if key in read or key.startswith("pixel_values")]
     keys = [key for key in keys if key not in ("input_ids", "attention_mask") and "token_type" not in key]
-    keys = [key for key in keys if bool(_VIDEO.search(key)) == (name == "video")]
+    keys = [key for key in keys if is_about_video(key) == (name == "video")]
     levels = getattr(getattr(core.config, "vision_config", None), "deepstack_visual_indexes", None) or ()
     width = setting.parts.embedding.embedding_dim
     return Modality(name, -1 if token is None else token, encode, keys, width, len(levels)) if keys else None
@@ -115,13 +122,14 @@ def _predicates() -> Iterator[None]:
 
 class _Run(NamedTuple):
     calls: list[list[Any]]  # each block's arguments, and then the final norm's
-    results: list[list[Tensor]]  # what each stub made up
+    results: list[list[Tensor]]  # what each stub made up, if features may be added to it
 
 
 class _Trials:
     def __init__(self, setting: Setting, wiring: Wiring, vision: Vision) -> None:
         self.setting, self.wiring, self.vision, parts = setting, wiring, vision, setting.parts
         self.state = setting.state(parts.model, parts.container, training=False)
+        self.deep_stack = False
         self.types = torch.tensor([_TYPES], device=setting.device)
         self.type_keys = [key for key in setting.adapter.arguments if key.endswith("token_type_ids")]
         special = {x for key, x in vars(parts.core.config).items() if "token" in key and isinstance(x, int)}
@@ -133,6 +141,8 @@ class _Trials:
         def block(index: int, given: Arguments) -> Any:
             found.calls.append(given.leaves)
             wiring = self.wiring.blocks[index]
+            if not self.deep_stack:
+                return wiring.answer(given, ids)
             leaves, form = compat.flatten(wiring.answer(given, ids))
             made = [i for i, x in enumerate(wiring.results) if isinstance(x, CarriedTensor)]
             for i in (i for i in made if leaves[i].is_floating_point()):
@@ -159,6 +169,7 @@ class _Trials:
 
     def check(self, modality: Modality) -> None:
         self._check_form(modality)
+        self.deep_stack = bool(modality.levels)
         kind = 1 if modality.name == "image" else 2
         placed = self.types == kind
         ids = torch.where(placed, modality.token, self.word)
@@ -195,10 +206,12 @@ class _Trials:
 
     def _check_form(self, modality: Modality) -> None:
         parts, adapter, rotary = self.setting.parts, self.setting.adapter, self.vision.rotary
-        if "mm_encoder_outputs" not in adapter.arguments or not modality.encode or modality.token < 0:
+        if "mm_encoder_outputs" not in adapter.arguments or not modality.encode:
             raise PlanError("its features do not take the place of placeholder tokens")
         if not hasattr(parts.core.config, "vision_config") and hasattr(parts.core.config, "vq_config"):
             raise PlanError("it turns images into tokens, which you can pass as input_ids")
+        if modality.token < 0:
+            raise PlanError(f"its config has no {_NAMES[modality.name][1]}")
         for name, module in parts.model.named_modules():
             if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d) and not SOUND.search(
                 name
@@ -289,7 +302,7 @@ class _Trials:
             taken = [
                 x for x in seen.calls[index + 1] if isinstance(x, Tensor) and x.shape == results[0].shape
             ]
-            if not modality.levels or any(torch.equal(x, results[0]) for x in taken):
+            if any(torch.equal(x, results[0]) for x in taken):
                 continue
             for level, added in enumerate(features.split(modality.width, 1)[1:]):
                 expected = results[0].index_put((placed,), added, accumulate=True)

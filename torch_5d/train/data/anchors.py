@@ -9,6 +9,7 @@ import re
 from typing import Any, NamedTuple
 
 from torch_5d.train.data.messages import Conversation, Message
+from torch_5d.train.data.pictures import IMAGE
 from torch_5d.train.data.sources import BadRecord
 from torch_5d.train.data.template import Template
 
@@ -76,10 +77,11 @@ class Anchored:
         return entry | {"function": function | {"name": self._anchored(index, kind, function["name"])}}
 
     def _anchored(self, index: int, kind: str, text: str, midway: bool = False) -> str:
-        if not text.strip():
+        words = text.replace(IMAGE, " ")  # An anchor beside an image would be a part of its own.
+        if not words.strip():
             return text
-        end = len(text.rstrip())
+        end = len(words.rstrip())
         if midway:
-            end -= len(text.strip()) // 2
+            end -= len(words.strip()) // 2
         self.pieces.append(ConversationPiece(index, kind, text[:end].lstrip()))
         return f"{text[:end]}7q5d{len(self.pieces) - 1}z9x{text[end:]}"

@@ -29,6 +29,7 @@ class Chat(NamedTuple):
     ids: list[int]
     counted: np.ndarray
     shortened: bool = False  # Whether the template left reasoning out of earlier turns.
+    text: str = ""  # The template's.
 
 
 def encode(conversation: Conversation, tokenizer: Tokenizer, day: date) -> Chat:
@@ -48,7 +49,7 @@ def encode(conversation: Conversation, tokenizer: Tokenizer, day: date) -> Chat:
     spans = answers.marked(marks) if template.has_marks else answers.found(counted=True)
     for span in spans:
         answers.check(span)
-    return Chat(*tokenizer.encode_with_mask(answers.text, spans), shortened)
+    return Chat(*tokenizer.encode_with_mask(answers.text, spans), shortened, answers.text)
 
 
 def stop_ids(tokenizer: Tokenizer, day: date) -> list[int]:
@@ -230,7 +231,7 @@ def _plainly(conversation: Conversation, tokenizer: Tokenizer) -> Chat:
     given = [
         name for name in ("tool_calls", "reasoning_content") if any(name in m for m in conversation.messages)
     ]
-    if given := given + ["tools"] * bool(conversation.tools):
+    if given := given + ["tools"] * bool(conversation.tools) + ["images"] * bool(conversation.images):
         raise BadRecord(f"{given[0]!r} needs a chat template. Name one in torch_5d.chat_template.")
     ids, counted = list(tokenizer.begin), [False] * len(tokenizer.begin)
     for message, counts in zip(conversation.messages, conversation.counted, strict=True):

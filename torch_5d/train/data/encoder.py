@@ -1,7 +1,7 @@
 """From a record of any kind to tokens. Every container's records come this one way."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import date
 from functools import partial
@@ -11,8 +11,9 @@ import numpy as np
 
 from torch_5d.recipe.errors import InputError, RecordError
 from torch_5d.recipe.keys import Torch5D
-from torch_5d.train.data import chat, messages
+from torch_5d.train.data import chat, messages, pictures
 from torch_5d.train.data.messages import parsed, present, shown, text_of, truth_of
+from torch_5d.train.data.processor import Processor, RecordImages
 from torch_5d.train.data.sources import CONTEXT, BadRecord, Part, Record, Text, lines
 from torch_5d.train.data.sources.arrays import TokenFile
 from torch_5d.train.data.tokenizer import Tokenizer
@@ -30,6 +31,7 @@ class EncodedRecord(NamedTuple):
     ends: np.ndarray  # Whether a document ends with this token.
     whole: bool  # Whether it takes a new row rather than be split.
     shortened: bool = False  # Whether the chat template left out earlier reasoning.
+    images: RecordImages | None = None
 
     @property
     def prompted(self) -> bool:
@@ -50,13 +52,14 @@ class Encoder:
     separators: tuple[int, ...]  # The ids that end a document in a file of tokens.
     needs_tokenizer: bool = True  # If not, the data is all tokens, and `tokenizer` is not theirs.
     day: date = field(default_factory=date.today)  # For a chat template that writes the date.
+    processor: Processor | None = None  # If the model takes images.
 
     def __call__(self, record: Record, alone: bool = False) -> EncodedRecord:
         """With `alone`, the record that follows is not the one that followed it in its file."""
         try:
             value = record.value()
             alone = alone and not isinstance(value, Part)
-            tokens = self._encoded(value, alone)
+            tokens = self._encoded(value, alone, record.where)
         except BadRecord as problem:
             raise RecordError(f"{record.where()}: {problem}") from None
         tokens.ends[-1:] |= alone
@@ -86,17 +89,17 @@ class Encoder:
         """Not "", which is the name of the index in a CSV file from pandas."""
         return self.keys.messages_key or None
 
-    def _encoded(self, value: Any, alone: bool) -> EncodedRecord:
+    def _encoded(self, value: Any, alone: bool, where: Callable[[], str]) -> EncodedRecord:
         if isinstance(value, TokenFile):
             ids = self._within(value.ids, "Check torch_5d.token_dtype, and the model's vocab_size.")
             ends = value.ends if value.indexed else value.ends | np.isin(ids, self.separators)
             return EncodedRecord(ids, ids, ends, whole=alone)
         if isinstance(value, Mapping):
-            return self._fields(value)
+            return self._fields(value, where)
         text = value if isinstance(value, Text) else Text(value)
         return self._text(text._replace(before="", after="") if alone else text)
 
-    def _fields(self, stored: Mapping[str, Any]) -> EncodedRecord:
+    def _fields(self, stored: Mapping[str, Any], where: Callable[[], str]) -> EncodedRecord:
         """A key that the recipe names wins, and then the form that says most about what counts."""
         fields = messages.with_completion(present(stored))
         text_key, messages_key = self.keys.text_key, self._messages_key
@@ -117,9 +120,11 @@ class Encoder:
                 return self._plain(fields, text_key)
             if "input_ids" in fields and any(name in fields for name in ("labels", *_MASKS)):
                 return self._given(fields)
-        conversation = messages.conversation_in(fields, messages_key)
+        conversation = messages.conversation_in(fields, messages_key, self.processor is not None)
         if (conversation or "completion" in fields) and truth_of(fields.get("label")) is False:
             raise BadRecord("'label' is false, which marks a completion to avoid. Leave such records out.")
+        if conversation and conversation.images:
+            return self._with_images(conversation, where())
         if conversation:
             found = chat.encode(conversation, self.tokenizer, self.day)
             return self._document(found.ids, found.counted)._replace(shortened=found.shortened)
@@ -137,6 +142,21 @@ class Encoder:
         if stored.keys() & {"prompt", "question", "query", "answer", "response", "completion", "output"}:
             way_out = "To learn answers, name the two fields 'prompt' and 'completion'."
         raise BadRecord(f"no {text_key!r} among {names}. {way_out}")
+
+    def _with_images(self, conversation: messages.Conversation, where: str) -> EncodedRecord:
+        assert self.processor is not None
+        tokenizer, own = self.tokenizer, self.processor.loaded.chat_template
+        if own and own != tokenizer.loaded.chat_template and not tokenizer.overridden:
+            tokenizer = tokenizer.with_template(own)  # The tokenizer's may be for text alone.
+        found = chat.encode(conversation, tokenizer, self.day)
+        folders = pictures.folders_for(where, self.keys.image_folder)
+        given, counted, images = self.processor.expand(
+            found.text, found.ids, found.counted, conversation.images, folders
+        )
+        ids = np.array(given, np.int64)
+        self._within(ids[ids != images.token], "Use the model's own processor.")
+        labels = np.where(counted, ids, IGNORED)
+        return EncodedRecord(ids, labels, _last_of(ids), True, found.shortened, images)
 
     def _plain(self, fields: Mapping[str, Any], key: str) -> EncodedRecord:
         tokens = self._text(Text(text_of(fields[key], repr(key))))

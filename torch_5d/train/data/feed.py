@@ -20,6 +20,7 @@ from torch_5d.train.data.order import Place
 from torch_5d.train.data.sources import Record, held
 
 _AHEAD_RECORDS = 2**16
+_AHEAD_IMAGES = 2  # Records for each reader.
 
 
 class Readers(NamedTuple):
@@ -53,6 +54,7 @@ class Kind(enum.IntFlag):
     CLOSED = enum.auto()  # Its last token ends a document.
     DIVIDED = enum.auto()  # So does another.
     SHORTENED = enum.auto()  # The chat template left out reasoning.
+    IMAGES = enum.auto()
 
 
 @dataclass
@@ -67,10 +69,15 @@ class Item:
     checksum: int | None = None
 
     def measure(self, tokens: EncodedRecord, row: int) -> None:
-        """A record with a prompt keeps its beginning, or is left out if nothing there counts."""
+        """A record with a prompt keeps its beginning, or is left out if nothing there counts.
+
+        No image is cut.
+        """
         self.length, prompted = len(tokens.ids), tokens.prompted
         if prompted:
             self.length = min(self.length, row) if (tokens.labels[1:row] != IGNORED).any() else 0
+        if tokens.images and tokens.images.end > row:
+            self.length = 0
         self.lost = len(tokens.ids) - self.length
         facts = {
             Kind.WHOLE: tokens.whole,
@@ -78,6 +85,7 @@ class Item:
             Kind.CLOSED: prompted or tokens.ends[-1:].any(),
             Kind.DIVIDED: tokens.ends[:-1].any(),
             Kind.SHORTENED: tokens.shortened,
+            Kind.IMAGES: tokens.images is not None,
         }
         self.kind = sum(kind for kind, holds in facts.items() if holds)
         if self.kind & Kind.DIVIDED:
@@ -95,11 +103,14 @@ class Feed:
         row: int,
         readers: Readers,
         streamed: bool,
+        images: bool = False,
     ) -> None:
-        """If the `records` are `streamed`, only the first rank's are read."""
+        """If the `records` are `streamed`, only the first rank's are read. They may have `images`."""
         self._records, self._encode, self._row = records, encode, row
         self._readers, self._streamed = readers, streamed and readers.size > 1
         self._ahead: deque[Item] = deque()
+        # A record with an image is short, and costly to measure.
+        self._most = readers.size if images else _AHEAD_RECORDS
 
     def next(self, ahead: int) -> Item | None:
         """When it must read, it reads about `ahead` characters."""
@@ -132,7 +143,7 @@ class Feed:
 
     def _read(self, size: int) -> list[Item]:
         items = []
-        for record, place in itertools.islice(self._records, _AHEAD_RECORDS):
+        for record, place in itertools.islice(self._records, self._most):
             items.append(Item(record, place))
             if (size := size - max(record.size, 1)) <= 0:
                 break
@@ -148,4 +159,8 @@ class Feed:
             totals = self._readers.total([n for x in items for n in (x.length, x.lost, x.kind, x.typical)])
             for index, item in enumerate(items):
                 item.length, item.lost, item.kind, item.typical = totals[4 * index : 4 * index + 4]
+        if any(item.kind & Kind.IMAGES for item in items):
+            self._most = _AHEAD_IMAGES * self._readers.size
+        else:
+            self._most = min(2 * self._most, _AHEAD_RECORDS)
         return items

@@ -2,9 +2,10 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from torch_5d.train.data import pictures
 from torch_5d.train.data.sources import BadRecord
 from torch_5d.train.data.sources.lines import is_unicode
 
@@ -42,6 +43,7 @@ class Conversation(NamedTuple):
     counted: list[bool]  # For each message, whether it is an answer to learn.
     tools: list[Any]
     variables: dict[str, Any]  # For the template.
+    images: Sequence[Any] = ()  # Their sources, for each `pictures.IMAGE` in the messages.
 
 
 def present(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,13 +94,14 @@ def with_completion(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def conversation_in(fields: Mapping[str, Any], key: str | None) -> Conversation | None:
-    """The conversation among a record's `present` fields, or None if they hold none."""
+def conversation_in(fields: Mapping[str, Any], key: str | None, sees: bool = False) -> Conversation | None:
+    """The conversation among a record's `present` fields, or None. A model that `sees` takes images."""
+    column = next((name for name in pictures.COLUMNS if name in fields), None)
     if name := next((name for name in (key, *CONVERSATIONS) if name in fields), None):
         if not isinstance(turns := parsed(fields[name]), list):
             raise BadRecord(f"{name!r} must be a list of messages, such as {_EXAMPLE}.")
         entries = [_message(turn) for turn in turns]
-    elif _is_chat_completion(fields):
+    elif _is_chat_completion(fields, bool(sees and column)):
         entries = [(message, False) for message, _ in _side(fields, "prompt", "user")]
         entries += _side(fields, "completion", "assistant")
     elif answer := _alpaca_answer(fields):
@@ -109,10 +112,12 @@ def conversation_in(fields: Mapping[str, Any], key: str | None) -> Conversation 
         return None
     if not any(message["role"] == "assistant" for message, _ in entries):
         raise BadRecord("the conversation has no message of the assistant's, so nothing to learn.")
-    if media := next((name for name in ("images", "image") if name in fields), None):
-        raise BadRecord(f"the conversation has {media!r}, and torch-5d train reads only text.")
     entries = _with_surroundings(entries, fields)
-    return Conversation([m for m, _ in entries], [c for _, c in entries], _tools(fields), _variables(fields))
+    messages, listed = [m for m, _ in entries], parsed(fields[column]) if column else []
+    if not sees and (column or any(pictures.IMAGE in message for message in messages)):
+        raise BadRecord("the conversation has images, and the recipe's model takes only text.")
+    images = pictures.placed(messages, listed if isinstance(listed, list) else [listed])
+    return Conversation(messages, [c for _, c in entries], _tools(fields), _variables(fields), images)
 
 
 def _alpaca_answer(fields: Mapping[str, Any]) -> str | None:
@@ -120,11 +125,11 @@ def _alpaca_answer(fields: Mapping[str, Any]) -> str | None:
     return answer if "instruction" in fields or "input" in fields else None
 
 
-def _is_chat_completion(fields: Mapping[str, Any]) -> bool:
+def _is_chat_completion(fields: Mapping[str, Any], has_images: bool) -> bool:
     if "prompt" not in fields or "completion" not in fields:
         return False
     surrounded = any(name in fields for name in ("system", "system_prompt", "history", "tools"))
-    return surrounded or any(_as_turns(fields[name]) for name in ("prompt", "completion"))
+    return has_images or surrounded or any(_as_turns(fields[name]) for name in ("prompt", "completion"))
 
 
 def _as_turns(value: Any) -> list[Any] | None:
@@ -211,17 +216,20 @@ def _message(turn: Any) -> tuple[Message, bool]:
     reasoning = [given.pop(name) for name in REASONING if name in given][:1]
     if content is None and not (calls or reasoning or turn.get("content", turn.get("value")) in ("", [])):
         raise BadRecord("a message has no 'content'.")
-    in_texts = _are_parts(content) and all("text" in part for part in content)
+    in_texts = _are_parts(content) and all("text" in x or pictures.is_image(x) for x in content)
     if role in ("tool", "ipython") and isinstance(content, dict | list) and not in_texts:
         content = json.dumps(content, ensure_ascii=False)
     if _are_parts(content):
         reasoning += [part.get("thinking", part.get("text")) for part in content if _is_thought(part)]
+        if sources := [pictures.source_in(part) for part in content if pictures.is_image(part)]:
+            given[pictures.IMAGE] = sources
         content = "".join(_text_part(part) for part in content if not _is_thought(part))
+    else:
+        content = text_of("" if content is None else content, "the content of a message")
     if reasoning:
         given["reasoning_content"] = "".join(
             text_of(part, "the reasoning of a message") for part in reasoning
         )
-    content = text_of("" if content is None else content, "the content of a message")
     counted = _counts(given, role)
     return given | {"role": role, "content": content}, counted
 
@@ -237,8 +245,10 @@ def _is_thought(part: Mapping[str, Any]) -> bool:
 
 
 def _text_part(part: Mapping[str, Any]) -> str:
+    if pictures.is_image(part):
+        return pictures.IMAGE
     if part.get("type") not in (None, "text", "input_text", "output_text"):
-        raise BadRecord(f"a message has a part of the type {part['type']!r}. torch-5d train reads only text.")
+        raise BadRecord(f"a message has a part of the type {part['type']!r}, which is not text or an image.")
     if switch := next((name for name in _SWITCHES if part.get(name) not in (None, 1)), None):
         raise BadRecord(
             f"a message's part has {switch!r}, and only whole messages count. Put it on the message."

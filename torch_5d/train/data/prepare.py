@@ -10,6 +10,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
+from torch_5d.config.source import model_class
 from torch_5d.config.text_files import read_text
 from torch_5d.recipe.command import is_first_rank
 from torch_5d.recipe.errors import InputError, RecordError
@@ -20,6 +21,7 @@ from torch_5d.train.data.encoder import Encoder
 from torch_5d.train.data.files import few
 from torch_5d.train.data.messages import present
 from torch_5d.train.data.mixture import MixedData
+from torch_5d.train.data.processor import Processor
 from torch_5d.train.data.sources import START, BadRecord, Record
 from torch_5d.train.data.stream import Data
 from torch_5d.train.data.tokenizer import Tokenizer
@@ -38,7 +40,9 @@ def open_data(
         assets: The tokenizer's folder, or empty.
         kept: The tokenizer that the run has learnt before, as its `backend.to_str()`.
     """
-    training, validation = _data(recipe, config.get_text_config(), assets, kept)
+    training, validation = _data(
+        recipe, config.get_text_config(), assets, kept, _processor(recipe, config, assets)
+    )
     both = [*training.sets] if isinstance(training, MixedData) else [training]
     both += [validation] if validation else []
     warnings = [warning for data in (training, validation) if data for warning in _check_length(data, config)]
@@ -69,7 +73,7 @@ def _check_held_out(training: Corpus, validation: Corpus) -> list[str]:
 
 
 def _data(
-    recipe: Recipe, config: PreTrainedConfig, assets: str, kept: str | None
+    recipe: Recipe, config: PreTrainedConfig, assets: str, kept: str | None, processor: Processor | None
 ) -> tuple[Data, Data | None]:
     training, validation, ours = recipe.training, recipe.validation, recipe.torch_5d
     job, folders = recipe.job, (recipe.metrics.save_tb_folder, recipe.profiling.save_traces_folder)
@@ -89,6 +93,7 @@ def _data(
     ]
     sets = sets or [(open_training(training.dataset, training.dataset_path, ours), ours)]
     encoder = _encoder(recipe, config, _tokenizer(recipe, config, assets, kept, sets, held_out))
+    encoder = replace(encoder, processor=processor)
     seed = recipe.debug.seed if ours.shuffle else None
     data = Data("training", sets[0][0], encoder, training.seq_len, True, seed, ours.packing)
     if ours.mixture:
@@ -98,6 +103,13 @@ def _data(
     if held_out is None:
         return data, None
     return data, Data("validation", held_out, encoder, length, repeat=False, packing=ours.packing)
+
+
+def _processor(recipe: Recipe, config: PreTrainedConfig, assets: str) -> Processor | None:
+    token = getattr(config, "image_token_id", None)
+    if token is None or not (model_class(config) and assets) or recipe.torch_5d.tokenizer:
+        return None
+    return Processor(assets, token, recipe.torch_5d.image_processor)
 
 
 def _mixture_entry(

@@ -19,6 +19,7 @@ from torch_5d.train.data.rows import Batch
 from torch_5d.train.data.stream import Data
 
 _TOKENS_AT_ONCE = 2**16
+_IMAGE_WORK = 2**8  # Tokens of text that take as long to make as one of an image.
 
 
 def fitted(data: Data, config: PreTrainedConfig) -> Data:
@@ -41,14 +42,17 @@ def preview(data: Data, rows_a_step: int, shown: int, most_tokens: int | None) -
         stream = replace(data, epochs=1, epoch_tokens=sum(one["tokens"] for one in sets)).stream()
     else:
         stream = replace(data, repeat=False, epochs=None).stream()
-    rows = tokens = counted = 0
+    stream.with_pixels = False
+    rows = tokens = counted = images = 0
+    at_once = _TOKENS_AT_ONCE // (16 if data.encoder.processor else 1)
     examples: list[dict[str, Any]] = []
-    while batch := stream.take(max(_TOKENS_AT_ONCE // data.length, 1)):
+    while batch := stream.take(max(at_once // data.length, 1)):
         size = len(batch["input_ids"])
         examples += [_example(data, batch, index) for index in range(min(shown - len(examples), size))]
         tokens += sum(_length(batch, index) for index in range(size))
         rows, counted = rows + size, counted + int((batch["labels"] != IGNORED).sum())
-        if most_tokens is not None and rows * data.length >= most_tokens:
+        images += _image_tokens(data, batch)
+        if most_tokens is not None and rows * data.length + _IMAGE_WORK * images >= most_tokens:
             break
     complete = batch is None and all(one["complete"] for one in sets)
     notes, statistics = stream.notes(), asdict(stream.statistics)
@@ -76,9 +80,21 @@ def preview(data: Data, rows_a_step: int, shown: int, most_tokens: int | None) -
 
 def first_rows(data: Data, most: int) -> Batch:
     """Those with which a run starts. Training data that has fewer starts over."""
-    batch = replace(data, epochs=None).stream().take(most)
+    stream = replace(data, epochs=None).stream()
+    stream.with_pixels = False
+    batch = stream.take(most)
     assert batch is not None
     return batch
+
+
+def image_share(data: Data, rows: int) -> float:
+    """Of the tokens in its first `rows`."""
+    batch = first_rows(data, rows)
+    return _image_tokens(data, batch) / sum(map(sum, document_lengths(batch)))
+
+
+def _image_tokens(data: Data, batch: Batch) -> int:
+    return int((batch["input_ids"] == data.encoder.processor.token).sum()) if data.encoder.processor else 0
 
 
 def document_lengths(batch: Batch) -> list[tuple[int, ...]]:

@@ -27,6 +27,8 @@ class DataStatistics:
         elif item.lost:
             self.left_out += 1
             fate = f"is left out: none of its first {min(row, item.lost):,} tokens counts (seq_len = {row:,})"
+            if item.kind & Kind.IMAGES:
+                fate = f"is left out: it has {item.lost:,} tokens with its images, and seq_len is {row:,}"
             notes += [fate] * (self.left_out == 1)
         elif not item.length:
             self.empty += 1

@@ -33,6 +33,7 @@ from torch_5d.train.data.tokenizer import Tokenizer
 
 VERSION = 2  # Of a state. The first had no such key.
 _LONG_RECORD = 2**21  # Characters.
+_IMAGE_WORK = 2**15  # Tokens that take as long to make as a record's pixels.
 RESTORE = (
     "Restore them, start anew with another job.dump_folder, or go on from the data's start with "
     "--checkpoint.exclude_from_loading dataloader."
@@ -142,6 +143,7 @@ class Data:
             item = Item(record, Place())
             item.measure(self.encoder(record), self.length)
             tokens, has_tokens = tokens - item.length - item.lost, has_tokens or item.length > 1
+            tokens -= _IMAGE_WORK * bool(item.kind & Kind.IMAGES)
             lost = lost or (item if item.lost else None)
             if tokens <= 0 and has_tokens:
                 return
@@ -241,7 +243,8 @@ class Stream(Rows):
             return len(shards), len(shards if old is None else old)
 
         self._shards = self.readers.from_first(count) if corpus.streamed else count()
-        self._feed = Feed(records, self._encode, data.length, self.readers, corpus.streamed)
+        sees = data.encoder.processor is not None
+        self._feed = Feed(records, self._encode, data.length, self.readers, corpus.streamed, sees)
 
     def _encode(self, record: Record) -> EncodedRecord:
         return self.data.encoder(record, alone=self.data.seed is not None)

@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from torch_5d.core import hf_compat
+from torch_5d.train.data import pictures
 from torch_5d.train.data.messages import REASONING, Message
 from torch_5d.train.data.sources import BadRecord
 
@@ -66,7 +67,7 @@ class Template:
             messages = [_with_text_arguments(message) for message in messages]
         if any("reasoning_content" in message for message in messages):
             messages = [_with_reasoning(message, self._reasoning_form) for message in messages]
-        if self._wants_parts:
+        if self._wants_parts or any(pictures.IMAGE in message["content"] for message in messages):
             messages = [_in_parts(message) for message in messages]
         return self.verbatim(messages, prompting, **variables)
 
@@ -176,7 +177,9 @@ class Template:
 
 def _in_parts(message: Message) -> Message:
     content = message["content"]
-    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+    if not isinstance(content, str):
+        return message
+    return message | {"content": pictures.in_parts(content) or [{"type": "text", "text": ""}]}
 
 
 def _with_reasoning(message: Message, form: str) -> Message:
