@@ -1,6 +1,8 @@
 """Holds a model type against one process under each dimension, on two ranks."""
 
+import collections
 import copy
+import itertools
 import warnings
 
 import torch
@@ -21,16 +23,25 @@ LAYOUTS = {
 EXACT, REPEATED, REFUSED, ABSENT = "exact", "exact, with repeated work", "refused", "no experts"
 
 
+def alone(batch):
+    """A packed batch's documents, as batches of those that have one length."""
+    found = collections.defaultdict(list)
+    for row, positions in enumerate(batch["position_ids"]):
+        starts = [*(positions == 0).nonzero()[:, 0].tolist(), len(positions)]
+        for start, stop in itertools.pairwise(starts):
+            found[stop - start].append({key: x[row, start:stop] for key, x in batch.items()})
+    return [{key: torch.stack([x[key] for x in alike]) for key in batch} for alike in found.values()]
+
+
 def _batches():
     """Each batch, and the same for the plain model, which gets a row for each document."""
     ids = 3 + tiny.batch(1, rows=4, length=13, vocabulary=80)["input_ids"]
     ids[[1, 3], :6] = ids[0, :6]  # Prefixes for repacking to share.
     full = {"input_ids": ids[:, :11], "labels": tiny.batch(0, rows=4, length=11, vocabulary=80)["labels"]}
     padded = tiny.padded() | {"input_ids": ids}
-    positions = torch.cat([torch.arange(8), torch.arange(5)]).expand(4, -1)
+    positions = torch.stack([torch.cat([torch.arange(n), torch.arange(13 - n)]) for n in (8, 8, 2, 2)])
     packed = {"input_ids": ids, "position_ids": positions}
-    apart = [{key: x[:, part] for key, x in packed.items()} for part in (slice(8), slice(8, 13))]
-    return {"full": (full, full), "padded": (padded, padded), "packed": (packed, apart)}
+    return {"full": (full, full), "padded": (padded, padded), "packed": (packed, alone(packed))}
 
 
 def references(model):
@@ -52,8 +63,8 @@ def _compare(parallel, batch, loss, expected):
     assert_same_gradients(grads, {key: torch.zeros_like(x) for key, x in grads.items()} | expected)
 
 
-def judge(model, expected, dimension):
-    """Returns a verdict and its reason. It raises if the model trains wrongly."""
+def judge(model, expected, dimension, packed=None):
+    """A verdict and its reason. It raises if the model trains wrongly. `packed` notes if that batch ran."""
     if dimension == "ep" and not any("expert" in name for name, _ in model.named_modules()):
         return ABSENT, ""
     with warnings.catch_warnings():
@@ -65,6 +76,8 @@ def judge(model, expected, dimension):
         program = program_of(parallel)
         limits = program.inputs
         takes = {"packed": limits.takes_documents and limits.takes_positions, "padded": limits.takes_padding}
+        if packed is not None:
+            packed.append(takes["packed"])
         for name, reference in expected.items():
             if takes.get(name, True):
                 _compare(parallel, *reference)

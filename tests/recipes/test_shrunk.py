@@ -36,7 +36,7 @@ BY_RANKS = {
     2: "llama3-8b llama3-8b-4m olmo-7b smollm2-135m-chat smollm2-135m-lora",
     4: "llama3-8b-128k llama3-8b-1m mixtral-8x7b smollm2-135m",
     8: "deepseek-llm-67b deepseek-v3 gemma2-27b gpt-175b gpt-1t llama3-405b llama3-70b llama3-70b-128k "
-    "yi-34b yi-lightning",
+    "qwen3.5-35b-a3b yi-34b yi-lightning",
     16: "demo llama3-405b-128k",
 }
 

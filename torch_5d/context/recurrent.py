@@ -50,8 +50,7 @@ class _Halo(NamedTuple):
 class Scans(Sequences):
     def __init__(self, tokens: Tokens, device: torch.device) -> None:
         super().__init__(tokens, device)
-        edges = F.pad(self.starts.flatten().nonzero()[:, 0], (0, 1), value=self.starts.numel())
-        self.boundaries = Boundaries(edges.diff().tolist(), device) if self.packed else None
+        self.boundaries = Boundaries(self.lengths(self.starts.size(1)), device) if self.packed else None
         self.plain = self.size == 1 and not self.packed
         self._halos: dict[tuple[int, int], _Halo] = {}
 

@@ -67,6 +67,11 @@ class Sequences:
     def depths(self) -> Tensor:
         return host.send(self.places - self.firsts, self.device)
 
+    def lengths(self, length: int) -> list[int]:
+        """Of the documents of all rows, for rows of this length."""
+        starts = self.starts[:, :length].flatten()
+        return F.pad(starts.nonzero()[:, 0], (0, 1), value=len(starts)).diff().tolist()
+
     def runs(self, rows: int, within: range | None = None) -> Iterator[Run]:
         """All of this rank's tokens, or those `within` some of its own places."""
         within = range(len(self.places)) if within is None else within

@@ -17,9 +17,7 @@ GEMMA_NORM = "_norm"  # the method that normalises, before the weight
 LAST_TOKEN = "last_non_pad_token"  # the variable by which a decoder's forward picks a row's score
 ADAPTER_SWITCHES = "_disable_adapters", "_active_adapter"  # which of a PEFT layer's adapters run
 RWKV_RESCALE = "_rescale_layers"
-GEMMA_LAST_TOKENS = (
-    "_maybe_slice_kv_shared_inputs"  # between blocks, keeps the tokens whose logits are wanted
-)
+GEMMA_LAST_TOKENS = "_maybe_slice_kv_shared_inputs"  # between blocks, keeps those whose logits are wanted
 
 # Where the libraries' own hooks and wrappers come from. These collect outputs only when asked, or make the
 # embeddings require a gradient.

@@ -74,6 +74,7 @@ class ModelAdapter:
     verified = False  # Whether our tests vouch for its blocks, so that they need no trial run.
     takes_attention = True  # Whether our attention runs in place of the model's own, where it can.
     enters_by_token = True  # Whether tokens stay apart in what precedes the blocks.
+    counts_from_zero = True  # Whether its own positions are 0, 1, 2 and so on. RoBERTa's are not.
     by_token = False  # Whether what precedes the blocks can run on a rank's own tokens alone.
     recurrent = False  # Whether layers read a document as one run of tokens, with its padding, as scans do.
     reads_longest = False  # Whether its rotary tables depend on the largest position.
@@ -89,6 +90,8 @@ class ModelAdapter:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.config = getattr(model, "config", None)
+        self.apart: set[str] = set()  # modules that run on each document of a row alone
+        self.position_tables: list[Any] = []  # embeddings that take positions, where the forward takes none
         self.arguments = list(inspect.signature(model.forward).parameters)
 
     def changes(self) -> list[Change]:

@@ -41,6 +41,7 @@ class InputSpec:
     takes_positions: bool
     takes_documents: bool
     takes_padding: bool
+    counts_from_zero: bool = True  # whether its own positions are those that packing gives
     task: Task = Task.NEXT
     segments: int = 0  # kinds of token, if it takes token_type_ids
     untyped: bool = False  # whether its forward has no use for them
@@ -62,6 +63,7 @@ class InputSpec:
             positions=wiring.positions,
             takes_positions=("position_ids" in adapter.arguments or adapter.by_token) and not stretched,
             takes_documents=maskable and adapter.enters_by_token and not wiring.ends_whole,
+            counts_from_zero=adapter.counts_from_zero,
             takes_padding=maskable or "attention_mask" in adapter.arguments,
             task=parts.task,
             segments=getattr(adapter.config, "type_vocab_size", 0) if parts.task is not Task.NEXT else 0,

@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +30,7 @@ def unexpanded(latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
     return latent, rotary
 
 
-def _selected(selection: indexers.Selection, length: int) -> tuple[Tensor | None, MaskRule]:
+def _selected(selection: indexers.SelectedKeys, length: int) -> tuple[Tensor | None, MaskRule]:
     """A selection carries no attention, so that is the block's."""
     now = seams.situation()
     assert now is not None
@@ -50,7 +52,7 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     selected = None
-    if isinstance(attention_mask, indexers.Selection) and not softcap:
+    if isinstance(attention_mask, indexers.SelectedKeys) and not softcap:
         selected, attention_mask = _selected(attention_mask, query.size(2))
         others.pop("indices", None)
     unknown = [name for name, x in others.items() if isinstance(x, Tensor) and name != "position_ids"]
@@ -74,6 +76,11 @@ def _attention(
     return out.transpose(1, 2).contiguous(), None
 
 
+def _placed(table: Callable[..., Tensor], positions: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """BART's table of positions, and its kin's, takes one row of them."""
+    return table(*args, **kwargs | {"position_ids": positions.flatten()}).reshape(*positions.shape, -1)
+
+
 class TransformersAdapter(ModelAdapter):
     """`attention` names the implementation that the model is to use. None leaves it its own."""
 
@@ -84,6 +91,11 @@ class TransformersAdapter(ModelAdapter):
         ours = masks.HANDLERS | indexers.HANDLERS if self.takes_attention else {}
         self.seams: Seams = Seams(model, recurrent.HANDLERS | indexers.TRIAL_HANDLERS | ours)
         self.recurrent = bool(self.seams)  # until trials know better
+        if "position_ids" not in self.arguments and task is Task.NEXT:
+            tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
+            self.position_tables = [
+                x for x in tables if "position_ids" in inspect.signature(x.forward).parameters
+            ]
         config = model.config.get_text_config()
         self.width = getattr(config, "hidden_size", 0)
         rope = str(getattr(config, "rope_parameters", None))
@@ -129,7 +141,9 @@ class TransformersAdapter(ModelAdapter):
             named["attention_mask"] = (~padding).long()
         elif self.takes_attention:  # Or transformers would take zig-zag positions for packed documents.
             named["attention_mask"] = torch.ones_like(ids)
-        with self.around_block(None):
+        tables = self.position_tables if positions is not None else ()
+        placing = [(vars(table), "forward", partial(_placed, table.forward, positions)) for table in tables]
+        with self.around_block(None), patched(placing):
             return self.model(**named, return_dict=True)
 
     def _look(self, ids: Tensor, images: dict[str, Tensor]) -> Any:
@@ -147,11 +161,13 @@ class TransformersAdapter(ModelAdapter):
         )
 
     def around_block(self, attention: Callable[..., Tensor] | None) -> contextlib.AbstractContextManager[Any]:
-        if not self.seams:
+        if not (self.seams or self.apart):
             return contextlib.nullcontext()
         tokens = attention.tokens if isinstance(attention, Attention) else None
         stand_in = attention is not None and tokens is None
-        return self.seams.open(Situation(attention, tokens, stand_in, self.trial, self.tp, self.observer))
+        packed = tokens is not None and tokens.documents.ids is not None
+        now = Situation(attention, tokens, stand_in, self.trial, self.tp, self.observer, packed)
+        return self.seams.open(now)
 
     def output(self, example: Any, loss: Tensor | None, logits: Tensor | None) -> Any:
         return type(example)(loss=loss, logits=logits)

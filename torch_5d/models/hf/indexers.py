@@ -29,7 +29,7 @@ _TRIAL = 2  # queries at once, and keys for each: so few that a trial's tokens s
 _OF_GROUP = "for_tensor_group"
 
 
-class Selection(NamedTuple):
+class SelectedKeys(NamedTuple):
     """What attention gets in place of a mask."""
 
     indices: Tensor
@@ -52,7 +52,7 @@ def _keys(function: Any, now: Situation, keys: Tensor, mask: Any, *args: Any, **
 
 
 def _selection(function: Any, now: Situation, config: Any, topk_indices: Tensor, *_: Any, **__: Any) -> Any:
-    return Selection(topk_indices)
+    return SelectedKeys(topk_indices)
 
 
 TRIAL_HANDLERS: dict[str, Handler] = {"select_topk_indices": _few}

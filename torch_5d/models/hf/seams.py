@@ -8,7 +8,7 @@ import re
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,6 @@ from torch import nn
 
 from torch_5d.context.tokens import Tokens
 from torch_5d.core.mesh import Axis
-from torch_5d.core.patch import Change
 
 
 @dataclass
@@ -29,6 +28,7 @@ class Situation:
     trial: bool = False  # Weights are random and in fp32, which fast kernels may refuse.
     tp: Axis | None = None  # None in trials
     observer: Callable[..., None] | None = None  # is told of each scan and convolution
+    packed: bool = False  # whether a row may have several documents
     keys: Callable[..., Any] | None = None  # answers an indexer that lays its keys out
 
 
@@ -50,6 +50,10 @@ def situation() -> Situation | None:
     return _thread.situation
 
 
+def enter(now: Situation | None) -> None:
+    _thread.situation = now
+
+
 class _Seam:
     def __init__(self, function: Callable[..., Any], handler: Handler) -> None:
         self.function, self.handler = function, handler
@@ -58,27 +62,6 @@ class _Seam:
         if _thread.situation is None:
             return self.function(*args, **kwargs)
         return self.handler(self.function, _thread.situation, *args, **kwargs)
-
-
-class _Unseamed:
-    """Takes the place of the `forward` of a module that gets whole rows, and so runs as it was written."""
-
-    def __init__(self, inner: Callable[..., Any]) -> None:
-        self.inner = inner
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        outer = _thread.situation
-        _thread.situation = outer and Situation(trial=outer.trial, tp=outer.tp)
-        try:
-            return self.inner(*args, **kwargs)
-        finally:
-            _thread.situation = outer
-
-
-def around_whole(model: nn.Module, names: Iterable[str]) -> list[Change]:
-    return [
-        (vars(module), "forward", _Unseamed(module.forward)) for module in map(model.get_submodule, names)
-    ]
 
 
 class Seams:

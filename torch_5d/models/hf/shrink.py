@@ -23,6 +23,7 @@ _HIDDEN = (
 )
 _EXPERTS = r"(num|n_routed|num_local|moe_num)_experts"
 _TOP_K = r"num_experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts"
+_KINDS = r"(^|_)layer|indexer_types"  # lists that say what each layer is
 _LAYER_NUMBERS = r"(moe|mlp_only|cross_attention|index)_layers|full_attn_idxs|\w+_layer_ids"
 # The most that a setting may be, by the first pattern that matches.
 _LIMITS = {
@@ -66,7 +67,7 @@ def _head_counts(heads: int, kv: int, tp: int) -> tuple[int, int]:
 
 def _kept_layers(values: dict[str, Any], layers: int, blocks: int) -> list[int]:
     """The first and last layer, one of each other kind, and then the lowest."""
-    columns = [x for key, x in values.items() if _is_by_layer(key, x, layers) and "_layer" in f"_{key}"]
+    columns = [x for key, x in values.items() if _is_by_layer(key, x, layers) and re.search(_KINDS, key)]
     columns = [x for x in columns if len(set(map(repr, x))) <= 4]
     columns += [[i in x for i in range(layers)] for key, x in values.items() if _names_layers(key, x)]
     kinds = [repr([column[i] for column in columns]) for i in range(layers)]

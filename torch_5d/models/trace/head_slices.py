@@ -56,7 +56,11 @@ def guess(trial: BlockVerifier, region: str, heads: Heads | None, tp: int) -> Gu
             linears[name] = InnerRow(**heads.keywords)
     slices = Slices(own, {name: cut for name, cut in cuts.items() if name not in taken})
     for name, module in modules.items():
-        if name in seen and not any(module.children()) and seen[name].x.size(-1) == width:
+        if (
+            name in seen
+            and not any(module.children())
+            and getattr(seen[name].x, "shape", ())[-1:] == (width,)
+        ):
             size = _mean_size(module, seen[name])
             slices.pooled |= {name: size} if any(part % size for part in own.sizes) else {}
         if not isinstance(module, nn.Linear):

@@ -57,6 +57,17 @@ def _recording(module: nn.Module, calls: list[Seen]) -> Change:
     return vars(module), "forward", forward
 
 
+def _answering_once(inner: Callable[..., Any]) -> Callable[..., Any]:
+    """Later calls get the first one's result, so that nothing passes through the module."""
+    results: list[Any] = []
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        results.extend([] if results else [inner(*args, **kwargs)])
+        return compat.tree_map_only(Tensor, _copy, results[0])
+
+    return forward
+
+
 class BlockVerifier:
     def __init__(self, setting: Setting, name: str, wiring: BlockWiring) -> None:
         self.setting, self.parts, self.name, self.wiring = setting, setting.parts, name, wiring
@@ -108,10 +119,11 @@ class BlockVerifier:
         return all(close(a[0], b[0]) for a, b in zip(other, whole, strict=True))
 
     def maskable(self) -> bool:
-        """Whether tokens meet only in an attention call that we can take over."""
-        return self._same_for_kept(
-            self.run(self.wiring.example, token_by_token), self.carrying(with_other_past)
-        )
+        """Whether tokens meet only in an attention call that we can take over, or one document at a time."""
+        apart = [self.modules[name] for name in self.setting.adapter.apart if name in self.modules]
+        with patched([(vars(module), "forward", _answering_once(module.forward)) for module in apart]):
+            whole = self.run(self.wiring.example, token_by_token)
+            return self._same_for_kept(whole, self.carrying(with_other_past))
 
     def cuttable(self) -> bool:
         """Whether it computes a rank's tokens from them and their arguments, outside what is gathered."""

@@ -19,7 +19,7 @@ from torch_5d.models.hf.structure import Task
 from torch_5d.models.parts import ModelParts
 from torch_5d.models.trace import data_flow, head_slices
 from torch_5d.models.trace.forward_trace import LENGTH, ForwardTrace, Setting
-from torch_5d.models.trace.probe import probe
+from torch_5d.models.trace.probe import is_by_token, probe
 from torch_5d.models.trace.stubs import Arguments, close, seeded
 from torch_5d.models.trace.wiring import Wiring
 from torch_5d.models.verify import token_mixers
@@ -60,7 +60,8 @@ def _with_our_attention(own: Setting, own_wiring: Wiring) -> tuple[Setting, Wiri
     try:
         with patched(ours.adapter.changes()):
             wiring = probe(ours)
-            trials = [trial for trial, _ in kinds(ours, wiring)]
+            alike = kinds(ours, wiring)
+            trials = [trial for trial, _ in alike]
             found = [_attended(trial) for trial in trials]
     except Exception:  # A model that does more with its masks fails in ways of its own.
         return None
@@ -87,9 +88,24 @@ def _with_our_attention(own: Setting, own_wiring: Wiring) -> tuple[Setting, Wiri
     if own.parts.task is not Task.IMAGE:
         with patched(ours.adapter.changes()):
             _try_entry_by_token(ours, wiring, mixing=any(mixed.whole for _, mixed in found))
-    # Such a module runs as it was written, and knows nothing of documents.
-    ours.adapter.enters_by_token &= not any(set(mixed.whole) & set(mixed.scanning) for _, mixed in found)
+    for (trial, names), (_, mixed) in zip(alike, found, strict=True):
+        if _splits_by_document(trial, mixed):
+            ours.adapter.apart |= {b + name.removeprefix(trial.name) for b in names for name in mixed.whole}
+        else:
+            ours.adapter.enters_by_token = False
     return ours, wiring, {trial.name: mixed for trial, (_, mixed) in zip(trials, found, strict=True)}
+
+
+def _splits_by_document(trial: BlockVerifier, mixed: Mixers) -> bool:
+    """Whether the modules that need whole rows take what can be cut into documents, and give one result."""
+    if not mixed.whole:
+        return True
+    with patched(trial.setting.adapter.changes()), trial.ready():
+        calls = [call for calls in trial.watch(mixed.whole)[1].values() for call in calls]
+    by_token = all(set(dims) <= {1} for dims in trial.wiring.along.values())
+    return by_token and all(
+        [*map(is_by_token, call.results)] == [True] + [False] * (len(call.results) - 1) for call in calls
+    )
 
 
 def _attended(trial: BlockVerifier) -> tuple[list[Tensor], Mixers]:
@@ -116,7 +132,11 @@ def _try_entry_by_token(setting: Setting, wiring: Wiring, mixing: bool) -> None:
         with torch.no_grad(), seeded(setting.device):
             run = ForwardTrace(setting, inputs, training=False)
         for block, call in zip(wiring.blocks, run.calls, strict=True):
-            entry = (i for i, x in enumerate(call.leaves) if id(x) not in run.made)
+            entry = [i for i, x in enumerate(call.leaves) if id(x) not in run.made]
+            if setting.parts.task is Task.NEXT:  # BERT hands its blocks positions only if it was given some.
+                absent = [i for i in entry if block.example.leaves[i] is None]
+                absent = [i for i in absent if call.leaves[i] is None or call.leaves[i] is inputs.positions]
+                entry = [i for i in entry if i not in absent]
             yield from (block.cut(i, call.leaves[i], PLACES) if cut else call.leaves[i] for i in entry)
 
     def same(a: Any, b: Any) -> bool:
@@ -125,9 +145,10 @@ def _try_entry_by_token(setting: Setting, wiring: Wiring, mixing: bool) -> None:
         return type(a) is type(b) and (not isinstance(a, MaskRule) or a == b)
 
     adapter = setting.adapter
-    if "position_ids" in adapter.arguments or adapter.recurrent:
+    if "position_ids" in adapter.arguments or adapter.recurrent or adapter.position_tables:
         few = list(arguments(Inputs(ids[:, KEPT], positions[:, KEPT], None, {}), cut=False))
         adapter.enters_by_token = all(map(same, arguments(Inputs(ids, positions, None, {}), cut=True), few))
+        adapter.counts_from_zero = all(map(same, arguments(Inputs(ids, None, None, {}), cut=True), few))
         padding = positions == 0
         if adapter.recurrent:  # Its layers are told which of a rank's tokens are padding.
             padding |= positions == KEPT.start
@@ -147,8 +168,7 @@ def _plan(
     plan, chosen = trial.parts.tensor, []
     if tp > 1:
         for name, counts in mixed.recurrent.items():
-            if name not in mixed.attending and (guess := head_slices.guess(trial, name, counts, tp)):
-                chosen += [guess] * bool(_first_exact(trial, iter([guess]), tp))
+            chosen += [] if name in mixed.attending else _sliced(trial, name, counts, tp)
         flow = data_flow.DataFlow(trial)
         for row, columns in flow.groups():
             if inside(row, mixed.recurrent.keys() - mixed.attending):
@@ -157,6 +177,10 @@ def _plan(
             if columns and all(names == within[0] for names in within):
                 guesses = data_flow.guesses(flow, row, columns, bool(within[0]))
                 chosen += [guess for guess in [_first_exact(trial, guesses, tp)] if guess]
+        for name in sorted(set(mixed.whole) - {*mixed.attending, *mixed.recurrent}):
+            counts = heads.stated_heads(trial.modules[name], getattr(trial.parts.core, "config", None))
+            if counts and not any(inside(x, {name}) for guess in chosen for x in guess.linears):
+                chosen += _sliced(trial, name, counts, tp)
     cut = {name for guess in chosen for name in guess.linears}
     meeting = {*mixed.attending, *mixed.scanning}
     uncut = [n for n in {*meeting, *mixed.placed} - {*mixed.whole} if not any(inside(c, {n}) for c in cut)]
@@ -168,6 +192,14 @@ def _plan(
         for name in uncut if spread else ():
             kind = plan.local if name in meeting else plan.narrowed
             kind.add(block + name.removeprefix(trial.name))
+
+
+def _sliced(trial: BlockVerifier, name: str, counts: heads.Heads | None, tp: int) -> list[data_flow.Guess]:
+    try:
+        guess = head_slices.guess(trial, name, counts, tp)
+    except MISFITS:  # It has no gradient, say.
+        return []
+    return [guess] if guess and _first_exact(trial, iter([guess]), tp) else []
 
 
 def _first_exact(trial: BlockVerifier, guesses: Iterator[data_flow.Guess], tp: int) -> data_flow.Guess | None:

@@ -89,7 +89,7 @@ class Data:
         return self.within(inputs_of(model))
 
     def within(self, inputs: InputSpec) -> "Data":
-        if inputs.takes_documents and inputs.takes_positions:
+        if inputs.takes_documents and inputs.takes_positions and inputs.counts_from_zero:
             return self
         if self.packing:
             raise InputError(
