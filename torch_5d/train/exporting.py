@@ -90,6 +90,11 @@ def _add_tokenizer(job: "Job", carries: carried.CarriedState) -> None:
         return
     carries.drop_tokenizer()
     carries.add_files(files)
+    if source.vocabulary and job.training.encoder.processor:
+        theirs = source.vocabulary.side_files().items()
+        carries.add_files(
+            {name: x.read_bytes() for name, x in theirs if name.endswith("processor_config.json")}
+        )
     if job.training.encoder.needs_tokenizer:
         _add_chat_format(job, carries)
     if not pretrained and job.training.encoder.needs_tokenizer:
