@@ -161,7 +161,8 @@ def _memory(program: Program, mesh: DeviceMesh) -> list[str]:
             who = describe_ranks(holders, most=_LISTED if mesh.size() <= _LISTED else 2).partition(" ")[2]
             rows.append([who, str(pp_rank), f"{count:,}", *map(_amount, (*sizes, sum(sizes)))])
     whose = "each rank" if mesh.size() <= _LISTED else "the fullest rank in each row"
-    return [f"  memory of {whose}, without activations:", *_table(rows, left=2)]
+    away = " (all but the gathered weights on the host)" * program.plan.offload_weights
+    return [f"  memory of {whose}, without activations{away}:", *_table(rows, left=2)]
 
 
 def _amount(size: int) -> str:

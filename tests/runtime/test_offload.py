@@ -176,6 +176,16 @@ class TestOffloadEverywhere(OffloadTest):
             self.assert_economical(deep("llama"), layout, documents(), compile=True, repack=False, **BOTH)
         self.assertEqual(len(graphs), 1)
 
+    def test_compiled_blocks_offload_what_waits_on_an_operator(self):
+        """Under Ulysses that is q, k, v and the output, as they are after the trade."""
+        plan = {"compile": True, "offload_activations": True, "repack": False}
+        sent = []
+        for context in ("ring", "ulysses"):
+            with traced(), small_sizes(UNTILED) as seen:
+                Layout(cp=2, context=context, **plan).apply(deep("llama")).forward_backward(documents()[0])
+            sent.append(seen["offloaded"])
+        self.assertGreaterEqual(sent[1], sent[0])
+
     def test_compiled_experts(self):
         with traced():
             layout = Layout(ep=2, recompute="selective")

@@ -257,9 +257,10 @@ class _Block:
 
         def of(linears: list[Linear]) -> float:
             widths = sum(x.outputs + x.inputs * (x.cut == "row" or x.inputs != h) for x in linears)
-            return share * self.row * (bool(linears) + widths / h)
+            return share * self.row * (any(x.cut != "row" for x in linears) + widths / h)
 
-        waiting = [x for x in self.attention if not self._expands(x)]
+        uncut = [x for x in self.attention if self.shape.latent and x.cut == "whole"]
+        waiting = [x for x in self.attention if not (self._expands(x) or x in uncut)]
         return of(waiting), of(self.mlp * (not self.tiles.mlp)) + self.routed.deferred
 
     def _outside_mlp(self) -> tuple[float, float, float, float]:
