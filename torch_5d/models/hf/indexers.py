@@ -20,7 +20,7 @@ from torch_5d.core import activation_checkpointing, collectives, compat, host
 from torch_5d.core.patch import Change
 from torch_5d.models.hf import seams
 from torch_5d.models.hf.masks import MaskRule
-from torch_5d.models.hf.seams import Handler, Situation
+from torch_5d.models.hf.seams import Handler, Seam, Situation
 from torch_5d.models.trace.stubs import Arguments, Enough
 from torch_5d.tensor import gathered
 
@@ -40,18 +40,18 @@ class SelectedKeys(NamedTuple):
         return gathered.local().gather(self.indices) if known is None else known
 
 
-def _few(function: Any, now: Situation, scores: Tensor, budget: int, *args: Any, **kwargs: Any) -> Any:
-    return function(scores, min(budget, _TRIAL) if now.trial else budget, *args, **kwargs)
+def _few(seam: Seam, now: Situation, scores: Tensor, budget: int, *args: Any, **kwargs: Any) -> Any:
+    return seam.function(scores, min(budget, _TRIAL) if now.trial else budget, *args, **kwargs)
 
 
-def _keys(function: Any, now: Situation, keys: Tensor, mask: Any, *args: Any, **kwargs: Any) -> Any:
+def _keys(seam: Seam, now: Situation, keys: Tensor, mask: Any, *args: Any, **kwargs: Any) -> Any:
     def lay_out(keys: Tensor, mask: Any) -> Any:
-        return function(keys, mask, *args, **kwargs)
+        return seam.function(keys, mask, *args, **kwargs)
 
     return now.keys(keys, lay_out) if now.keys else lay_out(keys, mask)
 
 
-def _selection(function: Any, now: Situation, config: Any, topk_indices: Tensor, *_: Any, **__: Any) -> Any:
+def _selection(seam: Seam, now: Situation, config: Any, topk_indices: Tensor, *_: Any, **__: Any) -> Any:
     return SelectedKeys(topk_indices)
 
 

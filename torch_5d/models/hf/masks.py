@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from torch_5d.models.hf.seams import Handler, Situation
+from torch_5d.models.hf.seams import Handler, Seam, Situation
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,16 @@ class MaskRule:
     ndim, shape = 4, (1, 1, 1, 1)
 
 
+class _Clamping(TorchFunctionMode):
+    """A predicate may look places up in a table of the row, as Gemma 4's does. Ours can lie past its end."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__getitem__ and isinstance(args[1], tuple) and all(map(torch.is_tensor, args[1])):
+            table, places = args
+            args = table, tuple(x.clamp(max=size - 1) for x, size in zip(places, table.shape, strict=False))
+        return func(*args, **kwargs or {})
+
+
 def rule_of(
     mask_function: Callable[..., Tensor], local_size: int | None = None, **options: Any
 ) -> MaskRule | None:
@@ -32,7 +43,8 @@ def rule_of(
     edge = local_size or 1
     places = torch.tensor([0, 1, edge - 1, edge, edge + 1, 2 * edge, 2 * edge + 1], device="cpu")
     zero, q, k = places[0], places[:, None], places[None]
-    sees = None if options.get("use_vmap") else mask_function(zero, zero, q, k)
+    with _Clamping():
+        sees = None if options.get("use_vmap") else mask_function(zero, zero, q, k)
     for causal in (True, False) if sees is not None and sees.is_cpu else ():
         rule = ((k <= q) | (not causal)) & (((q - k).abs() < edge) | (local_size is None))
         if sees is not None and bool((rule == sees).all()):
@@ -40,7 +52,7 @@ def rule_of(
     return None
 
 
-def _chunked(function: Any, now: Situation, config: Any, *_: Any, **options: Any) -> MaskRule | None:
+def _chunked(seam: Seam, now: Situation, config: Any, *_: Any, **options: Any) -> MaskRule | None:
     """Its predicate reads the left padding, on the device."""
     overlaid = any(options.get(key) is not None for key in ("or_mask_function", "and_mask_function"))
     return None if overlaid else MaskRule(True, None, chunk=config.attention_chunk_size)

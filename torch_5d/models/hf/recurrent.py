@@ -6,7 +6,7 @@ model's own, and so is the fast one where that is installed.
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from torch_5d.context.recurrent import Boundaries, Scans
-from torch_5d.core import hf_compat
+from torch_5d.core import compat, hf_compat
 from torch_5d.core.operators import Operator, Options
 from torch_5d.models.hf.heads import Heads
-from torch_5d.models.hf.seams import Handler, Situation
+from torch_5d.models.hf.seams import Handler, Seam, Situation
 
 _TRIAL_CHUNK = 8  # tokens: a kernel pads a trial's few to a whole chunk
 
@@ -34,17 +34,17 @@ class Recurrence:
     boundaries: str | None = None  # the keyword by which its fast form takes packed documents
     pair: bool = False  # whether a final state follows the result
 
-    def __call__(self, function: Any, now: Situation, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, seam: Seam, now: Situation, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self.positional, args, strict=False)) | kwargs
         names = tuple(name for name in self.by_token + self.by_head if given.get(name) is not None)
         if torch.compiler.is_compiling():
             if now.tokens is None and self is CONVOLUTION:
-                return function(*args, **kwargs)
+                return seam.function(*args, **kwargs)
             settings = [(k, x) for k, x in given.items() if k not in names and not isinstance(x, Tensor)]
-            number = _number(_KINDS.index(self), function, len(args), names, tuple(settings))
+            number = _number(seam.place, len(args), names, tuple(settings))
             (result,) = _Recurrent.run(now.tokens, (number,), *(given[name] for name in names))
         else:
-            result = _Call(self, function, len(args), given).run(now)
+            result = _Call(self, seam.function, len(args), given).run(now)
         return (result, None) if self.pair else result
 
     def compute(self, function: Any, positional: int, given: dict[str, Any]) -> Tensor:
@@ -82,15 +82,14 @@ CONVOLUTION = Recurrence(
     dim=2,
     boundaries="seq_idx",
 )
-_KINDS = [DELTA_RULE, MAMBA_2, MAMBA, CONVOLUTION]
 
 
-def _whole_layer(function: Any, now: Situation, *args: Any, **kwargs: Any) -> Any:
+def _whole_layer(seam: Seam, now: Situation, *args: Any, **kwargs: Any) -> Any:
     """Mamba's kernel for all of a layer. Given None, the layer calls its convolution and its scan."""
     if now.trial or args[0].is_meta or (now.tp and now.tp.size > 1) or torch.compiler.is_compiling():
         return None
     plain = now.tokens is None or Scans.of(now.tokens, args[0].device).plain
-    return function(*args, **kwargs) if plain else None
+    return seam.function(*args, **kwargs) if plain else None
 
 
 HANDLERS: dict[str, Handler] = {
@@ -177,7 +176,7 @@ class _Call:
 
 
 _keeps_apart: dict[Any, bool] = {}
-_CALLS: list[tuple[int, Callable[..., Any], int, tuple[str, ...], Any]] = []
+_CALLS: list[tuple[Any, ...]] = []
 
 
 @torch.compiler.assume_constant_result
@@ -199,18 +198,20 @@ class _Recurrent(Operator):
 
     @staticmethod
     def forward(ctx: Any, tokens: Any, options: Options, *tensors: Tensor) -> tuple[Tensor]:
-        kind, function, positional, names, settings = _CALLS[int(options[0])]
+        place, positional, names, settings = _CALLS[int(options[0])]
+        seam: Any = Seam.at(*place)
         needs = ctx.needs_input_grad[2:]
         # The compiler may reuse an input's memory, and the inner graph would not know.
         inputs = [x.detach().clone().requires_grad_(need) for x, need in zip(tensors, needs, strict=True)]
         call = dict(settings) | dict(zip(names, inputs, strict=True))
-        with torch.enable_grad():
-            result = _Call(_KINDS[kind], function, positional, call).run(Situation(tokens=tokens))
+        with compat.ordinary_dispatch(), torch.enable_grad():
+            result = _Call(seam.handler, seam.function, positional, call).run(Situation(tokens=tokens))
             ctx.graph = inputs, result.to(tensors[0].dtype)
         return (ctx.graph[1].detach().clone(),)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (inputs, result), ctx.graph = ctx.graph, None
-        result.backward(grad)
+        with compat.ordinary_dispatch():
+            result.backward(grad)
         return None, None, *(x.grad for x in inputs)

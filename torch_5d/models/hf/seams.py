@@ -32,7 +32,7 @@ class Situation:
     keys: Callable[..., Any] | None = None  # answers an indexer that lays its keys out
 
 
-Handler = Callable[..., Any]  # takes the function, the `Situation`, and then the call's arguments
+Handler = Callable[..., Any]  # takes the `Seam`, the `Situation`, and then the call's arguments
 
 
 class _Thread(threading.local):
@@ -54,14 +54,18 @@ def enter(now: Situation | None) -> None:
     _thread.situation = now
 
 
-class _Seam:
-    def __init__(self, function: Callable[..., Any], handler: Handler) -> None:
-        self.function, self.handler = function, handler
+class Seam:
+    def __init__(self, function: Callable[..., Any], handler: Handler, place: tuple[str, str]) -> None:
+        self.function, self.handler, self.place = function, handler, place
+
+    @staticmethod
+    def at(file: str, name: str) -> "Seam":
+        return vars(sys.modules[file])[name]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _thread.situation is None:
             return self.function(*args, **kwargs)
-        return self.handler(self.function, _thread.situation, *args, **kwargs)
+        return self.handler(self, _thread.situation, *args, **kwargs)
 
 
 class Seams:
@@ -96,5 +100,7 @@ class Seams:
             for (file, name), handler in self.handlers.items():
                 table = vars(sys.modules[file])
                 _users[file, name] += step
-                if isinstance(table[name], _Seam) != bool(_users[file, name]):
-                    table[name] = _Seam(table[name], handler) if step > 0 else table[name].function
+                if isinstance(table[name], Seam) != bool(_users[file, name]):
+                    table[name] = (
+                        Seam(table[name], handler, (file, name)) if step > 0 else table[name].function
+                    )
