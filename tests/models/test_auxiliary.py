@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import json
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -160,6 +161,21 @@ class TestMultiTokenPrediction(Checks, InvariantTest):
                 fresh.std().item(), plain.config.text_config.initializer_range, delta=0.005
             )
             self.assertEqual(t5.add_mtp(type(plain).from_pretrained(folder)).state_dict(), plain.state_dict())
+
+    def test_adapters_on_it_train_and_merge(self):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(
+            r=2, init_lora_weights=False, target_modules=["q_proj", "down_proj", "eh_proj"]
+        )
+        plain = peft.get_peft_model(with_mtp("llama"), config)
+        model, batch = Layout(tp=2).apply(copy.deepcopy(plain)), tiny.batch(rows=4)
+        model.forward_backward(batch)
+        (plain_loss(plain, batch) + mtp_loss(plain.get_base_model(), batch)).backward()
+        assert_same_gradients(t5.full_state_dict(model, grads=True), gradients(plain))
+        with self.folder() as folder:
+            t5.export_hf(folder, model, merge=True)
+            merged = t5.add_mtp(AutoModelForCausalLM.from_pretrained(folder))
+        self.assertEqual(merged.state_dict(), plain.merge_and_unload().state_dict())
 
     def test_other_calls(self):
         model, batch = Layout().apply(copy.deepcopy(plain := with_mtp("llama"))), tiny.batch()

@@ -73,6 +73,12 @@ class TestCompiled(CompiledTest):
     def test_one_graph_at_any_depth(self, layout):
         self.assert_compiles(tiny("llama", num_hidden_layers=10), layout)
 
+    def test_log_probs_run_the_graph_that_their_backward_pass_repeats(self):
+        with traced() as made:
+            model = compiled(Layout(pp=2, microbatches=2, repack=False)).apply(tiny("llama"))
+            model.log_probs(batch(), grad=True).sum().backward()
+        self.assertEqual(len(made), 1)
+
     def test_a_block_that_cannot_be_traced_warns_once_and_stays_exact(self):
         class Branching(plain.Block):
             def forward(self, x, turn):

@@ -16,6 +16,7 @@ from tests.invariant import (
     gradients,
     layouts,
     plain_logits,
+    plain_loss,
     share,
 )
 from tests.tiny import batch, packed, padded, tiny
@@ -126,6 +127,16 @@ class TestTwoRanks(Checks, InvariantTest):
         self.assertEqual(found, expected := plain_scores(plain, batch()), atol=2e-5, rtol=1e-5)
         (mean := -expected["log_probs"].sum() / model.metrics["tokens"]).backward()
         self.assertEqual(loss, mean)
+        self.assert_gradients(model, plain)
+
+    def test_a_table_of_ones_own_without_a_pipeline(self):
+        with self.folder() as folder:
+            (table := folder / f"{self.rank}.csv").write_text("0F0,1F0,0F1,1F1,1B0,0B0,1I1,0B1,1W1")
+            torch.distributed.barrier()
+            model = Layout(schedule=str(table.with_stem("0"))).apply(copy.deepcopy(plain := tiny("llama")))
+        rows = share(batch(), model)
+        (sequence_loss(model.log_probs(rows, grad=True)) + model(**rows).loss).backward()
+        (sequence_loss(plain_scores(plain, batch())["log_probs"]) / 2 + plain_loss(plain, batch())).backward()
         self.assert_gradients(model, plain)
 
     def test_mistakes(self):

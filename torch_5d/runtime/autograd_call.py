@@ -41,7 +41,7 @@ class _Passes:
         self.call, self.loss_head = call, loss_head
         # Under a pipeline a rank does not know whether the other stages train.
         trains = program.axes.pp.size > 1 or any(weight.trainable for weight in program.zero.weights)
-        self.graph = torch.is_grad_enabled() and trains
+        self.graph = call.repeats = torch.is_grad_enabled() and trains
         self.held: dict[int, Stage] = {}
         with patched([(vars(hooks), "attached", self.graph)]):
             if program.axes.pp.size > 1:

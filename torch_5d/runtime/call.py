@@ -156,6 +156,7 @@ class Call:
         self.given, self.agreed, self.micros, self.may_fail = given, agreed, micros, may_fail
         self.slow_rank: int | None = None
         self._judged = False
+        self.repeats = False  # whether the user's backward() may run its forward passes again
         divisor = agreed.tokens if given.divisor is None else given.divisor
         self.scale = 1 / divisor if divisor else 0.0
         axes, state, counts = program.axes, program.state, program.parts.expert_counts
@@ -176,6 +177,9 @@ class Call:
         program = self.program
         offload = self.offload if graph else OnDevice()
         context = Context(self.micros, loss_head, self.outcome, self.seed, graph, backwards, offload)
+        # Without gradients a compiled block is another graph, which might route and drop otherwise.
+        if self.repeats and program.plan.compile and not graph:
+            context.graph, context.holds = True, False
         if isinstance(loss_head, Loss) and program.parts.auxiliary:
             context.given, self._auxiliary = self.given.parts[0], list(program.parts.auxiliary)
             self.may_fail = True

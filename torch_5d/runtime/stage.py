@@ -55,6 +55,7 @@ class Context:
     backwards_left: int  # this rank's Bs and Is
     offload: OnDevice
     given: CheckedBatch | None = None  # some of the user's rows, if the model's auxiliary losses run
+    holds: bool = True  # false if each graph is dropped at once, to be made again before that backward pass
 
 
 class Stage:
@@ -94,7 +95,7 @@ class Stage:
         for segment in self.segments:
             inputs = [x.detach().requires_grad_(flows and x.is_floating_point()) for x in inputs]
             kept = _Held(segment, inputs, calls.pop(segment - 1, None))
-            if context.graph:
+            if context.graph and context.holds:
                 held.append(kept)
             if segment == program.parts.exit:
                 with context.offload.forward(kept, microbatch):
@@ -110,7 +111,7 @@ class Stage:
                     inputs = self._first_run(kept, micro)
                 inputs = [y.detach() for y in inputs]
             flows = flows or (context.graph and self.zero.trains(segment))
-        if context.graph:
+        if held:
             self.held[microbatch] = held
         return inputs
 

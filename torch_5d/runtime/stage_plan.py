@@ -8,7 +8,7 @@ from torch_5d.core.errors import PlanError
 from torch_5d.pipeline import offload
 from torch_5d.pipeline.partition import Partition, partition
 from torch_5d.pipeline.schedules import registry
-from torch_5d.pipeline.table import Table
+from torch_5d.pipeline.table import Action, Table
 from torch_5d.plan import Plan
 
 
@@ -32,6 +32,9 @@ class StagePlan(Partition):
     def table(self, microbatches: int) -> Table:
         plan = self.plan
         assert plan.schedule is not None
+        if self.own and self.ranks == 1 == microbatches != self.own.microbatches:  # The model is called.
+            forward = [Action(stage, "F", 0) for stage in range(len(self.placement))]
+            return Table([forward + [action._replace(kind="B") for action in reversed(forward)]])
         return self.own or registry.build(
             plan.schedule,
             self.ranks,
