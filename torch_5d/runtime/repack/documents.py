@@ -42,7 +42,8 @@ def find(parts: list[CheckedBatch], kept: KeptTokens) -> NeededTokens:
     given = stops - starts, rows
     predicts = (source.targets != IGNORED).flatten()
     counted, places, padded = _where(predicts), None, False
-    if not kept.tails:
+    # A token in a span sees those after it.
+    if not kept.tails and (source.images is None or source.images.spans is None):
         earlier = torch.searchsorted(counted, stops)
         stops = (counted[earlier - 1] + 1) * (earlier > 0) if len(counted) else earlier
     if source.padding is not None:
@@ -96,7 +97,7 @@ def can_join(parts: list[CheckedBatch]) -> bool:
         return {key: (x.dtype, x.device) for key, x in tensors.items()}
 
     small = all(x.ndim == 2 for part in parts for x in part.extras.values())
-    small = small and all(part.values is None for part in parts)
+    small = small and all(part.values is None and part.images is None for part in parts)
     return small and all(form(part) == form(parts[0]) for part in parts)
 
 

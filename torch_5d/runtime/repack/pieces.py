@@ -120,6 +120,7 @@ def build(
             _filled(IGNORED, rows, width),
             placed=True,
             task=source.task,
+            images=source.images and source.images.take(origins[i].view(rows, -1)),
         )
         at = (places[i] // width, places[i] % width) if rows > 1 else (_filled(0, labels[i]), places[i])
         piece = Piece(packed, Predictions(*at, indices[i], source, offset), origin=origins[i].view(rows, -1))
@@ -161,6 +162,7 @@ def lengthened(piece: Piece, room: int) -> Piece:
         if (x := getattr(rows, name)) is not None
     }
     longer["documents"] = F.pad(documents, (0, more), value=int(documents[0, -1]) + 1)
+    longer["images"] = rows.images and rows.images.lengthened(more)
     rows = dataclasses.replace(rows, **longer, targets=_filled(IGNORED, 1, length + more))
     assert piece.origin is not None
     last = piece.predictions.source.ids.numel() - 1  # No next token, and so no label, follows it.

@@ -71,6 +71,10 @@ def _identities(needed: NeededTokens) -> memoryview:
     keys = torch.add(ids, positions, alpha=2**32, out=torch.frombuffer(stream, dtype=torch.long).view_as(ids))
     if padding is not None:
         keys.add_(padding, alpha=2**31)
+    if source.images:
+        own = source.images.unlike_text(source.positions)
+        (at,) = (own if places is None else own.take(places)).flatten().nonzero().unbind(1)
+        keys.view(-1)[at] = -1 - at
     return memoryview(stream)
 
 

@@ -48,7 +48,7 @@ class Repacker:
         """
         parts, program = given.parts, self.program
         count = most if program.stages.own else max(1, min(most, len(parts[0])))
-        if freedom is Freedom.AS_GIVEN or any(part.others or part.images for part in parts):
+        if freedom is Freedom.AS_GIVEN or any(part.others for part in parts):
             return cut(given, count)
         if not given.listed:
             sizes = [(len(rows), parts[0].ids.size(1)) for rows in shares(parts[0], count)]

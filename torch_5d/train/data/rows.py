@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from torch_5d.context.costs import TokenCosts
-from torch_5d.recipe.errors import InputError
+from torch_5d.recipe.errors import InputError, RecordError
 from torch_5d.train.data.dealing import deal
 from torch_5d.train.data.encoder import IGNORED
 from torch_5d.train.data.feed import Feed, Item
+from torch_5d.train.data.processor import BatchImages
+from torch_5d.train.data.sources import BadRecord
 from torch_5d.train.data.statistics import DataStatistics
 
 if TYPE_CHECKING:
@@ -37,6 +39,7 @@ class Rows(abc.ABC):
     data: "Data"
     statistics: DataStatistics
     dealt = 0  # The rows of the last `take`, over all data ranks.
+    with_pixels = True  # A count or a preview needs none.
 
     @abc.abstractmethod
     def row(self, ahead: int) -> list[RowPart]:
@@ -75,6 +78,7 @@ class Rows(abc.ABC):
         shape = len(rows), self.data.length
         ids, labels = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
         ends, real = np.zeros(shape, bool), np.zeros(shape, np.int64)
+        images, texts = BatchImages(shape, self.with_pixels), []
         for index, spans in enumerate(rows):
             end = 0
             for item, part, feed in spans:
@@ -84,13 +88,23 @@ class Rows(abc.ABC):
                 start, end = end, end + part.stop - part.start
                 for target, source in ((ids, tokens.ids), (labels, tokens.labels), (ends, tokens.ends)):
                     target[index, start:end] = source[part]
+                if tokens.images is None:
+                    texts.append((item, tokens.ids[part]))
+                    continue
+                try:
+                    images.add(tokens.images, index, start, part)
+                except BadRecord as problem:
+                    raise RecordError(f"{item.record.where()}: {problem}") from None
             ends[index, end - 1], real[index, :end] = True, 1  # Padding is one more document, with no labels.
         places = np.arange(shape[1])
         positions = places - np.maximum.accumulate(places * np.roll(ends, 1, axis=1), axis=1)
         labels[positions == 0] = IGNORED
         layout = {"attention_mask": real} if self.data.packing is False else {"position_ids": positions}
         batch = {"input_ids": ids, **layout, "labels": labels}
-        return {key: torch.from_numpy(value) for key, value in batch.items()}
+        for item, own in texts if images.pixels else ():
+            if (processor := self.data.encoder.processor) and processor.token in own:
+                raise RecordError(f"{item.record.where()}: the record has an image's token, and no image.")
+        return {key: torch.from_numpy(value) for key, value in batch.items()} | images.tensors()
 
 
 def tokens_in(row: list[RowPart]) -> int:
