@@ -98,7 +98,7 @@ def dense_step(rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
     torch.set_num_threads(1)
     planning(rounds := parser.parse_args().rounds)
     dense_step(rounds)

@@ -37,10 +37,9 @@ _STEPS = 100  # More than are ever taken. Each is an epoch.
 
 def _rows(case):
     """Of both data ranks: each one's ids without padding, and where its answer starts."""
-    for rank in range(case.data_ranks):
-        batch = case.batch(rank)
-        for ids, labels in zip(batch["input_ids"], batch["labels"], strict=True):
-            yield ids[ids > 0].tolist(), int((labels < 0).long().argmin())
+    batch = case.sample
+    for ids, labels in zip(batch["input_ids"], batch["labels"], strict=True):
+        yield ids[ids > 0].tolist(), int((labels < 0).long().argmin())
 
 
 def _text(ids):
@@ -61,7 +60,7 @@ def _sft(case, packing=False, padding_free=False):
     from datasets import Dataset
 
     data = Dataset.from_list([{"input_ids": x, "labels": [-100] * n + x[n:]} for x, n in _rows(case)])
-    rows, length = len(data), case.length
+    rows, length = len(data), case.sample["input_ids"].size(1)
     if packing:  # At the length that pads least, with as many rows for each rank.
         counts = {n: len(trl.pack_dataset(data, n)) for n in range(length, 2 * length, 8)}
         length, rows = min(((n, x) for n, x in counts.items() if x % 2 == 0), key=lambda x: x[0] * x[1])
