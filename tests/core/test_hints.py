@@ -21,7 +21,8 @@ def test_only_a_close_word_is_suggested(word, hint):
     "key,hint",
     [
         ("torch_5d.lora_rank", "The keys of [torch_5d] are: "),
-        ("training.epochs", "The keys of [training] are: "),
+        ("training.rounds", "The keys of [training] are: "),
+        ("training.epochs", "Did you mean 'torch_5d.epochs'?"),
         ("lora.enable", "The sections are: job, "),
         ("trainig.stepz", "Did you mean 'training.steps'?"),
         ("validaton.steps", "Did you mean 'validation.steps'?"),

@@ -8,6 +8,7 @@ from tests import tiny
 from torch_5d.core import compat
 from torch_5d.dry_run.device import fake_rank
 from torch_5d.dry_run.meter import Meter
+from torch_5d.runtime.agreement import _Header
 
 
 def reads(family, mesh, plan):
@@ -35,4 +36,4 @@ def reads(family, mesh, plan):
 
 @pytest.mark.parametrize("mesh", [{}, {"tp": 2, "cp": 2}])
 def test_a_dense_step_reads_only_the_table_that_is_gathered_aside(mesh):
-    assert reads("llama", mesh, {}) == [(8, 11)]
+    assert reads("llama", mesh, {}) == [(8, len(_Header._fields))]

@@ -355,6 +355,8 @@ def _attention(work: Workload, part: Slice) -> int:
     rotated, values = (heads + kv_heads) * shape.key_size, kv_heads * shape.value_size
     norm = _norm(shape, c, alias=False)
     saved = c * (rotated + values) + norm * rotated * shape.head_norms
+    if work.fuses and c == 4 and part.cp == 1:  # A GPU's kernel for fp32 takes a KV head for each query head.
+        saved += c * (heads - kv_heads) * (shape.key_size + shape.value_size)
     if latent := shape.latent:
         # The values are a view of the product that also held the keys.
         saved += c * heads * (shape.key_size - latent.rotary) + (norm + c) * (latent.query + latent.kv)
