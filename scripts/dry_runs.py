@@ -1,6 +1,7 @@
 """Dry-runs recipes at full size, each in a process of its own, and prints a table in Markdown.
 
-It fails if one takes over 5 minutes or 8 GiB, or does not fit its GPU. By default it runs all that ship.
+It fails if one takes over 5 minutes or 8 GiB, does not fit its GPU, or is over 5% from what the planner says.
+By default it runs all that ship.
 """
 
 import json
@@ -10,10 +11,11 @@ import sys
 import time
 from typing import Any
 
+from torch_5d import planner
 from torch_5d.recipe.reader import shipped
 
-SECONDS, GIB = 300, 8
-COLUMNS = "recipe | parameters | ranks | worst rank | its GiB | GPU | usable GiB | CPU seconds | host GiB"
+SECONDS, GIB, ERROR = 300, 8, 0.05
+COLUMNS = "recipe | parameters | ranks | worst rank | its GiB | planner | GPU | usable GiB | CPU s | RSS GiB"
 
 
 def measured(recipe: str) -> tuple[dict[str, Any], float, float, float]:
@@ -32,13 +34,17 @@ def main() -> int:
     print(f"| {COLUMNS} |\n|{' --- |' * (COLUMNS.count('|') + 1)}")
     for recipe in sys.argv[1:] or shipped():
         found, wall, cpu, resident = measured(recipe)
-        too_large = found.get("fits") is False
-        if "error" in found or too_large or wall > SECONDS or resident > GIB:
+        if "error" in found:
             failed.append(recipe)
-        if "error" not in found:
-            cells = [f"`{recipe}`", *(f"{found[key]:,}" for key in ("parameters", "world_size", "rank"))]
-            cells += [f"{found['memory_gib']:.1f}", found["gpu"] or "", f"{found['usable_gib'] or ''}"]
-            print(f"| {' | '.join(cells)} | {cpu:.0f} | {resident:.1f} |", flush=True)
+            continue
+        (planned,) = planner.plan(recipe).layouts
+        error = planned.memory_gib / found["memory_gib"] - 1
+        if found.get("fits") is False or wall > SECONDS or resident > GIB or abs(error) > ERROR:
+            failed.append(recipe)
+        cells = [f"`{recipe}`", *(f"{found[key]:,}" for key in ("parameters", "world_size", "rank"))]
+        cells += [f"{found['memory_gib']:.3g}", f"{error:+.1%}", found["gpu"] or ""]
+        cells += [f"{found['usable_gib'] or ''}", f"{cpu:.0f}", f"{resident:.1f}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
     if failed:
         print(f"Failed: {', '.join(failed)}", file=sys.stderr)
     return bool(failed)
