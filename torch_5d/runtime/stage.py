@@ -111,7 +111,7 @@ class Stage:
                     inputs = self._first_run(kept, micro)
                 inputs = [y.detach() for y in inputs]
             flows = flows or (context.graph and self.zero.trains(segment))
-        if held:
+        if context.graph and context.holds:
             self.held[microbatch] = held
         return inputs
 
