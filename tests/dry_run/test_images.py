@@ -18,8 +18,8 @@ def empty(config):
 
 @pytest.mark.slow
 def test_images_take_memory_and_travel():
-    def run(share):
-        plan = Plan(image_share=share, param_dtype=torch.bfloat16)
+    def run(share, recompute="none"):
+        plan = Plan(image_share=share, param_dtype=torch.bfloat16, recompute=recompute)
         return dry_run(
             DryRunJob(lambda: empty(vision_zoo.config("qwen3_vl")), {"cp": 2}, plan, 1, 4096)
         ).measured
@@ -28,6 +28,7 @@ def test_images_take_memory_and_travel():
     assert "images" not in text.sent_by("dimension")
     assert pictured.sent_by("dimension")["images"] > 0
     assert pictured.items["activations"] > 1.5 * text.items["activations"]
+    assert run(0.3, "selective").items["activations"] < pictured.items["activations"]
 
 
 def test_the_tower_counts_in_the_cut_of_stages():

@@ -35,7 +35,7 @@ def fake_rank(rank: int, world_size: int) -> Iterator[Meter]:
     changes: list[Any] = [
         patch.replaced(torch, "meta", _module()),
         patch.replaced(torch, "tensor", partial(_tensor, torch.tensor, kernels.values)),
-        patch.replaced(torch, "is_autocast_enabled", _nothing),
+        patch.replaced(torch, "is_autocast_enabled", lambda *_: False),
         patch.replaced(torch.random, "fork_rng", partial(_fork_rng, torch.random.fork_rng)),
         patch.replaced(
             F, "scaled_dot_product_attention", partial(_attention, F.scaled_dot_product_attention)
