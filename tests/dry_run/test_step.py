@@ -11,12 +11,13 @@ import torch.nn.functional as F
 
 from tests.dry_run.support import config_of, step_of
 from torch_5d import PlanError, Routing
-from torch_5d.dry_run import quick_matmul
+from torch_5d.dry_run import quick_matmul, recipes
 from torch_5d.dry_run import step as steps
 from torch_5d.dry_run.device import fake_rank
 from torch_5d.dry_run.memory import StorageTracker
 from torch_5d.dry_run.step import dry_run
 from torch_5d.expert.even_load import EvenLoad, share_reaching
+from torch_5d.recipe.reader import read_recipe
 
 WIDE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 8, "num_key_value_heads": 8}
 
@@ -108,6 +109,12 @@ def test_the_default_rank_needs_the_most(layers, worst):
         microbatches=2,
     )
     assert dry_run(step).rank == worst
+
+
+def test_the_losss_rank_is_run_even_if_it_is_estimated_to_need_less():
+    step = recipes.step_of(read_recipe("demo", {})[0])
+    first, found = dry_run(step, 0), dry_run(step)
+    assert first.others[1] < 0 and found.rank == 8 and found.measured.memory > first.measured.memory
 
 
 @pytest.mark.parametrize("transposed", [False, True])

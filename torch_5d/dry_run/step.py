@@ -30,7 +30,7 @@ MAX_RANKS = 2**17
 WHOLE_PASSES, MAX_PASSES = 2**10, 2**13
 _PERIODIC = {None, *(name for name, entry in registry.SCHEDULES.items() if entry.periodic)}
 NODE = 8  # ranks, unless the plan says otherwise
-_TRIES, _MARGIN = 3, 0.005
+_TRIES, _MARGIN = 4, 0.005
 
 
 def _adamw(model: nn.Module) -> torch.optim.Optimizer:
@@ -70,6 +70,7 @@ class DryRunReport:
     plan: Plan  # with our choices filled in
     measured: Measurement
     others: list[float]  # for each pipeline rank, the bytes that it is estimated to need more
+    head_rank: int  # the first pipeline rank that computes the loss
     extrapolated: bool = False
 
 
@@ -101,8 +102,14 @@ def dry_run(step: DryRunJob, rank: int | None = None) -> DryRunReport:
 
 
 def _worst(step: DryRunJob) -> DryRunReport:
-    """Runs pipeline ranks while another may need more. A stage's first rank has the largest shares."""
-    reports, stride = {0: (best := _run(step, 0))}, step.world_size // step.mesh["pp"]
+    """Runs the first pipeline rank and the head's, and then others while one may need more.
+
+    A stage's first rank has the largest shares.
+    """
+    reports, stride = {0: (first := _run(step, 0))}, step.world_size // step.mesh["pp"]
+    if first.head_rank:
+        reports[first.head_rank] = _run(step, first.head_rank * stride)
+    best = max(reports.values(), key=lambda report: report.measured.memory)
     while len(reports) < _TRIES:
         more, stage = max(((x, -i) for i, x in enumerate(best.others) if i not in reports), default=(0, 0))
         if more <= _MARGIN * best.measured.memory:
@@ -153,9 +160,8 @@ def _run(step: DryRunJob, rank: int) -> DryRunReport:
                 model.clip_grad_norm_(1.0)
                 optimizer.step()
         tokens = math.ceil(step.rows / (model.plan.microbatches or 1)) * step.length // program.axes.cp.size
-        return DryRunReport(
-            rank, parameters, model.plan, measured, worst.estimates(program, measured, tokens)
-        )
+        others, head_rank = worst.estimates(program, measured, tokens), min(program.stages.placement[-1])
+        return DryRunReport(rank, parameters, model.plan, measured, others, head_rank)
 
 
 def _as_run(plan: Plan) -> Plan:

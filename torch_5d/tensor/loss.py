@@ -93,12 +93,12 @@ class Head:
             total.add(grad.sum(0))
         return grad
 
-    def _backward(self, hidden: Tensor, grad: Tensor) -> Tensor:
+    def _backward(self, hidden: Tensor, grad: Tensor, out: Tensor | None = None) -> Tensor:
         """Adds to the weight's gradient, and returns the hidden state's: [n, h] +tp."""
         grad = grad.to(hidden.dtype)
         if total := _accumulator(self.weight):
             total.add_product(grad.T, hidden)
-        return grad @ self.weight
+        return torch.mm(grad, self.weight, out=out)
 
     def _cross_entropy(
         self, product: Tensor, ids: Tensor, weights: Tensor | None, z: float
@@ -188,7 +188,7 @@ class Head:
                     product, Targets(targets.ids[rows], targets.loss_fn, extras), own
                 )
             if dhidden is not None:
-                dhidden[rows] = self._backward(hidden[rows], grad)
+                self._backward(hidden[rows], grad, out=dhidden[rows])
             del grad  # or it would outlast the making of the next chunk's
         return losses, dhidden
 
