@@ -10,6 +10,7 @@ import pytest
 
 import torch_5d as t5
 from tests.docs.programs import ROOT, run
+from tests.test_structure import ORDER
 from torch_5d.cli import COMMANDS
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]
@@ -71,6 +72,18 @@ def test_links_resolve(page):
         if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors(target)):
             broken.append(link)
     assert not broken
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_files_that_it_names_exist(page):
+    paths = re.findall(r"(?<![\w/.-])((?:\w+/)+\w+\.py)\b", text(page))
+    assert [x for x in paths if not ((ROOT / x).exists() or (ROOT / "torch_5d" / x).exists())] == []
+
+
+def test_the_architecture_has_every_folder_in_import_order():
+    table = text(ROOT / "docs/architecture.md").partition("| folder or module |")[2].partition("\n\n")[0]
+    rows = [re.findall(r"`(\w+)", line.split("|")[1]) for line in table.splitlines()[2:]]
+    assert rows == [line.split() for line in ORDER.strip().splitlines()[:-1]]
 
 
 def test_the_readme_lists_every_page():
