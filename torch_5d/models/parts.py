@@ -81,7 +81,7 @@ class ModelParts:
         self._check()
         self.tensor.vocabulary = [embedding] * (self.task is not Task.IMAGE) + [head] * self.cuts_head
         self.adapt_tensor_plan()
-        self.tensor.doors = families.doors(model, self.tensor.regions) if self.known else {}
+        self.tensor.input_columns = families.input_columns(model, self.tensor.regions) if self.known else {}
 
     @property
     def cuts_head(self) -> bool:

@@ -56,8 +56,8 @@ class TPCollectives(NamedTuple):
 class TensorPlan:
     """`ends` names the embedding, the head and the final norm, whose sharding is not the plan's to choose.
 
-    A family that we know has `doors`: for a region, the Columns that take its input, and whether it treats
-    tokens apart.
+    A family that we know has `input_columns`: for a region, the Columns that take its input, and
+    whether it treats tokens apart.
 
     Only a derived plan has these:
         whole: Modules that get the whole sequence, under cp too.
@@ -74,7 +74,7 @@ class TensorPlan:
         self.model, self.blocks, self.vocabulary = model, blocks, list(ends[:2])
         self.linears: dict[str, Column | Row] = {}
         self.regions: dict[str, Region] = {}
-        self.doors: dict[str, tuple[list[str], bool]] = {}
+        self.input_columns: dict[str, tuple[list[str], bool]] = {}
         self.products: dict[str, Callable[[Tensor, Tensor], Tensor]] = {}  # in place of a layer's matmul
         self.whole: set[str] = set()
         self.local: set[str] = set()
@@ -186,7 +186,7 @@ class TensorPlan:
     def _way_in(
         self, region: str, inner: Callable[..., Any], enter: AutogradCollective, group: ProcessGroup | None
     ) -> RegionForward:
-        names, by_token = self.doors.get(region, ([], False))
+        names, by_token = self.input_columns.get(region, ([], False))
         # A layer with an adapter is in the plan under another name.
         if not (
             group and names and all(name in self.linears and name not in self.products for name in names)

@@ -96,7 +96,7 @@ def _styles(module: Any, config: Any) -> dict[str, ParallelStyle]:
     return {**columns, row: Row(transposed=transposed, **heads), "": Region(attributes=attributes, **heads)}
 
 
-def doors(model: nn.Module, regions: Iterable[str]) -> dict[str, tuple[list[str], bool]]:
+def input_columns(model: nn.Module, regions: Iterable[str]) -> dict[str, tuple[list[str], bool]]:
     """Each region's Columns, and whether it is an MLP. Latent attention's do not take its input."""
     found = {}
     for region in regions:

@@ -37,7 +37,7 @@ def changes(parts: ModelParts, compiled: bool = False) -> list[Change]:
     """Blocks that will be `compiled` are left as they are, since the compiler fuses more."""
     modules = parts.model.modules() if parts.known else ()
     left = {module for block in parts.blocks.values() for module in block.modules()} if compiled else set()
-    found = [(module, _shortcut(module)) for module in modules if module not in left]
+    found = [(module, _fused_forward(module)) for module in modules if module not in left]
     missed = [module for module, forward in found if not forward and _is_unrecognised(module)]
     warn_of_unrecognised(missed, "it runs without fused kernels")
     return [(vars(module), "forward", forward) for module, forward in found if forward]
@@ -86,7 +86,7 @@ def _is_unrecognised(module: Any) -> bool:
     return set(forward.__code__.co_names) not in (_MLP, _JOINED_MLP)
 
 
-def _shortcut(module: Any) -> Callable[..., Any] | None:
+def _fused_forward(module: Any) -> Callable[..., Any] | None:
     if type(module).__name__ == "NewGELUActivation" and activation_name(module):
         return partial(F.gelu, approximate="tanh")  # GPT-2's, spelt out in eight operators
     forward = inspect.unwrap(type(module).forward, stop=lambda f: not home(f).startswith(_DECORATORS))
