@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.microbatch import merge_chunks, split_args_kwargs_into_chunks
 from torch.distributed.pipelining.schedules import PipelineScheduleMulti
 
-from torch_5d.core import compat
+from torch_5d.core import compat, mesh
 from torch_5d.core.collectives import Pending, exchange
 from torch_5d.core.errors import PlanError
 from torch_5d.pipeline import executor
@@ -56,7 +55,7 @@ class ScheduleTable(PipelineScheduleMulti):
         super().__init__(list(held), n_microbatches, loss_fn, scale_grads=scale_grads)
         self.trace: Trace | None = None
         self._adopt(table)
-        self._group: Any = held[0].group or dist.group.WORLD
+        self._group = held[0].group or mesh.world()
         self._device = torch.device(held[0].device)
         self._criterion, self._merge_spec = loss_fn, output_merge_spec
         self._chunk_specs = args_chunk_spec, kwargs_chunk_spec
