@@ -176,6 +176,24 @@ def test_refusals_name_the_record_and_the_cause(recipe):
         first_batch(recipe, **{"torch_5d.image_processor.do_image_spliting": "false"})
 
 
+def test_a_recipes_table_reaches_the_processor(recipe):
+    write(recipe, {"messages": TURNS, "images": ["img/0.png"]})
+    assert first_batch(recipe)["pixel_values"].size(1) > 1
+    recipe.write_text(f"{recipe.read_text()}[torch_5d]\nimage_processor = {{ do_image_splitting = false }}")
+    assert first_batch(recipe)["pixel_values"].size(1) == 1
+
+
+def test_a_processor_that_makes_labels_is_refused(recipe, monkeypatch):
+    """PaliGemma's does. It marks a whole conversation as a prompt, whose tokens all see each other."""
+    call = transformers.Idefics3Processor.__call__
+    monkeypatch.setattr(
+        transformers.Idefics3Processor, "__call__", lambda *x, **y: dict(call(*x, **y), labels=None)
+    )
+    write(recipe, {"messages": TURNS, "images": ["img/0.png"]})
+    with pytest.raises(InputError, match="apart from its prompt"):
+        first_batch(recipe)
+
+
 @pytest.mark.slow
 def test_a_pipeline_trains_as_transformers_resumes_and_exports_the_processor(train, recipe):
     folder, text = recipe.parent, [turn("user", "Hi"), turn("assistant", "Hello")]

@@ -100,7 +100,7 @@ def found(source: str) -> Path:
 
 def _flattened(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in table.items():
-        if isinstance(value, dict) and prefix + name not in KEYS.keys() - {_CONFIG}:
+        if isinstance(value, dict) and prefix + name not in KEYS.keys() - {_CONFIG, _PROCESSOR}:
             yield from _flattened(value, f"{prefix}{name}.")
         else:
             yield prefix + name, value

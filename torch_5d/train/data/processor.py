@@ -65,6 +65,11 @@ class Processor:
             return {key: x for key, x in run().items() if key not in ("input_ids", "attention_mask", *types)}
 
         whole = run()["input_ids"][0].tolist()
+        if "labels" in run():  # PaliGemma's. The answer would be a part of the prompt, and see itself.
+            raise InputError(
+                f"{type(self.loaded).__name__} takes an answer apart from its prompt, not a conversation. "
+                "Call it in a loop of your own, and pass what it returns to forward_backward."
+            )
         if self.token not in whole:
             raise BadRecord(
                 f"the processor gives its images no placeholder (token {self.token} in the config)."
