@@ -160,7 +160,7 @@ def read(batch: Any, spec: InputSpec) -> CheckedBatch:
     padding = _padding(batch.get("attention_mask"), shape, spec)
     marked = collated.document_starts(batch, shape, padding)
     positions, starts = _positions(batch.get("position_ids"), marked, shape, padding, spec)
-    images = spec.vision and with_images.read(visual, spec.vision, ids, positions, starts, padding)
+    images = with_images.read(visual, spec.vision, ids, positions, starts, padding) if spec.vision else None
     labelled = shape[:1] if task.by_row else shape
     values = loss_fn = None
     if (labels := batch.get("labels")) is _UNLABELLED:  # A classifier's scores are found where labels count.

@@ -46,7 +46,8 @@ class BlockInputRecorder:
         self.parts, self.adapter, self.wiring, self.axes = parts, adapter, wiring, axes
         self.entry = [weight for weight in zero.everything if ENTRY in map(parts.segment, weight.names)]
         self.zeros = zeros
-        self.tower = parts.vision and Tower(parts.vision, self.entry, parts.embedding, axes, recompute)
+        vision = parts.vision
+        self.tower = Tower(vision, self.entry, parts.embedding, axes, recompute) if vision else None
 
     def _inputs(self, micro: Microbatch, first: bool) -> tuple[Inputs, Tensor | None]:
         """The forward's inputs, and which of their places this rank keeps if not all."""

@@ -36,7 +36,7 @@ class Features(NamedTuple):
 
 class Tower:
     def __init__(
-        self, vision: Vision, entry: list[Weight], embedding: nn.Module, axes: Axes, recompute: bool
+        self, vision: Vision, entry: list[Weight], embedding: nn.Embedding, axes: Axes, recompute: bool
     ) -> None:
         """All ranks make it together. `entry` has the weights before the blocks."""
         self.vision, self.entry, self.embedding, self.recompute = vision, entry, embedding, recompute

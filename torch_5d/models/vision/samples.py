@@ -77,8 +77,8 @@ def _forms(
         places[0, : height * width] = torch.cartesian_prod(torch.arange(height), torch.arange(width)).flip(1)
         yield from (((1, most, size), {"image_position_ids": places}) for size in (flat, 4 * flat, 9 * flat))
     elif "pixel_attention_mask" in keys:
-        for mask in ((1, 1, side, side), (1, 1)):
-            yield (1, 1, 3, side, side), {"pixel_attention_mask": torch.ones(mask, dtype=torch.bool)}
+        for shape in ((1, 1, side, side), (1, 1)):
+            yield (1, 1, 3, side, side), {"pixel_attention_mask": torch.ones(shape, dtype=torch.bool)}
     else:
         yield (1, 3, side, side), {}
         if "image_sizes" in keys:

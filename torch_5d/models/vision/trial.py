@@ -206,7 +206,7 @@ class _Trials:
 
     def _check_form(self, modality: Modality) -> None:
         parts, adapter, rotary = self.setting.parts, self.setting.adapter, self.vision.rotary
-        if "mm_encoder_outputs" not in adapter.arguments or not modality.encode:
+        if "mm_encoder_outputs" not in adapter.arguments or modality.encode is None:
             raise PlanError("its features do not take the place of placeholder tokens")
         if not hasattr(parts.core.config, "vision_config") and hasattr(parts.core.config, "vq_config"):
             raise PlanError("it turns images into tokens, which you can pass as input_ids")
