@@ -43,9 +43,13 @@ class Images:
 
     def unlike_text(self, positions: Tensor) -> Tensor:
         """The tokens of which an id and a position do not say all, so that no other row may share them."""
-        found = self.placeholders
-        found = found if self.spans is None else found | (self.spans != NONE)
+        found = self.marked
         return found if self.rotary is None else found | (self.rotary != positions[..., None]).any(2)
+
+    @property
+    def marked(self) -> Tensor:
+        """The placeholders, and the tokens in spans."""
+        return self.placeholders if self.spans is None else self.placeholders | (self.spans != NONE)
 
     @property
     def placeholders(self) -> Tensor:

@@ -42,10 +42,11 @@ def find(parts: list[CheckedBatch], kept: KeptTokens) -> NeededTokens:
     given = stops - starts, rows
     predicts = (source.targets != IGNORED).flatten()
     counted, places, padded = _where(predicts), None, False
-    # A token in a span sees those after it.
-    if not kept.tails and (source.images is None or source.images.spans is None):
-        earlier = torch.searchsorted(counted, stops)
-        stops = (counted[earlier - 1] + 1) * (earlier > 0) if len(counted) else earlier
+    if not kept.tails:
+        # A span's tokens see those after them, and an image that no label needs gives the tower zeros.
+        wanted = _where(predicts | source.images.marked.flatten()) if source.images else counted
+        earlier = torch.searchsorted(wanted, stops)
+        stops = (wanted[earlier - 1] + 1) * (earlier > 0) if len(wanted) else earlier
     if source.padding is not None:
         padding = source.padding.flatten()
         live = ~padding | predicts  # A label after padding is predicted by the padding.
