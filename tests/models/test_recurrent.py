@@ -117,6 +117,24 @@ class TestTwoRanks(RecurrentTest):
                 model.forward_backward(share(batch, model))
                 self.assertEqual(bool(calls), runs, str(layout))
 
+    def test_the_kernel_of_a_whole_layer_does_not_leave_adapters_out(self):
+        plain = zoo.build("bamba").train()
+        with with_kernel(plain, "mamba2_split_conv1d_scan_combined", lambda *_, **__: self.fail("It ran")):
+            model = Layout(repack=False).apply(adapted(plain, ["out_proj"]))
+            model.forward_backward(share(tiny.batch(rows=2), model))
+
+    def test_a_cut_projection_has_strides_that_the_fast_convolution_takes(self):
+        plain = zoo.build("mamba2")
+        model, strides = Layout(tp=2, repack=False).apply(plain), []
+
+        def fast(inner, x, *args, **kwargs):
+            strides.append((x.stride(0) % 8, x.stride(1), x.stride(2) % 8))
+            return inner(x, *args, **kwargs)
+
+        with with_kernel(plain, "causal_conv1d_fn", fast):
+            model.forward_backward(tiny.batch(rows=2))
+        self.assertEqual(set(strides), {(0, 1, 0)})
+
     @pytest.mark.slow
     def test_a_layer_of_no_known_kind_gets_each_document_alone(self):
         plain = zoo.build("recurrent_gemma")

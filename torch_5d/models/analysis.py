@@ -11,7 +11,8 @@ from torch_5d.core.errors import PlanError, one_line
 from torch_5d.core.names import inside
 from torch_5d.core.patch import Change, patched
 from torch_5d.models.adapter import ModelAdapter
-from torch_5d.models.hf import lora, trainable_tokens, whole_rows
+from torch_5d.models.auxiliary import mirrored
+from torch_5d.models.hf import lora, recurrent, trainable_tokens, whole_rows
 from torch_5d.models.parts import ModelParts
 from torch_5d.models.trace.forward_trace import Setting
 from torch_5d.models.trace.probe import probe
@@ -38,10 +39,10 @@ def analyse(parts: ModelParts, plan: Plan, sizes: Mapping[str, int], device: tor
         adapter, wiring = derive(parts, device, *layout) if parts.derived else (parts.adapter(), None)
         parts.tensor.cuts(sizes["tp"])
         changes = adapter.changes() + trainable_tokens.changes(parts.model, parts.head)
-        changes += whole_rows.changes(
-            parts.model, adapter.apart | (parts.tensor.whole if adapter.seams else set())
-        )
-        changes += lora.skipping_absent(parts.model) if parts.wrapped else []
+        apart = mirrored(adapter.apart, parts.twins) | (parts.tensor.whole if adapter.seams else set())
+        changes += whole_rows.changes(parts.model, apart)
+        if parts.wrapped:
+            changes += lora.skipping_absent(parts.model) + recurrent.without_whole_layers(adapter.seams)
         for name in parts.experts:
             changes += lora.expert_factors(lora.around(parts.model, name)[1])[0]
         setting = Setting(parts, adapter, plan.param_dtype, device, {})

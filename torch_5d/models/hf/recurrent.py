@@ -16,10 +16,12 @@ from torch import Tensor
 from torch_5d.context.recurrent import Boundaries, Scans
 from torch_5d.core import compat, hf_compat
 from torch_5d.core.operators import Operator, Options
+from torch_5d.core.patch import Change
 from torch_5d.models.hf.heads import Heads
-from torch_5d.models.hf.seams import Handler, Seam, Situation
+from torch_5d.models.hf.seams import Handler, Seam, Seams, Situation
 
 _TRIAL_CHUNK = 8  # tokens: a kernel pads a trial's few to a whole chunk
+_ALIGNMENT = 8  # elements, which causal-conv1d asks of the strides of rows and tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +38,12 @@ class Recurrence:
 
     def __call__(self, seam: Seam, now: Situation, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self.positional, args, strict=False)) | kwargs
-        names = tuple(name for name in self.by_token + self.by_head if given.get(name) is not None)
         if torch.compiler.is_compiling():
             if now.tokens is None and self is CONVOLUTION:
-                return seam.function(*args, **kwargs)
-            settings = [(k, x) for k, x in given.items() if k not in names and not isinstance(x, Tensor)]
+                return seam.function(_aligned(args[0].mT).mT, *args[1:], **kwargs)
+            first = self.by_token[0]
+            names = (first, *[k for k, x in given.items() if k != first and isinstance(x, Tensor)])
+            settings = [(k, x) for k, x in given.items() if k not in names]
             number = _number(seam.place, len(args), names, tuple(settings))
             (result,) = _Recurrent.run(now.tokens, (number,), *(given[name] for name in names))
         else:
@@ -84,12 +87,24 @@ CONVOLUTION = Recurrence(
 )
 
 
+def _aligned(x: Tensor) -> Tensor:
+    """[b, s, channels]. As a part of Mamba-2's fused projection it has that one's strides, which tp cuts."""
+    fits = x.stride(2) == 1 and not (x.stride(0) % _ALIGNMENT or x.stride(1) % _ALIGNMENT)
+    return x if fits else x.contiguous()
+
+
 def _whole_layer(seam: Seam, now: Situation, *args: Any, **kwargs: Any) -> Any:
     """Mamba's kernel for all of a layer. Given None, the layer calls its convolution and its scan."""
     if now.trial or args[0].is_meta or (now.tp and now.tp.size > 1) or torch.compiler.is_compiling():
         return None
     plain = now.tokens is None or Scans.of(now.tokens, args[0].device).plain
     return seam.function(*args, **kwargs) if plain else None
+
+
+def without_whole_layers(seams: Seams | None) -> list[Change]:
+    """Such a kernel reads the weights of the layer's projections, and would leave their adapters out."""
+    table = seams.handlers if seams else {}
+    return [(table, key, lambda *_, **__: None) for key, handler in table.items() if handler is _whole_layer]
 
 
 HANDLERS: dict[str, Handler] = {
@@ -118,6 +133,7 @@ class _Call:
     def kernel(self, tensors: Sequence[Tensor], heads: slice, boundaries: Boundaries | None) -> Tensor:
         kind, given = self.kind, dict(self.given)
         for name, x in zip(self.names, tensors, strict=True):
+            x = _aligned(x) if kind is CONVOLUTION else x
             given[name] = (x[:, :, 0] if name in kind.shared else x).movedim(1, kind.dim)
         if tensors[0].size(2) < self.tensors[0].size(2):
             given |= {name: given[name][heads] for name in kind.by_head if given.get(name) is not None}
