@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing._internal.common_utils import parametrize
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClassification
 from transformers.modeling_layers import MtpLayer, MtpModel
 
 import torch_5d as t5
@@ -28,7 +28,9 @@ from tests.invariant import (
     plain_loss,
     share,
 )
-from tests.models import vision_zoo, zoo
+from tests.models import sweeping, vision_zoo, zoo
+from tests.models.test_reward import classifier
+from tests.runtime.test_compiled import traced
 from torch_5d.dry_run.step import dry_run
 from torch_5d.pipeline.schedules import registry
 
@@ -142,6 +144,15 @@ class TestMultiTokenPrediction(Checks, InvariantTest):
             grads.append(t5.full_state_dict(model, grads=True))
             assert_same_gradients(grads[-1], grads[0])
 
+    def test_a_layer_of_no_known_kind_gets_each_document_alone_in_it_too(self):
+        plain = t5.add_mtp(zoo.build("recurrent_gemma", block_types=["attention", "recurrent", "recurrent"]))
+        model, grads = Layout(repack=False).apply(plain), []
+        for batch in tiny.packed(rows=1), sweeping.alone(tiny.packed(rows=1)):
+            model.zero_grad()
+            model.forward_backward(batch)
+            grads.append(t5.full_state_dict(model, grads=True))
+        assert_same_gradients(*grads)
+
     @pytest.mark.slow
     def test_a_model_with_images(self):
         plain, found = t5.add_mtp(vision_zoo.build("qwen3_5_moe")), []
@@ -161,6 +172,11 @@ class TestMultiTokenPrediction(Checks, InvariantTest):
                 fresh.std().item(), plain.config.text_config.initializer_range, delta=0.005
             )
             self.assertEqual(t5.add_mtp(type(plain).from_pretrained(folder)).state_dict(), plain.state_dict())
+
+    def test_it_trains_on_a_frozen_model(self):
+        self.check(
+            t5.add_mtp(base("deepseek_v3").requires_grad_(False), WEIGHT), Layout(pp=2), batches()[1:2]
+        )
 
     def test_adapters_on_it_train_and_merge(self):
         torch.manual_seed(0)
@@ -253,6 +269,7 @@ def test_a_new_module_is_initialised_as_the_model_is():
     [
         (lambda: t5.add_mtp(nn.Linear(1, 1)), "takes a causal language model"),
         (lambda: t5.add_mtp(with_mtp("llama")), "Call add_mtp once"),
+        (lambda: t5.add_mtp(zoo.build("inkling_text")), "another build"),
         (lambda: t5.add_mtp(tiny.tiny("llama"), -1), "weight=-1"),
         (lambda: t5.add_mtp(tiny.tiny("llama"), depth=0), "depth=0"),
     ],
@@ -302,6 +319,24 @@ class TestOwnLoss(InvariantTest):
             ).backward()
             self.assertEqual(model.metrics["value_loss"], own)
             assert_same_gradients(t5.full_state_dict(model, grads=True), gradients(plain))
+
+    @pytest.mark.slow
+    def test_the_filler_of_a_compiled_microbatch_repeats_no_label(self):
+        """A critic's last token has one."""
+        plain, losses = classifier(kind=AutoModelForTokenClassification, classifier_dropout=0.0), []
+        plain.value = Value()
+        batch = tiny.batch(rows=2, length=40)
+        batch["attention_mask"] = (torch.arange(40) > torch.tensor([[34], [20]])).long()
+        returns = batch["input_ids"].float().cos()
+        batch |= {
+            "labels": returns.masked_fill(batch["attention_mask"] == 0, -100),
+            "extras": {"returns": returns},
+        }
+        for layout in Layout(repack=False), Layout(compile=True):
+            with traced("eager"):
+                (model := layout.apply(copy.deepcopy(plain))).forward_backward(batch)
+            losses.append(model.metrics["value_loss"])
+        self.assertEqual(*losses)
 
     def test_every_stage_hears_of_its_error(self):
         model = Layout(pp=2).apply(with_value())

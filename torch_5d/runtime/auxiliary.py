@@ -66,7 +66,7 @@ class AuxiliaryPass:
 
     @cached_property
     def _origin(self) -> Tensor:
-        """[rows, local length]: each token's place in the rows as given, flattened."""
+        """[rows, local length]: each token's place in the rows as given, flattened, or -1."""
         origin, ids = self._micro.piece.origin, self._source.ids
         origin = torch.arange(ids.numel(), device="cpu").view_as(ids) if origin is None else origin
         return origin[:, self._micro.places]
@@ -77,11 +77,13 @@ class AuxiliaryPass:
             raise ValueError(f"ahead={places!r} is no number of places. Use a whole number from 0.")
         source, origin, length = self._source, self._origin, self._source.ids.size(1)
         there = (origin % length + places < length) & ~self._micro.beyond & self._micro.piece.real
+        there &= origin >= 0
         later = origin + places * there
         if source.documents is not None:
             there &= source.documents.take(later) == source.documents.take(origin)
-        for step in range(places + 1) if source.padding is not None and places else ():
-            there &= ~source.padding.take(origin + step * there)
+        if source.padding is not None and places:
+            for step in range(places + 1):
+                there &= ~source.padding.take(origin + step * there)
         return later, there
 
     def _counted(self, ahead: int, own: slice, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

@@ -64,7 +64,7 @@ class Piece:
     rows: CheckedBatch
     predictions: Predictions
     real: bool = True
-    origin: Tensor | None = None  # each token's place in `predictions.source`, flattened
+    origin: Tensor | None = None  # each token's place in `predictions.source`, flattened, or -1 for filler
     parents: Tensor | None = None  # as `Tokens` takes them, if its documents fork
     given: GivenTokens | None = None  # if the model has experts
     work: int | None = None  # in the unit of `TokenCosts`

@@ -72,6 +72,11 @@ class MultiTokenPrediction(AuxiliaryLoss):
 def _like(model: Any) -> tuple[nn.Module, nn.Module]:
     """The last block that attends as the config says that these layers do, and the final norm."""
     config, name = model.config.get_text_config(), structure.spec(model).blocks
+    if hasattr(config, "mtp_hidden_states_first"):
+        raise PlanError(
+            f"{type(model).__name__} has a multi-token prediction of another build than DeepSeek-V3's, so "
+            "transformers would misread the export. Write that as an AuxiliaryLoss of your own."
+        )
     blocks, kinds = model.get_submodule(name), getattr(config, "layer_types", None) or ()
     wanted = (getattr(config, "mtp_layer_types", None) or ["full_attention"])[0]
     fitting = [block for block, kind in zip(blocks, kinds, strict=False) if kind == wanted]
@@ -124,7 +129,7 @@ def under_our_names(stored: Mapping[str, T], names: Iterable[str]) -> dict[str, 
     depth = depth_in(names)
     ends = (key.removesuffix("enorm.weight") for key in stored if re.search(r"\.\d+\.enorm\.weight$", key))
     appended = sorted(ends, key=lambda prefix: int(prefix.split(".")[-2]))[:depth]
-    starts = {}  # the longest first
+    starts: dict[str, str] = {}  # the longest first
     for number, prefix in enumerate(appended):
         ours = f"{NAME}.layers.{number}."
         starts |= {f"{prefix}{theirs}.": f"{ours}{part}." for part, theirs in _APPENDED.items()}

@@ -13,6 +13,7 @@ from torch_5d.core import hf_compat
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import inside
 from torch_5d.core.patch import is_from
+from torch_5d.models.auxiliary import AuxiliaryLoss
 from torch_5d.models.hf import quirks
 from torch_5d.models.spec import ModelSpec
 from torch_5d.models.trace.stubs import close, on_random_weights
@@ -109,8 +110,9 @@ def _blocks(model: nn.Module, embedding: str) -> str:
 def _head(model: Any, task: Task) -> Any:
     if task is Task.NEXT or model.get_output_embeddings() is not None:
         return model.get_output_embeddings()
-    base = set(model.base_model.modules())
-    return next((x for x in [*model.modules()][::-1] if isinstance(x, nn.Linear) and x not in base), None)
+    losses = (x for x in model.modules() if isinstance(x, AuxiliaryLoss))
+    others = {x for part in (model.base_model, *losses) for x in part.modules()}
+    return next((x for x in [*model.modules()][::-1] if isinstance(x, nn.Linear) and x not in others), None)
 
 
 def spec(model: Any) -> ModelSpec:

@@ -165,8 +165,7 @@ def lengthened(piece: Piece, room: int) -> Piece:
     longer["images"] = rows.images and rows.images.lengthened(more)
     rows = dataclasses.replace(rows, **longer, targets=_filled(IGNORED, 1, length + more))
     assert piece.origin is not None
-    last = piece.predictions.source.ids.numel() - 1  # No next token, and so no label, follows it.
-    piece = dataclasses.replace(piece, rows=rows, origin=F.pad(piece.origin, (0, more), value=last))
+    piece = dataclasses.replace(piece, rows=rows, origin=F.pad(piece.origin, (0, more), value=-1))
     if piece.parents is not None:
         filler = torch.arange(length, length + more - 1, device="cpu")
         piece.parents = torch.cat([piece.parents, F.pad(filler, (1, 0), value=-1)[None]], 1)
