@@ -111,7 +111,8 @@ def test_llama_3_405b_as_one_of_16384(capfd):
 def test_deepseek_v3_as_one_of_2048(capfd):
     """A middle rank, with the fewest microbatches that fill DualPipe."""
     document = document_of(capfd, "deepseek-v3", "--rank", "896", "--training.global_batch_size", "4096")
-    assert (document["parameters"], document["world_size"]) == (671_026_404_352, 2048)
+    mtp = 11_610_067_968  # a block with experts, its projection and three norms
+    assert (document["parameters"], document["world_size"]) == (671_026_404_352 + mtp, 2048)
     assert document["fits"] and not document["memory_warnings"]
     assert document["mesh"]["tp"] == 1 and document["memory_gib"] > 60
     assert max(document["dimension_bytes"], key=document["dimension_bytes"].get) == "ep"
