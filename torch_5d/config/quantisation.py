@@ -12,7 +12,7 @@ DEQUANTISED = ("fp8", "mxfp4")  # the methods whose weights can be read
 def settings(values: Mapping[str, Any]) -> Mapping[str, Any]:
     """Empty for a model that is not quantised."""
     tables = (table.get(KEY) for table in (values, values.get("text_config")) if isinstance(table, Mapping))
-    found = next(filter(None, tables), {})
+    found: Any = next(filter(None, tables), {})
     return found if isinstance(found, Mapping) else {"quant_method": found}
 
 

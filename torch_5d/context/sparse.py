@@ -131,6 +131,7 @@ class _Selected(torch.autograd.Function):
             with torch.enable_grad():
                 tiles.attend(tile, leaves[0], leaves[1], leaves[2], sinks).backward(grad[own])
             for total, place, leaf in zip(sums, (own, seen, seen), leaves, strict=True):
+                assert leaf.grad is not None
                 total[place] += leaf.grad
         d_keys, d_values = (_scattered(x, tiles.sequences).to(k.dtype) for x in sums[1:])
         return None, sums[0], d_keys, d_values, None if sinks is None else sinks.grad

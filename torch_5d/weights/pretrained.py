@@ -61,7 +61,7 @@ def match(
         stored = tensor_names.convert(base, stored, {key: state[name] for name, key in keys.items()})
     ties = tensor_names.ties(base).items()
     found: dict[str, Resized] = {}
-    missing, fresh, head = [], [], tensor_names.classifier_modules(base)
+    missing, fresh, head = list[str](), list[str](), tensor_names.classifier_modules(base)
     for tensor, names in tensors:
         wanted = [keys[name] for name in names if name in keys]
         if ".modules_to_save." in names[0] and wanted and wanted[0] not in stored:

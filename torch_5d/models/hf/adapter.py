@@ -69,14 +69,16 @@ def _attention(
         out = F.scaled_dot_product_attention(query, key, value, scale=scaling, enable_gqa=True)
         out = out if s_aux is None else out + s_aux[:, None, None]
     else:
-        options = {"causal": mask.causal, "window": mask.window, "scale": scaling, "softcap": softcap}
+        options: dict[str, Any] = {"causal": mask.causal, "window": mask.window, "scale": scaling}
         extras = {"chunk": mask.chunk, "selected": selected, "temperature": quirks.temperature(module)}
         options |= {key: x for key, x in extras.items() if x is not None}
-        out = mask.attention(query, key, value, dropout=dropout, sinks=s_aux, up=up, **options)
+        out = mask.attention(
+            query, key, value, softcap=softcap, dropout=dropout, sinks=s_aux, up=up, **options
+        )
     return out.transpose(1, 2).contiguous(), None
 
 
-def _placed(table: Callable[..., Tensor], positions: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _placed(table: Callable[..., Tensor], positions: Any, *args: Any, **kwargs: Any) -> Tensor:
     """BART's table of positions, and its kin's, takes one row of them."""
     return table(*args, **kwargs | {"position_ids": positions.flatten()}).reshape(*positions.shape, -1)
 

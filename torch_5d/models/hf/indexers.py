@@ -144,7 +144,7 @@ class _Indexer:
         counts = host.send(
             F.pad(real.long().cumsum(1), (1, 0)), self.device
         )  # transformers' form of the mask
-        laid_out = []
+        laid_out: list[Any] = []
 
         def of_document(_: Tensor, lay_out: Callable[..., Any]) -> Any:
             laid_out.extend([] if laid_out else [lay_out(keys[rows, document], counts)])
