@@ -1,13 +1,19 @@
 """Differentiable log-probabilities, their statistics, and what may happen before their backward pass."""
 
 import copy
+import warnings
+from unittest import mock
 
 import peft
+import pytest
 import torch
 import torch.nn.functional as F
+from torch.testing._internal.common_utils import parametrize
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_5d as t5
+from tests.context.test_lending import uneven
+from tests.economies import small_sizes
 from tests.invariant import (
     InvariantTest,
     Layout,
@@ -19,8 +25,12 @@ from tests.invariant import (
     plain_loss,
     share,
 )
+from tests.models import vision_zoo, zoo
+from tests.models.vision_zoo import Documents
 from tests.tiny import batch, packed, padded, tiny
+from torch_5d.context import lending
 from torch_5d.model import forward_backward_scores, token_scores
+from torch_5d.runtime.lending import TRANSFER_PAIRS
 from torch_5d.tensor.loss import STATISTICS
 
 
@@ -151,6 +161,53 @@ class TestTwoRanks(Checks, InvariantTest):
         torch.optim.SGD(model.parameters(), lr=0.1).step()
         with self.assertRaisesRegex(RuntimeError, "before the optimizer's step"):
             stale.backward()
+
+
+@pytest.mark.slow
+class TestWithOtherFeatures(Checks, InvariantTest):
+    """The pass before the user's `backward()` and the one inside it must make the same choices."""
+
+    def assert_exact(self, plain, layout, rows):
+        with warnings.catch_warnings(action="ignore"):
+            model = layout.apply(copy.deepcopy(plain))
+        sequence_loss(model.log_probs(share(rows, model), grad=True)).backward()
+        (sequence_loss(plain_scores(plain, rows)["log_probs"]) / model.data_size).backward()
+        self.assert_gradients(model, plain)
+
+    @parametrize(
+        "name, layout",
+        [
+            ("qwen3_vl", Layout(cp=2, microbatches=2, recompute="full")),
+            ("qwen3_vl", Layout(pp=2)),
+            ("gemma3", Layout(microbatches=2)),
+        ],
+        name_fn=lambda name, layout: f"{name}_{layout}",
+    )
+    def test_images(self, name, layout):
+        plain = vision_zoo.build(name)
+        documents, model = Documents(plain, [[2], [1], [0], [0]]), layout.apply(copy.deepcopy(plain))
+        found = model.log_probs(documents.batch(model.data_rank, model.data_size), grad=True)
+        (-found.sum() * model.data_size / model.metrics["tokens"]).backward()
+        assert_same_gradients(t5.full_state_dict(model, grads=True), documents.reference(plain)[1])
+
+    @layouts(Layout(cp=2, microbatches=2), Layout(pp=2))
+    def test_recurrent_layers_and_a_shared_prompt(self, layout):
+        ids = 3 + batch(rows=4, vocabulary=80)["input_ids"]
+        ids[1:, :6] = ids[0, :6]
+        self.assert_exact(zoo.build("qwen3_5_text").train(), layout, {"input_ids": ids})
+
+    def test_lent_heads(self):
+        spy = mock.Mock(wraps=lending.forward)
+        with mock.patch.dict(TRANSFER_PAIRS, cpu=0), mock.patch.object(lending, "forward", spy):
+            self.assert_exact(tiny("llama"), Layout(microbatches=2, recompute="full"), uneven(62, 62, 3, 4))
+        spy.assert_called()
+
+    @layouts(Layout(microbatches=3), Layout(cp=2, recompute="selective"), Layout(pp=2, microbatches=4))
+    def test_offloading_and_tiles(self, layout):
+        layout = Layout(**layout.settings, offload_activations=True, offload_weights=True)
+        with small_sizes() as seen:
+            self.assert_exact(tiny("qwen3", num_hidden_layers=4), layout, packed(rows=8))
+        self.assertTrue(self.rank or seen["offloaded"])
 
 
 class TestFourRanks(Checks, InvariantTest):
