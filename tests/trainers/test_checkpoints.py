@@ -81,6 +81,22 @@ class TestResuming(TrainersTest):
         dist.barrier()
 
     @pytest.mark.slow
+    def test_split_batches_go_on_with_other_data_ranks(self):
+        split = {"accelerator_config": {"split_batches": True}, "per_device_train_batch_size": 4}
+        assert_same_updates(*self.resumed("Trainer", {}, {"pp": 2}, self.stored(), **split)[0])
+
+    @pytest.mark.slow
+    def test_a_stream_goes_on_with_other_data_ranks_only_if_they_read_it_in_the_same_order(self):
+        def resumed(shards):
+            stream = {"train_dataset": dataset("SFTTrainer", 40).to_iterable_dataset(shards)}
+            return self.resumed("SFTTrainer", {}, {"pp": 2}, self.stored(), lambda: stream)[0]
+
+        assert_same_updates(*resumed(1))
+        with self.assertRaisesRegex(t5.CheckpointError, "read the 2 shards of train_dataset in another"):
+            resumed(2)
+        dist.barrier()
+
+    @pytest.mark.slow
     @parametrize("save_only_model", [False, True])
     def test_the_best_model_comes_back_and_old_checkpoints_go(self, save_only_model):
         out = self.folder()

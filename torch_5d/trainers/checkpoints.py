@@ -55,7 +55,7 @@ class CheckpointMethods(transformers.Trainer):
         self.accelerator.wait_for_everyone()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        extra = {"batch": self.get_total_train_batch_size(self.args)}
+        extra = {"batch": self.get_total_train_batch_size(self.args), "data_ranks": self.model.data_size}
         save(Path(output_dir, STATE), self.model, self._bare_optimizer, extra)
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, transformers.trainer.SCHEDULER_NAME))
@@ -78,16 +78,31 @@ class CheckpointMethods(transformers.Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
             return
-        then = load(Path(checkpoint, STATE), self.model, self._bare_optimizer)["batch"]
-        if then != (now := self.get_total_train_batch_size(self.args)) and not self.args.ignore_data_skip:
-            raise CheckpointError(
-                f"{checkpoint} was trained on {then} samples a step, and this run would take {now}, so it "
-                "would repeat or skip some. Set per_device_train_batch_size x gradient_accumulation_steps x "
-                f"{self.model.data_size} data ranks to {then}, or ignore_data_skip=True."
-            )
+        saved = load(Path(checkpoint, STATE), self.model, self._bare_optimizer)
+        if not self.args.ignore_data_skip:
+            self._check_same_samples(checkpoint, saved["batch"], saved["data_ranks"])
         self._random_states = rng_state.states(self.args.device)
         scheduler = Path(checkpoint, transformers.trainer.SCHEDULER_NAME)
         self.lr_scheduler.load_state_dict(torch.load(scheduler, weights_only=True))
+
+    def _check_same_samples(self, checkpoint: str, batch: int, data_ranks: int) -> None:
+        """The stock trainer finds its place in the data by skipping as many batches as it has taken."""
+        ranks_now = self.model.data_size
+        if batch != (now := self.get_total_train_batch_size(self.args)):
+            times = "" if self.accelerator.split_batches else f" x {ranks_now} data ranks"
+            raise CheckpointError(
+                f"{checkpoint} was trained on {batch} samples a step, and this run would take {now}, so it "
+                "would repeat or skip some. Set per_device_train_batch_size x gradient_accumulation_steps"
+                f"{times} to {batch}, or ignore_data_skip=True."
+            )
+        # accelerate gives each data rank shards of its own, if a stream has enough.
+        shards = getattr(self.train_dataset, "n_shards", 1)
+        if data_ranks != ranks_now and any(1 < ranks <= shards for ranks in (data_ranks, ranks_now)):
+            raise CheckpointError(
+                f"{checkpoint} was trained on {data_ranks} data ranks, and this run's {ranks_now} would read "
+                f"the {shards} shards of train_dataset in another order, so it would repeat or skip samples. "
+                f"Use {data_ranks} data ranks, or ignore_data_skip=True."
+            )
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         """Again, now that the data loader has drawn its order."""

@@ -113,7 +113,8 @@ class Trainer(CheckpointMethods, transformers.Trainer):
         return optimizer
 
     def get_total_train_batch_size(self, args: Any) -> int:
-        return self._train_batch_size * args.gradient_accumulation_steps * len(self.accelerator.groups)
+        data_ranks = 1 if self.accelerator.split_batches else len(self.accelerator.groups)
+        return self._train_batch_size * args.gradient_accumulation_steps * data_ranks
 
     def floating_point_ops(self, inputs: Any) -> Any:
         """This rank's share, since all are added up."""
