@@ -42,6 +42,10 @@ class TestArguments(TrainersTest):
         empty = transformers.AutoModelForCausalLM.from_pretrained(model, device_map="meta", use_kernels=False)
         with self.assertRaisesRegex(t5.PlanError, "loaded on the meta device"):
             make("Trainer", model, out, {}, {"model": empty})
+        with torch.device("meta"):
+            given = {"ref_model": transformers.AutoModelForCausalLM.from_config(empty.config)}
+        with self.assertRaisesRegex(t5.PlanError, "ref_model is on the meta device"):
+            make("DPOTrainer", model, out, {}, given | {"weights": model})
         dist.barrier()
 
     def test_a_parallel_model_is_sent_to_our_trainers(self):

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import transformers
 from peft import PeftModel
 
+import torch_5d as t5
 from tests.trainers.support import TrainersTest, dataset, lora, low_ids, make
 
 
@@ -65,4 +66,6 @@ class TestSampling(TrainersTest):
         )
         self.assertEqual(found, expected, rtol=1e-4, atol=1e-4)
         self.assertTrue(all(x.is_meta for x in trainer.model._plain_copy._model.parameters()))
+        with trainer.model.disable_adapter(), self.assertRaisesRegex(t5.PlanError, "they are disabled"):
+            trainer.model.generate(input_ids=ids)
         dist.barrier()

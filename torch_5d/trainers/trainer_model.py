@@ -150,6 +150,11 @@ class TrainerModel(ParallelModel):
     def plain_copy(self) -> Any:
         if self._plain_copy is None:
             raise PlanError(f"{type(self).__name__} does not generate text.")
+        if any(vars(module).get(hf_compat.ADAPTER_SWITCHES[0]) for module in self.modules()):
+            raise PlanError(
+                "A parallel model generates with its adapters merged, and they are disabled. For the base "
+                "model's answers, load it with from_pretrained."
+            )
         return self._plain_copy.of(self)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **ignored: Any) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from trl import SyncRefModelCallback
 
+from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import replaced
 from torch_5d.model import ParallelModel
 from torch_5d.models.hf import peft_files
@@ -37,7 +38,7 @@ class TRLMethods:
         def load_or_copy(*args: Any, **kwargs: Any) -> nn.Module:
             """A reference has the model's own `weights`, whichever name its config holds."""
             if weights is None or not hasattr(self, "model"):
-                return load(*args, **kwargs)
+                return load(*args, **{"device_map": None} | kwargs)  # TRL's would fill every GPU in sight.
             self._reference_weights = weights
             return copy.deepcopy(self.model).eval()
 
@@ -64,8 +65,14 @@ class TRLMethods:
     def _parallelize(self: Any) -> None:
         if isinstance(self.model, ParallelModel):
             return
+        plain = getattr(self, "ref_model", None)
+        if plain is not None and next(plain.parameters()).is_meta and self._reference_weights is None:
+            raise PlanError(
+                "ref_model is on the meta device, so it has no weights. Load it with from_pretrained, or "
+                "leave it out for a reference with the model's weights."
+            )
         super()._parallelize()  # type: ignore[misc]
-        if (plain := getattr(self, "ref_model", None)) is not None:
+        if plain is not None:
             syncing = [x for x in self.callback_handler.callbacks if isinstance(x, SyncRefModelCallback)]
             plan = self.model.plan if syncing else self.plan  # They are mixed shard by shard.
             self.ref_model = TrainerModel.of(
