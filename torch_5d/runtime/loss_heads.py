@@ -7,8 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from torch_5d.context import unshard
-from torch_5d.core import graphs, host
+from torch_5d.core import collectives, graphs, host
 from torch_5d.core.gradients import Accumulator, attach
 from torch_5d.core.mesh import Axes
 from torch_5d.runtime.microbatch import Microbatch
@@ -129,7 +128,8 @@ class Logits:
 
     def forward(self, micro: Microbatch, head: Head, hidden: Tensor) -> None:
         if self.cp.size > 1:
-            hidden = unshard(hidden, self.cp.group, 1)
+            shares = collectives.all_gather(hidden, 0, self.cp.group).chunk(self.cp.size)
+            hidden = micro.tokens.layout.join(shares, 1)
         hidden = hidden[:, : micro.tokens.length]
         self.result = head.logits(hidden.flatten(0, 1)).unflatten(0, hidden.shape[:2])
 
