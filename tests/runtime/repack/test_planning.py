@@ -10,8 +10,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import torch_5d as t5
 from benchmarks import real_batches
+from tests.context.test_tiles import on_rank
 from tests.runtime.repack import batches
 from tests.tiny import tiny
+from torch_5d.kernels.attention.masks import Band
 from torch_5d.model import program_of
 from torch_5d.runtime.batch import GivenBatch, read
 from torch_5d.runtime.repack import balance
@@ -22,14 +24,14 @@ from torch_5d.runtime.repack.repacker import Repacker
 
 @pytest.fixture(scope="module")
 def cut():
-    """The microbatches of a rank in a world of two, which is a pipeline if `pp` is 2."""
+    """The microbatches of a rank in a world of two data, pipeline or context ranks."""
     init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     repackers = {}
 
-    def run(batch, count=1, family="llama", pp=1, repack=True, vocabulary=512, **plan):
-        if (key := (family, pp, vocabulary, *plan.items())) not in repackers:
+    def run(batch, count=1, family="llama", pp=1, cp=1, repack=True, vocabulary=512, **plan):
+        if (key := (family, pp, cp, vocabulary, *plan.items())) not in repackers:
             model = tiny(family, max_position_embeddings=4096, vocab_size=vocabulary)
-            parallel = t5.parallelize(model, t5.init_mesh(pp=pp, device="cpu"), t5.Plan(**plan))
+            parallel = t5.parallelize(model, t5.init_mesh(pp=pp, cp=cp, device="cpu"), t5.Plan(**plan))
             repackers[key] = Repacker(program_of(parallel))
         listed, spec = isinstance(batch, list), repackers[key].program.inputs
         given = GivenBatch([read(one, spec) for one in (batch if listed else [batch])], listed)
@@ -96,6 +98,13 @@ def test_documents_of_one_length_stay_rows_with_no_mask(cut):
     (piece,) = cut({"input_ids": ids, "attention_mask": (torch.arange(16) < 9).long().expand(4, -1)})
     assert torch.equal(piece.rows.ids, ids[:, :8])
     assert piece.rows.documents is piece.rows.padding is piece.parents is None
+
+
+def test_under_cp_they_are_one_row_so_that_their_keys_need_not_travel(cut):
+    (piece,) = cut(batches.packed_rows([[17] * 4] * 2), cp=2)
+    tokens = on_rank(2, 0, 8 * 16, documents=piece.rows.documents)
+    assert piece.rows.ids.shape == (1, 8 * 16)
+    assert tokens.borrowed(Band.of(tokens.length, True, None)) == [[0, 0], [0, 0]]
 
 
 def test_a_lone_bos_makes_no_tree(cut):
