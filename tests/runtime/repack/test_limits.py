@@ -203,16 +203,11 @@ def test_a_batch_with_no_labels_computes_nothing(alone):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_compiled_blocks_serve_any_tree_with_two_graphs(alone, family):
-    model = tiny(family, num_hidden_layers=1)
+    model, documents = tiny(family, num_hidden_layers=1), packed_rows([[5, 30, 7], [21, 21]])
+    documents["input_ids"][1, :21] = documents["input_ids"][0, 5:26]  # Or the rows would stay as they are.
     with traced() as graphs:
         parallel = alone(copy.deepcopy(model), compile=True)
-        for batch in (
-            BATCH,
-            answers(3, 4),
-            answers(1, 5),
-            packed_rows([[5, 30, 7], [21, 21]]),
-            answers(5, 3),
-        ):
+        for batch in (BATCH, answers(3, 4), answers(1, 5), documents, answers(5, 3)):
             step(parallel, model, batch)
     assert len(graphs) == 2
 
