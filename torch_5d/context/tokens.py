@@ -89,7 +89,7 @@ class Tokens:
         self._settings: dict[str, Any] = {"multiple": multiple, "costs": costs, "balanced": balanced}
         self._settings |= {"transport": transport, "ranks_per_node": ranks_per_node}
 
-    def alike(self, length: int, **described: Tensor) -> "Tokens":
+    def alike(self, length: int, **described: Any) -> "Tokens":
         """Other tokens, shared out in the same way."""
         return Tokens(self.group, length, **described, **self._settings)
 

@@ -17,7 +17,7 @@ _SIGMAS, _MAJORITY = 5, 0.8  # Of the places that favour the next label over the
 
 
 def tables_of(batch: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
-    found = {key: {} if batch.get(key) is None else batch[key] for key in EXTRAS}
+    found: dict[str, Any] = {key: {} if batch.get(key) is None else batch[key] for key in EXTRAS}
     for key, table in found.items():
         if not isinstance(table, Mapping) or not all(isinstance(name, str) for name in table):
             raise ValueError(f"{key} is a {type(table).__name__}. Use a dict from names to tensors.")

@@ -123,7 +123,8 @@ def build(
             images=source.images and source.images.take(origins[i].view(rows, -1)),
         )
         at = (places[i] // width, places[i] % width) if rows > 1 else (_filled(0, labels[i]), places[i])
-        piece = Piece(packed, Predictions(*at, indices[i], source, offset), origin=origins[i].view(rows, -1))
+        predictions = Predictions(at[0], at[1], indices[i], source, offset)
+        piece = Piece(packed, predictions, origin=origins[i].view(rows, -1))
         piece.parents = parents[i][None] if forked[i] else None
         if experts:
             runs = (x[edges[i] : edges[i + 1]] for x in (place, length, needed.rows[document], count))

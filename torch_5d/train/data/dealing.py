@@ -26,8 +26,8 @@ def deal(rows: Sequence[Sequence["RowPart"]], size: int, costs: TokenCosts | Non
         dealt[rank].append(index)
         if len(dealt[rank]) < len(in_turn[rank]):
             heapq.heappush(idlest, (total + work[index], rank))
-    ways = in_turn, [sorted(own) for own in dealt]
-    return list(min(ways, key=lambda way: max(sum(work[i] for i in own) for own in way)))
+    ways: list[list[Sequence[int]]] = [in_turn, [sorted(own) for own in dealt]]
+    return min(ways, key=lambda way: max(sum(work[i] for i in own) for own in way))
 
 
 def work_of(rows: Sequence[Sequence["RowPart"]], costs: TokenCosts) -> list[int]:
