@@ -128,7 +128,7 @@ class _Zigzags:
 
 
 def _causal(q, k, v, scale):
-    """The queries are the last of the keys."""
+    """The queries are the last of the keys. On a CPU that takes a mask, and up to 1/4 more pairs."""
     queries, keys = q.size(2), k.size(2)
     if queries == keys:
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
