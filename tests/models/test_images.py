@@ -66,6 +66,37 @@ class TestTwoRanks(ImagesTest):
         compare(model, documents, *documents.reference(plain))
         self.assertLessEqual(model.metrics["computed_tokens"], int(documents.batch()["attention_mask"].sum()))
 
+    @parametrize("name", ["qwen3_vl", "gemma3"])
+    def test_the_text_before_images_is_shared(self, name):
+        plain, prefix = vision_zoo.build(name), range(20, 60)
+        model = Layout(cp=2, microbatches=2).apply(copy.deepcopy(plain))
+        for rows in ROWS.values():
+            documents = Documents(plain, rows, prefix=prefix)
+            compare(model, documents, *documents.reference(plain))
+            tokens = int(documents.batch()["attention_mask"].sum())
+            self.assertLessEqual(model.metrics["computed_tokens"], tokens - 2 * len(prefix))
+
+    @parametrize("name", ["qwen3_vl", "gemma3"])
+    def test_repacking_keeps_images_that_no_label_follows(self, name):
+        """The tower's gradients are zeros, and not None. The text after the images is dropped."""
+        plain = vision_zoo.build(name)
+        documents = Documents(plain, [[1], [2], [0]])
+        for (document,) in documents.rows:
+            document["labels"][:, 2:] = -100
+        model = Layout(tp=2, microbatches=2).apply(copy.deepcopy(plain))
+        compare(model, documents, *documents.reference(plain))
+        self.assertLess(model.metrics["computed_tokens"], int(documents.batch()["attention_mask"].sum()) - 3)
+
+    def test_a_list_is_repacked_to_lengths_for_compiled_blocks(self):
+        plain = vision_zoo.build("qwen3_vl")
+        documents = Documents(plain, ROWS["padded"], prefix=range(20, 60))
+        loss, expected = documents.reference(plain)
+        with torch.compiler.set_stance("force_eager"):
+            model = Layout(cp=2, compile=True).apply(copy.deepcopy(plain))
+            self.assertEqual(model.forward_backward([documents.batch(i, 2) for i in (0, 1)]), loss)
+        self.assertEqual(model.metrics["computed_tokens"] % 16, 0)
+        assert_same_gradients(t5.full_state_dict(model, grads=True), expected)
+
     def test_bad_batches_fail_on_every_rank(self):
         plain = vision_zoo.build("qwen2_vl")
         model, documents = Layout(cp=2).apply(copy.deepcopy(plain)), Documents(plain, [[2], [1]])

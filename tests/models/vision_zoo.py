@@ -60,10 +60,11 @@ def build(model_type, **settings):
 
 
 class Documents:
-    """`rows` has, for each row, the number of images in each of its documents."""
+    """`rows` has, for each row, the number of images in each of its documents. All start with `prefix`."""
 
-    def __init__(self, model, rows, seed=0):
+    def __init__(self, model, rows, seed=0, prefix=()):
         self.model, self.generator = lora.core(model)[1], torch.Generator().manual_seed(seed)
+        self.prefix = list(prefix)
         self.rows = [[self._document(images) for images in row] for row in rows]
 
     def _words(self):
@@ -71,7 +72,7 @@ class Documents:
         return torch.randint(20, 70, (count,), generator=self.generator).tolist()
 
     def _document(self, images):
-        ids, pictures = self._words(), []
+        ids, pictures = self.prefix + self._words(), []
         for i in range(images):
             picture = samples.picture(
                 self.model, self.generator, (samples.LARGE, samples.SMALL)[(i + len(ids)) % 2]
