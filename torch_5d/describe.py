@@ -48,8 +48,6 @@ def describe(program: Program, mesh: DeviceMesh) -> str:
 def _repacking(program: Program) -> list[str]:
     """Why batches are repacked less than the plan allows, if they are."""
     freedom, reason = RepackLimits(program).now(list(alterations.hooks(program.parts.model)))
-    if not reason and program.inputs.vision:
-        return ["  repack: a data rank's rows run as given when they hold images"] * program.plan.repack
     what = "rows run as given" if freedom is Freedom.AS_GIVEN else "no prefix is shared"
     return [f"  repack: {what}, because {reason}"] if reason and program.plan.repack else []
 
