@@ -115,7 +115,7 @@ def _note(verdict: str, reason: str) -> str:
     if verdict != NO_REFERENCE:
         first = re.split(r"\. |: (?=[A-Z]|it is \()" if verdict == REFUSED else r"\. ", reason)[0]
         return re.sub(r"^ep=\d+, expert_tp=\d+: ", "", first)[:200]
-    if reason.startswith("ImportError"):
+    if reason.startswith(("ImportError", "ModuleNotFoundError")):
         return "It needs a library that the tests do not install"
     if "no form of image" in reason:
         return "The tests cannot make up images for it"

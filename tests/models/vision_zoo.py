@@ -17,8 +17,18 @@ TYPES = sorted(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [22, 22, 20]}
 _SECTIONS = {"text_config": {"rope_parameters": _MROPE}}
 _BOTH_WAYS = {"use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 0}
+_QUANTISER = {"base_channels": 32, "channel_multiplier": [1], "num_res_blocks": 0}
 # What a class's default config leaves unset, or sets so that the model cannot run.
 _SETTINGS = {
+    **{name: {"vocabulary_map": {"<image>": 90}, "vq_config": _QUANTISER} for name in ("chameleon", "emu3")},
+    **{name: {"text_config": {"embed_dim": 32}} for name in ("kosmos-2", "kosmos-2.5")},
+    "diffusion_gemma": {"text_config": {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 16}},
+    "granite4_vision": {
+        "downsample_rate": "2/4",
+        "vision_config": {"num_attention_heads": 9, "hidden_size": 576},  # It has a head for 64 features.
+        "deepstack_layer_map": [[-1, 0]],
+        "spatial_target_layers": [0, 0, 1, 1],
+    },
     "gemma4": {"vision_config": {}, "text_config": _BOTH_WAYS},
     "gemma4_unified": {"vision_config": {}},
     "cohere_compass": {"text_config": {"rope_parameters": {"full_attention": _MROPE}}},

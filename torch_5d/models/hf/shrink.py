@@ -14,7 +14,7 @@ from torch_5d.models.vision import shrink as towers
 
 HEAD, POSITIONS, WINDOW = 8, 256, 5
 
-_LAYERS = r"(num_hidden|num|n|decoder|num_decoder)_layers?|num_blocks"
+_LAYERS = r"(num_hidden|num|n|decoder|num_decoder)_layers?|num_blocks|layers"
 _HEADS = r"(swa_)?(num_|decoder_|encoder_|num_(de|en)coder_)?attention_heads|n_heads?|num_heads"
 _KV_HEADS = r"(swa_)?num_(global_)?(key_value|kv)_heads|kv_n_heads|num_query_groups"
 _HIDDEN = (
@@ -41,7 +41,7 @@ _LIMITS = {
     r"index(er)?_n(um)?_heads": 24,  # With a few, scores of zero would tie.
     r"index_topk|indexer_budget|floor_scale": 4,
     r"linear_num_key_heads|n_groups|o_groups|\w*window_pattern|\w+_(period|interval|every_n_layers)": 2,
-    r"layer_group_size|(num_)?encoder_layers|num_layers_per_stack|split_ngram_parts": 2,
+    r"layer_group_size|(num_)?encoder_layers|num_layers_per_stack|split_ngram_parts|index_kpool": 2,
     r"first_k_dense_replace|num_dense_layers|\w+_layer_offset|max_window_layers|moe_layer_start_index": 1,
     r"num_kv_shared_layers|loop_layer_index_start|n_layers_per_attn_res_block": 1,
     r"nemo_conv_channels|ext_pw_out_channel|depthwise_separable_out_channel": 32,
@@ -145,7 +145,9 @@ def _rotary(rope: Any, head: int) -> None:
         for key in {"short_factor", "long_factor"} & part.keys():
             part[key] = part[key][:pairs]
         if "mrope_section" in part:
-            part["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
+            sections, third = part["mrope_section"], pairs // 3
+            step = -1 if third and sections[0] == sections[1] else 1  # ERNIE needs its first two equal.
+            part["mrope_section"] = [pairs - 2 * third, third, third][::step]
 
 
 def _follow(values: dict[str, Any], kept: Sequence[int]) -> None:

@@ -21,10 +21,13 @@ _LIMITS = {
 def fit(small: dict[str, Any], large: dict[str, Any]) -> None:
     """Changes `small`, in which the rules for text have already made the tower narrow."""
     tower, text = small.get("vision_config"), small.get("text_config")
-    if not (isinstance(tower, dict) and isinstance(text, dict) and "patch_size" in tower):
+    if not (isinstance(tower, dict) and isinstance(text, dict)):
+        return
+    if "patch_size" not in tower or "hidden_size" not in text:
         return
     width, own = text["hidden_size"], large["vision_config"]
-    for values in (small, tower, small.get("perceiver_config") or {}):
+    adapter = small.get("adapter_config") or {}
+    for values in (small, tower, adapter, small.get("perceiver_config") or {}):
         for key, value in values.items():
             if type(value) is int:
                 limit = next((x for pattern, x in _LIMITS.items() if re.fullmatch(pattern, key)), value)
@@ -43,11 +46,12 @@ def fit(small: dict[str, Any], large: dict[str, Any]) -> None:
             values[key] = [sizes[key]] * 2 if isinstance(values[key], list | tuple) else sizes[key]
     for key in (key for key in tower if key.endswith("indexes") and tower[key]):
         tower[key] = list(range(layers))[-min(2, len(tower[key])) :] if "deep" in key else [layers - 1]
-    if chosen := small.get("vision_feature_layer"):
-        kept = [max(min(x, layers), -layers) for x in (chosen if isinstance(chosen, list) else [chosen])]
-        small["vision_feature_layer"] = kept if isinstance(chosen, list) else kept[0]
-    if "out_hidden_size" in (sound := small.get("audio_config") or {}):
-        sound["out_hidden_size"] = width
+    for values, last in ((small, layers), (adapter, layers - 1)):  # Molmo does not count the embeddings.
+        if chosen := values.get("vision_feature_layer"):
+            kept = [max(min(x, last), -layers) for x in (chosen if isinstance(chosen, list) else [chosen])]
+            values["vision_feature_layer"] = kept if isinstance(chosen, list) else kept[0]
+    sound = small.get("audio_config") or {}
+    sound |= {key: width for key in sound if re.fullmatch(_TEXT_WIDTH, key)}
     if small.get("image_grid_pinpoints"):
         small["image_grid_pinpoints"] = [
             [PATCH * SIDE * n for n in tiles] for tiles in ((1, 1), (1, 2), (2, 1))

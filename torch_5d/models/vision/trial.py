@@ -208,8 +208,10 @@ class _Trials:
         parts, adapter, rotary = self.setting.parts, self.setting.adapter, self.vision.rotary
         if "mm_encoder_outputs" not in adapter.arguments or modality.encode is None:
             raise PlanError("its features do not take the place of placeholder tokens")
-        if not hasattr(parts.core.config, "vision_config") and hasattr(parts.core.config, "vq_config"):
-            raise PlanError("it turns images into tokens, which you can pass as input_ids")
+        if not hasattr(parts.core.config, "vision_config"):
+            if method(parts.core, "get_image_tokens"):
+                raise PlanError("it turns images into tokens, which you can pass as input_ids")
+            raise PlanError("its config has no vision_config")
         if modality.token < 0:
             raise PlanError(f"its config has no {_NAMES[modality.name][1]}")
         for name, module in parts.model.named_modules():
