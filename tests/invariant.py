@@ -85,7 +85,9 @@ def plain_loss(model, batch, loss_fn=None):
 
 
 def gradients(model):
+    """Zeros for an expert that got no token. An indexer has none."""
     trained = ((name, p) for name, p in model.named_parameters() if p.requires_grad)
+    trained = ((name, p) for name, p in trained if p.grad is not None or "indexer." not in name)
     return {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in trained}
 
 

@@ -49,6 +49,11 @@ class TestTwoRanks(ImagesTest):
         model = self.assert_exact(vision_zoo.build("llava"), Layout(zero=3), ROWS["padded"], [[0], [0]])
         self.assertEqual([n for n, x in model.named_parameters() if "vision" in n and x.grad is not None], [])
 
+    def test_an_indexer_gets_no_gradient(self):
+        """As in one process. With zeros an optimizer would decay it."""
+        model = self.assert_exact(vision_zoo.build("hy_v4_vl"), Layout(zero=3), ROWS["padded"])
+        self.assertEqual({x.grad for name, x in model.named_parameters() if ".indexer." in name}, {None})
+
     @layouts(Layout(cp=2), Layout(tp=2, sequence_parallel=False))
     def test_each_image_is_encoded_once(self, layout):
         plain = vision_zoo.build("llava")

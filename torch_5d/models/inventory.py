@@ -9,11 +9,12 @@ from torch import Tensor
 from torch_5d.core import compat, precision
 from torch_5d.core.errors import PlanError
 from torch_5d.core.mesh import Axes
+from torch_5d.core.names import inside
 from torch_5d.core.patch import Slot, parameter_slots
 from torch_5d.core.segments import ENTRY
 from torch_5d.core.shard_spec import ShardLayout, ShardSpec
 from torch_5d.expert import expert_formats
-from torch_5d.models.hf import lora
+from torch_5d.models.hf import lora, structure
 from torch_5d.models.parts import ModelParts
 from torch_5d.plan import Plan
 from torch_5d.zero.weight import Weight
@@ -81,7 +82,7 @@ def parameters(parts: ModelParts, tensor_cuts: Mapping[Slot, ShardSpec], plan: P
 def weights(
     entries: list[TensorEntry], parts: ModelParts, holders: Holders, lookups: set[str], axes: Axes
 ) -> list[Weight]:
-    found = []
+    found, indexers = [], structure.indexers(parts.model)
     for entry in entries:
         domain = axes.expert if len(entry.cuts) == 2 else axes.dense
         used = [name for name in entry.names if name not in parts.unused]
@@ -101,7 +102,7 @@ def weights(
             kept_in_fp32=entry.kept_in_fp32,
             trainable=entry.tensor.requires_grad,
             lookup=not lookups.isdisjoint(entry.names),
-            used=bool(used),
+            used=any(not inside(name, indexers) for name in used),
         )
         found.append(weight)
     return found

@@ -151,3 +151,9 @@ def experts(model: nn.Module, blocks: str) -> list[str]:
     quirks.declare_experts(model)
     within = model.get_submodule(blocks).named_modules(prefix=blocks)
     return [name for name, module in within if {"has_gate", "is_transposed"} <= vars(module).keys()]
+
+
+def indexers(model: nn.Module) -> set[str]:
+    """The modules that select each query's keys. They return indices, so their weights get no gradient."""
+    named = ((name, x) for name, x in model.named_modules() if type(x).__name__.endswith("Indexer"))
+    return {name for name, x in named if is_from(x, ("transformers.",))}
