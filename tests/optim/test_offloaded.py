@@ -52,6 +52,14 @@ class TestOffloaded(InvariantTest):
                 t5.load(folder / "step", *resumed)
             self.assertEqual(trained(*resumed, [2]), trained(*run, [2]), rtol=0, atol=0)
 
+    def test_adamw_widens_moments_that_were_saved_in_bf16(self):
+        run, resumed = started(Layout(), narrow), started(Layout(), stock)
+        trained(*run, range(2))
+        with self.folder() as folder:
+            t5.save(folder / "step", *run)
+            t5.load(folder / "step", *resumed)
+        self.assertEqual(trained(*resumed, [2]), trained(*run, [2]), rtol=0, atol=0)
+
     def test_moments_in_bf16_follow_adamw_and_resume_exactly_with_weights_on_the_host(self):
         run, resumed = started(Layout(tp=2), narrow), started(Layout(tp=2, offload_weights=True), narrow)
         trained(*run, range(2))
@@ -63,6 +71,14 @@ class TestOffloaded(InvariantTest):
         self.assertEqual(found, trained(*started(Layout(tp=2), stock), range(3)), rtol=0, atol=1e-3)
         moments = [state[name] for state in resumed[1].state.values() for name in offloaded.MOMENTS]
         self.assertEqual({x.dtype for x in moments}, {torch.bfloat16})
+
+
+def test_a_weight_that_is_not_contiguous():
+    weights = [torch.nn.Parameter(torch.ones(5, 7).T) for _ in range(2)]
+    for weight, make in zip(weights, (ours, stock), strict=True):
+        weight.grad = torch.linspace(-1, 2, 35).view(5, 7).T
+        make([weight]).step()
+    torch.testing.assert_close(*weights)
 
 
 def test_a_second_moment_in_bf16_decays_by_less_than_its_last_place():

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -208,7 +209,8 @@ def _put_state(group: _Group, held: LocalTensor, state: dict[str, Any], entry: d
     device = held.tensor.device
     for name, value in () if group.offloaded else state.items():
         if name in entry["shaped"]:
-            value = value.to(device)
+            # `BF16AdamW` may have saved it, and torch's own needs its moments in the weight's dtype.
+            value = value.to(device, held.dtype if isinstance(group.optimizer, torch.optim.AdamW) else None)
             state[name] = (
                 held.weight.as_dtensor(value) if held.weight and name not in entry["local"] else value
             )

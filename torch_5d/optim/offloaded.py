@@ -71,15 +71,17 @@ class PiecewiseAdamW(torch.optim.Optimizer):
         for name in MOMENTS:
             state[name] = self._placed(state.get(name), shard)
         steps = float(state.get("step", 0))
-        tensors = (shard, compat.local(parameter.grad).contiguous(), *(state[name] for name in MOMENTS))
-        whole = not all(x.is_contiguous() for x in tensors)
-        pieces = zip(*([x] if whole else x.view(-1).split(_PIECE) for x in tensors), strict=True)
+        values = shard.contiguous()  # The fused kernel pairs numbers by their places in memory.
+        tensors = (values, compat.local(parameter.grad).contiguous(), *(state[name] for name in MOMENTS))
+        pieces = zip(*(x.view(-1).split(_PIECE) for x in tensors), strict=True)
         for weight, grad, *moments in pieces if shard.numel() else ():
             near = [self._fetched(x, weight).to(weight.dtype) for x in moments]
             _adamw(weight, grad, near, steps, group)
             for stored, x in zip(moments, near, strict=True):
                 x = x if x.dtype == stored.dtype else _dithered(x, int(steps))
                 (host_link.to_host if self.offload else Tensor.copy_)(stored, x)
+        if values is not shard:
+            shard.copy_(values)
         state["step"] = torch.tensor(steps + 1, dtype=torch.float32, device="cpu")
 
     def _fetched(self, moment: Tensor, weight: Tensor) -> Tensor:
