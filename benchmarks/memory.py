@@ -108,27 +108,29 @@ def stash_sizes(name):
     def noted(stash):
         whole = sum(storage.data.nbytes for storage in stash._storages.values())
         send(stash)
-        found[bool(stash._staying)].append((whole, stash.nbytes))  # Only an F has arguments.
+        kind = "F" if stash._staying else "I"  # Only an F has arguments.
+        found[kind].append(offload.StashSize(whole, stash.nbytes))
 
     with mock.patch.object(Stash, "send", noted):
         dry_run(job.shortened(job.mesh["pp"]), job.world_size // 2)
-    return zip(*(statistics.mode(found[forward]) for forward in (True, False)), strict=True)
+    return {kind: statistics.mode(each) for kind, each in found.items()}
 
 
 def pipeline(name):
     (estimate,) = planner.plan(name).layouts
     timed, ranks = Estimator(estimate._work).step(layout_of(estimate)), estimate.pp
     costs, rate = timed.costs(), estimate._work.hardware.host_gb_per_s * 1e9
-    whole, travelling = stash_sizes(name)
-    print(f"A block's F leaves {whole[0] / 2**20:.0f} MiB, and its I {whole[1] / 2**20:.0f} MiB.")
+    stashes = stash_sizes(name)
+    for kind, (whole, travelling) in stashes.items():
+        print(f"A block's {kind} leaves {whole / 2**20:.0f} MiB, of which {travelling / 2**20:.0f} travel.")
     print("| schedule | GiB without | offloaded | ratio | on the host | s without | offloaded | ratio |")
     print("|" + " --- |" * 8)
     for schedule in dict.fromkeys([estimate.schedule, "1f1b", "auto"]):
         steps = []
-        for stash, link in ((whole, None), (travelling, rate)):
+        for link in (None, rate):
             memory = link and offload.schedule_memory(schedule, ranks, None)
             table = registry.build(schedule, ranks, estimate.microbatches, 1, costs=costs, memory=memory)
-            steps.append(offload.simulate(table, costs, estimate.stage_layers, stash, link))
+            steps.append(offload.simulate(table, costs, estimate.stage_layers, stashes, link))
         (before, after), host = (max(x.device) / 2**30 for x in steps), max(steps[1].host) / 2**30
         cells = f"{before:.1f} | {after:.1f} | {after / before:.2f}x | {host:.1f}"
         times = f"{steps[0].time:.2f} | {steps[1].time:.2f} | {steps[1].time / steps[0].time:.3f}x"

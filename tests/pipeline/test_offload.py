@@ -4,12 +4,18 @@ import pytest
 
 from torch_5d.pipeline import offload, simulator
 from torch_5d.pipeline.costs import Costs
-from torch_5d.pipeline.offload import OffloadOrder, Pass
+from torch_5d.pipeline.offload import OffloadOrder, Pass, StashSize
 from torch_5d.pipeline.schedules import registry
 
 # The recipe llama3-70b, as `benchmarks/memory.py` finds it: seconds of a stage, and bytes of a block.
-COSTS, LAYERS = Costs(0.0465, 0.0667, 0.0289, 0.00036), [10] * 8
-STASH, LINK = (196 * 2**20, 268 * 2**20), 55e9
+LAYERS = [10, 10, 10, 10, 10, 10, 11, 9]
+COSTS = Costs(
+    (0.04748, *[0.04648] * 5, 0.05112, 0.04183),
+    (0.06774, *[0.06674] * 5, 0.07341, 0.07067),
+    (*[0.02891] * 6, 0.03180, 0.02602),
+    0.00036,
+)
+STASH, LINK = {"F": StashSize(196 * 2**20, 196 * 2**20), "I": StashSize(716 * 2**20, 268 * 2**20)}, 55e9
 
 
 def test_what_is_needed_last_goes_and_what_is_needed_soon_stays():
@@ -30,9 +36,9 @@ def test_it_halves_the_70b_recipes_activations_for_two_percent(name):
     assert slow.time > 1.2 * kept.time
 
 
-def test_auto_uses_the_room_where_the_link_keeps_up():
-    rooms = None, offload.schedule_memory("auto", 8, None)
-    tables = (registry.build("auto", 8, 24, 1, costs=COSTS, memory=room) for room in rooms)
-    usual, roomy = (offload.simulate(table, COSTS, LAYERS, STASH, 2 * LINK) for table in tables)
-    assert roomy.time < 0.98 * usual.time
+def test_auto_uses_as_much_room_as_the_link_keeps_up_with():
+    rooms = None, offload.schedule_memory("auto", 8, None), 16
+    tables = (registry.build("auto", 8, 32, 1, costs=COSTS, memory=room) for room in rooms)
+    usual, roomy, greedy = (offload.simulate(table, COSTS, LAYERS, STASH, LINK) for table in tables)
+    assert roomy.time < min(usual.time, greedy.time)
     assert offload.schedule_memory("auto", 4, 3) == 3 and offload.schedule_memory("1f1b", 4, None) is None

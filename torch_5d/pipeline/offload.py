@@ -7,7 +7,7 @@ is needed late enough goes at all, and within a stage the first blocks, which ar
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,8 +29,8 @@ def window(ranks: int, blocks: int) -> int:
 
 
 def schedule_memory(schedule: str | None, ranks: int, given: float | None) -> float | None:
-    """With the host's room, `auto` may hold more than 1F1B. Far more, and its runs of Ws outpace the link."""
-    return 1.5 * ranks if schedule == "auto" and given is None else given
+    """With the host's room, `auto` may hold more than 1F1B. Much more, and its runs of Ws outpace PCIe 5."""
+    return 1.25 * ranks if schedule == "auto" and given is None else given
 
 
 def passes_of(action: Action, segments: Sequence[int]) -> list[Pass]:
@@ -68,6 +68,17 @@ def must_have_left(window: int, age: int, leaving: int) -> bool:
     return age > window or (age > 1 and leaving > IN_FLIGHT)
 
 
+class StashSize(NamedTuple):
+    whole: int = 0  # bytes on the device
+    travelling: int = 0  # Of tokens that `tp` has gathered, only the rank's own go.
+
+
+class _Place(NamedTuple):
+    size: StashSize
+    ready: float  # when its copy ends
+    since: int = 0  # the pass after which that started
+
+
 class OffloadedStep(NamedTuple):
     time: float
     device: list[int]  # each rank's most bytes of stashes
@@ -83,42 +94,42 @@ class _Rank:
     out: float = 0.0
     back: float = 0.0
     clock: int = 0
-    leaving: deque[tuple[int, float, int]] = field(default_factory=deque)  # since when, until when, bytes
-    away: dict[Pass, tuple[int, float]] = field(default_factory=dict)  # bytes, and when they are all there
-    here: dict[Pass, tuple[int, float]] = field(default_factory=dict)
+    leaving: deque[_Place] = field(default_factory=deque)
+    away: dict[Pass, _Place] = field(default_factory=dict)
+    here: dict[Pass, _Place] = field(default_factory=dict)  # A stash counts whole as soon as it starts back.
     device: int = 0
     host: int = 0
 
-    def run(self, now: Pass, duration: float, made: int, rate: float | None) -> None:
+    def run(self, now: Pass, duration: float, made: StashSize, rate: float | None) -> None:
         self.clock += 1
-        leaving, order = self.leaving, self.order
+        leaving, order, nothing = self.leaving, self.order, _Place(StashSize(), 0.0)
         while leaving and must_have_left(
-            order.window, self.clock - leaving[0][0], sum(x[2] for x in leaving)
+            order.window, self.clock - leaving[0].since, sum(x.size.travelling for x in leaving)
         ):
-            self.free = max(self.free, leaving.popleft()[1])
-        for one in order.due(now, lambda x: (self.away.get(x) or self.here.get(x, (0,)))[0]):
+            self.free = max(self.free, leaving.popleft().ready)
+        for one in order.due(now, lambda x: (self.away.get(x) or self.here.get(x, nothing)).size.travelling):
             if rate and one in self.away:
-                size, stored = self.away.pop(one)
-                self.back = max(self.back, self.free, stored) + size / rate
-                self.here[one] = size, self.back
-        held = sum(x[0] for x in self.here.values()) + sum(x[2] for x in leaving)
-        self.device = max(self.device, held + made)
-        self.free = max(self.free, self.here.pop(now, (0, 0.0))[1]) + duration
-        if rate and made and (taker := order.taker(now)):
-            self.out = max(self.out, self.free) + made / rate
-            leaving.append((self.clock, self.out, made))
-            self.away[taker] = made, self.out
-            self.host = max(self.host, sum(x[0] for x in self.away.values()))
-        elif made:
-            self.here[now._replace(kind="B" if now.kind == "F" else "W")] = made, 0.0
+                size, stored, _ = self.away.pop(one)
+                self.back = max(self.back, self.free, stored) + size.travelling / rate
+                self.here[one] = _Place(size, self.back)
+        held = sum(x.size.whole for x in (*self.here.values(), *leaving))
+        self.device = max(self.device, held + made.whole)
+        self.free = max(self.free, self.here.pop(now, nothing).ready) + duration
+        if rate and made.whole and (taker := order.taker(now)):
+            self.out = max(self.out, self.free) + made.travelling / rate
+            self.away[taker] = _Place(made, self.out, self.clock)
+            leaving.append(self.away[taker])
+            self.host = max(self.host, sum(x.size.travelling for x in self.away.values()))
+        elif made.whole:
+            self.here[now._replace(kind="B" if now.kind == "F" else "W")] = _Place(made, 0.0)
 
 
 def simulate(
-    table: Table, costs: Costs, layers: Sequence[int], stash: tuple[int, int], rate: float | None
+    table: Table, costs: Costs, layers: Sequence[int], stashes: Mapping[str, StashSize], rate: float | None
 ) -> OffloadedStep:
     """One step with the host's link in it, which moves `rate` bytes each way in a unit of time.
 
-    `layers` are each stage's blocks, and `stash` the bytes that a block's F and its I leave. With
+    `layers` are each stage's blocks, and `stashes` what a block's "F" and its "I" leave. With
     `rate=None` nothing is offloaded.
     """
     edges = [sum(layers[:stage]) for stage in range(len(layers) + 1)]
@@ -136,9 +147,7 @@ def simulate(
                 rank.free = max(rank.free, ends[maker] + costs.hop * (table.rank_of[maker] != index))
             each, duration = passes_of(action, segments(action.stage)), cost[action.kind][action.stage]
             for one in each:
-                rank.run(
-                    one, duration / len(each), dict(zip("FI", stash, strict=True)).get(action.kind, 0), rate
-                )
+                rank.run(one, duration / len(each), stashes.get(action.kind, StashSize()), rate)
             rank.free += 0.0 if each else duration
             ends[action] = rank.free
     return OffloadedStep(max(ends.values()), [x.device for x in ranks], [x.host for x in ranks])
