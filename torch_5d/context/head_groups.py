@@ -75,7 +75,8 @@ def in_groups(inner: type[Operator], seed: int) -> Callable[..., tuple[Tensor, .
         def forward(ctx: Any, tokens: Tokens, options: Options, *tensors: Any) -> tuple[Tensor]:
             (out,) = inner.fake(options, *tensors)
             wholes, others = [*tensors, out], []
-            ctx.groups = [_Group(x, ctx.needs_input_grad) for x in _places(tokens, *tensors[:2], tensors[3])]
+            q, k, _, up = tensors[:4]
+            ctx.groups = [_Group(x, ctx.needs_input_grad) for x in _places(tokens, q, k, up)]
             for index, group in enumerate(ctx.groups):
                 own = (*options[:seed], options[seed] + index * 2**32, *options[seed + 1 :])
                 parts = [group.part(tensors, i) for i in range(len(tensors))]

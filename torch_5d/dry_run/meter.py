@@ -159,15 +159,16 @@ def _itemising(meter: Meter, tracker: StorageTracker) -> Iterator[None]:
 
         return patch.replaced(owner, name, noted)
 
-    def gradient(x: Tensor | None) -> None:
-        if x is not None:
-            meter.add(x, memory.GRADIENTS)
+    def gradient(*tensors: Tensor | None) -> None:
+        for x in tensors:
+            if x is not None:
+                meter.add(x, memory.GRADIENTS)
 
     changes = [
         after(torch.UntypedStorage, "resize_", tracker.resized),
         after(Accumulator, "view", lambda self: gradient(self.total)),
         after(Accumulator, "add", lambda self: gradient(self.total)),
-        after(HostGradients, "store", lambda self: [gradient(x) for x, _ in self.stored.values()]),
+        after(HostGradients, "store", lambda self: gradient(*(x for x, _ in self.stored.values()))),
         after(Weight, "add_reduced", lambda self: gradient(self.reduced)),
         after(Weight, "deliver", lambda self: gradient(getattr(self.parameter, "grad", None))),
     ]

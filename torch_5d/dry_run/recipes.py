@@ -19,8 +19,10 @@ from torch_5d.tensor.loss import ZLoss
 from torch_5d.train import optimizer
 
 GIB = 2**30
-_SHOWN = ("ep", "expert_tp", "zero", "schedule", "chunks", "stage_layers", "microbatches", "recompute")
-_SHOWN += ("offload_activations", "offload_weights", "fp8")
+_SHOWN = (
+    *("ep", "expert_tp", "zero", "schedule", "chunks", "stage_layers", "microbatches", "recompute"),
+    *("offload_activations", "offload_weights", "fp8"),
+)
 
 
 def warnings_about(recipe: Recipe, left: Mapping[str, Any]) -> list[str]:

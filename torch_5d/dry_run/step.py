@@ -15,6 +15,7 @@ from torch_5d.dry_run import worst
 from torch_5d.dry_run.device import fake_rank
 from torch_5d.dry_run.experts import evenly_loaded
 from torch_5d.dry_run.images import with_images
+from torch_5d.dry_run.kernels import Kernels
 from torch_5d.dry_run.meter import Measurement
 from torch_5d.dry_run.recurrent import fast_kernels
 from torch_5d.dry_run.repeats import repeating_attention
@@ -148,6 +149,7 @@ def _run(step: DryRunJob, rank: int) -> DryRunReport:
             batch = {"input_ids": ids[:, None].expand(-1, step.length)}
             batch = {key: x[: step.rows] for key, x in (step.batch or batch).items()}
             if plan.image_share and program.inputs.vision:
+                assert isinstance(meter.run, Kernels)
                 plain, values = lora.core(step.build())[1], meter.run.values
                 batch = with_images(plain, program, values, batch["input_ids"], plan.image_share)
             with (

@@ -101,9 +101,8 @@ def _with_mixers(shape: ModelShape, blocks: nn.ModuleList) -> ModelShape:
         layer = next(holders, None)
         others = [type(x).__name__ for x in block.modules() if x is not layer]
         attends, feeds = (any(re.search(pattern, name) for name in others) for pattern in (_ATTENDS, _FEEDS))
-        kinds.append(
-            kind._replace(attends=attends, feeds=feeds, recurrent=layer and _recurrent(layer, shape))
-        )
+        recurrent = None if layer is None else _recurrent(layer, shape)
+        kinds.append(kind._replace(attends=attends, feeds=feeds, recurrent=recurrent))
     return dataclasses.replace(shape, blocks=tuple(kinds))
 
 
