@@ -10,6 +10,7 @@
 import argparse
 import contextlib
 import ctypes
+import gc
 import re
 import statistics
 from collections import defaultdict
@@ -75,6 +76,7 @@ def step(model, batch, tiled):
 def peak(case, length, tiled):
     """MiB that the fuller rank takes from the system, for the model and one step."""
     built(case).forward_backward(row(DOCUMENT))  # Libraries load their code.
+    gc.collect()  # Or earlier models would be freed during the step, and make room for it.
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
