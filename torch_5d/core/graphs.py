@@ -22,6 +22,18 @@ def hollow(x: Tensor) -> Tensor:
     return _Hollow.apply(x)
 
 
+class _Alias(_Hollow):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.detach()
+
+
+@torch.enable_grad()
+def alias(x: Tensor) -> Tensor:
+    """The values and the graph of `x`. Unlike a view it has no base for a compiled block to guard on."""
+    return _Alias.apply(x)
+
+
 def leaves(result: Tensor, known: Tensor) -> list[Tensor]:
     """The trainable tensors that `result` was computed from, other than through `known`."""
     if result.grad_fn is None:

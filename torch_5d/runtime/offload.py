@@ -77,12 +77,15 @@ class _Offloader(OnDevice):
         # Blocks share their other arguments, such as rotary tables.
         stash = Stash(self.link, kept.arguments.leaves if kept.arguments else ())
         pack = partial(_pack, weakref.ref(stash))
+        # A hook may keep what the block is given, so that is not what loses its values below.
+        leaves, kept.inputs = kept.inputs, [graphs.alias(x) for x in kept.inputs]
         token = operators.PACKING.set(lambda x: partial(unpack, pack(x)))
         try:
             with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
                 yield
         finally:
             operators.PACKING.reset(token)
+            kept.inputs = leaves
         kept.outputs = kept.outputs and [graphs.hollow(y) for y in kept.outputs]
         self.packed[taker] = stash.pack(tuple(kept.inputs)), kept.tape and stash.pack(kept.tape.take())
         for x in kept.inputs:  # The graph holds these, to give them their gradients.
