@@ -35,4 +35,7 @@ def test_by_its_forward(name):
 def test_by_its_layers():
     assert _width(mlp(BY_TOKEN["plain"], act=lambda: nn.Softmax(1))) is None
     assert _width(mlp(BY_TOKEN["plain"], act=lambda: nn.InstanceNorm1d(24))) is None
+    assert _width(mlp(BY_TOKEN["plain"], act=nn.Softmax2d)) is None
     assert _width(mlp(BY_TOKEN["plain"], outputs=4)) is None
+    nn.utils.spectral_norm((normed := mlp(BY_TOKEN["plain"])).up)
+    assert _width(normed) is None

@@ -1,6 +1,7 @@
 """With activations and weights on the host, and long rows in tiles, every layout computes the same."""
 
 import copy
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -24,6 +25,7 @@ from tests.models.test_auxiliary import mtp_loss, with_mtp
 from tests.models.vision_sweeping import ROWS, compare
 from tests.models.vision_zoo import Documents
 from tests.runtime.test_compiled import documents, traced
+from tests.runtime.test_log_probs import Checks
 from torch_5d.core import tile_sizes
 from torch_5d.model import program_of
 from torch_5d.models.hf.families import FAMILIES
@@ -111,9 +113,39 @@ class TestOffload(OffloadTest):
                 sum(model(input_ids=x, labels=x).loss for x in ids).backward()
         assert_same_gradients(t5.full_state_dict(parallel, grads=True), gradients(plain))
 
+    def test_a_hook_keeps_the_values_of_a_blocks_input(self):
+        plain, ids, seen = deep("llama"), tiny.batch()["input_ids"], []
+        plain.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+        plain(ids)
+        model, expected = Layout(offload_activations=True).apply(plain), seen[0]
+        model(input_ids=ids, labels=ids)
+        self.assertEqual(seen[-1], expected)
+
+    def test_tensor_ranks_tile_alike_if_only_one_has_a_hook(self):
+        plain, batch = deep("llama"), tiny.batch()
+        model = Layout(tp=2, recompute="full").apply(inner := copy.deepcopy(plain))
+        plain_loss(plain, batch).backward()
+        for name, tiled in ((".layers.1.mlp.up_proj", False), (".layers.1", True), (".norm", True)):
+            module, hooked = inner.get_submodule("model" + name), torch.distributed.get_rank() == 0
+            with (
+                module.register_forward_hook(lambda *_: None) if hooked else nullcontext(),
+                small_sizes() as seen,
+            ):
+                model.zero_grad()
+                model.forward_backward(batch)
+            assert_same_gradients(t5.full_state_dict(model, grads=True), gradients(plain))
+            self.assertEqual(seen["tiles"] > 1, tiled)
+
+    def test_context_ranks_expand_latents_alike_if_only_one_has_a_hook(self):
+        plain, batch = tiny.tiny("deepseek_v3"), tiny.batch()
+        model = Layout(cp=2).apply(inner := copy.deepcopy(plain))
+        if torch.distributed.get_rank() == 0:
+            inner.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda *_: None)
+        self.assert_step(model, plain, batch)
+
 
 @pytest.mark.slow
-class TestOffloadEverywhere(OffloadTest):
+class TestOffloadEverywhere(Checks, OffloadTest):
     @layouts(*(Layout(pp=2, schedule=name, microbatches=4) for name in registry.NAMES))
     def test_schedules(self, layout):
         self.assert_economical(deep("qwen3", num_hidden_layers=8), layout, [tiny.batch()], **BOTH)
@@ -155,6 +187,20 @@ class TestOffloadEverywhere(OffloadTest):
 
     def test_adapters(self):
         self.assert_economical(adapted(deep("llama")), Layout(tp=2, recompute="full"), **BOTH)
+
+    def test_adapters_on_experts(self):
+        stacked = ["experts.gate_up_proj", "experts.down_proj"]
+        model = adapted(deep("mixtral"), ["q_proj"], target_parameters=stacked)
+        self.assert_economical(model, Layout(ep=2, recompute="full"), [tiny.batch()], **BOTH)
+
+    @layouts(Layout(tp=2), Layout(cp=2, recompute="selective"))
+    def test_recurrent_layers(self, layout):
+        self.assert_economical(zoo.build("qwen3_next"), layout, [tiny.batch()], **BOTH)
+
+    @layouts(Layout(tp=2, microbatches=2), Layout(pp=2, schedule="zb-v", recompute="full"))
+    def test_differentiable_log_probs(self, layout):
+        with small_sizes():
+            self.check(deep("llama"), Layout(**layout.settings, **BOTH))
 
     def test_dropout_is_the_same_in_both_passes(self):
         model, found = deep("gpt2", resid_pdrop=0.3, attn_pdrop=0.3).train(), []

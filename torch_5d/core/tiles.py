@@ -10,10 +10,11 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from torch_5d.core import activation_checkpointing, compat, tile_sizes
+from torch_5d.core import activation_checkpointing, compat, hook_reach, tile_sizes
 from torch_5d.core.gradients import accumulator_of
+from torch_5d.core.hook_reach import HookReach
 from torch_5d.core.operators import Operator, Options, handle
 from torch_5d.core.patch import patched
 from torch_5d.core.shard_spec import even
@@ -37,15 +38,13 @@ class TokenTiles:
     Args:
         width: The numbers in a row of its widest temporary.
         recomputed: Whether blocks are recomputed whole anyway.
-        around: The modules from the block down to it, if its result is only added to the block's. No
-            gradient depends on that sum, so a recomputation of the block leaves the function out.
+        added: Whether its result is only added to the block's. No gradient depends on that sum, so a
+            recomputation of the block leaves the function out.
     """
 
-    def __init__(
-        self, function: Callable[..., Tensor], width: int, recomputed: bool, around: Sequence[nn.Module]
-    ) -> None:
-        self.function, self.width, self.around = function, width, around
-        self.free = recomputed and len(around) > 0
+    def __init__(self, function: Callable[..., Tensor], width: int, recomputed: bool, added: bool) -> None:
+        self.function, self.width, self.added = function, width, added
+        self.free = recomputed and added
         self.handle = handle(self)
 
     def suit(self, rows: int, x: Tensor) -> bool:
@@ -103,7 +102,7 @@ class _Tiles(Operator):
                 y[tile] = tiles.function(*(z[tile] for z in inputs))
             return y
 
-        if not tiles.around or any(map(compat.has_hooks, tiles.around)):
+        if not tiles.added or hook_reach.includes(HookReach.BLOCKS):  # A hook may read the result.
             return (activation_checkpointing.save_or_reuse(compute).detach(),)
         return (x.new_zeros(()).expand(x.shape).detach() if _RECOMPUTING.get() else compute(),)
 

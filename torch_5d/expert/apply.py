@@ -19,7 +19,7 @@ class MoELayer:
     shared: nn.Module | None  # known to be called next, on the same tokens
     routed: Routed | None  # None if its router needs nothing of us
     factors: layer.Factors | None = None
-    around: Sequence[nn.Module] = ()  # as `TokenTiles` has it
+    added: bool = False  # as `TokenTiles` has it
 
 
 def apply(
@@ -52,5 +52,5 @@ def apply(
             shared=shared,
             factors=mixture.factors,
         )
-        stacked.tiles = ExpertTiles(stacked, axes.expert.cuts[1].size, recomputed, mixture.around)
+        stacked.tiles = ExpertTiles(stacked, axes.expert.cuts[1].size, recomputed, mixture.added)
         vars(mixture.experts)["forward"] = stacked.forward

@@ -3,10 +3,9 @@
 Tokens still travel together. Ranks have different numbers of them, and so need not agree on the tiles.
 """
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from torch_5d.core import tile_sizes
 from torch_5d.core.tiles import TokenTiles
@@ -18,11 +17,9 @@ if TYPE_CHECKING:
 
 
 class ExpertTiles(TokenTiles):
-    def __init__(
-        self, layer: "StackedExperts", expert_tp: int, recomputed: bool, around: Sequence[nn.Module]
-    ):
+    def __init__(self, layer: "StackedExperts", expert_tp: int, recomputed: bool, added: bool) -> None:
         hidden, width = layer.form.sizes(layer.module)
-        super().__init__(self._compute, max(hidden, width // expert_tp), recomputed, around)
+        super().__init__(self._compute, max(hidden, width // expert_tp), recomputed, added)
         self.layer, self.expert_tp = layer, expert_tp
 
     def wanted(self, sent: Tensor, experts: Tensor) -> bool:

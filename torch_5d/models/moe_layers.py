@@ -37,7 +37,7 @@ def find_moe_layers(parts: ModelParts, routing: Routing | None, stock: bool = Fa
         routed = _routed(parent, name, layer, routing, own_loss, parts, config)
         shared = getattr(parent, "shared_experts", None) if parts.known else None
         factors = lora.expert_factors(wrappers)[1] if wrappers else None
-        found.append(MoELayer(experts, shared, routed, factors, tiled_mlps.around(parts, name, stock)))
+        found.append(MoELayer(experts, shared, routed, factors, tiled_mlps.is_added(parts, name, stock)))
     served = {mixture.routed.module for mixture in found if mixture.routed}
     for name, module in parts.model.named_modules():
         if isinstance(module, Router) and module not in served:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from torch_5d.core import collectives, host
 from torch_5d.core.collectives import Pending
+from torch_5d.core.hook_reach import HookReach
 from torch_5d.core.mesh import Axes
 from torch_5d.core.rank_errors import describe_ranks, raise_on_all_ranks
 from torch_5d.health.straggler import StageTimes
@@ -46,7 +47,7 @@ class Agreed:
     tokens: int  # counted, in the global batch
     longest: int  # its largest position
     times: StageTimes
-    hooked: bool  # whether a rank of this stage has hooks, which may report a fault
+    hooked: HookReach  # true if a rank of this stage has hooks, which may report a fault
     stopped: bool  # whether one of them has a fault already
     images: bool  # whether any data rank's batch has images, spans or several rows of positions
     fault: Exception | None = None
@@ -92,7 +93,7 @@ def agree(given: GivenBatch, workload: OwnWork, axes: Axes, busy: float, changes
         max(int(rows.positions.max()) if len(rows) else 0 for rows in given.parts),
         int(busy * _MICRO),
         changes.frozen_checksum,
-        bool(changes.hooked),
+        int(changes.hook_reach),
         any(rows.images for rows in given.parts),
     )
     headers = [_Header(*row) for row in gather(list(mine), axes)]
@@ -111,7 +112,7 @@ def agree(given: GivenBatch, workload: OwnWork, axes: Axes, busy: float, changes
         sum({header.data_rank: header.tokens for header in headers}.values()),
         max(header.longest for header in headers),
         StageTimes.of([x.microseconds / _MICRO for x in headers], [x.rank for x in headers]),
-        any(header.hooked for header in headers),
+        HookReach(max(header.hooked for header in headers)),
         stopped,
         any(header.images for header in headers),
         fault,

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_5d.core import collectives
+from torch_5d.core import collectives, hook_reach
 from torch_5d.core.patch import patched
 from torch_5d.models.auxiliary import metric_of
 from torch_5d.pipeline import executor
@@ -85,7 +85,7 @@ class Runner:
         lend_heads(micros, program, agreed)
         if stragglers and program.plan.repack:
             stragglers.expect(agreed.work, axes.stage.rank)
-        return Call(self, given, agreed, micros, may_fail=request.loss_fn is not None or agreed.hooked)
+        return Call(self, given, agreed, micros, may_fail=request.loss_fn is not None or bool(agreed.hooked))
 
     def _cut(
         self, given: GivenBatch, most: int, freedom: Freedom, busy: float, least: int = 1
@@ -205,6 +205,7 @@ class Call:
             torch.autocast(device.type, enabled=False) if autocast else contextlib.nullcontext(),
             patched([(hooks, "report", self.outcome.fail), (hooks, "rows_split", rows_split)]),
             patched([(hooks, "repacked", any(micro.piece.origin is not None for micro in self.micros))]),
+            hook_reach.agreed(self.agreed.hooked),
             torch.random.fork_rng(devices),
             program.zero.call(passes),
             contextlib.closing(program.link),

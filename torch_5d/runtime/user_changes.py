@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from torch_5d.core import collectives, compat, hf_compat, mesh
+from torch_5d.core.hook_reach import HookReach
+from torch_5d.models import tiled_mlps
 from torch_5d.models.hf import families
 from torch_5d.models.verify import alterations, own_loss
 from torch_5d.runtime.hooks import CheckedHook, HookState
@@ -121,6 +123,10 @@ class UserChanges:
         return [hook for hook in self._found_hooks if hook.key in hook.table]
 
     @property
+    def hook_reach(self) -> HookReach:
+        return tiled_mlps.reach_of_hooks(self.program.parts, {hook.module_name for hook in self.hooked})
+
+    @property
     def frozen_checksum(self) -> int:
         return hash(tuple(self._trainable))
 
@@ -138,7 +144,7 @@ class UserChanges:
         shards = [weight.shard.view(-1) for weight, _ in self._owned]
         samples = [x[:: max(len(x) // _SAMPLED, 1) | 1] for x in shards]
         versions = [compat.version(parameter) for _, parameter in self._owned]
-        return versions, torch.cat([torch.empty(0, device=self.program.axes.device), *samples])
+        return versions, torch.cat(samples) if samples else torch.empty(0)
 
     def changed_since(self, mark: tuple[list[int], Tensor]) -> bool:
         """On any rank."""

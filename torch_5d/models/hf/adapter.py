@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_5d.context.tokens import Tokens
-from torch_5d.core import compat, hf_compat
+from torch_5d.core import compat, hf_compat, hook_reach
 from torch_5d.core.errors import PlanError
 from torch_5d.core.patch import Change, patched
 from torch_5d.models.adapter import Attention, Inputs, ModelAdapter
@@ -61,7 +61,8 @@ def _attention(
         raise PlanError(f"{type(module).__name__} {what}, which torch-5d's attention does not support.")
     up = None
     if getattr(module, "expand_kv", None) is unexpanded:
-        if mask.attention is None or compat.has_hooks(module.kv_b_proj):
+        hooked = hook_reach.includes(hook_reach.HookReach.BLOCKS) or compat.has_hooks(module.kv_b_proj)
+        if mask.attention is None or hooked:
             key, value = type(module).expand_kv(module, key, value)
         else:
             up = module.kv_b_proj.weight
