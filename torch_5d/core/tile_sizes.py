@@ -25,7 +25,7 @@ class TileSizes(NamedTuple):
 
 
 GPU = TileSizes(early=2**29, late=2**30, tile=2**28, tokens=1024)
-CPU = TileSizes(early=2**24, late=2**30, tile=2**22, tokens=256)
+CPU = TileSizes(early=2**24, late=2**30, tile=2**21, tokens=512)
 
 
 def is_tiled(size: int, on_cpu: bool, free: bool = True) -> bool:
