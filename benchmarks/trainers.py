@@ -10,6 +10,7 @@ time is that of the training step alone.
 import argparse
 import contextlib
 import gc
+import itertools
 import os
 import queue
 import subprocess
@@ -18,6 +19,7 @@ import tempfile
 import threading
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 from benchmarks.step import meters
 
@@ -32,6 +34,7 @@ _COLUMNS = [
     "its MiB",
     "ours",
 ]
+_FORMS = ("DDP", "FSDP2")
 _STEPS = 100  # More than are ever taken. Each is an epoch.
 
 
@@ -122,7 +125,9 @@ def _contender(setup, form, folder, checkpointing):
         logging_steps=1,
         save_strategy="no",
         disable_tqdm=True,
+        log_level="error",
         ddp_find_unused_parameters=False,
+        pad_to_multiple_of=None,  # TRL's 128 suits a GPU's kernels, and here would only add to its work.
         use_cpu=True,
         bf16=False,
         **settings,
@@ -188,27 +193,27 @@ def _race(name, folder, rounds, checkpointing):
         return team, [team.step(), team.step()]
 
     with contextlib.ExitStack() as stack:
-        teams, forms, leanest = {}, {}, {}
+        teams = {}
         teams["ours"], expected = started(setup, "ours")
-        for way, setup in ways.items():
-            tried = {form: started(setup, form) for form in ("DDP", "FSDP2")}
-            for form, (_, steps) in tried.items():
-                for ours, theirs in zip(expected, steps, strict=True):
-                    pairs = (ours.loss, theirs.loss), (ours.metrics["norm"], theirs.metrics["norm"])
-                    if any(abs(a - b) > 1e-3 * abs(a) + 1e-6 for a, b in pairs):
-                        raise Failed(f"{name} ({way}, {form}) has another loss or norm than ours: {pairs}.")
-            forms[way] = min(tried, key=lambda form, tried=tried: tried[form][1][1].seconds)
-            leanest[way] = min(steps[1].memory for _, steps in tried.values())
-            teams[way] = tried[forms[way]][0]
-        steps = {way: [] for way in teams}
+        for way, form in itertools.product(ways, _FORMS):
+            teams[way, form], first = started(ways[way], form)
+            for ours, theirs in zip(expected, first, strict=True):
+                pairs = (ours.loss, theirs.loss), (ours.metrics["norm"], theirs.metrics["norm"])
+                if any(abs(a - b) > 1e-3 * abs(a) + 1e-6 for a, b in pairs):
+                    raise Failed(f"{name} ({way}, {form}) has another loss or norm than ours: {pairs}.")
+        steps = {who: [] for who in teams}
         for turn in range(rounds):
-            for way in list(teams)[:: (-1) ** turn]:
-                steps[way].append(teams[way].step())
-    for way, form in forms.items():
-        ratios = [a.seconds / b.seconds for a, b in zip(steps[way], steps["ours"], strict=True)]
-        seconds = [f"{sorted(x.seconds for x in steps[who])[rounds // 2]:.2f}" for who in (way, "ours")]
-        memory = [f"{x / 2**20:,.0f}" for x in (leanest[way], max(x.memory for x in steps["ours"]))]
-        print(f"| {' | '.join([name.upper(), way, form, *seconds, spread(ratios), *memory])} |", flush=True)
+            for who in list(teams)[:: (-1) ** turn]:
+                steps[who].append(teams[who].step())
+    middle = {who: median(x.seconds for x in found) for who, found in steps.items()}
+    peak = {who: max(x.memory for x in found) for who, found in steps.items()}
+    for way in ways:
+        stock = [(way, form) for form in _FORMS]
+        fastest, leanest = min(stock, key=middle.get), min(stock, key=peak.get)
+        ratios = [a.seconds / b.seconds for a, b in zip(steps[fastest], steps["ours"], strict=True)]
+        seconds = [f"{middle[who]:.2f}" for who in (fastest, "ours")]
+        memory = [f"{peak[who] / 2**20:,.0f}" for who in (leanest, "ours")]
+        print(f"| {' | '.join([name.upper(), *fastest, *seconds, spread(ratios), *memory])} |", flush=True)
 
 
 def main():
