@@ -66,7 +66,7 @@ def with_adapter(model: nn.Module, values: Mapping[str, Any], shrunk: bool) -> A
     config = config_of({name: x for name, x in values.items() if not (shrunk and name in _SIZED)})
     try:
         with torch.device(next(model.parameters()).device), torch.random.fork_rng([]):
-            return get_peft_model(model, config)  # type: ignore[arg-type]
+            return get_peft_model(model, config)
     except Exception as error:  # Each kind of layer fails in its own way.
         linear = (name for name, x in model.named_modules() if isinstance(x, nn.Linear))
         layers = (name.rpartition(".")[2] for name in linear if "." in name)  # Not the head.

@@ -72,7 +72,7 @@ class MeshAccelerator(Accelerator):
             return super().gather_for_metrics(input_data, use_gather_object)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        combine = {"mean": torch.mean, "max": torch.amax}.get(reduction, torch.sum)
+        combine: Any = {"mean": torch.mean, "max": torch.amax}.get(reduction, torch.sum)
         return accelerate.utils.recursively_apply(lambda x: combine(self.gather(x[None]), 0), tensor)
 
     def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:

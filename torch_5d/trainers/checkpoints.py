@@ -22,6 +22,11 @@ from torch_5d.weights.errors import CheckpointError
 class CheckpointMethods(transformers.Trainer):
     """All ranks write the weights and the optimizer's state together. The rest is the stock trainer's."""
 
+    model: Any
+    args: Any
+    optimizer: Any
+    lr_scheduler: Any
+
     def _prepare_checkpoints(self, model: Any) -> None:
         carries = carried.of(state_of(model).module)
         if self.processing_class is not None:  # The trainer saves its own, which it may have changed.

@@ -27,7 +27,7 @@ from torch_5d.trainers.trl_methods import TRLMethods
 Samples = dict[str, Any]  # TRL's tensors, with a row for each. Prompts are padded left, and the others right.
 
 
-class GRPOTrainer(TRLMethods, trl.GRPOTrainer, Trainer):
+class GRPOTrainer(TRLMethods, trl.GRPOTrainer, Trainer):  # type: ignore[misc]
     """Group relative policy optimisation over a mesh. Each rank samples from a whole plain copy."""
 
     _sampling = False
@@ -126,7 +126,7 @@ class GRPOTrainer(TRLMethods, trl.GRPOTrainer, Trainer):
         score = super()._get_per_token_logps_and_entropies
         if not self._sampling or self.accelerator.groups.size(1) == 1:
             return score(model, input_ids, attention_mask, logits_to_keep, *args, **kw)
-        own = {"kwargs": kw}
+        own: Samples = {"kwargs": kw}
         for kind, x in (("ids", input_ids), ("mask", attention_mask)):
             own |= {f"prompt_{kind}": x[:, :-logits_to_keep], f"completion_{kind}": x[:, -logits_to_keep:]}
         found = self._of_data_rank(own)

@@ -50,12 +50,14 @@ class DPOTrainer(TRLMethods, trl.DPOTrainer, Trainer):
 class RewardTrainer(TRLMethods, trl.RewardTrainer, Trainer):
     """Trains a reward model over a mesh."""
 
-    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **kwargs: Any) -> Any:
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
         def forward(margin: Any = None, **batch: Any) -> Any:
             """TRL passes the margin on, and counts on the model to ignore it."""
             return model(**batch)
 
-        loss, outputs = super().compute_loss(forward, inputs, True, **kwargs)
+        loss, outputs = super().compute_loss(forward, inputs, True, num_items_in_batch)
         if self.plan and self.plan.routing:  # TRL asks a reward model for no balance loss, but the plan may.
             loss = loss + model.metrics["balance_loss"]
         return (loss, outputs) if return_outputs else loss

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from torch_5d.core import compat, hf_compat
-from torch_5d.core.patch import parameter_slots, patched
+from torch_5d.core.patch import Change, parameter_slots, patched
 from torch_5d.export.stream import stream_weights
 from torch_5d.model import program_of
 from torch_5d.models.hf import lora, peft_files, tensor_names
@@ -35,7 +35,7 @@ class PlainCopy:
         slots = list(parameter_slots(model))
         own = {name: nn.Parameter(found[name], requires_grad=False) for name, _, _ in slots if name in found}
         tied = {id(empty): own[name] for name, _, empty in slots if name in own}
-        changes = [
+        changes: list[Change] = [
             (compat.parameters(module), key, own[name] if name in own else tied[id(empty)])
             for name, (module, key), empty in slots
         ]

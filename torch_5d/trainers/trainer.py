@@ -59,6 +59,7 @@ class Trainer(CheckpointMethods, transformers.Trainer):
             self._parallelize()
 
     def create_accelerator_and_postprocess(self) -> None:
+        assert self.mesh is not None
         with replaced(transformers.trainer, "Accelerator", functools.partial(MeshAccelerator, self.mesh)):
             super().create_accelerator_and_postprocess()
 

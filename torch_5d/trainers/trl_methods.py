@@ -21,6 +21,8 @@ from torch_5d.trainers.trainer_model import FusedHead, TrainerModel
 class TRLMethods:
     """Comes before TRL's trainer among the bases, and our `Trainer` after it."""
 
+    model: Any
+    args: Any
     _deferred = True
 
     def __init__(
