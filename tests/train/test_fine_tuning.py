@@ -104,6 +104,8 @@ def test_an_adapters_checkpoint_refuses_another_base_or_adapter_and_follows_a_mo
     checkpoint, model, moved = tmp_path / "outputs/checkpoint/step-1", tmp_path / "model", tmp_path / "moved"
     assert "its adapter has lora_alpha = 6, not 4" in refusal(*LORA, "--torch_5d.lora.lora_alpha=4")
     assert "it trained a LoRA adapter" in refusal()
+    anew = ["--checkpoint.initial_load_in_hf=false", f"--job.dump_folder={tmp_path}/other"]
+    assert "torch-5d export --merge" in refusal(f"--checkpoint.initial_load_path={checkpoint}", *anew)
 
     shutil.copytree(model, moved)
     weights = load_file(model / "model.safetensors")

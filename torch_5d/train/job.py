@@ -182,6 +182,12 @@ def _initial_checkpoint(recipe: Recipe) -> resuming.Saved | None:
             f"checkpoint.initial_load_path = {recipe.checkpoint.initial_load_path!r} is no checkpoint's "
             "folder. For a model in Hugging Face's format, set checkpoint.initial_load_in_hf = true."
         )
+    if saved and saved.run.start and bool(saved.run.lora) != (recipe.torch_5d.lora is not None):
+        has, merge = ("a", " --merge") if saved.run.lora else ("no", "")
+        raise InputError(
+            f"{start} cannot start this run: it has {has} LoRA adapter. Make a model of it with "
+            f"torch-5d export{merge}, and start from that with checkpoint.initial_load_in_hf = true."
+        )
     if saved and (found := saved.run.adapter_differences(lora.identity_of(recipe.torch_5d.lora))):
         raise InputError(f"{start} cannot start this run: {found[0]}. Give [torch_5d.lora] its values.")
     return saved
