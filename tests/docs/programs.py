@@ -47,6 +47,7 @@ def _main(argv, folder, world, log):
         os.dup2(file.fileno(), 2)
     os.chdir(folder)
     os.environ |= {name: str(value) for name, value in world.items()} | {"CUDA_VISIBLE_DEVICES": ""}
+    os.environ["CI"] = "1"  # TRL then sends no telemetry.
     if hasattr(os, "SCHED_BATCH"):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     sys.argv = argv

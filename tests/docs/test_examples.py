@@ -5,7 +5,7 @@ import runpy
 import pytest
 import torch
 import torch.nn.functional as F
-from transformers import ByT5Tokenizer
+from transformers import AutoModelForCausalLM, ByT5Tokenizer
 
 import torch_5d as t5
 from tests.docs.programs import ROOT, run
@@ -42,6 +42,17 @@ def test_dpo_starts_at_log_2_and_falls(tmp_path):
     ByT5Tokenizer().save_pretrained(tmp_path / "model")
     first, second, third = losses(run(EXAMPLES / "dpo.py", tmp_path, ranks=2, arguments=["model"]))
     assert 0.6931 == first > second > third
+
+
+def test_grpo_trains_and_saves_a_plain_model(tmp_path):
+    start = tiny("llama", vocab_size=384, max_position_embeddings=256)
+    start.generation_config.eos_token_id = list(range(1, 40))  # So that answers differ in length.
+    start.save_pretrained(tmp_path / "model")
+    ByT5Tokenizer(chat_template="{{ messages[0].content }}").save_pretrained(tmp_path / "model")
+    output = run(EXAMPLES / "grpo.py", tmp_path, ranks=2, arguments=["model"])
+    assert len(re.findall(r"'reward': '-\d", output)) == 8
+    trained = AutoModelForCausalLM.from_pretrained(tmp_path / "outputs/grpo").state_dict()
+    assert not any(x.equal(trained[name]) for name, x in start.state_dict().items())
 
 
 class TestByHand(InvariantTest):
