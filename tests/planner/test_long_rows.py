@@ -67,3 +67,12 @@ def test_no_row_fits_or_the_model_has_no_more_positions():
     assert planner.plan({"model_type": "gpt2"}, gpus=1, dp=1, max_seq_len=True, **PLAIN).max_seq_len == 1024
     with pytest.raises(PlanError, match="Leave --seq-len out"):
         planner.plan(LLAMA_8B, gpus=1, seq_len=8, max_seq_len=True)
+
+
+def test_auto_has_the_room_that_a_run_gives_it_when_it_offloads():
+    def on_the_host(**keys):
+        keys |= {"parallelism.pipeline_parallel_schedule": "auto", "torch_5d.offload_activations": "true"}
+        return planner.plan("llama3-70b", overrides=keys).layouts[0].host_gib
+
+    assert on_the_host() == on_the_host(**{"torch_5d.schedule_memory": "10"})
+    assert on_the_host() > on_the_host(**{"torch_5d.schedule_memory": "8"})

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from torch_5d.pipeline.costs import Costs
 from torch_5d.pipeline.expert_cost import expert_overhead, rates_of
-from torch_5d.pipeline.offload import OffloadOrder, window
+from torch_5d.pipeline.offload import OffloadOrder, schedule_memory, window
 from torch_5d.pipeline.partition import Partition, partition
 from torch_5d.pipeline.schedules import registry
 from torch_5d.pipeline.schedules.entry import ScheduleSizes
@@ -16,9 +16,10 @@ from torch_5d.planner.shape import ceil_div
 
 
 class PlannedStages(Partition):
-    def __init__(self, work: Workload, schedule: str, cut: Partition) -> None:
+    def __init__(self, work: Workload, schedule: str, cut: Partition, memory: float | None) -> None:
         self.work, self.schedule, self._entry = work, schedule, registry.SCHEDULES[schedule]
         super().__init__(cut.placement, cut.layers, cut.costs if self._entry.ordered_by_cost else Costs())
+        self.memory = memory  # the activations that a rank may hold
         self.kinds: list[list[Kind]] = [
             [work.shape.blocks[i] for i in cut.blocks(stage)] for stage in range(len(cut.layers))
         ]
@@ -34,7 +35,7 @@ class PlannedStages(Partition):
         return ceil_div(microbatches, max(microbatches // depth, 1)) if self._entry.takes_depth else depth
 
     def table(self, microbatches: int) -> Table:
-        memory, depth = self.work.schedule_memory, self.work.schedule_depth
+        memory, depth = self.memory, self.work.schedule_depth
         sizes = self.ranks, microbatches, self.chunks
         return registry.build(self.schedule, *sizes, costs=self.costs, memory=memory, depth=depth)
 
@@ -63,14 +64,17 @@ class Cutter:
 
     def __init__(self, work: Workload) -> None:
         self.work = work
-        self._stages: dict[tuple[str, int, int, float], PlannedStages] = {}
+        self._stages: dict[tuple[str, int, int, float, float | None], PlannedStages] = {}
 
     def __call__(self, layout: Layout) -> PlannedStages:
         experts = self.work.shape.experts
         held = experts.total * layout.tp / (layout.ep * layout.expert_tp) if experts else 0.0
-        if (key := (layout.schedule, layout.pp, layout.chunks, held)) not in self._stages:
+        memory = self.work.schedule_memory
+        if layout.offload_activations:
+            memory = schedule_memory(layout.schedule, layout.pp, memory)
+        if (key := (layout.schedule, layout.pp, layout.chunks, held, memory)) not in self._stages:
             cut = partition(_costs(self.work, held), registry.layout(*key[:3]), self.work.stage_layers)
-            self._stages[key] = PlannedStages(self.work, layout.schedule, cut)
+            self._stages[key] = PlannedStages(self.work, layout.schedule, cut, memory)
         return self._stages[key]
 
 
