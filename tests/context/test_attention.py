@@ -96,10 +96,10 @@ def test_a_compiled_checkpoint():
 
 
 def test_a_short_row_is_replayed_too():
-    tokens, tape = Tokens(None, 16), activation_checkpointing.SavedResults()
-    with torch.no_grad(), activation_checkpointing.using_saved(tape):
+    tokens, saved = Tokens(None, 16), activation_checkpointing.SavedResults()
+    with torch.no_grad(), activation_checkpointing.using_saved(saved):
         attend(*inputs(16)[:3], tokens)
-    with activation_checkpointing.using_saved(tape), Meter() as meter:
+    with activation_checkpointing.using_saved(saved), Meter() as meter:
         actual = with_gradients(functools.partial(attend, tokens=tokens), *inputs(16))
     assert meter.events == ["kernel"]  # That of backward.
     torch.testing.assert_close([x.double() for x in actual], exact(inputs(16)), atol=2e-5, rtol=2e-5)

@@ -33,7 +33,7 @@ class Aligned(Meter):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
-@pytest.mark.parametrize("taped", [False, True])
+@pytest.mark.parametrize("selective", [False, True])
 @pytest.mark.parametrize(
     ("dtype", "size", "v_size", "mask", "options", "used"),
     [
@@ -49,13 +49,13 @@ class Aligned(Meter):
         (torch.float64, 8, 8, {}, {}, set()),
     ],
 )
-def test_shapes(dtype, size, v_size, mask, options, used, taped):
+def test_shapes(dtype, size, v_size, mask, options, used, selective):
     shapes = [(4, size), (2, size), (2, v_size), (4, v_size)]
     tensors = [torch.empty(1, 3072, *s, dtype=dtype, device="meta").transpose(1, 2) for s in shapes]
     function = functools.partial(attend, tokens=Tokens(None, 3072, **mask), **options)
     with (
         Aligned() as meter,
-        activation_checkpointing.using_saved(activation_checkpointing.SavedResults() if taped else None),
+        activation_checkpointing.using_saved(activation_checkpointing.SavedResults() if selective else None),
     ):
         out, *gradients = with_gradients(function, *tensors)
     assert [(x.shape, x.dtype) for x in (*gradients, out)] == [(x.shape, dtype) for x in tensors]
@@ -117,12 +117,12 @@ def test_a_plain_ring_makes_one_cudnn_call_a_turn():
 
 
 @pytest.mark.parametrize("name", features(16))
-@pytest.mark.parametrize("taped", [False, True])
-def test_numbers(name, taped):
-    """Under a tape attention is our operator, and without one it may be the kernel's own autograd node."""
+@pytest.mark.parametrize("selective", [False, True])
+def test_numbers(name, selective):
+    """Under a saved attention is our operator, and without one it may be the kernel's own autograd node."""
     with (
         cuda_route() as ran,
-        activation_checkpointing.using_saved(activation_checkpointing.SavedResults() if taped else None),
+        activation_checkpointing.using_saved(activation_checkpointing.SavedResults() if selective else None),
     ):
         assert_exact(None, inputs(16, v_size=16), **features(16)[name])
         assert_exact(None, inputs(17, size=12, v_size=6), layout={"multiple": 4}, **features(17)[name])

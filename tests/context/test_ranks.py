@@ -187,11 +187,11 @@ class TestOnEightRanks(RanksTest):
     def test_a_replay_neither_computes_nor_sends(self):
         for layout in TRANSPORTS:
             tokens = Tokens(my_group(4), 24, **layout)
-            tensors, tape = [local(x, tokens) for x in inputs(24)], activation_checkpointing.SavedResults()
-            with torch.no_grad(), activation_checkpointing.using_saved(tape):
+            tensors, saved = [local(x, tokens) for x in inputs(24)], activation_checkpointing.SavedResults()
+            with torch.no_grad(), activation_checkpointing.using_saved(saved):
                 attend(*tensors[:3], tokens)
             leaves = [x.detach().requires_grad_() for x in tensors[:3]]
-            with activation_checkpointing.using_saved(tape), Meter() as meter:
+            with activation_checkpointing.using_saved(saved), Meter() as meter:
                 out = attend(*leaves, tokens)
             self.assertEqual(meter.events, [])
             actual = [out, *torch.autograd.grad(out, leaves, tensors[3])]

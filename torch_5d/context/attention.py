@@ -97,7 +97,7 @@ def attend(
     and v are MLA's latents and rotary keys, as `latents` has them. A query that sees no key, or lies past
     the length, gives zeros. Compiled code reads nothing of the batch in `tokens`.
     """
-    # Autograd's own nodes cost the host least, where one kernel does it all and no tape wants its result.
+    # Autograd's own nodes cost the host least, where one kernel does it all and its result is not to be saved.
     direct = not torch.compiler.is_compiling() and tokens.size == 1 and tokens.lending is None
     direct = direct and not head_groups.wanted(q)
     direct = direct and not activation_checkpointing.is_using_saved()

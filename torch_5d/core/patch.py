@@ -8,7 +8,7 @@ from torch import nn
 
 from torch_5d.core import compat
 
-Change = tuple[MutableMapping[str, Any], str, Any]  # table[key] = value
+Change = tuple[MutableMapping[Any, Any], Any, Any]  # table[key] = value
 Slot = tuple[nn.Module, str]  # where a module keeps a parameter or buffer
 
 _ABSENT = object()

@@ -124,7 +124,8 @@ class _GroupedLinear(Operator):
         if ctx.needs_input_grad[2]:
             dx = _product(dy, weight.mT if ctx.transposed else weight, ends, fused, ctx.in_fp8)
         if ctx.needs_input_grad[3] and accumulator is None:
-            dweight = _weight_gradient(*((dy, x) if ctx.transposed else (x, dy)), ends, fused)
+            first, second = (dy, x) if ctx.transposed else (x, dy)
+            dweight = _weight_gradient(first, second, ends, fused)
         elif ctx.needs_input_grad[3]:
             operands: list[tuple[Tensor, Tensor | None]] = [(x, None), (dy, None)]
             # A token waits for the W once, and not once for each of its experts.

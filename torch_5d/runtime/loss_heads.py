@@ -85,6 +85,7 @@ class Loss:
         if head.tp.rank == 0 and (self.fused or not backward):
             self.outcome.loss += (losses * weights).sum(dtype=torch.float64)
         if self.statistics is not None and head.tp.rank == 0 and not head.idle:
+            assert targets.statistics is not None
             self.statistics[host.send(micro.counted.origin, micro.device)] = targets.statistics
         return None if grad is None else torch.zeros_like(flat).index_add_(0, index, grad).view_as(hidden)
 

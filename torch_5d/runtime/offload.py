@@ -26,7 +26,7 @@ class HeldSegment(Protocol):
     inputs: list[Tensor]
     arguments: Arguments | None
     outputs: list[Tensor] | None
-    tape: SavedResults | None
+    saved: SavedResults | None
 
 
 class OnDevice:
@@ -87,7 +87,7 @@ class _Offloader(OnDevice):
             operators.PACKING.reset(token)
             kept.inputs = leaves
         kept.outputs = kept.outputs and [graphs.hollow(y) for y in kept.outputs]
-        self.packed[taker] = stash.pack(tuple(kept.inputs)), kept.tape and stash.pack(kept.tape.take())
+        self.packed[taker] = stash.pack(tuple(kept.inputs)), kept.saved and stash.pack(kept.saved.take())
         for x in kept.inputs:  # The graph holds these, to give them their gradients.
             x.data = graphs.hollow(x.detach())
         stash.send()
@@ -99,8 +99,8 @@ class _Offloader(OnDevice):
             inputs, results = unpack(self.packed.pop(now))
             for x, values in zip(kept.inputs, inputs, strict=True):
                 x.data = values
-            if kept.tape:
-                kept.tape.restore(results)
+            if kept.saved:
+                kept.saved.restore(results)
 
     def deferred(self, queue: Queue, segment: int, microbatch: int) -> None:
         if queue and (taker := self.order.taker(Pass("B", segment, microbatch))):

@@ -15,11 +15,11 @@ _TIMES = len(StageTimes._fields)
 
 
 class Outcome:
-    def __init__(self, agreed: Agreed, experts: tuple[int, int], axes: Axes, auxiliary: int = 0) -> None:
+    def __init__(self, agreed: Agreed, experts: tuple[int, ...], axes: Axes, auxiliary: int = 0) -> None:
         self.agreed, self.axes = agreed, axes
         self.loss = torch.zeros((), dtype=torch.float64, device=axes.device)
         self.auxiliary = self.loss.new_zeros(auxiliary)  # each `AuxiliaryLoss`'s sum
-        self.routers = RouterStatistics(*experts, axes.device)
+        self.routers = RouterStatistics(experts[0], experts[1], axes.device)
         self.fault = agreed.fault
         self.reached: set[Tensor] = set()  # the weights that this rank's images went through
         self.times = [agreed.times]  # of every pipeline rank, after `finish`

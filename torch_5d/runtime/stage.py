@@ -39,7 +39,7 @@ class _Held:
     inputs: list[Tensor]
     arguments: Arguments | None  # a block's others
     outputs: list[Tensor] | None = None  # None if they are to be recomputed
-    tape: activation_checkpointing.SavedResults | None = None
+    saved: activation_checkpointing.SavedResults | None = None
     compiled: Callable[..., Any] | None = None  # the graph that ran, which drops otherwise than eager code
 
 
@@ -148,7 +148,7 @@ class Stage:
         block = self.program.blocks[kept.segment - 1]
         compiled = graph_of(block) is not None
         keeps = recompute == "none" or (compiled and recompute == "selective")  # in its backward graph
-        kept.tape = (
+        kept.saved = (
             activation_checkpointing.SavedResults() if recompute == "selective" and not keeps else None
         )
         # Without gradients it would be another graph, whose kernels might round, route and drop otherwise.
@@ -169,7 +169,7 @@ class Stage:
         ours = None if micro.whole and micro.tokens.plain else micro.attention
         with (
             program.adapter.around_block(ours),
-            activation_checkpointing.using_saved(kept.tape),
+            activation_checkpointing.using_saved(kept.saved),
             moe_pass(moe),
             spanning(micro.spans if program.parts.derived else None),
         ):

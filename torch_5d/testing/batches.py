@@ -33,8 +33,8 @@ class Draws:
         """For each of two steps, the hardest batch that the model `takes`, or else the plainest."""
         if not is_causal(self.model):
             return [self._encoded(length) for length in (13, 10)]
-        padded = (self._padded(n, left) for n in _LENGTHS for left in (True, False))
-        second = (draw(n - 3) for n in _LENGTHS for draw in (self._packed, self._full))
+        padded: Iterable[Sample] = (self._padded(n, left) for n in _LENGTHS for left in (True, False))
+        second: Iterable[Sample] = (draw(n - 3) for n in _LENGTHS for draw in (self._packed, self._full))
         if room := images.room_for_one(self.model):
             padded = chain(
                 (self._pictured(self._padded(2 * room + 3, left)) for left in (True, False)), padded

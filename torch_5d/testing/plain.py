@@ -143,7 +143,7 @@ def _next_tokens(model: nn.Module, batch: Mapping[str, Any]) -> Iterator[tuple[A
     for row, place in _documents(starts):
         inputs = {key: x[row, place] for key, x in given.items() if key in takes}
         if pictured:
-            chosen, dtype = torch.zeros_like(starts), model.get_input_embeddings().weight.dtype
+            chosen, dtype = torch.zeros_like(starts), method(model, "get_input_embeddings")().weight.dtype
             chosen[row, place] = True
             for key, x in images.inputs_of(core(model), batch, chosen).items():
                 inputs[key] = x.to(dtype) if is_pixels(key) else x

@@ -115,4 +115,5 @@ class CheckpointMethods(transformers.Trainer):
             rng_state.restore(self._random_states, self.args.device)
 
     def _load_best_model(self) -> None:
+        assert self.state.best_model_checkpoint is not None
         load(Path(self.state.best_model_checkpoint, STATE), self.model)

@@ -49,11 +49,11 @@ def full_state_dict(model: Any, *, grads: bool = False) -> dict[str, Tensor]:
             gives = buffer.holders[0] == axes.pp.rank and axes.stage.rank == 0
             boxes = [(corner(buffer.like.shape), inventory.value(buffer))] if gives else []
             wholes.append(_Whole(buffer.names, buffer.like, boxes))
-    state: dict[str, Tensor] = {}
+    tensors: dict[str, Tensor] = {}
     for bucket in _buckets(wholes):
         for whole, values in zip(bucket, _gather(bucket, axes.device), strict=True):
-            state |= dict.fromkeys(whole.names, values)
-    return state
+            tensors |= dict.fromkeys(whole.names, values)
+    return tensors
 
 
 def _buckets(wholes: Sequence[_Whole]) -> Iterator[list[_Whole]]:

@@ -66,7 +66,7 @@ def tensor_fault(trial: BlockVerifier, ranks: int, sequence_parallel: bool) -> s
                 stack.enter_context(patched(played(rank)))
                 if sequence_parallel:
                     stack.enter_context(trial.gathering(seen, local=True))
-                own = trial.run(trial.carrying(lambda x, rank=rank: part(x, is_shared(x), rank)))
+                own = trial.run(trial.carrying(lambda x: part(x, is_shared(x), rank)))  # noqa: B023
         except MISFITS as error:
             return " ".join(str(error).split()).rstrip(".")
         expected = (part(y, kind.by_head, rank) for y, kind in zip(whole, handed_on, strict=True))

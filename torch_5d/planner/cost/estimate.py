@@ -68,7 +68,8 @@ class Estimate:
         work = self._work
         values = {name: getattr(self if name in vars(self) else work, name) for name in KINDS}
         values |= {name: getattr(torch, x) for name, x in values.items() if x and KINDS[name] is DTYPE}
-        return Plan(**values | {"routing": work.routing and Routing(**work.routing)})
+        values["routing"] = work.routing and Routing(**work.routing)
+        return Plan(**values)
 
     def days(self, tokens: float) -> float:
         return tokens / self.tokens_per_second / 86400

@@ -102,6 +102,6 @@ class Mixture(Rows):
         )
 
     def summary(self) -> dict[str, Any]:
-        sets = [dict(x.summary(), tokens=n) for x, n in zip(self.streams, self.tokens, strict=True)]
+        sets = [x.summary() | {"tokens": n} for x, n in zip(self.streams, self.tokens, strict=True)]
         files, epoch = [name for x in sets for name in x["files"]], min(x["epoch"] for x in sets)
         return {"files": files, "epoch": epoch, **asdict(self.statistics), "mixture": sets}
