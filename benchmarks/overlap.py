@@ -23,7 +23,8 @@ from transformers import AutoModelForCausalLM, MixtralConfig
 
 import torch_5d as t5
 from benchmarks.timing import show, spread, start
-from torch_5d.core import collectives, overlap
+from torch_5d.core import overlap
+from torch_5d.core.comm import collectives
 
 HIDDEN, MICROBATCHES, ROWS, LENGTH = 256, 5, 4, 256
 

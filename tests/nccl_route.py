@@ -8,7 +8,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from torch_5d.core import collectives, overlap
+from torch_5d.core import overlap
+from torch_5d.core.comm import collectives
 from torch_5d.expert import permute
 
 # Methods of ProcessGroup. torch 2.13 renamed three.

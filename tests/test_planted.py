@@ -7,7 +7,7 @@ from torch.testing._internal.common_utils import parametrize
 
 from tests.invariant import InvariantTest, Layout, assert_copies_identical
 from tests.tiny import tiny
-from torch_5d.core import collectives
+from torch_5d.core.comm import collectives
 from torch_5d.core.shard_spec import ShardLayout as Map
 from torch_5d.expert import grouped
 from torch_5d.tensor.loss import Head

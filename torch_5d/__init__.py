@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from torch_5d.checkpoint.loading import load
     from torch_5d.checkpoint.saving import save
     from torch_5d.context import ring_attention
+    from torch_5d.core.comm.rank_errors import RankError
     from torch_5d.core.errors import PlanError
     from torch_5d.core.mesh import init_mesh
-    from torch_5d.core.rank_errors import RankError
     from torch_5d.expert.routing import Router, Routing
     from torch_5d.expert.style import ExpertParallel
     from torch_5d.export.folder import export_hf
@@ -73,7 +73,7 @@ _HOMES = {
     "load": "checkpoint.loading",
     "save": "checkpoint.saving",
     "ExpertParallel": "expert.style",
-    "RankError": "core.rank_errors",
+    "RankError": "core.comm.rank_errors",
     "Router": "expert.routing",
     "Routing": "expert.routing",
     "ModelSpec": "models.spec",

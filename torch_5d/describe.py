@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from torch_5d.core.comm.rank_errors import describe_ranks
 from torch_5d.core.mesh import Grid
-from torch_5d.core.rank_errors import describe_ranks
 from torch_5d.core.segments import ENTRY
 from torch_5d.core.shard_spec import ShardLayout, chunk
 from torch_5d.models.verify import alterations

@@ -11,7 +11,7 @@ from benchmarks.gpu import attention, models
 from benchmarks.gpu.compare import worst_error
 from benchmarks.gpu.models import ALL_EXPERTS, BF16
 from torch_5d.context import lending
-from torch_5d.core import collectives
+from torch_5d.core.comm import collectives
 from torch_5d.runtime.lending import TRANSFER_PAIRS
 
 _DEEP = {"rows": 8, "microbatches": 4, "changes": {"layers": 4}}

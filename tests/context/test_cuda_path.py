@@ -119,7 +119,7 @@ def test_a_plain_ring_makes_one_cudnn_call_a_turn():
 @pytest.mark.parametrize("name", features(16))
 @pytest.mark.parametrize("selective", [False, True])
 def test_numbers(name, selective):
-    """Under a saved attention is our operator, and without one it may be the kernel's own autograd node."""
+    """Under selective checkpointing attention is our operator. Otherwise it may be torch's own node."""
     with (
         cuda_route() as ran,
         activation_checkpointing.using_saved(activation_checkpointing.SavedResults() if selective else None),

@@ -9,7 +9,7 @@ from tests.invariant import InvariantTest, Layout, layouts, share
 from tests.runtime.test_compiled import traced
 from tests.tiny import batch, packed, padded, tiny
 from torch_5d.context import ring
-from torch_5d.core import collectives
+from torch_5d.core.comm import collectives
 
 
 class TestContext(InvariantTest):

@@ -2,7 +2,7 @@ import torch
 import torch.distributed as dist
 
 from tests.ranks import RanksTest
-from torch_5d.core import collectives
+from torch_5d.core.comm import collectives
 
 
 class TestCollectives(RanksTest):

@@ -9,7 +9,7 @@ from expecttest import assert_expected_inline
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import torch_5d as t5
-from torch_5d.core import collectives, groups
+from torch_5d.core.comm import collectives, groups
 
 
 @pytest.fixture

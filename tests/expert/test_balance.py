@@ -26,7 +26,7 @@ from tests.invariant import (
 )
 from tests.models.test_adapters import adapted
 from tests.tiny import batch, padded, tiny
-from torch_5d.core import collectives
+from torch_5d.core.comm import collectives
 
 DEEPSEEK = {"nodes": 4, "max_nodes": 2}
 

@@ -16,7 +16,7 @@ from tests.models import zoo
 from tests.models.test_adapters import adapted
 from tests.runtime.test_compiled import traced
 from tests.tiny import batch, tiny
-from torch_5d.core import collectives
+from torch_5d.core.comm import collectives
 from torch_5d.expert import permute
 
 

@@ -13,8 +13,8 @@ from torch.testing._internal.common_utils import parametrize, subtest
 import torch_5d as t5
 from tests.invariant import InvariantTest, Layout, layouts, share
 from tests.tiny import batch, tiny
-from torch_5d.core import consistency
-from torch_5d.core.rank_errors import RankError
+from torch_5d.core.comm import consistency
+from torch_5d.core.comm.rank_errors import RankError
 from torch_5d.model import state_of
 
 DIFFERENT = [

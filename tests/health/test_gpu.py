@@ -13,7 +13,8 @@ import torch_5d as t5
 from tests import nccl_route
 from tests.invariant import InvariantTest, Layout, share
 from tests.tiny import batch, tiny
-from torch_5d.core import compat, waits
+from torch_5d.core import compat
+from torch_5d.core.comm import waits
 from torch_5d.health import flight_recorder
 from torch_5d.health.hang_report import verdict
 from torch_5d.health.state_exchange import StateExchange

@@ -9,7 +9,7 @@ from unittest import mock
 import torch.distributed as dist
 from expecttest import assert_expected_inline
 
-from torch_5d.core.consistency import ConsistencyCheck
+from torch_5d.core.comm.consistency import ConsistencyCheck
 from torch_5d.health.rank_state import RankState
 from torch_5d.health.state_exchange import StateExchange
 from torch_5d.health.straggler import StageTimes, slowest

@@ -13,7 +13,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 from benchmarks.gpu import kernels
 from tests import tiny
 from tests.invariant import assert_same_gradients, gradients, plain_loss
-from torch_5d.core import collectives
+from torch_5d.core.comm import collectives
 from torch_5d.core.gradients import Accumulator, attach
 from torch_5d.core.patch import commit
 from torch_5d.kernels import activation, cuda, forms, norm, rotary

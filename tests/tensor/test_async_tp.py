@@ -4,7 +4,7 @@ import torch
 
 from tests import tiny
 from tests.invariant import InvariantTest, Layout
-from torch_5d.core import collectives
+from torch_5d.core.comm import collectives
 from torch_5d.tensor import async_tp
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from torch_5d.core import collectives
+from torch_5d.core.comm import collectives
 from torch_5d.core.shard_spec import ShardLayout as Map
 from torch_5d.runtime import agreement, microbatch
 from torch_5d.runtime.stage import Stage

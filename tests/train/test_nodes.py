@@ -17,7 +17,7 @@ from torch.distributed.run import parse_args
 
 from tests.train.command import PATIENCE
 from tests.train.tiny import numbers_of, plain_run, write_recipe
-from torch_5d.core.rendezvous import agree_on_attempt
+from torch_5d.core.comm.rendezvous import agree_on_attempt
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

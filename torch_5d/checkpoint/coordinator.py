@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 from torch_5d.core import mesh
-from torch_5d.core.rank_errors import Fault, any_failed, first_fault, raise_on_all_ranks
+from torch_5d.core.comm.rank_errors import Fault, any_failed, first_fault, raise_on_all_ranks
 from torch_5d.model import ParallelModel, program_of, watched
 from torch_5d.weights.errors import CheckpointError
 from torch_5d.weights.safetensors_io import raw

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch_5d.context.online_softmax import Kernel, OnlineSoftmax, OnlineSoftmaxBackward, PartialSum
 from torch_5d.context.ring import split
 from torch_5d.context.tokens import Tokens
-from torch_5d.core import collectives
+from torch_5d.core.comm import collectives
 from torch_5d.kernels.attention.call import wide
 
 

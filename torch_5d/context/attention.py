@@ -15,7 +15,8 @@ from torch_5d.context.online_softmax import Kernel
 from torch_5d.context.sharding import true_length
 from torch_5d.context.tokens import Tokens
 from torch_5d.context.ulysses import Trade
-from torch_5d.core import activation_checkpointing, groups, tile_sizes
+from torch_5d.core import activation_checkpointing, tile_sizes
+from torch_5d.core.comm import groups
 from torch_5d.core.operators import Operator, Options
 from torch_5d.kernels.attention import backends, fused
 from torch_5d.kernels.attention.call import KernelCall, Scoring, autocasts
@@ -97,7 +98,7 @@ def attend(
     and v are MLA's latents and rotary keys, as `latents` has them. A query that sees no key, or lies past
     the length, gives zeros. Compiled code reads nothing of the batch in `tokens`.
     """
-    # Autograd's own nodes cost the host least, where one kernel does it all and its result is not to be saved.
+    # Autograd's own nodes cost the host least, where one kernel does it all and nothing saves its result.
     direct = not torch.compiler.is_compiling() and tokens.size == 1 and tokens.lending is None
     direct = direct and not head_groups.wanted(q)
     direct = direct and not activation_checkpointing.is_using_saved()

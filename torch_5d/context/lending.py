@@ -18,7 +18,7 @@ from torch_5d.context import all_gather, ring
 from torch_5d.context.buffers import MessageBuffers
 from torch_5d.context.online_softmax import Kernel
 from torch_5d.context.tokens import Tokens
-from torch_5d.core.collectives import Pending, exchange
+from torch_5d.core.comm.collectives import Pending, exchange
 from torch_5d.kernels.attention.call import ALL, wide
 from torch_5d.kernels.attention.masks import Band
 

@@ -15,8 +15,9 @@ from torch import Tensor
 from torch_5d.context.sequences import Sequences
 from torch_5d.context.tokens import Tokens
 from torch_5d.context.ulysses import deal_heads
-from torch_5d.core import collectives, host
-from torch_5d.core.autograd_collectives import AutogradCollective
+from torch_5d.core import host
+from torch_5d.core.comm import collectives
+from torch_5d.core.comm.autograd_collectives import AutogradCollective
 
 
 class Boundaries:

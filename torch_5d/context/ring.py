@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_5d.context.online_softmax import Kernel, OnlineSoftmax, OnlineSoftmaxBackward, PartialSum
 from torch_5d.context.tokens import RingStep
-from torch_5d.core.collectives import Pending, exchange
+from torch_5d.core.comm.collectives import Pending, exchange
 
 
 def forward(

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from torch_5d.context import zigzag
-from torch_5d.core import collectives
+from torch_5d.core.comm import collectives
 
 
 def shard(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:

@@ -15,7 +15,8 @@ from torch.autograd.function import once_differentiable
 
 from torch_5d.context.sequences import Run, Sequences
 from torch_5d.context.tokens import Tokens
-from torch_5d.core import activation_checkpointing, collectives
+from torch_5d.core import activation_checkpointing
+from torch_5d.core.comm import collectives
 from torch_5d.kernels.attention.call import wide
 
 _MASK, _LEAST = 2**26, 64  # the most entries of a tile's mask, and the fewest of its queries

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_5d.context import zigzag
 from torch_5d.context.tokens import Tokens
-from torch_5d.core.collectives import exchange
+from torch_5d.core.comm.collectives import exchange
 from torch_5d.kernels.attention.call import wide
 
 

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from torch_5d.core import collectives, compat
-from torch_5d.core.autograd_collectives import AutogradCollective
+from torch_5d.core import compat
+from torch_5d.core.comm import collectives
+from torch_5d.core.comm.autograd_collectives import AutogradCollective
 from torch_5d.core.mesh import only_group
 from torch_5d.core.patch import patched
 from torch_5d.core.shard_spec import ShardLayout, ShardSpec, corner

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from torch_5d.core import activation_checkpointing, compat, float8, operators
-from torch_5d.core.autograd_collectives import AutogradCollective
+from torch_5d.core.comm.autograd_collectives import AutogradCollective
 from torch_5d.core.gradients import Accumulator, accumulator_of
 from torch_5d.core.operators import chain
 

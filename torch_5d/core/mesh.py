@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from torch_5d.core import groups
-from torch_5d.core.consistency import assert_same_on_all_ranks
+from torch_5d.core.comm import groups
+from torch_5d.core.comm.consistency import assert_same_on_all_ranks
+from torch_5d.core.comm.groups import world
+from torch_5d.core.comm.rendezvous import start_world
 from torch_5d.core.errors import PlanError, divisors, nearest, suggest
-from torch_5d.core.groups import world
-from torch_5d.core.rendezvous import start_world
 
 DIMENSIONS = ("pp", "dp_replicate", "dp", "cp", "tp")
 

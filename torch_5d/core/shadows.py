@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch.distributed import ProcessGroup
 
-from torch_5d.core.collectives import Message, exchange
+from torch_5d.core.comm.collectives import Message, exchange
 
 
 def copy(

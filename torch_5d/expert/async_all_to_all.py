@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from torch_5d.core import collectives, overlap
-from torch_5d.core.collectives import Pending
+from torch_5d.core import overlap
+from torch_5d.core.comm import collectives
+from torch_5d.core.comm.collectives import Pending
 from torch_5d.expert import moe_context
 from torch_5d.expert.token_copies import RowMap, copy_rows, sum_rows
 

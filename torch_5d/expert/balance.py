@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_5d.core import collectives, operators
+from torch_5d.core import operators
 from torch_5d.core.activation_checkpointing import save_or_reuse
+from torch_5d.core.comm import collectives
 from torch_5d.core.mesh import Axis
 from torch_5d.core.operators import Operator, Options
 from torch_5d.expert import moe_context

@@ -13,8 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from torch_5d.core import collectives, operators
+from torch_5d.core import operators
 from torch_5d.core.activation_checkpointing import save_or_reuse
+from torch_5d.core.comm import collectives
 from torch_5d.core.operators import Operator, Options
 from torch_5d.expert.async_all_to_all import AsyncAllToAll, Hop
 from torch_5d.expert.token_copies import RowMap, count

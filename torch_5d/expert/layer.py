@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from torch_5d.core import autograd_collectives, hf_compat, operators
+from torch_5d.core import hf_compat, operators
+from torch_5d.core.comm import autograd_collectives
 from torch_5d.core.gradients import Accumulator, accumulator_of
 from torch_5d.core.mesh import Axis
 from torch_5d.core.operators import Operator, Options

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from torch_5d.checkpoint.local_state import LocalState, local_state_of
-from torch_5d.core import collectives, mesh
+from torch_5d.core import mesh
+from torch_5d.core.comm import collectives
 from torch_5d.core.shard_spec import Box
 from torch_5d.export import folder
 from torch_5d.export.exported_files import Exported, Output, Trained

@@ -10,8 +10,8 @@ from typing import Any
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from torch_5d.core.consistency import assert_same_on_all_ranks
-from torch_5d.core.rank_errors import has_peers
+from torch_5d.core.comm.consistency import assert_same_on_all_ranks
+from torch_5d.core.comm.rank_errors import has_peers
 from torch_5d.plan import Plan
 
 # Where a config came from, which may differ between machines.

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from torch_5d.core.rank_errors import describe_ranks
+from torch_5d.core.comm.rank_errors import describe_ranks
 from torch_5d.health.rank_state import RankState
 
 _LINES = 12

@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_5d.core import collectives, compat, mesh
-from torch_5d.core.collectives import Pending
+from torch_5d.core import compat, mesh
+from torch_5d.core.comm import collectives
+from torch_5d.core.comm.collectives import Pending
 from torch_5d.expert.balance import Routed
 from torch_5d.expert.routing import BIAS
 from torch_5d.zero.weight import Weight

@@ -10,7 +10,7 @@ from types import FrameType
 import torch.distributed as dist
 
 from torch_5d.core import overlap
-from torch_5d.core.waits import Wait
+from torch_5d.core.comm.waits import Wait
 from torch_5d.pipeline import executor
 from torch_5d.pipeline.rank_program import RankStep
 

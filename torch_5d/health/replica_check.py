@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_5d.core import collectives, mesh
-from torch_5d.core.rank_errors import RankError, describe_ranks
+from torch_5d.core import mesh
+from torch_5d.core.comm import collectives
+from torch_5d.core.comm.rank_errors import RankError, describe_ranks
 from torch_5d.core.shard_spec import ShardPiece
 from torch_5d.expert.routing import BIAS
 from torch_5d.health.fingerprint import fingerprint

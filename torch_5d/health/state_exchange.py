@@ -17,7 +17,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_5d.core.consistency import REQUESTS
+from torch_5d.core.comm.consistency import REQUESTS
 from torch_5d.health.hang_report import silent, verdict
 from torch_5d.health.rank_state import RankState
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from statistics import median_low
 from typing import NamedTuple
 
-from torch_5d.core.waits import Waits
+from torch_5d.core.comm.waits import Waits
 
 _LOST = 0.1  # seconds a call, below which nobody cares and noise rules
 _WITHIN, _BETWEEN = 1.5, 2.0  # times the usual, within a stage and between stages, whose costs are estimates

@@ -23,10 +23,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
-from torch_5d.core.consistency import job_store
+from torch_5d.core.comm.consistency import job_store
+from torch_5d.core.comm.rank_errors import RankError
+from torch_5d.core.comm.waits import RECORD, Wait, Waits
 from torch_5d.core.mesh import world
-from torch_5d.core.rank_errors import RankError
-from torch_5d.core.waits import RECORD, Wait, Waits
 from torch_5d.health import flight_recorder, rank_state
 from torch_5d.health.hang_report import where
 from torch_5d.health.rank_state import RankState

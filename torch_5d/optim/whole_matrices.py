@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_5d.core import collectives
+from torch_5d.core.comm import collectives
 from torch_5d.core.mesh import Axes, Domain
 from torch_5d.core.shard_spec import Box, ShardLayout
 from torch_5d.zero.weight import Weight

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from torch_5d.core import overlap
-from torch_5d.core.collectives import Pending, exchange
+from torch_5d.core.comm.collectives import Pending, exchange
 from torch_5d.core.errors import PlanError
 from torch_5d.pipeline.rank_program import Message, RankStep, program
 from torch_5d.pipeline.table import Action, Table

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from torch_5d.core import collectives, host
-from torch_5d.core.collectives import Pending
+from torch_5d.core import host
+from torch_5d.core.comm import collectives
+from torch_5d.core.comm.collectives import Pending
+from torch_5d.core.comm.rank_errors import describe_ranks, raise_on_all_ranks
 from torch_5d.core.hook_reach import HookReach
 from torch_5d.core.mesh import Axes
-from torch_5d.core.rank_errors import describe_ranks, raise_on_all_ranks
 from torch_5d.health.straggler import StageTimes
 from torch_5d.runtime.batch import IGNORED, GivenBatch
 from torch_5d.runtime.cut import Piece

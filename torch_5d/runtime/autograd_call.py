@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_5d.core import collectives, compat, hf_compat, host, mesh
+from torch_5d.core import compat, hf_compat, host, mesh
+from torch_5d.core.comm import collectives
 from torch_5d.core.patch import Change, patched
 from torch_5d.expert.routing import BIAS
 from torch_5d.runtime.batch import IGNORED

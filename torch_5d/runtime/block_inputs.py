@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_5d.core import autograd_collectives, compat, host
+from torch_5d.core import compat, host
+from torch_5d.core.comm import autograd_collectives
 from torch_5d.core.mesh import Axes
 from torch_5d.core.patch import Change, patched
 from torch_5d.core.segments import ENTRY

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_5d.core import collectives, hook_reach
+from torch_5d.core import hook_reach
+from torch_5d.core.comm import collectives
 from torch_5d.core.patch import patched
 from torch_5d.models.auxiliary import metric_of
 from torch_5d.pipeline import executor

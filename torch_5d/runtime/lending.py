@@ -11,7 +11,8 @@ from torch_5d.context import zigzag
 from torch_5d.context.costs import TokenCosts, WorkSums
 from torch_5d.context.lending import Guest, Lending, units_of
 from torch_5d.context.loans import Load, pairs_moved, plan_loans
-from torch_5d.core import collectives, host, tile_sizes
+from torch_5d.core import host, tile_sizes
+from torch_5d.core.comm import collectives
 from torch_5d.runtime import agreement
 from torch_5d.runtime.microbatch import Microbatch
 from torch_5d.runtime.program import Program

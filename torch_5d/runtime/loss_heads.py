@@ -7,7 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from torch_5d.core import collectives, graphs, host
+from torch_5d.core import graphs, host
+from torch_5d.core.comm import collectives
 from torch_5d.core.gradients import Accumulator, attach
 from torch_5d.core.mesh import Axes
 from torch_5d.runtime.microbatch import Microbatch

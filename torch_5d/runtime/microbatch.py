@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torch_5d.context.costs import TokenCosts
 from torch_5d.context.tokens import Tokens
-from torch_5d.core import autograd_collectives, host
+from torch_5d.core import host
+from torch_5d.core.comm import autograd_collectives
 from torch_5d.core.mesh import Axes
 from torch_5d.expert.moe_context import GivenRows
 from torch_5d.models.adapter import Attention

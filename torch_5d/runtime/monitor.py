@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torch_5d.core import compat, mesh
-from torch_5d.core.rank_errors import has_peers
+from torch_5d.core.comm.rank_errors import has_peers
 from torch_5d.health import replica_check
 from torch_5d.health.nan_guard import NaNGuard
 from torch_5d.health.optimizer_check import refuse_if_wrong

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from torch_5d.core import collectives, host, mesh
-from torch_5d.core.collectives import Pending
+from torch_5d.core import host, mesh
+from torch_5d.core.comm import collectives
+from torch_5d.core.comm.collectives import Pending
+from torch_5d.core.comm.rank_errors import raise_on_all_ranks
 from torch_5d.core.mesh import Axes
-from torch_5d.core.rank_errors import raise_on_all_ranks
 from torch_5d.expert.moe_context import RouterStatistics
 from torch_5d.health.straggler import StageTimes
 from torch_5d.runtime.agreement import Agreed

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from torch_5d.core import collectives, compat, host_link
-from torch_5d.core.collectives import Pending
+from torch_5d.core import compat, host_link
+from torch_5d.core.comm import collectives
+from torch_5d.core.comm.collectives import Pending
 from torch_5d.core.host_link import Event, HostLink
 
 _ALIGNMENT = 256  # bytes. What is no larger stays

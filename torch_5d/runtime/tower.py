@@ -14,8 +14,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from torch_5d.core import collectives, graphs, host, mesh
-from torch_5d.core.autograd_collectives import AutogradCollective
+from torch_5d.core import graphs, host, mesh
+from torch_5d.core.comm import collectives
+from torch_5d.core.comm.autograd_collectives import AutogradCollective
 from torch_5d.core.mesh import Axes, Axis
 from torch_5d.core.patch import patched
 from torch_5d.models.vision.media import Media

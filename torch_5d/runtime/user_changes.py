@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from torch_5d.core import collectives, compat, hf_compat, mesh
+from torch_5d.core import compat, hf_compat, mesh
+from torch_5d.core.comm import collectives
 from torch_5d.core.hook_reach import HookReach
 from torch_5d.models import tiled_mlps
 from torch_5d.models.hf import families

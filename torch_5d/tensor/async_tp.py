@@ -18,10 +18,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from torch_5d.core import collectives, linear
+from torch_5d.core import linear
 from torch_5d.core.activation_checkpointing import save_or_reuse
-from torch_5d.core.autograd_collectives import AutogradCollective
-from torch_5d.core.collectives import Pending
+from torch_5d.core.comm import collectives
+from torch_5d.core.comm.autograd_collectives import AutogradCollective
+from torch_5d.core.comm.collectives import Pending
 from torch_5d.core.gradients import accumulator_of
 from torch_5d.core.operators import Operator, Options, chain, handle
 from torch_5d.tensor.region import RegionForward

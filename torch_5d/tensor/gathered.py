@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from torch_5d.core import autograd_collectives, compat
+from torch_5d.core import compat
+from torch_5d.core.comm import autograd_collectives
 from torch_5d.core.shard_spec import ShardSpec
 
 _ORIGINAL = "before_cutting"

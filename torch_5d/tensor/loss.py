@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from torch_5d.core import collectives, memory
+from torch_5d.core import memory
+from torch_5d.core.comm import collectives
 from torch_5d.core.gradients import Accumulator, accumulator_of
 from torch_5d.core.mesh import Axis
 from torch_5d.core.shard_spec import even

@@ -14,8 +14,9 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
 )
 
-from torch_5d.core import autograd_collectives, compat, linear
-from torch_5d.core.autograd_collectives import AutogradCollective
+from torch_5d.core import compat, linear
+from torch_5d.core.comm import autograd_collectives
+from torch_5d.core.comm.autograd_collectives import AutogradCollective
 from torch_5d.core.errors import PlanError
 from torch_5d.core.mesh import Axis
 from torch_5d.core.names import UP_PROJECTIONS, inside, matching

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_5d.core.autograd_collectives import AutogradCollective
+from torch_5d.core.comm.autograd_collectives import AutogradCollective
 
 
 class RegionForward:

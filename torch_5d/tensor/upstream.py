@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from torch_5d.core import collectives, compat, linear
-from torch_5d.core.autograd_collectives import AutogradCollective, gather, scatter_sum, total
+from torch_5d.core import compat, linear
+from torch_5d.core.comm import collectives
+from torch_5d.core.comm.autograd_collectives import AutogradCollective, gather, scatter_sum, total
 from torch_5d.core.dtensor_parameters import cutting_ranks, distribute
 from torch_5d.core.mesh import Axis
 from torch_5d.core.patch import parameter_slots, patched

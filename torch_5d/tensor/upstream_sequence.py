@@ -15,8 +15,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from torch_5d.core import collectives, compat
-from torch_5d.core.autograd_collectives import SEQUENCE, AutogradCollective
+from torch_5d.core import compat
+from torch_5d.core.comm import collectives
+from torch_5d.core.comm.autograd_collectives import SEQUENCE, AutogradCollective
 from torch_5d.core.dtensor_parameters import cutting_ranks
 from torch_5d.core.errors import PlanError
 from torch_5d.core.mesh import only_group

@@ -15,7 +15,7 @@ import torch
 from torch_5d import CheckpointError, load, save
 from torch_5d.checkpoint import retention
 from torch_5d.checkpoint.lineage import Lineage
-from torch_5d.core.rank_errors import has_peers
+from torch_5d.core.comm.rank_errors import has_peers
 from torch_5d.model import watched
 from torch_5d.recipe import resuming
 from torch_5d.recipe.described import initial_checkpoint

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from torch_5d.core import collectives
+from torch_5d.core.comm import collectives
+from torch_5d.core.comm.rank_errors import RankError, any_failed, has_peers, raise_on_all_ranks
 from torch_5d.core.mesh import world
-from torch_5d.core.rank_errors import RankError, any_failed, has_peers, raise_on_all_ranks
 from torch_5d.model import watched
 from torch_5d.recipe.errors import InputError, Interruption, RunError
 from torch_5d.weights.errors import CheckpointError

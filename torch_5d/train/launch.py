@@ -25,8 +25,8 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
+from torch_5d.core.comm.rendezvous import use_loopback
 from torch_5d.core.errors import PlanError
-from torch_5d.core.rendezvous import use_loopback
 from torch_5d.recipe.errors import InputError, Interruption, RunError
 from torch_5d.train.stopping import deferring_sigterm
 

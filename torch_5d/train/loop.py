@@ -21,8 +21,8 @@ from torch_5d.checkpoint import retention
 from torch_5d.checkpoint.preflight import check_storage
 from torch_5d.config.source import build_model
 from torch_5d.core import compat
-from torch_5d.core.rank_errors import RankError, has_peers
-from torch_5d.core.rendezvous import start_world
+from torch_5d.core.comm.rank_errors import RankError, has_peers
+from torch_5d.core.comm.rendezvous import start_world
 from torch_5d.model import program_of, watched
 from torch_5d.recipe import resuming, trainable
 from torch_5d.recipe.errors import InputError, Interruption, RunError

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torch_5d.config.source import ModelSource
+from torch_5d.core.comm.rank_errors import has_peers
 from torch_5d.core.errors import PlanError
 from torch_5d.core.names import named_tensors
-from torch_5d.core.rank_errors import has_peers
 from torch_5d.core.shard_spec import Box, corner
 from torch_5d.models.hf import peft_files, tensor_names
 from torch_5d.weights import carried, pretrained, weight_files

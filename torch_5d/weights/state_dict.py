@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_5d.core import collectives, compat, mesh
+from torch_5d.core import compat, mesh
+from torch_5d.core.comm import collectives
 from torch_5d.core.shard_spec import Box, corner
 from torch_5d.model import state_of
 from torch_5d.models import inventory

@@ -7,7 +7,7 @@ from safetensors import SafetensorError, safe_open
 
 from torch_5d.config import quantisation
 from torch_5d.config.repository import CONFIG, INDEX, NO_PICKLES, PICKLES, SINGLE, Repository, is_local
-from torch_5d.core.consistency import job_store
+from torch_5d.core.comm.consistency import job_store
 from torch_5d.core.errors import PlanError
 from torch_5d.weights.quantised import dequantised
 from torch_5d.weights.stored_tensor import StoredTensor

@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from torch_5d.core import collectives, memory
-from torch_5d.core.collectives import Pending, peers
+from torch_5d.core import memory
+from torch_5d.core.comm import collectives
+from torch_5d.core.comm.collectives import Pending, peers
 
 
 class StagingBuffers:

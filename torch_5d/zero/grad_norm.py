@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch_5d.core import collectives, compat, mesh
+from torch_5d.core import compat, mesh
+from torch_5d.core.comm import collectives
 from torch_5d.zero.engine import ZeroEngine
 
 _RUN = 2**16  # The CPU kernel sums in one fp32 pass, and is 0.1% off on a tensor of some millions.

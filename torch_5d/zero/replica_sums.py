@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_5d.core import collectives, shadows
-from torch_5d.core.collectives import Message
+from torch_5d.core import shadows
+from torch_5d.core.comm import collectives
+from torch_5d.core.comm.collectives import Message
 from torch_5d.core.mesh import Axis
 from torch_5d.zero.weight import Weight
 

@@ -14,9 +14,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
-from torch_5d.core import collectives, compat, memory
+from torch_5d.core import compat, memory
+from torch_5d.core.comm import collectives
+from torch_5d.core.comm.waits import Wait
 from torch_5d.core.shard_spec import corner
-from torch_5d.core.waits import Wait
 from torch_5d.zero.gloo_collectives import GatherByMessages, ReduceByMessages, StagingBuffers
 from torch_5d.zero.weight import Weight
 

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch_5d.context import sparse
 from torch_5d.context.sequences import Run, Sequences
 from torch_5d.context.tokens import Tokens
-from torch_5d.core import activation_checkpointing, collectives, compat, host
+from torch_5d.core import activation_checkpointing, compat, host
+from torch_5d.core.comm import collectives
 from torch_5d.core.patch import Change
 from torch_5d.models.hf import seams
 from torch_5d.models.hf.masks import MaskRule

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_5d.core import compat
-from torch_5d.core.autograd_collectives import SEQUENCE
+from torch_5d.core.comm.autograd_collectives import SEQUENCE
 from torch_5d.core.names import inside
 from torch_5d.core.patch import Change, Slot, patched
 from torch_5d.core.shard_spec import ShardSpec

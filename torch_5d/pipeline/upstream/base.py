@@ -11,7 +11,7 @@ from torch.distributed.pipelining.microbatch import merge_chunks, split_args_kwa
 from torch.distributed.pipelining.schedules import PipelineScheduleMulti
 
 from torch_5d.core import compat, mesh
-from torch_5d.core.collectives import Pending, exchange
+from torch_5d.core.comm.collectives import Pending, exchange
 from torch_5d.core.errors import PlanError
 from torch_5d.pipeline import executor
 from torch_5d.pipeline.table import Table

@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from torch_5d.core import compat, shadows
-from torch_5d.core.collectives import Message, exchange
+from torch_5d.core.comm.collectives import Message, exchange
 
 Modules = Sequence[tuple[int, nn.Module]]  # each with the rank of its other copy, in one order on all ranks
 Select = Callable[[nn.Module], list[Tensor]]

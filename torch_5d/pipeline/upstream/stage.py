@@ -19,7 +19,8 @@ from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from torch_5d.core import collectives, compat
+from torch_5d.core import compat
+from torch_5d.core.comm import collectives
 from torch_5d.core.gradients import Queue, run_deferred
 from torch_5d.pipeline.table import Action, Table
 from torch_5d.pipeline.upstream.deferral import Deferral

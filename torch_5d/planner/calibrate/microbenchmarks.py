@@ -14,9 +14,10 @@ from torch import Tensor
 from torch_5d.config.hardware import MeasuredCollective
 from torch_5d.context.attention import attend
 from torch_5d.context.tokens import Tokens
-from torch_5d.core import collectives, mesh
+from torch_5d.core import mesh
+from torch_5d.core.comm import collectives
+from torch_5d.core.comm.waits import Waits, between
 from torch_5d.core.mesh import Axis
-from torch_5d.core.waits import Waits, between
 from torch_5d.kernels.activation import gated
 from torch_5d.kernels.norm import rms_norm
 from torch_5d.kernels.rotary import rotary

@@ -23,7 +23,7 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.overrides import TorchFunctionMode
 
-from torch_5d.core import collectives
+from torch_5d.core.comm import collectives
 from torch_5d.expert.routing import Routing, Rule, step_bias
 from torch_5d.expert.token_copies import count
 from torch_5d.titan import release

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torchtitan.components.loss import IGNORE_INDEX
 
-from torch_5d.core import collectives, compat
+from torch_5d.core import compat
+from torch_5d.core.comm import collectives
 from torch_5d.core.errors import PlanError
 from torch_5d.pipeline.table import Table
 from torch_5d.titan import stages

@@ -102,6 +102,8 @@ class Mixture(Rows):
         )
 
     def summary(self) -> dict[str, Any]:
-        sets = [x.summary() | {"tokens": n} for x, n in zip(self.streams, self.tokens, strict=True)]
+        sets: list[dict[str, Any]] = [
+            x.summary() | {"tokens": n} for x, n in zip(self.streams, self.tokens, strict=True)
+        ]
         files, epoch = [name for x in sets for name in x["files"]], min(x["epoch"] for x in sets)
         return {"files": files, "epoch": epoch, **asdict(self.statistics), "mixture": sets}

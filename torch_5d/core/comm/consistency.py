@@ -18,8 +18,8 @@ from typing import Any
 import torch.distributed as dist
 
 from torch_5d.core import compat
+from torch_5d.core.comm.rank_errors import Fault, RankError, describe_ranks, first_fault, has_peers
 from torch_5d.core.errors import PlanError
-from torch_5d.core.rank_errors import Fault, RankError, describe_ranks, first_fault, has_peers
 
 Facts = Mapping[str, str]
 

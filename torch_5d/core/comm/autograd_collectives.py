@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from torch_5d.core import collectives
+from torch_5d.core.comm import collectives
 from torch_5d.core.operators import Operator, Options, chain, handle
 
 SEQUENCE = -2  # of [batch, length, hidden], and of [tokens, hidden]

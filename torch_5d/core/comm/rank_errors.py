@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 
-from torch_5d.core.waits import Wait
+from torch_5d.core.comm.waits import Wait
 
 
 class RankError(RuntimeError):

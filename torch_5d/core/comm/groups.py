@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from torch_5d.core import collectives, compat
+from torch_5d.core import compat
+from torch_5d.core.comm import collectives
 
 # A group costs sockets and threads, or GPU memory, and is never freed.
 _MADE: weakref.WeakKeyDictionary[ProcessGroup, dict[Any, ProcessGroup]] = weakref.WeakKeyDictionary()

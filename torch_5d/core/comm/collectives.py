@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from torch_5d.core import compat
-from torch_5d.core.waits import Wait
+from torch_5d.core.comm.waits import Wait
 
 Message = tuple[int, Tensor]  # (peer, contiguous tensor)
 GATHERED_OVER = "gathered_over"  # on a storage: the group of the all-gather that can make it again
