@@ -30,19 +30,19 @@ def measured(config, mesh=None, rows=1, **plan):
 @pytest.mark.parametrize("recompute", ["none", "selective", "full"])
 def test_offloaded_activations_do_not_grow_with_depth(recompute):
     with mock.patch.object(host_link, "PAGE", UNIT):
-        few, more = (
+        few, many = (
             measured(config_of(num_hidden_layers=n), recompute=recompute, offload_activations=True)
-            for n in (4, 7)
+            for n in (7, 10)  # With fewer, the peak comes before the gradients.
         )
-    assert more.items["activations"] == pytest.approx(few.items["activations"], rel=0.01)
-    link = more.sent_by("collective", to_ranks=False)
-    assert link["to_host"] == link["to_device"] <= more.host_items["activations"] < 1.1 * link["to_host"]
+    assert many.items["activations"] == pytest.approx(few.items["activations"], rel=0.01)
+    link = few.sent_by("collective", to_ranks=False)
+    assert link["to_host"] == link["to_device"] <= few.host_items["activations"] < 1.1 * link["to_host"]
     assert (
         link["to_host"] == pytest.approx(6 * UNIT, rel=0.01)
         if recompute == "full"
         else link["to_host"] > 40 * UNIT
     )
-    assert more.sent_by("dimension") == {}
+    assert few.sent_by("dimension") == {}
 
 
 def test_offloaded_weights_leave_nothing_of_the_optimizers_on_the_device():
