@@ -16,6 +16,7 @@ from tests.models import sweeping, zoo
 from tests.models.sweeping import ABSENT, EXACT, REPEATED
 from tests.tiny import batch, packed, padded
 from torch_5d._parallelize import validate
+from torch_5d.models.hf import shared_states
 
 
 def present(model):
@@ -165,7 +166,6 @@ def test_attention_that_differs_from_ours_stays_the_models_own(monkeypatch):
     ("build", "sizes", "message"),
     [
         (lambda: around_mlp(lambda x, mlp: mlp(x - x.mean(0))), {}, "mixes the sequences of a batch"),
-        (lambda: zoo.build("gemma3n_text"), {}, "left in a shared mapping"),
         (lambda: zoo.build("opt", layerdrop=0.1), {}, "skips blocks at random"),
         (lambda: zoo.build("hrm_text"), {}, "out of turn"),
         (lambda: zoo.build("olmo"), {"tp": 8}, "more than the model's 4 heads"),
@@ -174,6 +174,12 @@ def test_attention_that_differs_from_ours_stays_the_models_own(monkeypatch):
 def test_refusals(build, sizes, message):
     with pytest.raises(t5.PlanError, match=message):
         validate(build(), sizes, None)
+
+
+def test_a_mapping_that_blocks_share_in_an_unknown_way_is_refused(monkeypatch):
+    monkeypatch.setattr(shared_states, "changes", lambda _: [])
+    with pytest.raises(t5.PlanError, match="left in a shared mapping"):
+        validate(zoo.build("gemma3n_text"), {}, None)
 
 
 def before_blocks(act):

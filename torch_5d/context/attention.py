@@ -115,13 +115,12 @@ def attend(
         (k, v), up = latents.expand(q, k, v, up), None
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     options: Any = (tokens.inner > 1, causal, window or 0, chunk or 0, SPANS.index(spans))
-    grouped = head_groups.wanted(q)
-    options += (scale, softcap or 0.0, dropout, seed, draws, grouped)
+    run = _in_groups if head_groups.wanted(q) else _Attention.run  # Compiled, the answer is a symbol.
+    options += (scale, softcap or 0.0, dropout, seed, draws, run is _in_groups)
     if direct:
         kernel = _kernel(tokens, options, q, k, v, None)
         if (call := kernel.route.only) is not None and call.differentiable:
             return _alone(call, kernel.scoring, q, k, v)[0].transpose(1, 2)
-    run = _in_groups if grouped else _Attention.run
     return run(tokens, options, q, k, v, up, sinks)[0].transpose(1, 2)
 
 

@@ -15,7 +15,7 @@ from torch_5d.models.adapter import Inputs
 from torch_5d.models.hf.adapter import MaskRule
 from torch_5d.models.hf.structure import Task
 from torch_5d.models.trace.forward_trace import LENGTH, ForwardTrace, Setting
-from torch_5d.models.trace.stubs import Enough, close, forgetting, seeded, stubs
+from torch_5d.models.trace.stubs import Enough, close, decoys, forgetting, seeded, stubs
 from torch_5d.models.trace.wiring import Wiring
 from torch_5d.models.verify.block import KEPT, PLACES, BlockVerifier, kinds, token_by_token
 
@@ -120,7 +120,8 @@ def _enters(setting: Setting, length: int, mode: Any = None) -> bool:
 
     parts, ids = setting.parts, torch.zeros(1, length, dtype=torch.long, device=setting.device)
     with torch.no_grad(), seeded(torch.device("cpu") if ids.is_meta else ids.device), forgetting(parts.model):
-        changes = setting.state(parts.model, parts.container, training=True) + stubs(parts.container, stop)
+        changes = setting.state(parts.model, parts.container, training=True)
+        changes += decoys(parts.container) + stubs(parts.container, stop)
         try:
             with patched(changes), torch.device(setting.device), mode or contextlib.nullcontext():
                 setting.adapter.run(Inputs(ids, ids, None, {}))
