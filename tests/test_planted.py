@@ -17,7 +17,7 @@ from torch_5d.zero.weight import Weight
 
 def scaled(owner, name, factor):
     right = getattr(owner, name)
-    return mock.patch.object(owner, name, lambda *args: right(*args) * factor)
+    return mock.patch.object(owner, name, lambda *args, **kwargs: right(*args, **kwargs).mul_(factor))
 
 
 def own_part(x, dim, group):

@@ -68,7 +68,7 @@ class TestCompiled(CompiledTest):
         Layout(dp=2, zero=3, microbatches=2, recompute="full"),
         Layout(tp=2, recompute="selective"),
         Layout(cp=2, zero=1),
-        Layout(pp=2, schedule="zb-h1", microbatches=2),
+        Layout(pp=2, schedule="zb-h1", microbatches=2, repack=False),  # which would bring other shapes
     )
     def test_one_graph_at_any_depth(self, layout):
         self.assert_compiles(tiny("llama", num_hidden_layers=10), layout)
@@ -186,6 +186,7 @@ class TestCompiledWithTheRest(CompiledTest):
             overrides = {
                 f"parallelism.{dimension}_parallel_degree": "2",
                 "compile.enable": "true",
+                "torch_5d.repack": "false",
                 "validation.enable": "false",
                 "torch_5d.sample_prompt": "",
             }

@@ -42,7 +42,8 @@ class TestZero(InvariantTest):
     @parametrize("zero,gathers,reductions", [(0, 0, 0), (1, 1, 1), (2, 1, 3), (3, 6, 3)])
     def test_collectives_of_a_block_in_three_microbatches(self, zero, gathers, reductions):
         def count(layers):
-            model = Layout(zero=zero, microbatches=3).apply(tiny("llama", num_hidden_layers=layers))
+            layout = Layout(zero=zero, microbatches=3, repack=False)  # which might fill fewer
+            model = layout.apply(tiny("llama", num_hidden_layers=layers))
             spies = [mock.patch.object(c, "__call__", autospec=True, side_effect=c.__call__) for c in both]
             with spies[0] as gather, spies[1] as reduce:
                 model.forward_backward(batch(rows=3))

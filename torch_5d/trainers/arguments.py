@@ -79,7 +79,8 @@ def join_ranks(args: Any, mesh: DeviceMesh) -> None:
     if args.world_size != size or args.device.type != mesh.device_type:
         args.use_cpu = mesh.device_type == "cpu"
         args.dataloader_pin_memory &= not args.use_cpu
-        own = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": rank % per_node, "LOCAL_WORLD_SIZE": per_node}
+        own: dict[str, object] = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": rank % per_node}
+        own |= {"LOCAL_WORLD_SIZE": per_node, "MASTER_ADDR": "localhost"}  # Asked for, though not used.
         vars(args).pop("_setup_devices", None)
         with patched((os.environ, name, os.environ.get(name, str(x))) for name, x in own.items()):
             _ = args.device
