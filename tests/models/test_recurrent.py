@@ -55,7 +55,7 @@ class RecurrentTest(InvariantTest):
             warnings.simplefilter("error" if divided else "ignore", UserWarning)
             model = layout.apply(copy.deepcopy(plain))
         plain = copy.deepcopy(plain)  # Some models keep what they last computed.
-        if plain.config.model_type in ("deepseek_v32", "glm_moe_dsa"):
+        if plain._supports_sdpa and any("indexer." in name for name in plain.state_dict()):
             # Padding selects no key, and eager attention then gives it the mean of all, later ones too.
             plain.set_attn_implementation("sdpa")
         for batch in batches or [UNEVEN]:

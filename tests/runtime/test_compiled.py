@@ -66,9 +66,9 @@ class CompiledTest(InvariantTest):
 class TestCompiled(CompiledTest):
     @layouts(
         Layout(dp=2, zero=3, microbatches=2, recompute="full"),
-        Layout(tp=2, recompute="selective"),
+        Layout(tp=2, recompute="selective", repack=False),  # which would bring other shapes
         Layout(cp=2, zero=1),
-        Layout(pp=2, schedule="zb-h1", microbatches=2, repack=False),  # which would bring other shapes
+        Layout(pp=2, schedule="zb-h1", microbatches=2, repack=False),
     )
     def test_one_graph_at_any_depth(self, layout):
         self.assert_compiles(tiny("llama", num_hidden_layers=10), layout)

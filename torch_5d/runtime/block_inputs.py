@@ -127,10 +127,11 @@ class BlockInputRecorder:
         if keep is not None:
             carried = [x.index_select(1, host.send(keep[micro.own], x.device)) for x in carried]
         else:
-            # A view would keep all the tokens alive.
-            own = [x[:, micro.own] for x in carried]
+            # A view would keep all the tokens alive, and its strides would compile the first block apart.
+            own, dense = [x[:, micro.own] for x in carried], torch.contiguous_format
             carried = [
-                x.contiguous() if x.size(1) == len(micro.places) else x.clone().contiguous() for x in own
+                x.contiguous() if x.size(1) == len(micro.places) else x.clone(memory_format=dense)
+                for x in own
             ]
         return carried, self._cut(calls, blocks, keep, micro)
 
