@@ -39,6 +39,9 @@ def traced(backend="aot_eager"):
         yield graphs
 
 
+SHAPES = 2  # of `documents` under tp: one batch is repacked into a row, and the other runs as given
+
+
 def documents():
     """Two batches of one shape, whose documents differ in length."""
     other = {"position_ids": (torch.arange(12) % 7).expand(4, -1)}
@@ -118,7 +121,7 @@ class TestCompiledWithTheRest(CompiledTest):
         self.assert_compiles(tiny("gpt2"), layout, batches)
 
     def test_inductor_leaves_alone_what_deferred_gradients_keep(self):
-        layout = Layout(pp=2, schedule="zb-h1", microbatches=2)
+        layout = Layout(pp=2, schedule="zb-h1", microbatches=2, repack=False)
         self.assert_compiles(tiny("llama"), layout, backend="inductor")
 
     def test_inductor_scatters_into_no_gradient_that_is_deferred(self):
@@ -132,7 +135,8 @@ class TestCompiledWithTheRest(CompiledTest):
         self.assert_compiles(plain.net(block=Scattering), layout, [batch()], 1, "inductor", spec=plain.spec())
 
     def test_inductor_with_transfers_and_several_rows(self):
-        self.assert_compiles(tiny("llama", num_hidden_layers=2), Layout(tp=2), backend="inductor")
+        model = tiny("llama", num_hidden_layers=2)
+        self.assert_compiles(model, Layout(tp=2), graphs=SHAPES, backend="inductor")
 
     def test_a_block_is_recomputed_as_it_ran_though_its_kind_has_given_up_since(self):
         """Inductor's dropout is not eager's."""
@@ -204,7 +208,7 @@ class TestCompiledWithTheRest(CompiledTest):
 
     def test_adapters(self):
         """The first block's input needs no gradient, which makes it another kind."""
-        self.assert_compiles(adapted(tiny("qwen3", num_hidden_layers=3)), Layout(tp=2), graphs=2)
+        self.assert_compiles(adapted(tiny("qwen3", num_hidden_layers=3)), Layout(tp=2), graphs=2 * SHAPES)
 
     def test_a_model_of_the_users_own(self):
         self.assert_compiles(plain.net(), Layout(cp=2), [batch(0), batch(1)], spec=plain.spec())
