@@ -117,8 +117,8 @@ class TestCompiledWithTheRest(CompiledTest):
         Layout(pp=2, schedule="dualpipe", microbatches=4, recompute="selective"),
     )
     def test_transposed_layers_with_biases(self, layout):
-        batches = [batch(0), batch(1)]
-        self.assert_compiles(tiny("gpt2"), layout, batches)
+        graphs = 2 if "microbatches" in layout.settings else 1  # Repacked, they differ in length.
+        self.assert_compiles(tiny("gpt2"), layout, [batch(0), batch(1)], graphs)
 
     def test_inductor_leaves_alone_what_deferred_gradients_keep(self):
         layout = Layout(pp=2, schedule="zb-h1", microbatches=2, repack=False)
@@ -203,8 +203,8 @@ class TestCompiledWithTheRest(CompiledTest):
                 )
 
     def test_other_lengths_take_one_more_graph(self):
-        batches = [packed(length=length) for length in (12, 16, 20, 10)]
-        self.assert_compiles(tiny("llama"), Layout(tp=2), batches, graphs=2)
+        batches = [packed(length=length) for length in (12, 16, 20, 10, 24, 14, 18, 22)]
+        self.assert_compiles(tiny("llama"), Layout(tp=2), batches, graphs=SHAPES + 1)
 
     def test_adapters(self):
         """The first block's input needs no gradient, which makes it another kind."""

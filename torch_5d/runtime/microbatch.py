@@ -57,9 +57,15 @@ class Microbatch:
 
     @property
     def spans(self) -> Spans:
-        """A compiled block may trace these functions."""
-        own = partial(self._own_of_sequence, self._own_places)
-        return Spans(Span(self._local, self._own_of_local), Span(self._sequence, own))
+        """A compiled block may trace these functions, so what differs between batches comes as tensors."""
+        whole = Span(partial(self._sequence, self._order), partial(self._own_of_sequence, self._own_places))
+        return Spans(Span(self._local, self._own_of_local), whole)
+
+    @cached_property
+    def _order(self) -> Tensor | None:
+        if self._gather_cp is None:
+            return None
+        return host.send(self.tokens.layout.order[: self.tokens.length], self.device)
 
     @cached_property
     def _own_places(self) -> Tensor:
@@ -77,13 +83,13 @@ class Microbatch:
     def _own_of_local(self, y: Tensor) -> Tensor:
         return y[:, self.own].contiguous() if self._has(y, len(self.places)) else y
 
-    def _sequence(self, x: Tensor) -> Tensor:
+    def _sequence(self, order: Tensor | None, x: Tensor) -> Tensor:
         """[b, s/cp/tp, ...] -> [b, s, ...], in natural order"""
-        x, cp = self._local(x), self.axes.cp
+        x = self._local(x)
         if not self._has(x, len(self.places)):
             return x
-        if self._gather_cp:
-            x = self.tokens.layout.join(self._gather_cp(x).chunk(cp.size, 1), 1)
+        if self._gather_cp and order is not None:
+            return self._gather_cp(x).index_select(1, order.to(x.device))
         return x[:, : self.tokens.length].contiguous()
 
     def _own_of_sequence(self, places: Tensor, y: Tensor) -> Tensor:
