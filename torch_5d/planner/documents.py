@@ -11,7 +11,7 @@ from typing import Any
 from torch_5d.core.errors import PlanError
 from torch_5d.recipe.keys import Recipe
 
-SAMPLED_TOKENS = 2**22
+SAMPLED_TOKENS, SAMPLED_ROWS = 2**22, 2**12  # at most
 MAX_DOCUMENTS = 2**20
 
 
@@ -119,4 +119,4 @@ def of_batch(batch: dict[str, Any]) -> DocumentLengths:
 
 
 def of_recipe(recipe: Recipe, length: int) -> DocumentLengths:
-    return of_batch(first_rows(recipe, length, max(SAMPLED_TOKENS // length, 1)))
+    return of_batch(first_rows(recipe, length, min(max(SAMPLED_TOKENS // length, 1), SAMPLED_ROWS)))
