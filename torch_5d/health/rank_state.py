@@ -1,9 +1,13 @@
 """Where a rank is, read from its stack only when somebody asks, so that a step need not keep a log."""
 
+import contextlib
+import gc
 import os
 import site
 import sys
 import sysconfig
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 
@@ -17,6 +21,7 @@ from torch_5d.pipeline.rank_program import RankStep
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_PACKAGE, sysconfig.get_path("stdlib"), *site.getsitepackages(), "<frozen")
 _PASSES = {"F": "forward", "B": "backward", "I": "backward", "W": "weight gradients"}
+_reading = threading.Lock()
 
 
 @dataclass
@@ -35,6 +40,24 @@ class RankState:
     next_group: str = ""  # of its oldest unfinished call, if that is a collective
 
 
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """For reading the frames of a thread that runs.
+
+    Python 3.11 may collect garbage while it makes a frame's object. A finalizer then lets the thread go on
+    and free that frame, and the process crashes or deadlocks.
+    """
+    with _reading:
+        enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if enabled:
+                gc.enable()
+
+
+@_no_collection()
 def stack(thread: int) -> list[FrameType]:
     """Innermost first. While `thread` has yielded to its overlapped peer, that of the peer."""
     stacks = {ident: _walk(frame) for ident, frame in sys._current_frames().items()}
@@ -58,6 +81,7 @@ def _in(frame: FrameType, module: object) -> bool:
     return frame.f_globals is vars(module)
 
 
+@_no_collection()
 def action(frames: list[FrameType]) -> str:
     """As ", stage 1, microbatch 3 (forward)", if the executor is running one."""
     for frame in frames:
