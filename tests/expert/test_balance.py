@@ -31,26 +31,36 @@ from torch_5d.core.comm import collectives
 DEEPSEEK = {"nodes": 4, "max_nodes": 2}
 
 
+def real_tokens(rows):
+    return rows.get("attention_mask", torch.ones_like(rows["input_ids"])).bool()
+
+
+def balance_loss_of(router, logits, index, rows):
+    """From what the router returned for the tokens of `rows`, without their padding."""
+    counted = (rows.get("labels", default_labels(rows))[:, 1:] != -100).sum(1)
+    scores = logits.sigmoid() if "Deepseek" in type(router).__name__ else logits.softmax(-1)
+    lengths, experts, total = real_tokens(rows).sum(1).tolist(), scores.size(-1), 0
+    for own, chosen, count in zip(scores.split(lengths), index.split(lengths), counted, strict=True):
+        f = chosen.flatten().bincount(minlength=experts) * experts / chosen.numel()
+        total = total + (f * F.normalize(own, p=1, dim=-1).mean(0)).sum() * count / counted.sum()
+    return total
+
+
 def with_balance_loss(model, rows, weight):
     """The plain loss, the balance loss, and each layer's load."""
     results = []
     hooks = [
-        r.register_forward_hook(lambda module, inputs, output: results.append(output)) for r in routers(model)
+        r.register_forward_hook(lambda module, inputs, output: results.append((module, *output)))
+        for r in routers(model)
     ]
     loss, balance, loads = plain_loss(model, rows), 0, []
     for hook in hooks:
         hook.remove()
-    real = rows.get("attention_mask", torch.ones_like(rows["input_ids"])).bool()
-    counted = (rows.get("labels", default_labels(rows))[:, 1:] != -100).sum(1)
-    for (logits, _, index), router in zip(results, routers(model), strict=True):
-        sigmoid = "Deepseek" in type(router).__name__
-        scores = (logits.sigmoid() if sigmoid else logits.softmax(-1)).view(*real.shape, -1)
-        index, experts = index.view(*real.shape, -1), scores.size(-1)
-        for row, kept in enumerate(real):
-            f = index[row, kept].flatten().bincount(minlength=experts) * experts / index[row, kept].numel()
-            p = F.normalize(scores[row, kept], p=1, dim=-1).mean(0)
-            balance = balance + weight * (f * p).sum() * counted[row] / counted.sum()
-        loads.append(index[real].flatten().bincount(minlength=experts))
+    real = real_tokens(rows)
+    for router, logits, _, index in results:
+        logits, index = (x.view(*real.shape, -1)[real] for x in (logits, index))
+        balance = balance + weight * balance_loss_of(router, logits, index, rows)
+        loads.append(index.flatten().bincount(minlength=logits.size(-1)))
     return loss, balance, loads
 
 

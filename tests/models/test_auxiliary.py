@@ -18,6 +18,8 @@ from transformers.modeling_layers import MtpLayer, MtpModel
 import torch_5d as t5
 from tests import tiny
 from tests.dry_run.support import config_of, step_of
+from tests.expert.test_balance import balance_loss_of, with_balance_loss
+from tests.expert.test_model import routers
 from tests.invariant import (
     InvariantTest,
     Layout,
@@ -87,7 +89,22 @@ def mtp_loss(model, batch):
             )
             losses = F.cross_entropy(model.lm_head(hidden[0]), labels[k + 1 :], reduction="none")
             total = total + (losses * weights[k + 1 :]).sum()
-    return WEIGHT * total / len(model.mtp.layers) / tokens
+    return model.mtp.weight * total / len(model.mtp.layers) / tokens
+
+
+def mtp_balance_loss(model, batch):
+    """Of one layer's router, without its weight. It routes every token, a document's last beside zeros."""
+    (layer,), (router,), decoder, results = model.mtp.layers, routers(model.mtp), model.model, []
+    vars(layer).update(config=model.config, use_post_norm=True)
+    with router.register_forward_hook(lambda module, inputs, output: results.append(output)):
+        for ids, _, _ in documents(batch):
+            hidden = decoder(ids, use_cache=False).last_hidden_state
+            positions = torch.arange(ids.size(1))[None]
+            embeddings = F.pad(decoder.embed_tokens(ids[:, 1:]), (0, 0, 0, 1))
+            rotary = decoder.rotary_emb(embeddings, positions)
+            MtpLayer.forward(layer, embeddings, hidden, rotary, None, positions, None)
+    logits, _, index = map(torch.cat, zip(*results, strict=True))
+    return balance_loss_of(router, logits, index, batch)
 
 
 def batches():
@@ -119,6 +136,18 @@ class TestMultiTokenPrediction(Checks, InvariantTest):
     )
     def test_deepseek(self, layout):
         self.check(with_mtp("deepseek_v3"), layout)
+
+    @layouts(Layout(cp=2, ep=2), Layout(pp=2, schedule="dualpipe", recompute="full"))
+    def test_its_router_has_a_balance_loss_too(self, layout):
+        plain = with_mtp("deepseek_v3")
+        model = Layout(**layout.settings, routing=t5.Routing(balance_loss=0.5)).apply(copy.deepcopy(plain))
+        for batch in batches():
+            model.forward_backward(share(batch, model))
+            loss, balance, _ = with_balance_loss(plain, batch, 0.5)
+            balance = balance + 0.5 * mtp_balance_loss(plain, batch)
+            (loss + mtp_loss(plain, batch) + balance).backward()
+            self.assertEqual(model.metrics["balance_loss"], balance)
+            assert_same_gradients(t5.full_state_dict(model, grads=True), gradients(plain))
 
     @pytest.mark.slow
     @layouts(

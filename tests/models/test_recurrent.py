@@ -32,6 +32,8 @@ from torch_5d.models.analysis import repeated
 
 SHARING = {"num_kv_shared_layers": 18}
 SHARED_INDEXER = {"index_topk_freq": 2}
+# The stock 0.95 leaves a tiny MLP so few units that the plain model's fp32 gradients are 6e-4 off fp64's.
+HALF_SPARSE = {"activation_sparsity_pattern": [0.5] * 10 + [0.0] * 25}
 
 
 def packed(*rows, holes=()):
@@ -202,7 +204,7 @@ class TestFourRanks(RecurrentTest):
         Layout(pp=2, cp=2, schedule="dualpipe", microbatches=4),
     )
     def test_more_layouts(self, name, layout):
-        self.assert_exact(zoo.build(name), layout)
+        self.assert_exact(zoo.build(name, **HALF_SPARSE if name == "gemma3n_text" else {}), layout)
 
     @pytest.mark.long
     @parametrize("name", ["qwen3_5_text", "deepseek_v32", "llama4_text"])

@@ -22,6 +22,7 @@ from tests.invariant import (
     plain_loss,
     share,
 )
+from tests.models.test_auxiliary import mtp_balance_loss, mtp_loss
 from torch_5d.expert.routing import Rule
 from torch_5d.recipe import trainable
 from torch_5d.recipe.architecture import config_of
@@ -123,10 +124,12 @@ class Shrunk(InvariantTest):
             (step,) = summary["training"]
             plain = reference_of(job, start)
             if routing := job.layout.plan.routing:
-                loss, balance, _ = with_balance_loss(plain, batch, routing.balance_loss)
+                loss, further, _ = with_balance_loss(plain, batch, routing.balance_loss)
             else:
-                loss, balance = plain_loss(plain, batch), 0
-            (loss + balance).backward()
+                loss, further = plain_loss(plain, batch), 0
+            if job.recipe.torch_5d.mtp_weight:
+                further += mtp_loss(plain, batch) + routing.balance_loss * mtp_balance_loss(plain, batch)
+            (loss + further).backward()
             norm = assert_same_gradients(grads, gradients(plain))
             self.assertEqual(step["grad_norm"], norm.item(), rtol=1e-4, atol=0)
             self.assertEqual(step["loss"], loss.item(), rtol=1e-5, atol=0)
