@@ -73,6 +73,16 @@ def documents(batch):
             yield ids[None, own], labels[row, own], weights[own]
 
 
+def plain_layer(model, layer, embeddings, hidden, first):
+    """transformers' own, on one document whose first position is `first`."""
+    length = hidden.size(1)
+    positions = torch.arange(first, first + length)[None]
+    causal = torch.full((1, 1, length, length), -torch.inf).triu(1)
+    vars(layer).update(config=model.config, use_post_norm=True)
+    rotary = model.model.rotary_emb(embeddings, positions)
+    return MtpLayer.forward(layer, embeddings, hidden, rotary, causal, positions, None)
+
+
 def mtp_loss(model, batch):
     """Equations 21 to 25 of DeepSeek-V3's report, on each document alone."""
     total, decoder, tokens = 0, model.model, 0
@@ -80,13 +90,8 @@ def mtp_loss(model, batch):
         tokens += int((labels[1:] != -100).sum())
         hidden = decoder(ids, use_cache=False).last_hidden_state
         for k, layer in enumerate(model.mtp.layers[: max(ids.size(1) - 2, 0)], 1):
-            positions = torch.arange(k, ids.size(1) - 1)[None]
             embeddings = decoder.embed_tokens(ids[:, k:-1])
-            rotary = decoder.rotary_emb(embeddings, positions)
-            vars(layer).update(config=model.config, use_post_norm=True)
-            hidden = MtpLayer.forward(
-                layer, embeddings, hidden[:, : positions.size(1)], rotary, None, positions, None
-            )
+            hidden = plain_layer(model, layer, embeddings, hidden[:, : embeddings.size(1)], k)
             losses = F.cross_entropy(model.lm_head(hidden[0]), labels[k + 1 :], reduction="none")
             total = total + (losses * weights[k + 1 :]).sum()
     return model.mtp.weight * total / len(model.mtp.layers) / tokens
@@ -95,14 +100,10 @@ def mtp_loss(model, batch):
 def mtp_balance_loss(model, batch):
     """Of one layer's router, without its weight. It routes every token, a document's last beside zeros."""
     (layer,), (router,), decoder, results = model.mtp.layers, routers(model.mtp), model.model, []
-    vars(layer).update(config=model.config, use_post_norm=True)
     with router.register_forward_hook(lambda module, inputs, output: results.append(output)):
         for ids, _, _ in documents(batch):
-            hidden = decoder(ids, use_cache=False).last_hidden_state
-            positions = torch.arange(ids.size(1))[None]
             embeddings = F.pad(decoder.embed_tokens(ids[:, 1:]), (0, 0, 0, 1))
-            rotary = decoder.rotary_emb(embeddings, positions)
-            MtpLayer.forward(layer, embeddings, hidden, rotary, None, positions, None)
+            plain_layer(model, layer, embeddings, decoder(ids, use_cache=False).last_hidden_state, 1)
     logits, _, index = map(torch.cat, zip(*results, strict=True))
     return balance_loss_of(router, logits, index, batch)
 

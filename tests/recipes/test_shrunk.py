@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import re
 from dataclasses import replace
 from unittest import mock
 
@@ -43,7 +44,7 @@ BY_RANKS = {
 
 
 def recipes_on(ranks):
-    return parametrize("name", BY_RANKS[ranks].split(), name_fn=lambda name: name.replace("-", "_"))
+    return parametrize("name", BY_RANKS[ranks].split(), name_fn=lambda name: re.sub(r"\W", "_", name))
 
 
 def test_shrinking_keeps_every_dimension_and_feature():
