@@ -1,6 +1,7 @@
 """Routing under `parallelize`, against the paper's formulas written out on the plain model."""
 
 import copy
+from collections import defaultdict
 from unittest import mock
 
 import pytest
@@ -46,18 +47,19 @@ def balance_loss_of(router, logits, index, rows):
     return total
 
 
-def with_balance_loss(model, rows, weight):
-    """The plain loss, the balance loss, and each layer's load."""
-    results = []
+def with_balance_loss(model, rows, weight, pieces=None):
+    """The plain loss, the balance loss, and each layer's load. `pieces` are the same tokens, in order."""
+    results = defaultdict(list)
     hooks = [
-        r.register_forward_hook(lambda module, inputs, output: results.append((module, *output)))
+        r.register_forward_hook(lambda module, inputs, output: results[module].append(output))
         for r in routers(model)
     ]
-    loss, balance, loads = plain_loss(model, rows), 0, []
+    loss, balance, loads = plain_loss(model, pieces or rows), 0, []
     for hook in hooks:
         hook.remove()
     real = real_tokens(rows)
-    for router, logits, _, index in results:
+    for router, outputs in results.items():
+        logits, _, index = map(torch.cat, zip(*outputs, strict=True))
         logits, index = (x.view(*real.shape, -1)[real] for x in (logits, index))
         balance = balance + weight * balance_loss_of(router, logits, index, rows)
         loads.append(index.flatten().bincount(minlength=logits.size(-1)))

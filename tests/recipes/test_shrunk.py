@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 from torch.testing._internal.common_utils import parametrize
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import torch_5d as t5
 from tests.expert.test_balance import with_balance_loss
@@ -23,7 +23,7 @@ from tests.invariant import (
     plain_loss,
     share,
 )
-from tests.models.test_auxiliary import mtp_balance_loss, mtp_loss
+from tests.models.test_auxiliary import documents, mtp_balance_loss, mtp_loss
 from torch_5d.expert.routing import Rule
 from torch_5d.recipe import trainable
 from torch_5d.recipe.architecture import config_of
@@ -70,7 +70,8 @@ def test_shrinking_keeps_every_dimension_and_feature():
 
 
 def reference_of(job, weights):
-    plain = AutoModelForCausalLM.from_config(
+    auto = AutoModelForImageTextToText if hasattr(job.config, "vision_config") else AutoModelForCausalLM
+    plain = auto.from_config(
         job.config, attn_implementation="eager", experts_implementation="eager", dtype="float32"
     )
     plain = trainable.applied(plain, job.recipe)
@@ -125,13 +126,17 @@ class Shrunk(InvariantTest):
             (step,) = summary["training"]
             plain = reference_of(job, start)
             if routing := job.layout.plan.routing:
-                loss, further, _ = with_balance_loss(plain, batch, routing.balance_loss)
+                # A plain recurrent layer would carry its state from one document into the next.
+                apart = [{"input_ids": ids, "labels": labels[None]} for ids, labels, _ in documents(batch)]
+                loss, further, _ = with_balance_loss(plain, batch, routing.balance_loss, apart)
             else:
                 loss, further = plain_loss(plain, batch), 0
             if job.recipe.torch_5d.mtp_weight:
                 further += mtp_loss(plain, batch) + routing.balance_loss * mtp_balance_loss(plain, batch)
             (loss + further).backward()
-            norm = assert_same_gradients(grads, gradients(plain))
+            # Text gives a tower no gradient.
+            expected = {key: x for key, x in gradients(plain).items() if ".visual." not in key}
+            norm = assert_same_gradients(grads, expected)
             self.assertEqual(step["grad_norm"], norm.item(), rtol=1e-4, atol=0)
             self.assertEqual(step["loss"], loss.item(), rtol=1e-5, atol=0)
             self.assertLess(after, step["loss"] - 0.02)
