@@ -1,12 +1,12 @@
 """`torch-5d plan`."""
 
 import argparse
-import gc
 import json
 from pathlib import Path
 from typing import Any
 
 from torch_5d.config.options import HELP, KINDS, PINS
+from torch_5d.core import garbage
 from torch_5d.core.errors import PlanError
 from torch_5d.recipe import command
 
@@ -70,19 +70,16 @@ def run(args: argparse.Namespace) -> int:
 
     sizes = ("gpus", "gpu", "seq_len", "max_seq_len", "global_batch", "tokens")
     names = (*sizes, "top", "search", "overrides", *PINS, *_OFFLOADS, *_FIXED)
-    collecting = gc.isenabled()
-    gc.disable()  # A search makes millions of tuples and few cycles, and collecting costs a quarter of it.
     try:
-        report = planner.plan(args.model, **{name: getattr(args, name) for name in names})
-        if args.recipe and report.layouts:
-            report.write_recipe(args.recipe)
-        if args.html:
-            report.write_html(args.html)
+        # A search makes millions of tuples and few cycles, and collecting costs a quarter of it.
+        with garbage.collection_paused():
+            report = planner.plan(args.model, **{name: getattr(args, name) for name in names})
+            if args.recipe and report.layouts:
+                report.write_recipe(args.recipe)
+            if args.html:
+                report.write_html(args.html)
     except PlanError as error:
         return command.failed(error, args.json)
-    finally:
-        if collecting:
-            gc.enable()
     command.warn(report.warnings)
     print(json.dumps(report.as_dict(), indent=2) if args.json else report)
     return 0 if report.layouts else 1

@@ -1,7 +1,6 @@
 """Where a rank is, read from its stack only when somebody asks, so that a step need not keep a log."""
 
 import contextlib
-import gc
 import os
 import site
 import sys
@@ -13,7 +12,7 @@ from types import FrameType
 
 import torch.distributed as dist
 
-from torch_5d.core import overlap
+from torch_5d.core import garbage, overlap
 from torch_5d.core.comm.waits import Wait
 from torch_5d.pipeline import executor
 from torch_5d.pipeline.rank_program import RankStep
@@ -47,14 +46,8 @@ def _no_collection() -> Iterator[None]:
     Python 3.11 may collect garbage while it makes a frame's object. A finalizer then lets the thread go on
     and free that frame, and the process crashes or deadlocks.
     """
-    with _reading:
-        enabled = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if enabled:
-                gc.enable()
+    with _reading, garbage.collection_paused():
+        yield
 
 
 @_no_collection()
