@@ -149,9 +149,9 @@ def test_llama_3_8b_fits_at_four_million_tokens_on_a_node_and_half_a_million_on_
     assert main(["dry-run", "llama3-8b-4m", *words, "--json"]) == 0
     found = json.loads(capfd.readouterr().out)
     assert found["fits"] and not found["memory_warnings"]
-    # In whole pages. Where the weights are on the host, so are their gradients' norms.
-    pages = found["host_items_gib"]["activations"] * 2**30 // host_link.PAGE
-    assert pages * host_link.PAGE == 31 * 4 * 2**30
+    # With the weights on the host, so are the scalars of their gradients' norm, in 512 bytes each.
+    scalars = 294 if found["plan"]["offload_weights"] else 0
+    assert found["host_items_gib"]["activations"] == 31 * 4 + scalars * 512 / 2**30
     assert found["node_host_gib"] == found["host_gib"] * found["world_size"]
     assert "which fits the host's 2,048 GiB" in summary.as_text(found)
     assert "does not fit the host's 64 GiB" in summary.as_text(found | {"usable_host_gib": 64})

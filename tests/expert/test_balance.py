@@ -57,6 +57,8 @@ def with_balance_loss(model, rows, weight, pieces=None):
     loss, balance, loads = plain_loss(model, pieces or rows), 0, []
     for hook in hooks:
         hook.remove()
+    unused = routers(model.mtp) if hasattr(model, "mtp") else []  # by the model's own forward
+    assert [*results, *unused] == routers(model)
     real = real_tokens(rows)
     for router, outputs in results.items():
         logits, _, index = map(torch.cat, zip(*outputs, strict=True))

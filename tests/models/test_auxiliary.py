@@ -83,7 +83,7 @@ def plain_layer(model, layer, embeddings, hidden, first):
     return MtpLayer.forward(layer, embeddings, hidden, rotary, causal, positions, None)
 
 
-def mtp_loss(model, batch):
+def mtp_loss(model, batch, weight=WEIGHT):
     """Equations 21 to 25 of DeepSeek-V3's report, on each document alone."""
     total, decoder, tokens = 0, model.model, 0
     for ids, labels, weights in documents(batch):
@@ -94,7 +94,7 @@ def mtp_loss(model, batch):
             hidden = plain_layer(model, layer, embeddings, hidden[:, : embeddings.size(1)], k)
             losses = F.cross_entropy(model.lm_head(hidden[0]), labels[k + 1 :], reduction="none")
             total = total + (losses * weights[k + 1 :]).sum()
-    return model.mtp.weight * total / len(model.mtp.layers) / tokens
+    return weight * total / len(model.mtp.layers) / tokens
 
 
 def mtp_balance_loss(model, batch):

@@ -131,8 +131,9 @@ class Shrunk(InvariantTest):
                 loss, further, _ = with_balance_loss(plain, batch, routing.balance_loss, apart)
             else:
                 loss, further = plain_loss(plain, batch), 0
-            if job.recipe.torch_5d.mtp_weight:
-                further += mtp_loss(plain, batch) + routing.balance_loss * mtp_balance_loss(plain, batch)
+            if weight := job.recipe.torch_5d.mtp_weight:
+                further += mtp_loss(plain, batch, weight)
+                further += routing.balance_loss * mtp_balance_loss(plain, batch)
             (loss + further).backward()
             # Text gives a tower no gradient.
             expected = {key: x for key, x in gradients(plain).items() if ".visual." not in key}
